@@ -1,0 +1,1 @@
+"""Ordinary training scripts that `gradlab run` watches."""

@@ -1,0 +1,25 @@
+"""A gradient-flow debugger and teaching tool for PyTorch."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from gradlab._api.graph import graph
+    from gradlab._api.trace import Trace, load
+    from gradlab._api.watch import watch
+
+__version__ = "0.1.0"
+__all__ = ["Trace", "graph", "load", "watch"]
+
+# Imported on first use: the command line and the pytest plugin must start without torch.
+_HOMES = {"Trace": "trace", "graph": "graph", "load": "trace", "watch": "watch"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradlab' has no attribute {name!r}")
+    return getattr(_import_module(f"gradlab._api.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,99 @@
+"""The `Trace` that users hold."""
+
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gradlab._trace import checks, storage
+from gradlab._trace.model import OptimizerId, RawTensor, Stats
+from gradlab._trace.record import Record
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One parameter's `.grad` at one check. A `.grad` of None is None, not a snapshot."""
+
+    sum: float | complex
+    norm: float
+    absmax: float
+    head: tuple[float | complex, ...]
+    zero: bool
+    finite: bool
+    _raw: RawTensor | None = field(default=None, repr=False)
+
+    @property
+    def tensor(self) -> "torch.Tensor":
+        """The whole gradient, dense and on the CPU. Needs `watch(tensors=True)`."""
+        if self._raw is None:
+            raise ValueError("whole gradients were not kept: use gradlab.watch(tensors=True)")
+        from gradlab._capture.tensors import from_raw
+
+        return from_raw(self._raw)
+
+
+class Trace:
+    """What `gradlab.watch` recorded. It can be read during the block and after it."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    @property
+    def steps(self) -> int:
+        """How many training steps finished. The optimizers of one iteration share a step."""
+        return self._record.steps
+
+    def grads(
+        self, check: int = 3, step: int = 0, optimizer: str | None = None
+    ) -> dict[str, Snapshot | None]:
+        """Each parameter's gradient at Check1-4 of a step; negative steps count from the end.
+
+        `optimizer` is a variable name, and keeps only that optimizer's parameters.
+        Raises LookupError if the run did not get that far.
+        """
+        grads = checks.grads_at(self._record, check, self._index(step), self._optimizer(optimizer))
+        return {self._record.params[p].name: _snapshot(grads[p]) for p in sorted(grads)}
+
+    def moved(self, step: int = 0) -> dict[str, bool]:
+        """Whether the step changed each parameter: the other half of Check4."""
+        index = self._index(step)
+        known = checks.grads_at(self._record, 4, index)
+        moved = {p for update in checks.updates(self._record, index) for p in update.moved}
+        return {self._record.params[p].name: p in moved for p in sorted(known)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the trace as JSON. A failed write leaves an existing file as it was."""
+        storage.save(self._record, path)
+
+    def __repr__(self) -> str:
+        count = sum(not param.transient for param in self._record.params.values())
+        return f"<gradlab.Trace: {self.steps} steps, {count} parameters>"
+
+    def _index(self, step: int) -> int:
+        return step + self.steps if -self.steps <= step < 0 else step
+
+    def _optimizer(self, name: str | None) -> OptimizerId | None:
+        if name is None:
+            return None
+        known = {info.name: key for key, info in self._record.optimizers.items()}
+        if name not in known:
+            raise LookupError(f"no optimizer is called {name!r}; the trace has {sorted(known)}")
+        return known[name]
+
+
+def load(path: str | os.PathLike[str]) -> Trace:
+    """Open a saved trace. Raises ValueError if it is damaged or from a newer gradlab."""
+    return Trace(storage.load(path))
+
+
+def _snapshot(stats: Stats | None) -> Snapshot | None:
+    if stats is None:
+        return None
+    total: float | complex = stats.sum
+    head: tuple[float | complex, ...] = stats.head
+    if stats.imag_sum is not None:
+        total = complex(stats.sum, stats.imag_sum)
+        head = tuple(map(complex, stats.head, stats.imag_head))
+    return Snapshot(total, stats.norm, stats.absmax, head, stats.zero, stats.finite, stats.raw)

@@ -1,0 +1,1 @@
+"""The only code that hooks torch. It writes a `Record` and judges nothing."""

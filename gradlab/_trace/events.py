@@ -1,0 +1,94 @@
+"""What happened to the gradients, in order."""
+
+from typing import Literal
+
+from gradlab._trace.model import Data, Grads, NodeId, OptimizerId, ParamId, SiteId
+
+
+class BaseEvent(Data, kw_only=True, tag_field="event"):
+    id: int
+    # The training step that the event belongs to. A new step begins when a parameter is updated
+    # again after another backward pass, so the optimizers of one iteration share a number.
+    step: int
+    site: SiteId | None = None
+    grads: Grads = {}  # the gradients that changed, as they were just afterwards
+    in_closure: bool = False  # ran inside optimizer.step
+
+
+class ZeroGrad(BaseEvent, kw_only=True, tag="zero_grad"):
+    params: tuple[ParamId, ...] = ()
+    by: Literal["optimizer", "module", "hand"] = "optimizer"
+    effective: bool = True  # False where a wrapper swallowed the request
+
+
+class Overwrite(Data):
+    """A tensor that `node` saved for backward, and the write that spoiled it."""
+
+    node: NodeId
+    saved_as: str
+    shape: tuple[int, ...]
+    param: ParamId | None = None
+    source: NodeId | None = None
+    op: str | None = None
+    site: SiteId | None = None
+
+
+class Backward(BaseEvent, kw_only=True, tag="backward"):
+    roots: tuple[NodeId, ...] = ()
+    reached: tuple[ParamId, ...] = ()  # parameters whose `.grad` it wrote
+    value: float | None = None
+    accumulates: bool = True  # False for autograd.grad
+    targets: tuple[NodeId, ...] = ()  # the `inputs` argument
+    retain_graph: bool = False
+    error: str | None = None
+    overwrite: Overwrite | None = None
+    # Edges (node, input) that carried only zeros, and the nodes that made them from non-zeros.
+    zero_edges: tuple[tuple[NodeId, NodeId], ...] = ()
+    zeroing: tuple[NodeId, ...] = ()
+    # Nodes that turned a finite gradient into NaN or Inf, in the order that they ran.
+    poisoning: tuple[NodeId, ...] = ()
+
+
+class Clip(BaseEvent, kw_only=True, tag="clip"):
+    params: tuple[ParamId, ...] = ()
+    by: Literal["norm", "value"] = "norm"
+    limit: float = 0.0
+    measured: float = 0.0  # the total norm, or the largest magnitude, before clipping
+
+
+class Read(BaseEvent, kw_only=True, tag="read"):
+    """The user's code computed something from `.grad`."""
+
+    params: tuple[ParamId, ...] = ()
+    whole: bool = False  # kept every element, rather than a summary such as a norm
+
+
+class Edit(BaseEvent, kw_only=True, tag="edit"):
+    """`.grad` changed outside backward, zero_grad, clipping and the optimizer."""
+
+    replaced: bool = False  # assigned or overwritten, rather than adjusted
+
+
+class Write(BaseEvent, kw_only=True, tag="write"):
+    """Weights changed, and not by applying their gradient: a copy, a clamp, an average."""
+
+    params: tuple[ParamId, ...] = ()
+
+
+class Step(BaseEvent, kw_only=True, tag="step"):
+    optimizer: OptimizerId | None = None  # None for a hand-written update
+    params: tuple[ParamId, ...] = ()
+    moved: tuple[ParamId, ...] = ()
+    update_ratios: dict[ParamId, float] = {}  # |change| / |weight|, from a sample of elements
+    effective: bool = True  # False where a wrapper or a scaler skipped the request
+
+
+class Retention(BaseEvent, kw_only=True, tag="retention"):
+    """Graphs of finished steps were still alive. `site` is the line that holds on to them."""
+
+    graphs: int = 0
+    holder: str | None = None
+    chained: bool = False  # one tensor links them all, rather than a container
+
+
+Event = ZeroGrad | Backward | Clip | Read | Edit | Write | Step | Retention

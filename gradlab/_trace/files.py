@@ -1,0 +1,47 @@
+"""Strict JSON, and writes that never leave half a file."""
+
+import contextlib
+import json
+import math
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+
+def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
+    """Replace the file whole, or leave it as it was."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    if Path(path).exists() and not Path(path).is_file():
+        # A pipe or a device such as /dev/stdout must not be replaced.
+        Path(path).write_bytes(data)
+        return
+    target = Path(path).resolve()
+    draft = target.with_name(f".gradlab-{secrets.token_hex(6)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON in which non-finite numbers are the strings "nan", "inf" and "-inf"."""
+    separators = (",", ":") if indent is None else None
+    return json.dumps(_spell_non_finite(value), indent=indent, separators=separators) + "\n"
+
+
+def _spell_non_finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, dict):
+        return {key: _spell_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_non_finite(item) for item in value]
+    return value

@@ -1,0 +1,79 @@
+"""Checks what a schema cannot: that a loaded record's ids lead somewhere, and never in circles."""
+
+import functools
+import itertools
+import typing
+from collections.abc import Iterator
+from types import NoneType, UnionType
+from typing import Any
+
+from msgspec import Struct
+
+from gradlab._trace.model import ModuleId, NodeId, OptimizerId, ParamId, SiteId
+from gradlab._trace.record import Record
+
+_TABLES = {
+    SiteId: "sites",
+    ParamId: "params",
+    ModuleId: "modules",
+    OptimizerId: "optimizers",
+    NodeId: "nodes",
+}
+
+
+def broken_link(record: Record) -> str | None:
+    """The first inconsistency, in words."""
+    for table, key in _references(record, Record):
+        if key not in getattr(record, table):
+            return f"it refers to entry {key} of `{table}`, which is missing"
+    for site_id, site in record.sites.items():
+        if site.caller is not None and site.caller >= site_id:
+            return f"site {site_id} is older than its caller"
+    for module_id, module in record.modules.items():
+        ancestors = {module_id}
+        while module.parent is not None:
+            if module.parent in ancestors:
+                return f"module {module_id} contains itself"
+            ancestors.add(module.parent)
+            module = record.modules[module.parent]
+    for node_id, node in record.nodes.items():
+        if any(source >= node_id for source in node.inputs):
+            return f"node {node_id} is older than its inputs"
+        if node.weights is not None and len(node.weights) != len(node.inputs):
+            return f"node {node_id} has not one weight for each input"
+    if any(a.id >= b.id for a, b in itertools.pairwise(record.events)):
+        return "its events are out of order"
+    return None
+
+
+def _references(value: Any, hint: Any) -> Iterator[tuple[str, int]]:
+    """Every (table, id) inside the value, found from the type annotations."""
+    if value is None:
+        return
+    if isinstance(value, Struct):
+        for field, field_hint in _linking_fields(type(value)):
+            yield from _references(getattr(value, field), field_hint)
+    elif hint in _TABLES:
+        yield _TABLES[hint], value
+    elif typing.get_origin(hint) in (typing.Union, UnionType):
+        yield from _references(value, next(a for a in hint.__args__ if a is not NoneType))
+    elif isinstance(value, dict):
+        key_hint, item_hint = typing.get_args(hint)
+        for key, item in value.items():
+            yield from _references(key, key_hint)
+            yield from _references(item, item_hint)
+    elif isinstance(value, list | tuple):
+        hints = [h for h in typing.get_args(hint) if h is not ...]
+        for item, item_hint in zip(value, itertools.cycle(hints)):
+            yield from _references(item, item_hint)
+
+
+@functools.cache
+def _linking_fields(struct: type) -> list[tuple[str, Any]]:
+    return [(name, hint) for name, hint in typing.get_type_hints(struct).items() if _links(hint)]
+
+
+def _links(hint: Any) -> bool:
+    if isinstance(hint, type) and issubclass(hint, Struct):
+        return bool(_linking_fields(hint))
+    return hint in _TABLES or any(_links(argument) for argument in typing.get_args(hint))

@@ -1,0 +1,144 @@
+"""The things that events refer to: source lines, parameters, graph nodes and gradients.
+
+Field names are the saved format. See docs/trace-format.md before changing one.
+"""
+
+import math
+from typing import Literal, NewType
+
+from msgspec import Struct
+
+SiteId = NewType("SiteId", int)
+ParamId = NewType("ParamId", int)
+ModuleId = NewType("ModuleId", int)
+OptimizerId = NewType("OptimizerId", int)
+# Nodes and events take their ids from one clock, so ids also say what came first.
+NodeId = NewType("NodeId", int)
+
+
+class Data(Struct, omit_defaults=True):
+    pass
+
+
+class Site(Data):
+    """An expression in the user's code, with the user's call that led to it."""
+
+    file: str
+    line: int
+    column: int = 0
+    end_column: int = 0  # on `line`; columns count characters from 0
+    function: str = ""
+    code: str = ""
+    target: str | None = None  # the name that the expression is assigned to
+    caller: SiteId | None = None
+
+
+class Module(Data):
+    name: str  # the user's dotted name, without wrapper prefixes
+    type: str
+    parent: ModuleId | None = None
+    training: bool = True
+
+
+class Parameter(Data):
+    """A tensor that can collect `.grad`: an `nn.Parameter` or a plain leaf."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    seen: int  # clock time of discovery
+    plain: bool = False  # not an nn.Parameter
+    trainable: bool = True  # required grad at some backward pass
+    module: ModuleId | None = None
+    created: SiteId | None = None
+    created_at: int = 0
+    initialized: SiteId | None = None  # the last write before training
+    transient: bool = False  # made and dropped inside one pass, like an input
+    symmetric: bool = False  # its rows started equal and received equal gradients
+
+
+class Optimizer(Data):
+    name: str
+    type: str
+    params: tuple[ParamId, ...] = ()
+    created: SiteId | None = None
+    created_at: int = 0
+
+
+class RawTensor(Data):
+    """A dense tensor as little-endian bytes."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class Stats(Data):
+    """One gradient in a few numbers. For complex values `sum` and `head` are real parts."""
+
+    sum: float
+    norm: float
+    absmax: float
+    head: tuple[float, ...] = ()
+    imag_sum: float | None = None
+    imag_head: tuple[float, ...] = ()
+    raw: RawTensor | None = None
+
+    @property
+    def zero(self) -> bool:
+        return self.absmax == 0
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.absmax)
+
+
+Grads = dict[ParamId, Stats | None]
+
+
+class Origin(Data, frozen=True):
+    """Where a forward NaN or Inf first appeared."""
+
+    op: str
+    site: SiteId | None
+    value: Literal["NaN", "Inf"]
+    # made: computed from finite inputs; given: already in an input; asked: a literal, as in a mask
+    how: Literal["made", "given", "asked"] = "made"
+
+
+class Broadcast(Data, frozen=True):
+    """Two tensors that list the same items along different axes, and were crossed."""
+
+    op: str
+    site: SiteId | None
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+    result: tuple[int, ...]
+
+
+class Node(Data):
+    """A vertex of the forward graph. `inputs` point upstream, towards the parameters.
+
+    op:    an autograd node; `op` is its class name, such as "AddmmBackward0".
+    leaf:  a parameter. It has inputs only if it was wrapped around a cut value.
+    cut:   a place where the value went on without its graph; `op` says how: "detach", "data",
+           "item", "numpy", "no_grad", "checkpoint", "constructor", "integer" or "opaque".
+    value: a tensor or number with no graph that came from cuts, which are its inputs.
+
+    Gradient flows only from an op to its op and leaf inputs.
+    """
+
+    kind: Literal["op", "leaf", "cut", "value"]
+    op: str = ""
+    inputs: tuple[NodeId, ...] = ()
+    site: SiteId | None = None
+    module: ModuleId | None = None
+    shape: tuple[int, ...] | None = None
+    name: str | None = None  # the user's variable, if one held this tensor at a backward pass
+    call: str | None = None  # the torch function that the user's code called
+    param: ParamId | None = None
+    saves: bool = False  # keeps tensors for backward, so a backward pass frees it
+    # If the node is linear in its inputs, their coefficients (NaN where one is a tensor).
+    weights: tuple[float, ...] | None = None
+    non_finite: Origin | None = None
+    broadcast: Broadcast | None = None

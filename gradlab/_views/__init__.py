@@ -1,0 +1,1 @@
+"""Ways to look at a trace. Imports no torch."""
