@@ -9,7 +9,9 @@ from gradlab._trace.model import OptimizerId, RawTensor, Stats
 from gradlab._trace.record import Record
 
 if TYPE_CHECKING:
+    import graphviz
     import torch
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,18 @@ class Trace:
         known = checks.grads_at(self._record, 4, index)
         moved = {p for update in checks.updates(self._record, index) for p in update.moved}
         return {self._record.params[p].name: p in moved for p in sorted(known)}
+
+    def graph(self, step: int = 0) -> "graphviz.Digraph":
+        """The step's autograd graph, coloured by the losses that reach each node."""
+        from gradlab._views.graph import draw_step
+
+        return draw_step(self._record, self._index(step))
+
+    def plot(self, step: int = 0) -> "Figure":
+        """A matplotlib figure of each layer's gradient norm at the step's four checks."""
+        from gradlab._views.plots import checks_figure
+
+        return checks_figure(self._record, self._index(step))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as JSON. A failed write leaves an existing file as it was."""

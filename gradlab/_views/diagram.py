@@ -1,0 +1,161 @@
+"""What a graph picture shows, as plain data: its vertices, their groups and who reaches them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+from typing import Literal
+
+from gradlab._trace.events import Backward
+from gradlab._trace.graph import tensor_name, upstream
+from gradlab._trace.model import ModuleId, NodeId
+from gradlab._trace.record import Record
+from gradlab._trace.terms import terms
+from gradlab._views.grouping import lineage, modules_of
+
+_CUTS = {
+    "detach": ".detach()",
+    "data": ".data",
+    "item": "made a Python number",
+    "numpy": "made a NumPy array",
+    "no_grad": "computed under no_grad",
+    "checkpoint": "reentrant checkpoint",
+    "constructor": "copied into a new tensor",
+    "integer": "integer result",
+    "opaque": "graph lost",
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    type: str
+    parent: int | None  # an index into Diagram.groups
+
+
+@dataclass(frozen=True)
+class Vertex:
+    node: NodeId
+    kind: Literal["op", "leaf", "cut", "value"]
+    title: str
+    details: tuple[str, ...]
+    inputs: tuple[int, ...]  # indices into Diagram.vertices
+    group: int | None  # an index into Diagram.groups
+    reached_by: tuple[int, ...]  # indices into Diagram.losses
+    is_loss: bool
+
+
+@dataclass(frozen=True)
+class Diagram:
+    """Inputs come before their consumers, and parent groups before their children."""
+
+    losses: tuple[str, ...]
+    groups: tuple[Group, ...]
+    vertices: tuple[Vertex, ...]
+
+
+def build(record: Record, losses: dict[str, NodeId], since: int = -1) -> Diagram:
+    """Everything that the losses came from. Behind a cut, nodes older than `since` are left out."""
+    inputs = _walk(record, list(losses.values()), since)
+    position = {node: index for index, node in enumerate(inputs)}
+    reach = [
+        upstream(record, [root]) if record.nodes[root].kind in ("op", "leaf") else set()
+        for root in losses.values()
+    ]
+    homes = modules_of(record, inputs)
+    groups: dict[ModuleId | None, int] = {}
+    for node in inputs:
+        for module in lineage(record, homes[node]):
+            groups.setdefault(module, len(groups))
+
+    vertices = []
+    for node, sources in inputs.items():
+        names = [name for name, root in losses.items() if root == node]
+        title, *details = _caption(record, node, names, bool(sources))
+        vertices.append(
+            Vertex(
+                node=node,
+                kind=record.nodes[node].kind,
+                title=title,
+                details=tuple(details),
+                inputs=tuple(position[source] for source in sources),
+                group=groups.get(homes[node]),
+                reached_by=tuple(index for index, nodes in enumerate(reach) if node in nodes),
+                is_loss=bool(names),
+            )
+        )
+    modules = [record.modules[module] for module in groups if module is not None]
+    return Diagram(
+        losses=tuple(losses),
+        groups=tuple(Group(m.name, m.type, groups.get(m.parent)) for m in modules),
+        vertices=tuple(vertices),
+    )
+
+
+def build_step(record: Record, step: int) -> Diagram:
+    """The diagram of the loss terms that one step differentiated."""
+    passes = [e for e in record.events if isinstance(e, Backward) and e.step == step]
+    if not passes:
+        raise LookupError(
+            f"step {step} has no backward pass: the trace holds {record.steps} finished step(s)"
+        )
+    passes = [event for event in passes if event.accumulates] or passes
+    found = {term.node: term.name for event in passes for term in terms(record, event)}
+    if not found:
+        raise LookupError(f"the trace holds no graph for step {step}")
+    # Micro-batches repeat a name.
+    seen: Counter[str] = Counter()
+    losses = {}
+    for node, name in found.items():
+        seen[name] += 1
+        losses[name if seen[name] == 1 else f"{name} #{seen[name]}"] = node
+    # A detached hidden state would otherwise pull in every earlier step.
+    earlier = [e.id for e in record.events if isinstance(e, Backward) and e.step < step]
+    return build(record, losses, since=max(earlier, default=-1))
+
+
+def _walk(record: Record, roots: list[NodeId], since: int) -> dict[NodeId, list[NodeId]]:
+    """Each drawn node's drawn inputs, in an order that depends on the wiring and not on the ids."""
+    done: dict[NodeId, list[NodeId]] = {}
+    pending = roots[::-1]
+    while pending:
+        node = pending[-1]
+        sources = _sources(record, node, roots, since)
+        if waiting := [source for source in sources if source not in done]:
+            pending += reversed(waiting)
+        else:
+            done[pending.pop()] = sources
+    return done
+
+
+def _sources(record: Record, node: NodeId, roots: list[NodeId], since: int) -> list[NodeId]:
+    info = record.nodes[node]
+    sources: list[NodeId] = []
+    for source in info.inputs:
+        # A value only relays its cuts, so they are joined straight to its consumer.
+        relays = record.nodes[source].kind == "value" and source not in roots
+        sources += record.nodes[source].inputs if relays else [source]
+    if info.kind == "cut":
+        sources = [s for s in sources if s > since or record.nodes[s].kind == "leaf"]
+    return list(dict.fromkeys(sources))
+
+
+def _caption(record: Record, node: NodeId, losses: list[str], has_sources: bool) -> list[str]:
+    info = record.nodes[node]
+    name = tensor_name(record, node)
+    shape = info.shape if info.param is None else record.params[info.param].shape
+    size = f"({', '.join(map(str, shape))})" if shape else ""
+    if info.kind == "cut":
+        lines = [f"cut: {_CUTS.get(info.op, info.op)}"]
+        if info.site is not None:
+            site = record.sites[info.site]
+            # This flavour of path splits at both separators: a trace can come from any system.
+            lines.append(f"{PureWindowsPath(site.file).name}:{site.line}")
+        if info.inputs and not has_sources:
+            lines.append("from an earlier step")
+    elif info.kind == "value":
+        lines = ["no graph: trains nothing"]
+    elif info.kind == "leaf":
+        lines = [name or "unnamed tensor", size]
+    else:
+        lines = [info.op or "operation", size if losses else f"{name or ''} {size}".strip()]
+    return [line for line in (", ".join(losses), *lines) if line] or [""]

@@ -1,0 +1,133 @@
+"""Writes a diagram of the autograd graph as DOT."""
+
+import html
+from collections import defaultdict
+
+import graphviz
+
+from gradlab._trace.model import NodeId
+from gradlab._trace.record import Record
+from gradlab._views import diagram
+from gradlab._views.diagram import Diagram, Vertex
+from gradlab._views.render import Digraph, literal
+
+# The Okabe-Ito colour-blind-safe palette, lightened to carry black text.
+COLOURS = ("#89CBF0", "#F2C14E", "#5CC1A5", "#DBA1C1", "#F5EE85", "#E58F52", "#5A9BD0")
+UNREACHED = "#E4E4E4"
+_CUT = "#B03A00"
+_FAINT = "#8A8A8A"
+_FONT = "Helvetica,Arial,sans-serif"
+
+
+def draw(record: Record, losses: dict[str, NodeId]) -> graphviz.Digraph:
+    """The graph behind the losses, coloured by the losses whose gradient reaches each node."""
+    return to_dot(diagram.build(record, losses))
+
+
+def draw_step(record: Record, step: int = 0) -> graphviz.Digraph:
+    """The graph of the losses that a step differentiated. Raises LookupError if it has none."""
+    return to_dot(diagram.build_step(record, step))
+
+
+def to_dot(picture: Diagram) -> graphviz.Digraph:
+    dot = Digraph("gradlab")
+    # newrank ranks across clusters, which copes with a module that is called more than once.
+    dot.attr(newrank="true", ranksep="0.22", nodesep="0.25", pad="0.15", fontname=_FONT)
+    dot.attr("node", shape="box", fontname=_FONT, fontsize="11", height="0.3", margin="0.1,0.04")
+    dot.attr("edge", color="#444444", arrowsize="0.7")
+
+    members = defaultdict(list)
+    for index, vertex in enumerate(picture.vertices):
+        members[vertex.group].append(index)
+
+    def fill(graph: graphviz.Digraph, group: int | None) -> None:
+        for index in members[group]:
+            graph.node(f"n{index}", **_look(picture, picture.vertices[index]))
+
+    clusters = [_cluster(index, group) for index, group in enumerate(picture.groups)]
+    children = defaultdict(list)
+    for index, group in reversed(list(enumerate(picture.groups))):
+        fill(clusters[index], index)
+        for child in reversed(children[index]):
+            clusters[index].subgraph(child)
+        children[group.parent].append(clusters[index])
+    for cluster in reversed(children[None]):
+        dot.subgraph(cluster)
+    fill(dot, None)
+
+    for index, vertex in enumerate(picture.vertices):
+        for source in vertex.inputs:
+            dot.edge(f"n{source}", f"n{index}", **_line(picture.vertices[source], vertex))
+    # Last, or the clusters would inherit it.
+    dot.attr(label=_legend(picture), labelloc="t", labeljust="l", fontsize="11")
+    return dot
+
+
+def _cluster(index: int, group: diagram.Group) -> graphviz.Digraph:
+    cluster = graphviz.Digraph(f"cluster_{index}")
+    label = f"<<B>{_text(group.name)}</B>  {_text(group.type)}>"
+    cluster.attr(label=label, labeljust="l", fontsize="11", style="rounded", color=_FAINT)
+    cluster.attr(tooltip=literal(group.name))
+    return cluster
+
+
+def _look(picture: Diagram, vertex: Vertex) -> dict[str, str]:
+    title = _text(vertex.title)
+    details = list(vertex.details)
+    if len(picture.losses) > len(COLOURS) and vertex.reached_by:
+        details.append(f"[{', '.join(str(loss + 1) for loss in vertex.reached_by)}]")
+    if vertex.kind != "op" or vertex.is_loss:
+        title = f"<B>{title}</B>"
+    label = title + "".join(f'<BR/><FONT POINT-SIZE="9">{_text(d)}</FONT>' for d in details)
+    names = ", ".join(picture.losses[loss] for loss in vertex.reached_by)
+    look = {"label": f"<{label}>", "tooltip": literal(f"reached by {names or 'no loss'}")}
+
+    if vertex.kind == "cut":
+        look.update(shape="octagon", color=_CUT, fontcolor=_CUT, penwidth="2")
+        return look
+    colours = list(dict.fromkeys(_colour(loss) for loss in vertex.reached_by)) or [UNREACHED]
+    look.update(fillcolor=":".join(colours), style="striped" if colours[1:] else "filled")
+    look["color"] = "#222222" if vertex.reached_by else _FAINT
+    if vertex.is_loss:
+        look.update(penwidth="2.5", fontsize="13")
+    return look
+
+
+def _line(source: Vertex, target: Vertex) -> dict[str, str]:
+    if {source.kind, target.kind} & {"cut", "value"}:
+        return {"style": "dashed", "color": _CUT, "penwidth": "1.5"}
+    return {} if target.reached_by else {"color": _FAINT}
+
+
+def _legend(picture: Diagram) -> str:
+    numbered = len(picture.losses) > len(COLOURS)
+    keys = [
+        (_colour(index), (f"[{index + 1}] " if numbered else "") + f"gets gradient from {name}")
+        for index, name in enumerate(picture.losses)
+    ]
+    if any(not vertex.reached_by and vertex.kind != "cut" for vertex in picture.vertices):
+        keys.append((UNREACHED, "gets no gradient"))
+    rows = [
+        f'<TD BGCOLOR="{colour}" BORDER="1" WIDTH="22"></TD>'
+        f'<TD ALIGN="LEFT" WIDTH="330">{_text(meaning)}</TD>'
+        for colour, meaning in keys
+    ]
+    notes = ["Arrows follow the forward pass; gradient flows back along them."]
+    if any(len(vertex.reached_by) > 1 for vertex in picture.vertices):
+        notes.append("A striped node gets gradient from several losses.")
+    if any(vertex.kind == "cut" for vertex in picture.vertices):
+        notes.append(f'<FONT COLOR="{_CUT}">At a cut the value goes on; gradient stops.</FONT>')
+    rows += [f'<TD COLSPAN="2" ALIGN="LEFT">{note}</TD>' for note in notes]
+    table = "".join(f"<TR>{row}</TR>" for row in rows)
+    return f'<<TABLE BORDER="0" CELLSPACING="3" CELLPADDING="1">{table}</TABLE>>'
+
+
+def _colour(loss: int) -> str:
+    return COLOURS[loss % len(COLOURS)]
+
+
+def _text(text: str) -> str:
+    """A user's words, made safe inside an HTML-like label."""
+    # Graphviz rejects an empty element, and misreads a "]" that ends one.
+    escaped = literal(text).replace("&amp;", "&")
+    return html.escape(escaped).replace("]", "&#93;") or " "

@@ -1,0 +1,61 @@
+"""Renders DOT with the Graphviz that pygraphviz bundles, so that no `dot` is needed."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import graphviz
+
+from gradlab._trace.files import write_atomically
+
+
+def render(digraph: graphviz.Digraph, format: str) -> bytes:
+    """The picture as "svg", "png", "pdf" or another Graphviz format."""
+    return _lay_out(digraph.source, digraph.engine, format)
+
+
+def literal(text: str) -> str:
+    """A user's words, escaped so that a quoted DOT string shows them as they are."""
+    visible = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return graphviz.escape(visible.replace("&", "&amp;"))
+
+
+class Digraph(graphviz.Digraph):
+    """A `graphviz.Digraph` whose `pipe`, `render` and notebook display need no `dot`."""
+
+    # These three are where the graphviz package starts the `dot` program. Replacing them keeps
+    # its handling of arguments, file names and viewers.
+
+    def _pipe_lines(self, engine: str, format: str, lines: Any, **options: Any) -> bytes:
+        return _lay_out("".join(lines), engine, _device(format, options))
+
+    def _pipe_lines_string(self, engine: str, format: str, lines: Any, **options: Any) -> str:
+        return self._pipe_lines(engine, format, lines, **options).decode(options["encoding"])
+
+    def _render(self, engine: str, format: str, filepath: str, **options: Any) -> str:
+        suffix = ".".join(reversed(_device(format, options).split(":")))
+        outfile = Path(options.get("outfile") or f"{filepath}.{suffix}")
+        if outfile.resolve() == Path(filepath).resolve() and not options.get("overwrite_filepath"):
+            raise ValueError(
+                f"{outfile} is the DOT source: pass overwrite_source=True to replace it"
+            )
+        if options.get("raise_if_result_exists") and outfile.exists():
+            raise graphviz.FileExistsError(f"output file exists: {os.fspath(outfile)!r}")
+        write_atomically(outfile, _lay_out(self.source, engine, _device(format, options)))
+        return os.fspath(outfile)
+
+
+def _device(format: str, options: dict[str, Any]) -> str:
+    return ":".join(filter(None, (format, options.get("renderer"), options.get("formatter"))))
+
+
+def _lay_out(source: str, engine: str, format: str) -> bytes:
+    import pygraphviz
+
+    graph = pygraphviz.AGraph(string=source)
+    try:
+        return graph.draw(format=format, prog=engine)
+    except ValueError as error:
+        raise ValueError(f"Graphviz could not draw the graph as {format!r}: {error}") from None
+    finally:
+        graph.close()
