@@ -117,6 +117,15 @@ def test_the_digraph_works_without_dot(monkeypatch, tmp_path):
         dot.render(tmp_path / "g", format="svg", raise_if_result_exists=True)
 
 
+def test_rendering_is_quiet():
+    code = (
+        "from gradlab._views.render import Digraph\n"
+        "assert Digraph(body=['a -> b']).pipe(format='png')"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_views_import_neither_torch_nor_pyplot():
     code = (
         "import sys, gradlab._views.graph, gradlab._views.plots\n"

@@ -45,7 +45,7 @@ def to_dot(picture: Diagram) -> graphviz.Digraph:
             graph.node(f"n{index}", **_look(picture, picture.vertices[index]))
 
     clusters = [_cluster(index, group) for index, group in enumerate(picture.groups)]
-    children = defaultdict(list)
+    children: dict[int | None, list[graphviz.Digraph]] = defaultdict(list)
     for index, group in reversed(list(enumerate(picture.groups))):
         fill(clusters[index], index)
         for child in reversed(children[index]):

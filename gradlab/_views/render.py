@@ -1,12 +1,19 @@
 """Renders DOT with the Graphviz that pygraphviz bundles, so that no `dot` is needed."""
 
+import contextlib
 import os
+import tempfile
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import graphviz
 
 from gradlab._trace.files import write_atomically
+
+# Graphviz keeps global state, and so does the redirection of stderr.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def render(digraph: graphviz.Digraph, format: str) -> bytes:
@@ -52,10 +59,29 @@ def _device(format: str, options: dict[str, Any]) -> str:
 def _lay_out(source: str, engine: str, format: str) -> bytes:
     import pygraphviz
 
-    graph = pygraphviz.AGraph(string=source)
+    with _ONE_AT_A_TIME, _without_font_warnings():
+        graph = pygraphviz.AGraph(string=source)
+        try:
+            return graph.draw(format=format, prog=engine)
+        except ValueError as error:
+            raise ValueError(f"Graphviz could not draw the graph as {format!r}: {error}") from None
+        finally:
+            graph.close()
+
+
+@contextlib.contextmanager
+def _without_font_warnings() -> Iterator[None]:
+    """The bundled fontconfig is old, and complains from C about newer systems' settings."""
     try:
-        return graph.draw(format=format, prog=engine)
-    except ValueError as error:
-        raise ValueError(f"Graphviz could not draw the graph as {format!r}: {error}") from None
-    finally:
-        graph.close()
+        stderr = os.dup(2)
+    except OSError:  # there is no stderr to keep clean
+        yield
+        return
+    with open(stderr, "wb") as original, tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            held.seek(0)
+            original.writelines(line for line in held if not line.startswith(b"Fontconfig warning"))
