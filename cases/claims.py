@@ -1,0 +1,69 @@
+"""Collects what a script measured. `gradlab run` shows the script's variable `report`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Report:
+    sections: list[dict[str, Any]] = field(default_factory=list)
+    claims: list[dict[str, Any]] = field(default_factory=list)
+
+    def section(
+        self,
+        title: str,
+        text: str = "",
+        *,
+        quote: str = "",
+        columns: Sequence[str] = (),
+        rows: Iterable[Sequence[object]] = (),
+    ) -> None:
+        """Add a paragraph, with someone else's words or a table below it."""
+        cells = [[_cell(value) for value in row] for row in rows]
+        self.sections.append(
+            {"title": title, "text": text, "quote": quote, "columns": [*columns], "rows": cells}
+        )
+
+    def equal(self, claim: str, measured: float, expected: float) -> None:
+        self._claim(claim, measured, "=", expected, measured == expected)
+
+    def at_most(self, claim: str, measured: float, limit: float) -> None:
+        self._claim(claim, measured, "<=", limit, measured <= limit)
+
+    def above(self, claim: str, measured: float, limit: float) -> None:
+        self._claim(claim, measured, ">", limit, measured > limit)
+
+    def show(self) -> int:
+        """Print as plain text, and return the exit status: 1 if a claim failed."""
+        for section in self.sections:
+            print(*filter(None, (section[key] for key in ("title", "text", "quote"))), sep="\n")
+            table = [section["columns"], *section["rows"]]
+            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            for row in filter(None, table):
+                print("  ".join(map(str.ljust, row, widths)).rstrip())
+            print()
+        for claim in self.claims:
+            verdict = "holds" if claim["holds"] else "FAILS"
+            print(verdict, "{claim}: {measured:g} {relation} {expected:g}".format(**claim))
+        return int(not all(claim["holds"] for claim in self.claims))
+
+    def _claim(
+        self, claim: str, measured: float, relation: str, expected: float, holds: bool
+    ) -> None:
+        self.claims.append(
+            {
+                "claim": claim,
+                "measured": float(measured),
+                "relation": relation,
+                "expected": float(expected),
+                "holds": bool(holds) and math.isfinite(measured),
+            }
+        )
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4e}"
+    return f"{value:,}" if type(value) is int else str(value)

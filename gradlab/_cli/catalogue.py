@@ -1,0 +1,108 @@
+"""The cases that `gradlab list` shows and `gradlab run` runs. A new case is one entry here."""
+
+import difflib
+from dataclasses import dataclass
+from pathlib import Path
+
+import gradlab._cases.options as options
+from gradlab._cli.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Case:
+    """A script that leaves its measured claims in a variable `report` (see cases/claims.py)."""
+
+    name: str
+    file: str  # under cases/
+    summary: str
+    flags: tuple[str, ...] = ()  # the options of `gradlab run` that apply, besides --out and --json
+
+    @property
+    def script(self) -> Path:
+        return FOLDER / self.file
+
+
+@dataclass(frozen=True)
+class WiringCase(Case):
+    """A two-loss training loop, watched once for each backward option."""
+
+    flags: tuple[str, ...] = (*options.OPTIONS, "--processes", "--graph")
+    wiring: str = ""
+    lesson: str = ""
+
+
+FOLDER = Path(options.__file__).parent
+
+_DETACHED = """\
+images --> model --+--> loss1
+                   |
+                   +--/ detach /--> model2 --> loss2
+"""
+
+CASES = (
+    WiringCase(
+        "case-a",
+        "case_a.py",
+        "single model: two losses on one output",
+        wiring="""\
+images --> model --+--> loss1
+                   |
+                   +--> loss2
+
+optimizer updates model""",
+        lesson="The two losses are the same function of the same output, so each gives the same"
+        " gradient and `sum` gives double. backward adds to .grad, which is why `retain` matches"
+        " `sum`. `twice` fails: the first backward freed the graph that both losses share.",
+    ),
+    WiringCase(
+        "case-b",
+        "case_b.py",
+        "duplicated: a second model reads the first one's output",
+        wiring="""\
+images --> model --+--> loss1
+                   |
+                   +--> model2 --> loss2
+
+optimizer updates model and model2""",
+        lesson="loss2 flows through model2 and on into model, so both losses train model. loss1"
+        " never reaches model2, whose .grad stays None. `twice` fails on entering model's freed"
+        " graph, and by then model2 already has its gradient. To cut the link, see case-c.",
+    ),
+    WiringCase(
+        "case-c",
+        "case_c.py",
+        "detached: the second model reads a detached output",
+        wiring=_DETACHED + "\noptimizer updates model and model2",
+        lesson="detach passes the value forward and lets no gradient back. So loss1 trains only"
+        " model and loss2 only model2: where a loss does not reach, .grad is None, not zero, and"
+        " the optimizer skips it. The losses share no graph, so `twice` works without"
+        " retain_graph. Compare case-b, which differs only by the detach.",
+    ),
+    WiringCase(
+        "case-d",
+        "case_d.py",
+        "multi-optimizer: detached, with an optimizer for each model",
+        wiring=_DETACHED + "\noptimizer updates model; optimizer2 updates model2",
+        lesson="The gradients are those of case-c. The graph decides what reaches .grad; an"
+        " optimizer only decides which parameters are cleared and updated. It is the detach, not"
+        " the second optimizer, that keeps loss2 out of model.",
+    ),
+    Case(
+        "retain-graph",
+        "retain_graph.py",
+        "why a second backward fails, and three cures",
+        flags=("--backend", "--batch-size", "--init", "--dtype", "--data"),
+    ),
+)
+
+
+def find(name: str) -> Case:
+    by_name = {case.name: case for case in CASES}
+    if name in by_name:
+        return by_name[name]
+    wanted = name.lower().removesuffix(".py").replace("_", "-")
+    nearest = [known for known in by_name if wanted in known.split("-")]
+    nearest = nearest or difflib.get_close_matches(wanted, by_name, n=1, cutoff=0)
+    raise UsageError(
+        f"there is no case {name!r}. Did you mean {nearest[0]}? `gradlab list` shows them all."
+    )

@@ -1,0 +1,17 @@
+"""The failures that end a command with a message, and their exit codes."""
+
+
+class CommandError(Exception):
+    exit_code: int
+
+
+class UsageError(CommandError):
+    """Wrong usage or input."""
+
+    exit_code = 2
+
+
+class ScriptError(CommandError):
+    """The training script failed."""
+
+    exit_code = 3

@@ -1,0 +1,17 @@
+"""`gradlab list`: the cases, one a line."""
+
+import argparse
+
+from gradlab._cli.catalogue import CASES
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    summary = "list the cases that `gradlab run` runs"
+    commands.add_parser("list", help=summary, description=summary).set_defaults(execute=execute)
+
+
+def execute(args: argparse.Namespace) -> int:
+    width = max(len(case.name) for case in CASES)
+    for case in CASES:
+        print(f"{case.name:{width}}  {case.summary}")
+    return 0

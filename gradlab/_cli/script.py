@@ -1,0 +1,32 @@
+"""Runs a case's script in this process, as `python SCRIPT ARGS` would."""
+
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gradlab._cli.errors import ScriptError
+
+
+def run_script(script: Path, args: Sequence[str], variables: dict[str, Any]) -> None:
+    """Unlike runpy, this leaves the script's variables in `variables` even if it raises."""
+    argv, path = sys.argv, sys.path[:]
+    # Siblings have everyday names such as `options`: keep them apart from this process's modules.
+    siblings = {file.stem for file in script.parent.glob("[!_]*.py")}
+    shadowed = {name: sys.modules.pop(name) for name in siblings & sys.modules.keys()}
+    sys.argv = [str(script), *args]
+    sys.path.insert(0, str(script.parent))
+    variables.update(__name__="__main__", __file__=str(script))
+    try:
+        exec(compile(script.read_bytes(), script, "exec"), variables)
+    finally:
+        sys.argv, sys.path[:] = argv, path
+        for name in siblings:
+            sys.modules.pop(name, None)
+        sys.modules.update(shadowed)
+
+
+def failure(script: Path, error: BaseException) -> ScriptError:
+    details = "".join(traceback.format_exception(error)).rstrip()
+    return ScriptError(f"{script.name} failed:\n{details}")

@@ -1,0 +1,51 @@
+"""The terminal view of a case that measures its own claims."""
+
+from msgspec import Struct
+from rich.console import Console
+from rich.text import Text
+
+from gradlab._views import terminal
+
+
+class Section(Struct):
+    title: str
+    text: str
+    quote: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+class Claim(Struct):
+    claim: str
+    measured: float
+    relation: str  # how `measured` should compare with `expected`
+    expected: float
+    holds: bool
+
+
+class Report(Struct):
+    claims: list[Claim]
+    sections: list[Section]
+
+
+def show_report(console: Console, title: str, report: Report) -> None:
+    console.print(Text(title, "bold"))
+    for section in report.sections:
+        terminal.section(console, section.title, section.text)
+        if section.quote:
+            terminal.quote(console, section.quote)
+        if section.columns:
+            console.print()
+            terminal.table(console, section.columns, section.rows)
+    terminal.section(console, "Claims, measured in this run")
+    terminal.table(console, ["claim", "measured", "expected", ""], map(_row, report.claims))
+
+
+def _row(claim: Claim) -> list[str | Text]:
+    expected = f"{claim.relation} {_number(claim.expected)}".removeprefix("= ")
+    verdict = Text("holds", "green") if claim.holds else Text("FAILS", "bold red")
+    return [claim.claim, _number(claim.measured), expected, verdict]
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value.is_integer() and abs(value) < 1e12 else f"{value:.3g}"
