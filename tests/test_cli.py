@@ -1,5 +1,6 @@
 """The command line: start-up, and what it refuses."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -81,10 +82,13 @@ def test_bad_input_gets_one_line_and_changes_nothing(args, message, tmp_path, mo
     assert contents(tmp_path) == before
 
 
-def test_read_only_output_folder_is_refused(tmp_path, capsys):
+def test_read_only_output_folder_is_refused(tmp_path, capsys, monkeypatch):
+    def refuse(**options):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
     locked = tmp_path / "locked"
     locked.mkdir(mode=0o555)
-    if os.access(locked, os.W_OK):
-        pytest.skip("this user can write anywhere")
+    if os.access(locked, os.W_OK):  # root ignores the mode
+        monkeypatch.setattr("tempfile.TemporaryFile", refuse)
     assert main(["run", "case-c", "--out", str(locked / "graphs")]) == 2
     assert "Permission denied" in capsys.readouterr().err

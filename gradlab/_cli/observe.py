@@ -107,3 +107,7 @@ if __name__ == "__main__":
         sys.exit(str(error))
     (folder / os.environ["RANK"]).write_bytes(msgspec.msgpack.encode(result))
     torch.distributed.barrier()  # no rank leaves while another still needs it
+    # A gloo thread that drops its last tensor while Python shuts down aborts the process.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

@@ -80,7 +80,7 @@ def _settle_options(case: catalogue.Case, args: argparse.Namespace) -> list[str]
             if flag != "--backward":  # there, no choice means every choice
                 setattr(args, name, default)
         elif flag not in case.flags:
-            if value != default:
+            if value != 1:  # one step in one process is what every case does anyway
                 takes = ", ".join([*case.flags, "--json"])
                 raise UsageError(f"{case.name} has no {flag}; it takes {takes}")
         elif flag in options.OPTIONS:
