@@ -71,6 +71,17 @@ def test_a_watched_detach_is_a_cut_with_its_line():
     assert re.findall(r"gets gradient from (\w+)", trace.graph().source) == ["loss1", "loss2"]
 
 
+def test_a_term_lost_to_item_is_shown_as_training_nothing():
+    model, model2 = networks()
+    with gradlab.watch(model=model, model2=model2) as trace:
+        main, aux = losses_of("duplicated", model, model2).values()
+        (main + aux.item()).backward()
+    source = trace.graph().source
+    assert "no graph: trains nothing" in source
+    assert "model2.weight" in source
+    assert re.findall(r"gets gradient from (\w+)", source) == ["main"]
+
+
 def test_a_detached_state_does_not_pull_in_earlier_steps():
     cell = nn.Linear(2, 2)
     optimizer = torch.optim.SGD(cell.parameters(), lr=0.1)

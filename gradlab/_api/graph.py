@@ -25,8 +25,8 @@ def graph(
     No backward pass runs. The result displays in Jupyter, and its `render` and `pipe` need no
     `dot` program.
 
-    A `.detach()` leaves no mark in PyTorch's graph, so cuts are drawn only where the forward
-    pass ran inside `gradlab.watch()`.
+    A `.detach()` leaves no mark in PyTorch's graph, so only some cuts can be inferred. For all
+    of them, with their lines, run the forward pass inside `gradlab.watch()`.
     """
     if style not in ("gradlab", "torchviz"):
         raise ValueError(f'style must be "gradlab" or "torchviz", not {style!r}')

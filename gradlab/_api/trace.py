@@ -1,6 +1,7 @@
 """The `Trace` that users hold."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -39,8 +40,15 @@ class Snapshot:
 class Trace:
     """What `gradlab.watch` recorded. It can be read during the block and after it."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, flush: Callable[[], None] | None = None) -> None:
+        self._data = record
+        self._flush = flush
+
+    @property
+    def _record(self) -> Record:
+        if self._flush is not None:
+            self._flush()
+        return self._data
 
     @property
     def steps(self) -> int:
@@ -55,15 +63,16 @@ class Trace:
         `optimizer` is a variable name, and keeps only that optimizer's parameters.
         Raises LookupError if the run did not get that far.
         """
-        grads = checks.grads_at(self._record, check, self._index(step), self._optimizer(optimizer))
-        return {self._record.params[p].name: _snapshot(grads[p]) for p in sorted(grads)}
+        record = self._record
+        grads = checks.grads_at(record, check, self._index(step), self._optimizer(optimizer))
+        return {record.params[p].name: _snapshot(grads[p]) for p in sorted(grads)}
 
     def moved(self, step: int = 0) -> dict[str, bool]:
         """Whether the step changed each parameter: the other half of Check4."""
         index = self._index(step)
         known = checks.grads_at(self._record, 4, index)
         moved = {p for update in checks.updates(self._record, index) for p in update.moved}
-        return {self._record.params[p].name: p in moved for p in sorted(known)}
+        return {self._data.params[p].name: p in moved for p in sorted(known)}
 
     def graph(self, step: int = 0) -> "graphviz.Digraph":
         """The step's autograd graph, coloured by the losses that reach each node."""

@@ -56,8 +56,16 @@ def to_dot(picture: Diagram) -> graphviz.Digraph:
     fill(dot, None)
 
     for index, vertex in enumerate(picture.vertices):
-        for source in vertex.inputs:
-            dot.edge(f"n{source}", f"n{index}", **_line(picture.vertices[source], vertex))
+        sources = {source: picture.vertices[source] for source in vertex.inputs}
+        # An input from outside a layer starts above the layer's weights, so that layers stack
+        # in one column instead of stepping sideways.
+        own = [s for s in sources.values() if s.group == vertex.group and vertex.group is not None]
+        headroom = max((_weight_rows(picture, source) for source in own), default=0)
+        for position, source in sources.items():
+            line = _line(source, vertex)
+            if headroom and source.group != vertex.group:
+                line.update(minlen=str(headroom + 1), weight="4")
+            dot.edge(f"n{position}", f"n{index}", **line)
     # Last, or the clusters would inherit it.
     dot.attr(label=_legend(picture), labelloc="t", labeljust="l", fontsize="11")
     return dot
@@ -87,10 +95,18 @@ def _look(picture: Diagram, vertex: Vertex) -> dict[str, str]:
         return look
     colours = list(dict.fromkeys(_colour(loss) for loss in vertex.reached_by)) or [UNREACHED]
     look.update(fillcolor=":".join(colours), style="striped" if colours[1:] else "filled")
-    look["color"] = "#222222" if vertex.reached_by else _FAINT
+    # The outline's colour also divides the stripes, through the text, so it is kept faint.
+    look["color"] = "#00000040"
     if vertex.is_loss:
-        look.update(penwidth="2.5", fontsize="13")
+        look.update(color="#222222", penwidth="2.5", fontsize="13")
     return look
+
+
+def _weight_rows(picture: Diagram, vertex: Vertex) -> int:
+    """How many rows a parameter takes: one, or two with its transpose. 0 for anything else."""
+    if vertex.kind == "leaf":
+        return 1
+    return 2 if [picture.vertices[i].kind for i in vertex.inputs] == ["leaf"] else 0
 
 
 def _line(source: Vertex, target: Vertex) -> dict[str, str]:
@@ -101,9 +117,11 @@ def _line(source: Vertex, target: Vertex) -> dict[str, str]:
 
 def _legend(picture: Diagram) -> str:
     numbered = len(picture.losses) > len(COLOURS)
+    reaching = {loss for vertex in picture.vertices for loss in vertex.reached_by}
     keys = [
         (_colour(index), (f"[{index + 1}] " if numbered else "") + f"gets gradient from {name}")
         for index, name in enumerate(picture.losses)
+        if index in reaching
     ]
     if any(not vertex.reached_by and vertex.kind != "cut" for vertex in picture.vertices):
         keys.append((UNREACHED, "gets no gradient"))
