@@ -61,7 +61,7 @@ tolerance = max(1e-4, 4 * torch.finfo(run.dtype).eps)  # fc1's 1,000-term sums r
 change = {cure: distance(grads[cure], grads["sum"]) for cure in grads}
 change2 = max(distance(grad, grads2["sum"]) for grad in grads2.values())
 lost = distance(grads["separate"], loss1_alone)
-freed = sum(size for node, size in before.items() if node not in after)
+freed = sum(before.values()) - sum(after.values())
 
 report.section(
     "The error",
@@ -72,7 +72,8 @@ report.section(
 report.section(
     "What the first backward freed",
     "An operation saves tensors for its derivative, and backward frees them as it passes."
-    f" loss1.backward() freed {freed:,} of {sum(before.values()):,} bytes, not counting weights.",
+    f" loss1.backward() freed {freed:,} of {sum(before.values()):,} bytes, not counting weights."
+    " A tensor that two nodes share is listed under the first, and lives until both let go.",
     columns=["graph node", "saved bytes", "after loss1.backward()"],
     rows=[[labels[n], before[n], "kept" if n in after else "freed"] for n in before],
 )
@@ -101,8 +102,8 @@ report.equal("the second backward raises (1 = yes)", "second time" in error, 1)
 report.above("the first backward frees saved bytes", freed, 0)
 report.equal("retain: the first backward frees no bytes", held["retain"][0] - held["retain"][1], 0)
 report.equal("sum: no saved bytes are left", held["sum"][-1], 0)
-report.at_most("retain gives model sum's gradient (relative gap)", change["retain"], tolerance)
-report.above("separate gives model another (relative gap)", change["separate"], tolerance)
-report.at_most("separate gives model loss1's alone (relative gap)", lost, tolerance)
-report.at_most("all give model2 the same gradient (relative gap)", change2, tolerance)
+report.at_most("model's grad: retain equals sum (relative gap)", change["retain"], tolerance)
+report.above("model's grad: separate differs from sum", change["separate"], tolerance)
+report.at_most("model's grad: separate equals loss1 alone", lost, tolerance)
+report.at_most("model2's grad: all three are equal", change2, tolerance)
 sys.exit(report.show())

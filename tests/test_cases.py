@@ -93,15 +93,27 @@ def test_reference_table(run, case, flags):
             assert checks["4"] == checks["3"]
 
 
-@pytest.mark.parametrize("case", TABLE)
-def test_gradients_add(run, case):
-    result = run(case).json
+@pytest.mark.parametrize(
+    ("args", "tolerance"),
+    [
+        ("case-a", 1e-5),
+        ("case-c", 1e-5),
+        ("case-d", 1e-5),
+        # Only here do unequal gradients meet. Plain torch's float32 rounding is 1.3e-5 on some
+        # CPUs, and float64 shows that rounding is all there is.
+        ("case-b", 1e-4),
+        ("case-b --dtype float64", 1e-12),
+    ],
+)
+def test_gradients_add(run, args, tolerance):
+    result = run(args).json
     one, two, total = (result["runs"][key]["checks"]["3"] for key in ("loss1", "loss2", "sum"))
     for name in total.keys() & SAMPLES:
         heads = [part[name]["head"] for part in (one, two) if part[name]]
         added = [sum(values) for values in zip(*heads, strict=True)]
-        assert total[name]["head"] == pytest.approx(added, rel=1e-5)
+        assert total[name]["head"] == pytest.approx(added, rel=tolerance)
     assert result["additivity"]["holds"]
+    assert result["additivity"]["gap"] <= tolerance
 
 
 @pytest.mark.parametrize(
@@ -168,12 +180,12 @@ def test_an_expected_error_is_shown_and_torchviz_still_draws(run):
 
 
 def test_steps_train_on_and_the_checks_stay_the_first_steps(run):
-    args = "case-c --backward loss1 --init xavier --batch-size 8"
-    first, trained = run(args), run(f"{args} --steps 12")
+    args = "case-c --backward loss1 --init xavier --batch-size 32"
+    first, trained = run(args), run(f"{args} --steps 24")
     entry = trained.json["runs"]["loss1"]
     assert entry["checks"] == first.json["runs"]["loss1"]["checks"]
     assert entry["moved"] == [name for name in entry["checks"]["3"] if name.startswith("model.")]
-    assert len(entry["losses"]) == 12
+    assert len(entry["losses"]) == 24
     assert entry["losses"][-1] < entry["losses"][0] / 2
     assert "100%" in trained.text
 

@@ -1,6 +1,8 @@
 """`gradlab run`: reads and validates the request, then hands it to the runner for that case."""
 
 import argparse
+import atexit
+import gc
 from pathlib import Path
 
 import gradlab._cases.fashion_mnist as fashion_mnist
@@ -61,6 +63,7 @@ def execute(args: argparse.Namespace) -> int:
         if args.out.resolve().is_relative_to(args.json.resolve()):
             raise UsageError(f"cannot write to {args.json}: --out needs it as a folder")
 
+    atexit.register(gc.freeze)  # spares the exit a slow, pointless collection of torch's objects
     if isinstance(case, catalogue.WiringCase):
         from gradlab._cli.run_wiring import run_wiring
 
