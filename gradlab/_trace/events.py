@@ -42,9 +42,8 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     retain_graph: bool = False
     error: str | None = None
     overwrite: Overwrite | None = None
-    # Edges (node, input) that carried only zeros, and the nodes that made them from non-zeros.
+    # Edges (node, input) that carried only zeros although the node received some gradient.
     zero_edges: tuple[tuple[NodeId, NodeId], ...] = ()
-    zeroing: tuple[NodeId, ...] = ()
     # Nodes that turned a finite gradient into NaN or Inf, in the order that they ran.
     poisoning: tuple[NodeId, ...] = ()
 

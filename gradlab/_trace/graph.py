@@ -40,7 +40,13 @@ def cuts_feeding(record: Record, nodes: Iterable[NodeId]) -> set[NodeId]:
 
 def params_behind(record: Record, cut: NodeId) -> set[ParamId]:
     """The parameters that gradient would reach if the cut let it through."""
-    return params_among(record, upstream(record, record.nodes[cut].inputs))
+    sources, pending = set(), [cut]
+    while pending:
+        for source in record.nodes[pending.pop()].inputs:
+            if source not in sources and record.nodes[source].kind == "cut":
+                pending.append(source)
+            sources.add(source)
+    return params_among(record, upstream(record, sources))
 
 
 def tensor_name(record: Record, node: NodeId) -> str | None:

@@ -96,7 +96,7 @@ class Stats(Data):
 Grads = dict[ParamId, Stats | None]
 
 
-class Origin(Data, frozen=True):
+class Origin(Struct, frozen=True):
     """Where a forward NaN or Inf first appeared."""
 
     op: str
@@ -106,7 +106,7 @@ class Origin(Data, frozen=True):
     how: Literal["made", "given", "asked"] = "made"
 
 
-class Broadcast(Data, frozen=True):
+class Broadcast(Struct, frozen=True):
     """Two tensors that list the same items along different axes, and were crossed."""
 
     op: str
@@ -122,7 +122,8 @@ class Node(Data):
     op:    an autograd node; `op` is its class name, such as "AddmmBackward0".
     leaf:  a parameter. It has inputs only if it was wrapped around a cut value.
     cut:   a place where the value went on without its graph; `op` says how: "detach", "data",
-           "item", "numpy", "no_grad", "checkpoint", "constructor", "integer" or "opaque".
+           "item", "numpy", "no_grad", "checkpoint", "constructor", "integer", "grad" or "opaque".
+           Cuts in one no_grad block form a chain, each an input of the next.
     value: a tensor or number with no graph that came from cuts, which are its inputs.
 
     Gradient flows only from an op to its op and leaf inputs.
@@ -137,6 +138,7 @@ class Node(Data):
     name: str | None = None  # the user's variable, if one held this tensor at a backward pass
     call: str | None = None  # the torch function that the user's code called
     param: ParamId | None = None
+    value: float | None = None  # of a "value" node that is one number
     saves: bool = False  # keeps tensors for backward, so a backward pass frees it
     # If the node is linear in its inputs, their coefficients (NaN where one is a tensor).
     weights: tuple[float, ...] | None = None

@@ -45,7 +45,11 @@ def _parts(record: Record, node_id: NodeId) -> list[tuple[NodeId, float]]:
     node = record.nodes[node_id]
     if node.weights is None:
         return []
-    parts = [(i, w) for i, w in zip(node.inputs, node.weights, strict=True) if w == w or len(node.inputs) == 1]
+    parts = [
+        (i, w)
+        for i, w in zip(node.inputs, node.weights, strict=True)
+        if w == w or len(node.inputs) == 1
+    ]
     return parts if all(_lists_scalars(record, i) for i, _ in parts) else []
 
 
@@ -90,7 +94,9 @@ def _split(record: Record, root: NodeId) -> list[Term]:
             continue
         name = record.nodes[node].name
         whole = name is not None and not named_below[node]
-        if not parts[node] or (whole and (name != total or not sums_below[node])):
+        scales = record.nodes[node].op.startswith(("Mul", "Div", "Neg"))
+        plain = not (scales or named_below[node] or sums_below[node])
+        if not parts[node] or plain or (whole and (name != total or not sums_below[node])):
             found.append(Term(describe(record, node), node, weights[node]))
             continue
         for part, weight in parts[node]:

@@ -1,0 +1,48 @@
+"""`gradlab.watch`."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from gradlab._api.trace import Trace
+from gradlab._capture.recorder import Recorder
+
+Watchable = torch.nn.Module | torch.Tensor | torch.optim.Optimizer
+
+
+def watch(
+    *unnamed: Watchable, tensors: bool = False, **named: Watchable
+) -> AbstractContextManager[Trace]:
+    """Record what the code in a `with` block does to gradients, without changing its results.
+
+    Models, parameters and optimizers are discovered, and called by their variables' names.
+    Pass one by keyword to name it yourself. With `tensors=True`, snapshots also keep a copy of
+    each whole gradient.
+    """
+    if not isinstance(tensors, bool):
+        raise TypeError("`tensors` is an option of watch, True or False, and cannot name a model")
+    for label, value in (*(("an argument", value) for value in unnamed), *named.items()):
+        if not isinstance(value, Watchable):
+            raise TypeError(
+                f"watch takes modules, tensors and optimizers, but {label} is"
+                f" a {type(value).__name__}"
+            )
+    return watching(unnamed, named, tensors=tensors)
+
+
+@contextmanager
+def watching(
+    unnamed: Iterable[Any] = (), names: Mapping[str, Any] | None = None, **options: Any
+) -> Iterator[Trace]:
+    """`watch`, with the `Recorder` options that only gradlab's own commands use."""
+    recorder = Recorder(unnamed, names, **options)
+    recorder.start()
+    try:
+        yield Trace(recorder.record, recorder.flush)
+    except BaseException:
+        recorder.record.stopped_early = True
+        raise
+    finally:
+        recorder.stop()

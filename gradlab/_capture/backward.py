@@ -1,0 +1,155 @@
+"""Observes backward passes, at the one function that all three backward APIs go through."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlab._capture.flow import FlowWatch
+from gradlab._capture.gradients import Gradients, grad_of, token_of
+from gradlab._capture.graph import grad_fn
+from gradlab._capture.linear import number
+from gradlab._capture.namespace import is_a, variables
+from gradlab._capture.overwrites import IN_PLACE_ERROR, find_overwrite
+from gradlab._capture.probe import Probe
+from gradlab._capture.registry import describe
+from gradlab._capture.retention import RetentionWatch
+from gradlab._capture.tensors import readable, rows_equal
+from gradlab._trace.events import Backward
+from gradlab._trace.model import NodeId, SiteId
+
+Listener = Callable[[Sequence[Tensor]], None]
+
+
+@dataclass
+class _OpenPass:
+    site: SiteId | None
+    tops: list[Any]
+    fields: dict[str, Any]
+    flow: FlowWatch | None
+    held: list[Tensor | None]  # so that no new gradient can take an old one's address
+
+
+class Backwards:
+    def __init__(
+        self,
+        probe: Probe,
+        gradients: Gradients,
+        retention: RetentionWatch,
+        catch_up: Callable[[], None],
+        listener: Listener | None,
+    ) -> None:
+        self._probe = probe
+        self._gradients = gradients
+        self._retention = retention
+        self._catch_up = catch_up
+        self._listener = listener
+
+    def install(self) -> None:
+        self._probe.patches.around(torch.autograd, "_engine_run_backward", self._run)
+
+    def _run(self, engine: Any, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A reentrant checkpoint runs its own pass inside the user's.
+        if torch._C._current_graph_task_id() != -1:
+            return engine(roots, *args, **kwargs)
+        accumulates = kwargs.get("accumulate_grad", True)
+        self._catch_up()
+        opened = self._probe.safely(self._begin, roots, args, accumulates)
+        if opened is None:
+            return engine(roots, *args, **kwargs)
+        failure = None
+        try:
+            if self._listener is not None and accumulates:
+                self._listener(roots)
+            return engine(roots, *args, **kwargs)
+        except BaseException as error:
+            failure = str(error) or type(error).__name__
+            raise
+        finally:
+            if opened.flow is not None:
+                opened.flow.remove()
+            self._probe.safely(self._end, opened, failure)
+
+    def _begin(self, roots: Sequence[Any], args: Sequence[Any], accumulates: bool) -> _OpenPass:
+        probe = self._probe
+        _, retain_graph, _, inputs = args[:4]
+        site = probe.sites.here()
+        tops = [grad_fn(root) if isinstance(root, Tensor) else root.node for root in roots]
+        fields = {
+            "roots": tuple(self._node(root, site) for root in roots),
+            "targets": tuple(self._node(target, site) for target in inputs),
+            "value": number(roots[0]) if len(roots) == 1 else None,
+            "retain_graph": bool(retain_graph),
+            "accumulates": accumulates,
+        }
+        self._name_tensors()
+        probe.update_names()
+        self._gradients.reconcile()
+        self._retention.check()
+        params = probe.registry.params.items()
+        for tensor, tracked in params:
+            tracked.info.trainable |= tensor.requires_grad
+            describe(tensor, tracked.info)
+        if accumulates:
+            probe.tracer.host.escapes.clear()
+        flow = FlowWatch(probe.graph, tops) if accumulates else None
+        return _OpenPass(site, tops, fields, flow, [grad_of(tensor) for tensor, _ in params])
+
+    def _node(self, source: Any, site: SiteId | None) -> NodeId:
+        graph = self._probe.graph
+        return (
+            graph.node_of(source, site)
+            if isinstance(source, Tensor)
+            else graph.copy(source.node, site)
+        )
+
+    def _name_tensors(self) -> None:
+        """Call each tensor by the variable it was assigned to, or else by any that holds it."""
+        probe = self._probe
+        record = probe.record
+        for variable in variables(probe.sites.user_frames(), depth=1):
+            if not is_a(variable.value, Tensor):
+                continue
+            if grad_fn(variable.value) is not None:
+                key = probe.graph.id_of(grad_fn(variable.value))
+            else:
+                marks = probe.registry.marks.get(variable.value)
+                key = marks.node if marks is not None else None
+            node = record.nodes.get(key) if key is not None else None
+            if node is not None:
+                targets = {record.sites[site].target for site in record.stack(node.site)}
+                if node.name is None or (variable.path in targets and node.name not in targets):
+                    node.name = variable.path
+
+    def _end(self, opened: _OpenPass, failure: str | None) -> None:
+        probe = self._probe
+        reached = [
+            (tensor, tracked)
+            for tensor, tracked in probe.registry.params.items()
+            if token_of(grad_of(tensor)) != tracked.grad_token
+        ]
+        grads = self._gradients.measure(reached)
+        self._gradients.remember_weights(reached)
+        for tensor, tracked in reached:
+            tracked.passes += 1
+            tracked.info.transient = False
+            if not tracked.symmetry_known and tracked.stats and not tracked.stats.zero:
+                tracked.symmetry_known = True
+                tracked.info.symmetric = all(
+                    t is not None and readable(t) and rows_equal(t) for t in (tensor, tensor.grad)
+                )
+        event = probe.emit(
+            Backward,
+            opened.site,
+            reached=tuple(tracked.id for _, tracked in reached),
+            grads=grads,
+            error=failure,
+            **opened.fields,
+        )
+        if opened.flow is not None:
+            event.zero_edges = tuple(opened.flow.zero_edges)
+            event.poisoning = tuple(opened.flow.poisoning)
+        if failure is not None and IN_PLACE_ERROR in failure:
+            event.overwrite = find_overwrite(probe, opened.tops)

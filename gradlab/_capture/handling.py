@@ -1,0 +1,139 @@
+"""Notes when the user's own code reads or changes `.grad`, or writes to weights."""
+
+import os
+import sys
+from collections import deque
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradlab._capture.calls import ESCAPES, Call
+from gradlab._capture.graph import grad_fn, storage_of
+from gradlab._capture.registry import Registry
+from gradlab._capture.sites import Sites
+from gradlab._trace.model import ParamId, SiteId
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_CAPTURE = os.path.dirname(__file__) + os.sep
+# These handle gradients on the user's behalf, and have events of their own or none.
+_HOUSEKEEPING = tuple(
+    _TORCH + os.path.join(*part.split("/"))
+    for part in ("nn/utils/clip_grad", "nn/modules/module", "amp", "optim", "utils/_foreach")
+)
+_REPLACES = {"copy_", "zero_", "fill_", "_foreach_zero_", "_foreach_copy_"}
+
+
+class Touch(NamedTuple):
+    site: SiteId | None
+    whole: bool = False  # a read kept every element, or an edit replaced every one
+
+
+class InPlaceWrite(NamedTuple):
+    storage: int | None
+    time: int
+    call: str
+    site: SiteId | None
+
+
+class Handling:
+    """The touches since the last event, which `Gradients.reconcile` turns into events."""
+
+    def __init__(self, registry: Registry, sites: Sites) -> None:
+        self._registry = registry
+        self._sites = sites
+        self.grads_read: dict[ParamId, Touch] = {}
+        self.grads_edited: dict[ParamId, Touch] = {}
+        self.weights_written: dict[ParamId, Touch] = {}
+        self.recent_writes: deque[InPlaceWrite] = deque(maxlen=4096)
+        # A function's last hand-written update must be recorded before its weights are freed.
+        self._written: dict[ParamId, Tensor] = {}
+
+    def clear(self) -> None:
+        self.grads_read.clear()
+        self.grads_edited.clear()
+        self.weights_written.clear()
+        self._written.clear()
+
+    def attribute(self, call: Call) -> None:
+        """`x.grad`, `x.grad = ...` or `x.data = ...`."""
+        tensor = call.args[0]
+        tracked = self._registry.params.get(tensor)
+        if call.access == "__get__":
+            if tracked is not None and call.result is not None:
+                self._registry.marks_of(call.result).grad_of = tracked.id
+        elif call.name == "data":
+            self._note_write(tensor, self._sites.here(), replaces=False)
+        elif call.name == "grad" and tracked is not None:
+            _note(self.grads_edited, tracked.id, self._sites.here(), True)
+
+    def call(
+        self,
+        call: Call,
+        inputs: list[Tensor],
+        written: list[Tensor],
+        outputs: list[Tensor],
+        site: SiteId | None,
+    ) -> None:
+        registry = self._registry
+        for tensor in written:
+            write = InPlaceWrite(storage_of(tensor), registry.clock.tick(), call.name, site)
+            self.recent_writes.append(write)
+            self._note_write(tensor, site, call.name in _REPLACES)
+        for tensor in inputs:
+            marks = registry.marks.get(tensor)
+            grad_of = marks.grad_of if marks is not None else None
+            if len(outputs) == 1 and grad_fn(outputs[0]) is None and not written:
+                weights_of = self._weights_in(tensor)
+                if (grad_of, weights_of) != (None, None) and _shares_memory(tensor, outputs[0]):
+                    alias = registry.marks_of(outputs[0])
+                    alias.grad_of, alias.weights_of = grad_of, weights_of
+                    continue
+            if (
+                grad_of is not None
+                and not any(tensor is w for w in written)
+                and not _housekeeping()
+            ):
+                whole = call.name in ESCAPES or any(
+                    o.numel() >= tensor.numel() > 1 for o in outputs
+                )
+                _note(self.grads_read, grad_of, site, whole and tensor.numel() > 1)
+
+    def _weights_in(self, tensor: Tensor) -> ParamId | None:
+        tracked = self._registry.params.get(tensor)
+        if tracked is not None:
+            return tracked.id
+        marks = self._registry.marks.get(tensor)
+        return marks.weights_of if marks is not None else None
+
+    def _note_write(self, tensor: Tensor, site: SiteId | None, replaces: bool) -> None:
+        marks = self._registry.marks.get(tensor)
+        if marks is not None and marks.grad_of is not None:
+            _note(self.grads_edited, marks.grad_of, site, replaces)
+            return
+        if (param := self._weights_in(tensor)) is not None:
+            self.weights_written[param] = Touch(site)
+            if param in self.grads_read:
+                self._written[param] = tensor
+        if isinstance(tensor, torch.nn.Parameter):
+            self._registry.marks_of(tensor).initialized = site
+
+
+def _note(touches: dict[ParamId, Touch], param: ParamId, site: SiteId | None, whole: bool) -> None:
+    earlier = touches.get(param)
+    touches[param] = Touch(site, whole or (earlier is not None and earlier.whole))
+
+
+def _shares_memory(first: Tensor, second: Tensor) -> bool:
+    storage = storage_of(first)
+    return storage is not None and storage == storage_of(second)
+
+
+def _housekeeping() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith((_CAPTURE, _TORCH)):
+        if frame.f_code.co_filename.startswith(_HOUSEKEEPING):
+            return not frame.f_code.co_name.endswith("call_impl")
+        frame = frame.f_back
+    return False

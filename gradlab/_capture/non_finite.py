@@ -1,0 +1,41 @@
+"""Follows forward NaN and Inf values back to the operation that made them."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from gradlab._capture.marks import Marks
+from gradlab._capture.tensors import non_finite
+from gradlab._trace.model import Origin, SiteId
+
+_UNINITIALIZED = {"empty", "empty_like", "new_empty", "empty_strided", "resize_"}
+
+
+def origin_of(
+    call: str,
+    operands: Sequence[tuple[Tensor, Marks | None]],
+    arguments: Iterable[object],
+    output: Tensor,
+    site: SiteId | None,
+) -> Origin | None:
+    value = None if call in _UNINITIALIZED else non_finite(output)
+    if value is None:
+        return None
+    inherited = []
+    for tensor, marks in operands:
+        known = marks.non_finite if marks is not None else None
+        if tensor is output:
+            inherited += [known] if known is not None else []
+        elif held := non_finite(tensor):
+            inherited.append(known or Origin(call, site, held, "given"))
+    for origin in inherited:
+        # A mask's Inf is innocent: the fault is the operation that turns it into NaN.
+        if origin.how != "asked":
+            return origin
+    asked = any(isinstance(a, float) and not math.isfinite(a) for a in arguments)
+    if value == "Inf" and inherited:
+        return inherited[0]
+    if asked and value == "Inf":
+        return Origin(call, site, value, "asked")
+    return Origin(call, site, value, "made" if operands else "given")

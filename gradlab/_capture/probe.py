@@ -1,0 +1,75 @@
+"""The state that all the observers of one watch share, and the guard that they run under."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from gradlab._capture.graph import Graph
+from gradlab._capture.naming import assign_names
+from gradlab._capture.patches import Patches
+from gradlab._capture.registry import Clock, Registry
+from gradlab._capture.sites import Sites
+from gradlab._capture.tracer import Tracer
+from gradlab._trace.events import BaseEvent
+from gradlab._trace.model import SiteId
+from gradlab._trace.record import Record
+
+Result = TypeVar("Result")
+AnyEvent = TypeVar("AnyEvent", bound=BaseEvent)
+
+
+class Probe:
+    def __init__(self, names: Mapping[str, Any], user_roots: Iterable[Path] = ()) -> None:
+        self.record = Record()
+        self.clock = Clock()
+        self.patches = Patches()
+        self.sites = Sites(self.record, user_roots)
+        self.registry = Registry(self.record, self.clock)
+        self.graph = Graph(self.registry, self)
+        self.tracer = Tracer(self.registry, self.sites, self.graph)
+        self.names = dict(names)
+        self.in_closure = False
+        self._lock = threading.RLock()
+
+    def safely(self, action: Callable[..., Result], *args: Any) -> Result | None:
+        """Run gradlab's own code unseen by other modes. If it fails, training goes on unwatched."""
+        if not self.patches.enabled:
+            return None
+        if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+            self.record.unseen.setdefault("torch.func or torch.jit.trace", None)
+            return None
+        try:
+            with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                return action(*args)
+        except Exception as error:
+            self._give_up(error)
+            return None
+
+    def emit(self, kind: type[AnyEvent], site: SiteId | None, **fields: Any) -> AnyEvent:
+        step = self.record.steps
+        event = kind(
+            id=self.clock.tick(), step=step, site=site, in_closure=self.in_closure, **fields
+        )
+        self.record.events.append(event)  # type: ignore[arg-type]
+        return event
+
+    def update_names(self) -> None:
+        if self.registry.needs_names:
+            assign_names(self.registry, self.names, self.sites.user_frames())
+
+    def _give_up(self, error: Exception) -> None:
+        self.patches.enabled = False
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        self.record.failure = (
+            f"{type(error).__name__}: {error} ({Path(place.filename).name}:{place.lineno})"
+        )
+        print(
+            f"gradlab stopped watching after a fault of its own: {self.record.failure}."
+            " Training goes on; nothing after this point is checked.",
+            file=sys.stderr,
+        )

@@ -1,0 +1,162 @@
+"""The parameters, modules and optimizers that have been discovered."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from gradlab._capture.marks import Marks
+from gradlab._capture.sites import calling_modules
+from gradlab._capture.tensors import Fingerprint, dtype_name
+from gradlab._capture.weak import WeakTable
+from gradlab._trace.model import (
+    Module,
+    ModuleId,
+    NodeId,
+    Optimizer,
+    OptimizerId,
+    Parameter,
+    ParamId,
+    SiteId,
+    Stats,
+)
+from gradlab._trace.record import Record
+
+
+class Clock:
+    def __init__(self, now: int = 0) -> None:
+        self.now = now
+
+    def tick(self) -> int:
+        self.now += 1
+        return self.now
+
+
+@dataclass(slots=True)
+class Tracked:
+    """A parameter's state as last seen."""
+
+    id: ParamId
+    info: Parameter
+    stats: Stats | None = None
+    grad_token: tuple[int, int] | None = None
+    leaf: NodeId | None = None
+    weights: Fingerprint | None = None  # kept while no optimizer steps it
+    passes: int = 0  # backward passes that reached it
+    owned: bool = False  # by a module that ran, by an optimizer, or named by the user
+    stepped: bool = False
+    by_hand: bool = False  # the user's own code applies its gradient
+    named: bool = False
+    symmetry_known: bool = False
+
+
+class Registry:
+    def __init__(self, record: Record, clock: Clock) -> None:
+        self.record = record
+        self.clock = clock
+        self.marks: WeakTable[Marks] = WeakTable()
+        self.params: WeakTable[Tracked] = WeakTable(on_death=_note_death)
+        self.modules: WeakTable[ModuleId] = WeakTable()
+        self.optimizers: WeakTable[OptimizerId] = WeakTable()
+        self.needs_names = False
+
+    def forget_tensors(self) -> None:
+        """Leave no weak reference behind on the user's tensors."""
+        self.marks.clear()
+        self.params.clear()
+
+    def marks_of(self, tensor: Tensor) -> Marks:
+        return self.marks.get(tensor) or self.marks.set(tensor, Marks())
+
+    def track(self, tensor: Tensor) -> Tracked:
+        tracked = self.params.get(tensor)
+        if tracked is None:
+            marks = self.marks.get(tensor) or Marks()
+            param = ParamId(len(self.record.params))
+            target = None if marks.site is None else self.record.sites[marks.site].target
+            info = self.record.params[param] = Parameter(
+                name=target or f"tensor#{param}",
+                shape=(),
+                dtype="",
+                seen=self.clock.now,
+                plain=not isinstance(tensor, nn.Parameter),
+                trainable=False,
+                created=marks.site,
+                created_at=marks.time,
+                initialized=marks.initialized,
+                transient=True,
+            )
+            tracked = self.params.set(tensor, Tracked(param, info))
+            describe(tensor, info)
+            self.needs_names = True
+        return tracked
+
+    def own(self, tensors: Iterable[Tensor]) -> list[Tracked]:
+        owned = [self.track(tensor) for tensor in tensors]
+        for tracked in owned:
+            tracked.owned = True
+            tracked.info.transient = False
+        return owned
+
+    def adopt(self, root: nn.Module) -> None:
+        """Register a module tree and its parameters."""
+        pending: list[tuple[nn.Module, ModuleId | None]] = [(root, None)]
+        visited = set()
+        while pending:
+            module, parent = pending.pop()
+            if id(module) in visited:
+                continue
+            visited.add(id(module))
+            key = self.modules.get(module)
+            if key is None:
+                key = self.modules.set(module, ModuleId(len(self.record.modules)))
+                self.record.modules[key] = Module("", type(module).__name__, parent)
+                self.needs_names = True
+            for tracked in self.own(p for p in module._parameters.values() if p is not None):
+                if tracked.info.module is None:
+                    tracked.info.module = key
+            children = [child for child in module._modules.values() if child is not None]
+            pending += [(child, key) for child in reversed(children)]
+
+    def current_module(self) -> ModuleId | None:
+        """The innermost running module that belongs to a tree with parameters."""
+        for module in calling_modules():
+            if self.modules.get(module) is None:
+                for outer in reversed(list(calling_modules())):
+                    if next(outer.parameters(), None) is not None:
+                        self.adopt(outer)
+            key = self.modules.get(module)
+            if key is not None:
+                self.record.modules[key].training = module.training
+                return key
+        return None
+
+    def optimizer(
+        self, optimizer: torch.optim.Optimizer, created: SiteId | None = None
+    ) -> tuple[OptimizerId, list[Tracked]]:
+        key = self.optimizers.get(optimizer)
+        if key is None:
+            key = self.optimizers.set(optimizer, OptimizerId(len(self.record.optimizers)))
+            kind = type(optimizer).__name__
+            self.record.optimizers[key] = Optimizer(kind, kind, (), created, self.clock.tick())
+            self.needs_names = True
+        held = self.own(held_by(optimizer))
+        self.record.optimizers[key].params = tuple(tracked.id for tracked in held)
+        return key, held
+
+
+def held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def describe(tensor: Tensor, info: Parameter) -> None:
+    """Refresh what `.to()` and lazy modules can change after discovery."""
+    if not nn.parameter.is_lazy(tensor) and not tensor.is_nested:
+        info.shape = tuple(tensor.shape)
+    info.dtype = dtype_name(tensor)
+
+
+def _note_death(tracked: Tracked) -> None:
+    if not (tracked.owned or tracked.by_hand) and tracked.passes < 3:
+        tracked.info.transient = True

@@ -1,0 +1,148 @@
+"""Finds the user's own line, and the module being called, on the Python stack."""
+
+import ast
+import itertools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+
+import executing
+import torch
+
+from gradlab._trace.model import Site, SiteId
+from gradlab._trace.record import Record
+
+_MAX_DEPTH = 12
+_MAX_CODE = 80
+_PACKAGE = Path(__file__).parent.parent
+_LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(torch.__file__).parent, _PACKAGE)
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+class Sites:
+    def __init__(self, record: Record, user_roots: Iterable[Path] = ()) -> None:
+        self._record = record
+        self._user_roots = (_PACKAGE / "_cases", *user_roots)
+        # Keyed by id, since hashing code is slow; the value keeps that id taken.
+        self._codes: dict[int, tuple[CodeType, bool]] = {}
+        self._ids: dict[tuple[int, int, SiteId | None], SiteId] = {}
+        self.syntax: dict[SiteId, ast.AST] = {}
+
+    def user_frames(self) -> list[FrameType]:
+        """The user's frames, innermost first."""
+        frames = []
+        codes = self._codes
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            known = codes.get(id(code))
+            if known is None:
+                known = codes[id(code)] = (code, self._is_user_file(code.co_filename))
+            if known[1]:
+                frames.append(frame)
+            frame = frame.f_back
+        return frames
+
+    def here(self) -> SiteId | None:
+        site = None
+        for frame in reversed(self.user_frames()[:_MAX_DEPTH]):
+            key = (id(frame.f_code), frame.f_lasti, site)
+            known = self._ids.get(key)
+            if known is None:
+                known = self._ids[key] = self._add_frame(frame, site)
+            site = known
+        return site
+
+    def add_syntax(self, frame: FrameType, node: ast.expr | ast.stmt) -> SiteId:
+        """A site for code in the frame's file that is not running now."""
+        return self._add(frame, node, _span(node), None)
+
+    def _is_user_file(self, file: str) -> bool:
+        if file.startswith("<"):
+            return not file.startswith(("<frozen", "<eval_with_key", "<@"))
+        path = Path(os.path.abspath(file))
+        if any(path.is_relative_to(root) for root in self._user_roots):
+            return True
+        installed = "site-packages" in path.parts or "dist-packages" in path.parts
+        launcher = path.parent == Path(sysconfig.get_path("scripts"))
+        return not (installed or launcher or any(map(path.is_relative_to, _LIBRARIES)))
+
+    def _add_frame(self, frame: FrameType, caller: SiteId | None) -> SiteId:
+        try:
+            node = executing.Source.executing(frame).node
+        except Exception:  # any trouble with the source only costs the names
+            node = None
+        positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+        line, end_line, column, end_column = next(positions)
+        line = line or frame.f_lineno or 1
+        return self._add(frame, node, (line, end_line or line, column or 0, end_column), caller)
+
+    def _add(
+        self,
+        frame: FrameType,
+        node: ast.AST | None,
+        span: tuple[int, int, int, int | None],
+        caller: SiteId | None,
+    ) -> SiteId:
+        line, end_line, column, end_column = span
+        file = frame.f_code.co_filename
+        text = linecache.getline(file, line, frame.f_globals).rstrip("\r\n")
+        if not file.startswith("<"):
+            file = os.path.abspath(file)
+        self._record.sources.setdefault(file, {})[line] = text
+        # Python counts columns in UTF-8 bytes.
+        encoded = text.encode(errors="replace")
+        start = len(encoded[:column].decode(errors="ignore"))
+        end = len(encoded[: end_column if end_line == line else None].decode(errors="ignore"))
+        code = text[start:end].strip()
+        if end_line != line and isinstance(node, ast.expr):
+            code = ast.unparse(node)
+        if len(code) > _MAX_CODE:
+            code = code[: _MAX_CODE - 3] + "..."
+        site = SiteId(len(self._record.sites))
+        self._record.sites[site] = Site(
+            file, line, start, end, frame.f_code.co_name, code, _target(node), caller
+        )
+        if node is not None:
+            self.syntax[site] = node
+        return site
+
+
+def calling_modules() -> Iterator[torch.nn.Module]:
+    """The modules whose forward is running, innermost first.
+
+    Read from the stack because module hooks change how torch.compile and torch.jit behave.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def running(code: CodeType) -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _span(node: ast.expr | ast.stmt) -> tuple[int, int, int, int | None]:
+    return node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset
+
+
+def _target(node: ast.AST | None) -> str | None:
+    if isinstance(node, ast.AugAssign):
+        return ast.unparse(node.target)
+    parent = getattr(node, "parent", None)
+    if isinstance(parent, ast.Assign) and parent.value is node:
+        target = parent.targets[0]
+    elif isinstance(parent, ast.AnnAssign | ast.NamedExpr) and parent.value is node:
+        target = parent.target
+    else:
+        return None
+    return None if isinstance(target, ast.Tuple | ast.List) else ast.unparse(target)

@@ -1,0 +1,220 @@
+"""Observes optimizers: their construction, `zero_grad`, clipping and `step`."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import clip_grad
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from gradlab._capture.gradients import Gradients, Live, grad_of
+from gradlab._capture.linear import number
+from gradlab._capture.mode import TracingMode
+from gradlab._capture.probe import Probe
+from gradlab._capture.registry import held_by
+from gradlab._capture.steps import StepCounter
+from gradlab._capture.tensors import Fingerprint, readable
+from gradlab._trace.events import Clip, Step, ZeroGrad
+from gradlab._trace.model import OptimizerId, ParamId, SiteId
+
+
+@dataclass
+class _OpenStep:
+    frame: int  # the id of the frame that runs the hooks
+    optimizer: OptimizerId
+    site: SiteId | None
+    params: list[Live]
+    before: dict[ParamId, Fingerprint]
+
+
+class Updates:
+    def __init__(
+        self,
+        probe: Probe,
+        mode: TracingMode,
+        gradients: Gradients,
+        count_step: Callable[[Step], None],
+        counter: StepCounter,
+    ) -> None:
+        self._probe = probe
+        self._mode = mode
+        self._gradients = gradients
+        self._count_step = count_step
+        self._counter = counter
+        self._open: _OpenStep | None = None
+
+    def install(self) -> None:
+        patches = self._probe.patches
+        patches.around(Optimizer, "__init__", self._construct)
+        patches.around(Optimizer, "zero_grad", self._zero_grad)
+        patches.around(nn.Module, "zero_grad", self._zero_grad)
+        patches.inside(clip_grad._clip_grads_with_norm_, self._clip_norm)
+        patches.inside(clip_grad.clip_grad_value_, self._clip_value)
+        patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
+        patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
+
+    def forget_failed_step(self) -> None:
+        """A step that raised never ran its closing hook."""
+        if self._open is None:
+            return
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if id(frame) == self._open.frame and "pre_hook" in frame.f_code.co_varnames:
+                return
+            frame = frame.f_back
+        self._open, self._mode.muted, self._probe.in_closure = None, False, False
+
+    def _construct(self, original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._probe.safely(self._register, optimizer)
+
+    def _register(self, optimizer: Optimizer) -> None:
+        probe = self._probe
+        probe.registry.optimizer(optimizer, probe.sites.here())
+        # Name the models now, in case their variables are reused before training starts.
+        probe.update_names()
+        probe.registry.needs_names = True
+
+    def _zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._probe.safely(self._catch_up)
+        with self._mode.absent():
+            result = original(owner, *args, **kwargs)
+        self._probe.safely(self._record_zero_grad, owner)
+        return result
+
+    def _catch_up(self) -> None:
+        self.forget_failed_step()
+        self._gradients.reconcile()
+
+    def _record_zero_grad(self, owner: Any) -> None:
+        is_module = isinstance(owner, nn.Module)
+        params = self._live(list(owner.parameters()) if is_module else held_by(owner))
+        self._probe.emit(
+            ZeroGrad,
+            self._probe.sites.here(),
+            params=tuple(tracked.id for _, tracked in params),
+            by="module" if is_module else "optimizer",
+            grads=self._gradients.measure(params),
+        )
+
+    def _clip_norm(
+        self, original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kw: Any
+    ) -> Any:
+        parameters = _listed(parameters)
+        self._probe.safely(self._catch_up)
+        result = original(parameters, max_norm, total_norm, *args, **kw)
+        self._probe.safely(self._record_clip, parameters, "norm", max_norm, total_norm)
+        return result
+
+    def _clip_value(
+        self, original: Any, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        parameters = _listed(parameters)
+        self._probe.safely(self._catch_up)
+        result = original(parameters, clip_value, *args, **kwargs)
+        self._probe.safely(self._record_clip, parameters, "value", clip_value, None)
+        return result
+
+    def _record_clip(
+        self, tensors: list[Tensor], by: Literal["norm", "value"], limit: Any, norm: Any
+    ) -> None:
+        params = self._live(tensors)
+        largest = max((t.stats.absmax for _, t in params if t.stats is not None), default=0.0)
+        self._probe.emit(
+            Clip,
+            self._probe.sites.here(),
+            params=tuple(tracked.id for _, tracked in params),
+            by=by,
+            limit=number(limit) or 0.0,
+            measured=largest if norm is None else number(norm) or 0.0,
+            grads=self._gradients.measure(params),
+        )
+
+    def _live(self, tensors: list[Tensor]) -> list[Live]:
+        return list(zip(tensors, self._probe.registry.own(tensors), strict=True))
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return None
+        frame = id(sys._getframe(1))
+        if self._open is not None and self._open.frame == frame:
+            self._open = None  # the last step raised, and this frame took its address
+        if not self._probe.safely(self._begin_step, optimizer, frame):
+            return None
+        self._mode.muted = True
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._traced(kwargs["closure"])}
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], self._traced(args[1])), kwargs
+        return None
+
+    def _begin_step(self, optimizer: Optimizer, frame: int) -> bool:
+        self.forget_failed_step()
+        if self._open is not None:
+            return False  # a subclass or a wrapper calls an inner step
+        probe = self._probe
+        key, held = probe.registry.optimizer(optimizer)
+        params = list(zip(held_by(optimizer), held, strict=True))
+        for tracked in held:
+            tracked.stepped, tracked.by_hand, tracked.weights = True, False, None
+        self._gradients.reconcile()
+        probe.update_names()
+        site = probe.sites.here()
+        self._counter.stop_before(key, site)
+        before = {
+            tracked.id: Fingerprint.of(tensor)
+            for tensor, tracked in params
+            if (tensor.requires_grad or grad_of(tensor) is not None) and readable(tensor)
+        }
+        self._open = _OpenStep(frame, key, site, params, before)
+        return True
+
+    def _traced(self, closure: Any) -> Any:
+        def traced_closure(*args: Any, **kwargs: Any) -> Any:
+            self._mode.muted, self._probe.in_closure = False, True
+            try:
+                return closure(*args, **kwargs)
+            finally:
+                self._probe.safely(self._gradients.reconcile)
+                self._mode.muted, self._probe.in_closure = self._open is not None, False
+
+        return traced_closure
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        step = self._open
+        if step is not None and step.frame == id(sys._getframe(1)):
+            self._open, self._mode.muted = None, False
+            self._probe.safely(self._end_step, step)
+            self._counter.stop_if_done()
+
+    def _end_step(self, step: _OpenStep) -> None:
+        ratios = {}
+        for tensor, tracked in step.params:
+            if tracked.id in step.before:
+                ratio = Fingerprint.of(tensor).change_since(step.before[tracked.id])
+                if ratio is not None:
+                    ratios[tracked.id] = ratio
+        event = self._probe.emit(
+            Step,
+            step.site,
+            optimizer=step.optimizer,
+            params=tuple(tracked.id for _, tracked in step.params),
+            moved=tuple(ratios),
+            update_ratios=ratios,
+            grads=self._gradients.measure(step.params),
+        )
+        self._count_step(event)
+
+
+def _listed(parameters: Any) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
