@@ -1,9 +1,12 @@
 """Gives modules, parameters and optimizers the names that the user's code has for them."""
 
+import ast
+import functools
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+import executing
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -28,7 +31,7 @@ def assign_names(registry: Registry, given: Mapping[str, Any], frames: list[Fram
         info = registry.record.modules[key]
         if info.parent is None:
             namer.name(module, info.name or type(_unwrapped(module)).__name__)
-    for variable in sorted(found, key=_is_argument):
+    for variable in sorted(found, key=_is_alias):
         if is_a(variable.value, Optimizer):
             namer.name(variable.value, _short(variable))
         elif is_a(variable.value, Tensor):
@@ -120,15 +123,30 @@ def _outermost_modules(registry: Registry, found: list[Variable]) -> list[Variab
                 # A bare container only bundles models that may have better names of their own.
                 bundle = is_a(module, nn.ModuleList | nn.ModuleDict)
                 wrapper = _unwrapped(module) is not module
-                rank = (bundle, -len(params), variable.depth, variable.path == "self", wrapper)
+                vague = variable.path == "self" or wrapper
+                rank = (_is_loop_variable(variable), bundle, -len(params), variable.depth, vague)
                 ranked.append((rank, variable))
     return [variable for _, variable in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _is_argument(variable: Variable) -> bool:
-    """A helper's `optimizer` argument says less than the name that its caller uses."""
+def _is_alias(variable: Variable) -> bool:
+    """A loop variable or a helper's argument says less than the name that it stands in for."""
     code = variable.frame.f_code
-    return variable.path in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return variable.path in arguments or _is_loop_variable(variable)
+
+
+def _is_loop_variable(variable: Variable) -> bool:
+    return variable.path in _loop_variables(executing.Source.for_frame(variable.frame))
+
+
+@functools.lru_cache(maxsize=64)
+def _loop_variables(source: executing.Source) -> set[str]:
+    nodes = ast.walk(source.tree) if source.tree is not None else ()
+    targets = (node.target for node in nodes if isinstance(node, ast.For))
+    return {
+        name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)
+    }
 
 
 def _short(variable: Variable) -> str:

@@ -139,7 +139,8 @@ class Registry:
         if key is None:
             key = self.optimizers.set(optimizer, OptimizerId(len(self.record.optimizers)))
             kind = type(optimizer).__name__
-            self.record.optimizers[key] = Optimizer(kind, kind, (), created, self.clock.tick())
+            born = 0 if created is None else self.clock.tick()
+            self.record.optimizers[key] = Optimizer(kind, kind, (), created, born)
             self.needs_names = True
         held = self.own(held_by(optimizer))
         self.record.optimizers[key].params = tuple(tracked.id for tracked in held)
