@@ -65,8 +65,8 @@ images --> model --+--> loss1
 
 optimizer updates model and model2""",
         lesson="loss2 flows through model2 and on into model, so both losses train model. loss1"
-        " never reaches model2, so alone it leaves that .grad None. `twice` fails on entering model's freed"
-        " graph, and by then model2 already has its gradient. To cut the link, see case-c.",
+        " never reaches model2, so alone it leaves that .grad None. `twice` fails on entering"
+        " model's freed graph, and by then model2 already has its gradient. case-c cuts the link.",
     ),
     WiringCase(
         "case-c",

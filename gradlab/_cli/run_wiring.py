@@ -42,7 +42,7 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     ranks = f"{experiment.world_size} DDP ranks" if experiment.world_size > 1 else "1 process"
     setting = (
         f"{args.backend}, {ranks}, {experiment.device}, {args.dtype}, {args.init} weights,"
-        f" Fashion-MNIST batch of {args.batch_size}"
+        f" batch of {args.batch_size}"
     )
     wiring.show_wiring(console, f"{case.name}, {case.summary}", setting, case.wiring)
     wiring.show_experiment(console, experiment, shown)
