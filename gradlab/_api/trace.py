@@ -1,7 +1,7 @@
 """The `Trace` that users hold."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import graphviz
     import torch
     from matplotlib.figure import Figure
+
+    from gradlab._api.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,30 @@ class Trace:
         known = checks.grads_at(self._record, 4, index)
         moved = {p for update in checks.updates(self._record, index) for p in update.moved}
         return {self._data.params[p].name: p in moved for p in sorted(known)}
+
+    def findings(
+        self, select: str | Iterable[str] | None = None, ignore: str | Iterable[str] | None = None
+    ) -> list["Finding"]:
+        """The faults that `gradlab check` would report, errors first. Print one to read it.
+
+        `select` and `ignore` take rule names, as the command's options do; ignore comments and
+        pyproject.toml apply too. Raises ValueError for an unknown rule.
+        """
+        from gradlab._api.findings import public_findings, verdict_on
+
+        record = self._record
+        return public_findings(record, verdict_on(record, select, ignore))
+
+    def why(self, name: str) -> str:
+        """Which losses reach a parameter or module, or which line cuts it off from them.
+
+        Raises LookupError for a name that the trace lacks.
+        """
+        from gradlab._rules.why import why
+
+        if not isinstance(name, str):
+            raise TypeError(f'why takes a name such as "model.fc", not a {type(name).__name__}')
+        return why(self._record, name)
 
     def graph(self, step: int = 0) -> "graphviz.Digraph":
         """The step's autograd graph, coloured by the losses that reach each node."""

@@ -4,42 +4,38 @@ A command is a module with `register(commands)`, listed in COMMANDS. Every one i
 `--help`, so each puts off its slow imports until it runs.
 """
 
-import argparse
 import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 from gradlab import __version__
-from gradlab._cli import list_cases, run
-from gradlab._cli.errors import CommandError, UsageError
+from gradlab._cli import check, explain, list_cases, run
+from gradlab._cli.errors import CommandError
+from gradlab._cli.parser import Parser
 
-COMMANDS = (list_cases, run)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see `{self.prog} --help`)")
+COMMANDS = (check, explain, list_cases, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(
+    parser = Parser(
         prog="gradlab",
         description="A gradient-flow debugger and teaching tool for PyTorch.",
-        epilog="Start with: gradlab run case-c",
+        epilog="Debug with: gradlab check train.py. Learn with: gradlab run case-c",
     )
     parser.add_argument("--version", action="version", version=f"gradlab {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for command in COMMANDS:
         command.register(commands)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit the encoding
     try:
         args = parser.parse_args(argv)
         if "execute" not in args:
             parser.print_help()
             return 0
+        if "program" in args:  # stdout is the user's script's
+            return int(args.execute(args))
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit the encoding
         status: int = args.execute(args)
         sys.stdout.flush()
         return status

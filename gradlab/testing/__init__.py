@@ -1,6 +1,7 @@
 """Assertions about gradients, for any test runner. pytest also gets a `gradlab_trace` fixture."""
 
 from gradlab.testing._additive import assert_additive
+from gradlab.testing._findings import assert_no_findings
 from gradlab.testing._sums import assert_grad_sums
 
-__all__ = ["assert_additive", "assert_grad_sums"]
+__all__ = ["assert_additive", "assert_grad_sums", "assert_no_findings"]

@@ -1,0 +1,39 @@
+"""Makes a traceback read as it would without gradlab."""
+
+from pathlib import Path
+from types import TracebackType
+
+_PACKAGE = Path(__file__).parent.parent
+_OWN = (_PACKAGE / "_cli", _PACKAGE / "_capture")
+
+
+def remove_own_frames(error: BaseException) -> None:
+    """Also from the errors that it is chained to, or groups."""
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        current = pending.pop()
+        if current is None or id(current) in seen:
+            continue
+        seen.add(id(current))
+        current.__traceback__ = _without_own_frames(current.__traceback__)
+        pending += [current.__cause__, current.__context__]
+        if isinstance(current, BaseExceptionGroup):
+            pending += current.exceptions
+
+
+def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:
+    kept: list[TracebackType] = []
+    while entry is not None:
+        file = entry.tb_frame.f_code.co_filename
+        if any(map(Path(file).is_relative_to, _OWN)):
+            # A torch function hands itself to the mode, which calls it again: show it once.
+            if kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
+                del kept[-2:]
+        elif not file.startswith("<frozen importlib"):
+            kept.append(entry)
+        entry = entry.tb_next
+    result = None
+    for entry in reversed(kept):
+        result = TracebackType(result, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return result

@@ -1,0 +1,65 @@
+"""Text that holds the user's names and code, made safe and folded to a terminal's width."""
+
+import re
+import unicodedata
+from pathlib import Path
+
+from rich.cells import cell_len, chop_cells
+from rich.text import Text
+
+from gradlab._views.terminal import WIDTH
+
+_UNPRINTABLE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+_WORD = re.compile(r"(?:`[^`]*`|\S)+")
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would move the cursor, recolour or reorder the output."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE else char
+        for char in text.replace("\t", "    ")
+    )
+
+
+def hanging(lead: str | Text, text: str, style: str = "", indent: int | None = None) -> Text:
+    """`lead`, then the text, whose later lines are indented to match unless `indent` is given."""
+    result = Text.assemble(lead)
+    start = result.cell_len
+    indent = start if indent is None else indent
+    lines: list[str] = []
+    for paragraph in text.split("\n"):
+        lines += _fold(printable(paragraph), WIDTH - (indent if lines else start), WIDTH - indent)
+    return result.append(("\n" + " " * indent).join(lines), style)
+
+
+def stacked(lines: list[Text]) -> Text:
+    return Text("\n").join(lines)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def short_path(file: str, base: Path) -> str:
+    path = Path(file)
+    return str(path.relative_to(base)) if path.is_relative_to(base) else file
+
+
+def _fold(text: str, first_room: int, room: int) -> list[str]:
+    """Code in backticks stays on one line where it can, so that it can be copied."""
+    if cell_len(text) <= first_room:
+        return [text]
+    words = [
+        piece
+        for word in _WORD.findall(text)
+        for part in ([word] if cell_len(word) <= room else word.split())
+        for piece in chop_cells(part, room)
+    ]
+    lines = [""]
+    for word in words:
+        longer = f"{lines[-1]} {word}".lstrip()
+        if cell_len(longer) <= (room if lines[1:] else first_room):
+            lines[-1] = longer
+        else:
+            lines.append(word)
+    return lines

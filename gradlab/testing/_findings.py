@@ -1,0 +1,42 @@
+"""`assert_no_findings`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradlab._api.trace import Trace
+
+
+def assert_no_findings(
+    trace: "Trace",
+    *,
+    select: str | Iterable[str] | None = None,
+    ignore: str | Iterable[str] | None = None,
+) -> None:
+    """Assert that `gradlab check` would report no error or warning. Notes never fail.
+
+    It also fails if nothing was checked: no backward pass ran, or no selected rule had its
+    evidence. `select` and `ignore` are those of `Trace.findings`.
+    """
+    __tracebackhide__ = True
+    from gradlab._api.findings import verdict_on
+    from gradlab._api.trace import Trace
+    from gradlab._views.finding import finding_text
+    from gradlab._views.prose import counted
+
+    if not isinstance(trace, Trace):
+        raise TypeError(
+            "trace must come from gradlab.watch() or the gradlab_trace fixture,"
+            f" not be a {type(trace).__name__}"
+        )
+    record = trace._record
+    verdict = verdict_on(record, select, ignore)
+    if faults := verdict.faults:
+        rules = ", ".join(dict.fromkeys(fault.rule for fault in faults))
+        reports = [finding_text(record, fault, Path.cwd()).plain for fault in faults]
+        headline = f"{counted(len(faults), 'gradient fault')}: {rules}"
+        raise AssertionError("\n\n".join([headline, *reports]))
+    if not verdict.checked:
+        reasons = dict.fromkeys(gap.reason for gap in verdict.not_checked)
+        raise AssertionError(f"nothing was checked: {'; '.join(reasons)}")
