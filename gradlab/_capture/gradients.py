@@ -47,6 +47,8 @@ class Gradients:
         params = probe.registry.params.items()
         for touch, read in _by_touch(handling.grads_read).items():
             probe.emit(Read, touch.site, params=read, whole=touch.whole)
+        if handling.activation_read is not None:
+            probe.emit(Read, handling.activation_read.site, whole=True)
         self._record_writes(params)
         touches = dict(handling.grads_edited)
         had = {tracked.id: tracked.stats for _, tracked in params}

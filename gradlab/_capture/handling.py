@@ -44,6 +44,7 @@ class Handling:
         self._registry = registry
         self._sites = sites
         self.grads_read: dict[ParamId, Touch] = {}
+        self.activation_read: Touch | None = None
         self.grads_edited: dict[ParamId, Touch] = {}
         self.weights_written: dict[ParamId, Touch] = {}
         self.recent_writes: deque[InPlaceWrite] = deque(maxlen=4096)
@@ -52,6 +53,7 @@ class Handling:
 
     def clear(self) -> None:
         self.grads_read.clear()
+        self.activation_read = None
         self.grads_edited.clear()
         self.weights_written.clear()
         self._written.clear()
@@ -63,6 +65,8 @@ class Handling:
         if call.access == "__get__":
             if tracked is not None and call.result is not None:
                 self._registry.marks_of(call.result).grad_of = tracked.id
+            elif call.result is not None and not _housekeeping():
+                self.activation_read = Touch(self._sites.here(), True)
         elif call.name == "data":
             self._note_write(tensor, self._sites.here(), replaces=False)
         elif call.name == "grad" and tracked is not None:

@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 import executing
 import torch
@@ -18,6 +19,7 @@ from gradlab._trace.record import Record
 
 _MAX_DEPTH = 12
 _MAX_CODE = 80
+_MAX_LINES = 8
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(torch.__file__).parent, _PACKAGE)
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -93,7 +95,11 @@ class Sites:
         text = linecache.getline(file, line, frame.f_globals).rstrip("\r\n")
         if not file.startswith("<"):
             file = os.path.abspath(file)
-        self._record.sources.setdefault(file, {})[line] = text
+        first, last = _statement_lines(node, line)
+        self._record.sources.setdefault(file, {}).update(
+            (n, linecache.getline(frame.f_code.co_filename, n).rstrip("\r\n"))
+            for n in range(first, last + 1)
+        )
         # Python counts columns in UTF-8 bytes.
         encoded = text.encode(errors="replace")
         start = len(encoded[:column].decode(errors="ignore"))
@@ -105,7 +111,7 @@ class Sites:
             code = code[: _MAX_CODE - 3] + "..."
         site = SiteId(len(self._record.sites))
         self._record.sites[site] = Site(
-            file, line, start, end, frame.f_code.co_name, code, _target(node), caller
+            file, line, start, end, (first, last), frame.f_code.co_name, code, _target(node), caller
         )
         if node is not None:
             self.syntax[site] = node
@@ -133,6 +139,14 @@ def running(code: CodeType) -> bool:
 
 def _span(node: ast.expr | ast.stmt) -> tuple[int, int, int, int | None]:
     return node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset
+
+
+def _statement_lines(node: Any, line: int) -> tuple[int, int]:
+    while node is not None and not isinstance(node, ast.stmt):
+        node = node.parent
+    if node is None or hasattr(node, "body"):
+        return line, line
+    return max(node.lineno, line - _MAX_LINES), min(node.end_lineno or line, line + _MAX_LINES)
 
 
 def _target(node: ast.AST | None) -> str | None:

@@ -56,7 +56,7 @@ class Clip(BaseEvent, kw_only=True, tag="clip"):
 
 
 class Read(BaseEvent, kw_only=True, tag="read"):
-    """The user's code computed something from `.grad`."""
+    """The user's code computed something from `.grad`; with no `params`, an activation's."""
 
     params: tuple[ParamId, ...] = ()
     whole: bool = False  # kept every element, rather than a summary such as a norm

@@ -38,15 +38,15 @@ def cuts_feeding(record: Record, nodes: Iterable[NodeId]) -> set[NodeId]:
     return cuts
 
 
-def params_behind(record: Record, cut: NodeId) -> set[ParamId]:
-    """The parameters that gradient would reach if the cut let it through."""
+def behind(record: Record, cut: NodeId) -> set[NodeId]:
+    """The nodes that gradient would reach if the cut let it through."""
     sources, pending = set(), [cut]
     while pending:
         for source in record.nodes[pending.pop()].inputs:
             if source not in sources and record.nodes[source].kind == "cut":
                 pending.append(source)
             sources.add(source)
-    return params_among(record, upstream(record, sources))
+    return upstream(record, sources)
 
 
 def tensor_name(record: Record, node: NodeId) -> str | None:

@@ -27,6 +27,7 @@ class Site(Data):
     line: int
     column: int = 0
     end_column: int = 0  # on `line`; columns count characters from 0
+    lines: tuple[int, int] = (0, 0)  # the first and last line of its statement
     function: str = ""
     code: str = ""
     target: str | None = None  # the name that the expression is assigned to

@@ -1,0 +1,108 @@
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from typing import Literal
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, plural, related
+from gradlab._trace.events import Backward, Clip, Event, Read, Step, ZeroGrad
+from gradlab._trace.findings import Finding
+
+Fate = Literal["used", "empty", "nothing new", "added to", "cleared", "open"]
+
+
+def check(run: Run) -> Iterator[Finding]:
+    fates = defaultdict(list)
+    for position, clip in enumerate(run.record.events):
+        # An infinite limit is the usual way to measure the norm.
+        if isinstance(clip, Clip) and math.isfinite(clip.limit):
+            fates[clip.site].append((clip, *_fate(run, clip, position)))
+    findings = [_judge(run, clips) for clips in fates.values()] if run.updates else []
+    yield from {run.line(f.site): f for f in findings if f is not None}.values()
+
+
+def _fate(run: Run, clip: Clip, position: int) -> tuple[Fate, Event | None]:
+    """What became of the clipped gradient, and the event that decided it."""
+    if not clip.params:
+        return "empty", None
+    fresh = run.ledger.fresh_at_clip[clip.id]
+    if not fresh:
+        return "nothing new", None
+    for event in islice(run.record.events, position + 1, None):
+        match event:
+            case Step(effective=True) | Read(whole=True) if fresh.intersection(event.params):
+                return "used", event
+            case Backward() if fresh.intersection(event.reached):
+                return ("used" if event.in_closure else "added to"), event
+            case ZeroGrad(effective=True) if not (fresh := fresh.difference(event.params)):
+                return ("used" if event.in_closure else "cleared"), event
+    return "open", None
+
+
+def _judge(run: Run, clips: list[tuple[Clip, Fate, Event | None]]) -> Finding | None:
+    counts = Counter(fate for _, fate, _ in clips)
+    clip = clips[0][0]
+    step = next((s for s in run.updates if s.id > clip.id), run.updates[-1])
+    early = [(c, e) for c, fate, e in clips if fate == "added to" and c.measured > c.limit]
+    places = [(step.site, "applies gradients that were not clipped")]
+    cure = "clip after the last backward pass, just before the step"
+    params = clip.params
+    if counts["empty"] > 1 or counts["empty"] == len(clips):
+        message, label = "clipping is given no parameters", "clips nothing"
+        cure = "a generator or a `filter` can be read only once: make it a list"
+        wrong = counts["empty"]
+    elif counts["used"] and len(early) > 1:
+        message = "gradients are clipped while they are still being accumulated"
+        label = "shrinks the earlier micro-batches again and again"
+        cure = "clip once, just before the step that ends the window"
+        places = [(early[0][1].site if early[0][1] else None, "then adds more")]
+        wrong = len(early)
+    elif counts["used"] or counts["open"] == len(clips) or not _finite(clips):
+        return None
+    elif not set(params) & set(step.params) & run.history.keys():
+        if (not counts["cleared"] and not counts["nothing new"]) or set(params) <= run.starved:
+            return None
+        message = f"clipping covers {run.names(params)}, which the next step does not update"
+        label, wrong = "clips the wrong parameters", len(clips)
+        cure = f"clip the parameters of {run.updater(step)}"
+    elif counts["cleared"]:
+        return None  # gradient-discarded says why
+    else:
+        message = "gradients are clipped at the wrong moment, so the step is not limited"
+        label = (
+            "runs before backward has finished" if counts["added to"] else "has nothing new to clip"
+        )
+        wrong = len(clips)
+    return Finding(
+        rule=RULE.name,
+        message=message,
+        help=cure,
+        site=clip.site,
+        label=label,
+        related=related(*places),
+        params=params,
+        evidence=(f"in {wrong} of {plural(len(clips), 'call')}",),
+        step=clip.step,
+    )
+
+
+def _finite(clips: list[tuple[Clip, Fate, Event | None]]) -> bool:
+    return any(math.isfinite(clip.measured) for clip, _, _ in clips)
+
+
+RULE = Rule(
+    name="clip-ineffective",
+    summary="clipping is misplaced, or sees no parameters",
+    severity="warning",
+    cause="""\
+Clipping changes the `.grad` that exists when it is called. Before backward there is none, after \
+the step it is too late, and between micro-batches it limits a partial sum. Given a generator that \
+the optimizer already used up, it clips an empty list. None of these raises, and the run goes \
+unprotected until a spike comes.""",
+    wrong_fixes=("Lowering `max_norm`. The limit is not the problem while nothing is clipped.",),
+    quiet_on="A limit that is never reached, a limit of infinity used to measure the norm, and "
+    "per-sample clipping whose results your code collects. Clipping written by hand is not seen.",
+    check=check,
+    consequence_of=("graph-cut", "not-optimized", "gradient-discarded"),
+)

@@ -1,0 +1,75 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules.ledger import Application
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, related
+from gradlab._trace.events import Step
+from gradlab._trace.findings import Finding, NotChecked
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    if not run.updates:
+        yield NotChecked(RULE.name, "no optimizer stepped")
+    groups: dict[object, list[tuple[Step, Application]]] = defaultdict(list)
+    for again in run.ledger.applications:
+        first = again.repeated.applied_by if again.repeated else None
+        if first is not None and not again.fresh and again.param in again.step.moved:
+            groups[first.optimizer, again.step.optimizer].append((first, again))
+    for repeats in groups.values():
+        yield _finding(run, repeats)
+
+
+def _finding(run: Run, repeats: list[tuple[Step, Application]]) -> Finding:
+    first, second = repeats[0][0], repeats[0][1].step
+    params = sorted({again.param for _, again in repeats})
+    names = run.names(params)
+    owners = [
+        run.record.optimizers[s.optimizer] for s in (first, second) if s.optimizer is not None
+    ]
+    site = run.apart(second.site, first.site)
+    places = [(first.site, "applies the gradient"), (second.site, "applies it again")]
+    if first is second:
+        message = f"{run.updater(second)} lists {names} twice, and updates it twice"
+        site, label, places = owners[0].created if owners else site, "holds it twice", []
+        cure = "pass each parameter once; tied weights appear in both modules' `parameters()`"
+    elif first.optimizer != second.optimizer and len(owners) == 2:
+        message = f"{run.updater(first)} and {run.updater(second)} both update {names}"
+        earlier, later = sorted(owners, key=lambda owner: owner.created_at)
+        site, label = later.created, f"also holds {names}"
+        places.insert(0, (earlier.created, f"holds {names}"))
+        cure = "give each parameter to one optimizer"
+    else:
+        message = f"{run.updater(second)} applies the same gradient to {names} twice"
+        label = "steps again, with no backward in between"
+        cure = "step once for each backward pass, and clear the gradients afterwards"
+    site = second.site if site is None else site
+    return Finding(
+        rule=RULE.name,
+        message=message,
+        help=cure,
+        site=site,
+        label=label,
+        related=related(*(place for place in places if place[0] != site)),
+        params=tuple(params),
+        evidence=(
+            f"{run.counted(params)} moved twice {run.seen(a.step.step for _, a in repeats)}",
+        ),
+        step=second.step,
+    )
+
+
+RULE = Rule(
+    name="double-optimized",
+    summary="one gradient is applied twice",
+    severity="warning",
+    cause="""\
+`step()` reads `.grad` and leaves it in place. A second step, by the same optimizer or by another \
+that holds the same parameter, applies it again. The parameter then learns at a rate that nobody \
+chose, and takes weight decay twice.""",
+    wrong_fixes=("Halving the learning rate. It also slows every parameter that was fine.",),
+    quiet_on="A parameter in two optimizers, when each has its own backward pass and the gradient "
+    "is cleared between them.",
+    check=check,
+    consequence_of=("stale-gradient",),
+)

@@ -1,0 +1,92 @@
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules.ledger import Discard
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, plural, related
+from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.model import ParamId
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    if not run.updates:
+        yield NotChecked(RULE.name, "no optimizer stepped")
+    ledger = run.ledger
+    never_applied = run.stepped - {use.param for use in ledger.applications}
+    groups: dict[object, list[tuple[Discard, set[ParamId]]]] = defaultdict(list)
+    for discard in ledger.discards:
+        backward = discard.backward
+        finite = all(stats is None or stats.finite for stats in backward.grads.values())
+        if backward.error or not finite or backward.id in ledger.consumed:
+            continue
+        # A loss that some optimizer applied may leave by-products in another's parameters.
+        lost = never_applied if ledger.applied_by[backward.id] else run.stepped
+        if params := lost.intersection(discard.params):
+            groups[run.line(discard.clear.site)].append((discard, params))
+    reported: set[int] = set()
+    for group in groups.values():
+        harmful = _harmful(run, group, never_applied)
+        passes = {discard.backward.id for discard, _ in harmful}
+        if not passes <= reported:
+            reported |= passes
+            yield _finding(run, harmful)
+
+
+def _harmful(
+    run: Run, group: list[tuple[Discard, set[ParamId]]], never_applied: set[ParamId]
+) -> list[tuple[Discard, set[ParamId]]]:
+    ledger = run.ledger
+    ran = Counter(backward.site for backward in run.backwards)
+    lost = Counter(discard.backward.site for discard, _ in group)
+    trains = {backward.site for backward in run.backwards if ledger.applied_by[backward.id]}
+
+    def harmful(discard: Discard, params: set[ParamId]) -> bool:
+        site = discard.backward.site
+        if params <= never_applied:
+            return True
+        if discard.backward.id in ledger.inspected:
+            # Looking and then skipping now and again is a guard against spikes.
+            return site in trains and lost[site] > 1 and 2 * lost[site] >= ran[site]
+        # A single pass before training starts is a warm-up.
+        return lost[site] > 1 or (site in trains and discard.backward.step > 0)
+
+    return [pair for pair in group if harmful(*pair)]
+
+
+def _finding(run: Run, group: list[tuple[Discard, set[ParamId]]]) -> Finding:
+    first = group[0][0]
+    params = sorted(set().union(*(params for _, params in group)))
+    ran = sum(backward.site == first.backward.site for backward in run.backwards)
+    lost = len({d.backward.id for d, _ in group if d.backward.site == first.backward.site})
+    step = next((s for s in run.updates if s.id > first.clear.id and params[0] in s.params), None)
+    return Finding(
+        rule=RULE.name,
+        message=f"the gradient of {run.loss(first.backward)} is cleared before a step uses it",
+        help="clear gradients right after the step that applies them, and nowhere else between"
+        " backward and step",
+        site=first.backward.site if first.clear.site is None else first.clear.site,
+        label="throws it away",
+        related=related(
+            (first.backward.site, "computes it"), (step.site if step else None, "never sees it")
+        ),
+        params=tuple(params),
+        evidence=(f"{run.counted(params)} lost {lost} of {plural(ran, 'backward pass')}",),
+        step=first.clear.step,
+    )
+
+
+RULE = Rule(
+    name="gradient-discarded",
+    summary="gradient meant for an update is computed and never used",
+    severity="warning",
+    cause="""\
+A `zero_grad` that falls between a backward pass and its step erases that pass. Before every \
+step, it stops all learning. Inside an accumulation loop, it leaves only the last micro-batch. At \
+the top of an epoch, it drops the batches that did not fill the last window.""",
+    wrong_fixes=(
+        "Removing `zero_grad` altogether. Old gradients are then applied again: move it instead.",
+    ),
+    quiet_on="What a generator's loss leaves in the critic, gradients that your code reads before "
+    "clearing them, steps skipped on an overflow or a spike, and a single warm-up pass.",
+    check=check,
+)

@@ -1,0 +1,157 @@
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gradlab._rules.cuts import manner
+from gradlab._rules.dead_terms import DeadTerm, dead_terms
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, related
+from gradlab._trace.events import Backward
+from gradlab._trace.findings import Finding
+from gradlab._trace.graph import describe, upstream
+from gradlab._trace.model import NodeId, ParamId
+from gradlab._trace.routes import blocking_cuts, distinct_passes
+
+_NO_GRAPH_ERROR = "does not require grad"
+
+
+@dataclass
+class _Fault:
+    cut: NodeId
+    backward: Backward
+    term: DeadTerm | None = None
+    starved: set[ParamId] = field(default_factory=set)
+
+
+def check(run: Run) -> Iterator[Finding]:
+    faults: dict[object, _Fault] = {}
+    passes = distinct_passes(run.record, each=3)
+
+    def fault_at(cut: NodeId, backward: Backward) -> _Fault:
+        return faults.setdefault(run.line(run.record.nodes[cut].site), _Fault(cut, backward))
+
+    unexplained = set(run.starved)
+    for term in _lasting_dead_terms(run, passes):
+        fault = fault_at(term.cuts[0], term.backward)
+        fault.term = fault.term or term
+        fault.starved |= term.params & run.starved
+        unexplained -= term.params
+    for backward in _nearest_their_step(run, passes, unexplained) if unexplained else ():
+        blocked = blocking_cuts(run.record, upstream(run.record, backward.roots))
+        for param in unexplained & blocked.keys():
+            fault_at(blocked[param], backward).starved.add(param)
+        unexplained -= blocked.keys()
+    yield from (_finding(run, fault) for fault in faults.values())
+
+    crash = next((b for b in run.backwards if _NO_GRAPH_ERROR in (b.error or "")), None)
+    if crash is not None and not any(f.backward.error for f in faults.values()):
+        yield _nothing_trainable(run, crash)
+
+
+def _lasting_dead_terms(run: Run, passes: list[Backward]) -> Iterator[DeadTerm]:
+    """One sighting can be chance: a number that is the same each time is a true constant."""
+    sightings = defaultdict(list)
+    for backward in passes:
+        for term in dead_terms(run, backward):
+            sightings[backward.site, run.record.nodes[term.cuts[0]].site].append(term)
+    for terms in sightings.values():
+        steps = {term.backward.step for term in terms}
+        values = {run.record.nodes[term.node].value for term in terms}
+        only_at_start = steps == {0} and any(b.step > 0 for b in passes) and len(terms) < 3
+        constant = len(steps) > 1 and len(values) == 1 and None not in values
+        guessed = run.record.nodes[terms[0].cuts[0]].op in ("item", "numpy")
+        if terms[0].whole or not (only_at_start or (constant and guessed)):
+            yield terms[0]
+
+
+def _nearest_their_step(run: Run, passes: list[Backward], params: set[ParamId]) -> list[Backward]:
+    """First the losses that the parameters' own optimizer steps on; others cut them on purpose."""
+
+    def feeds_other_optimizer(backward: Backward) -> bool:
+        step = next((step for step in run.updates if step.id > backward.id), None)
+        return step is None or not params.intersection(step.params)
+
+    return sorted(passes, key=feeds_other_optimizer)
+
+
+def _finding(run: Run, fault: _Fault) -> Finding:
+    record, term, backward = run.record, fault.term, fault.backward
+    cut = record.nodes[fault.cut]
+    label, cure = manner(cut.op)
+    loss = run.loss(backward)
+    places = [
+        (backward.site, "raises: there is no graph" if backward.error else "stops at the cut")
+    ]
+    evidence = []
+    params = fault.starved | (term.params if term and term.whole else set())
+    if term is not None and term.whole:
+        message = f"{loss} is cut off from {run.names(term.params)}, so it trains nothing"
+        if not backward.error:
+            forced = record.nodes[term.node].site
+            places.insert(0, (forced, "requiring grad here hides the error, and mends nothing"))
+    elif term is not None:
+        source = record.nodes[cut.inputs[0]] if cut.inputs else cut
+        named = source.name if source.shape == () and not record.nodes[term.node].name else None
+        message = f"`{named or describe(record, term.node)}` changes {loss} but trains nothing"
+        evidence.append(f"it depends on {run.names(term.params)}, but only through the cut")
+    else:
+        message = f"{run.names(params)} cannot learn: the path to {loss} is cut"
+        cure += "; if it should stay frozen, call `requires_grad_(False)` on it"
+    if term is not None:
+        places += [(record.nodes[other].site, "also cut here") for other in term.cuts[1:3]]
+    if fault.starved:
+        steps = range(record.steps)
+        evidence.append(f"`.grad` of {run.counted(fault.starved)} is None {run.seen(steps)}")
+    frozen_on_purpose = term is None and run.in_eval(params)
+    return Finding(
+        rule=RULE.name,
+        severity="error" if backward.error else "note" if frozen_on_purpose else "warning",
+        message=message,
+        help=cure,
+        site=cut.site,
+        label=label,
+        related=related(*(p for p in places if run.line(p[0]) != run.line(cut.site))),
+        params=tuple(sorted(params)),
+        evidence=tuple(evidence),
+        step=backward.step,
+    )
+
+
+def _nothing_trainable(run: Run, crash: Backward) -> Finding:
+    params = [key for key, info in run.record.params.items() if not info.transient]
+    frozen = [param for param in params if not run.record.params[param].trainable]
+    made = run.record.nodes[crash.roots[0]].site if crash.roots else None
+    return Finding(
+        rule=RULE.name,
+        severity="error",
+        message=f"{run.loss(crash)} has no graph: nothing that requires grad went into it",
+        help="call `requires_grad_(True)` on the parameters that should learn, and compute the loss"
+        " from their output",
+        site=crash.site,
+        label="raises here",
+        related=related((made, "computed here")),
+        evidence=(f"frozen: {run.counted(frozen)}",) if frozen else (),
+        step=crash.step,
+    )
+
+
+RULE = Rule(
+    name="graph-cut",
+    summary="a loss term trains nothing, or trainable parameters are cut off from the loss",
+    severity="warning",
+    cause="""\
+Gradient travels only along the graph. `detach`, `.item()`, `.data`, `no_grad`, NumPy, a tensor or \
+Parameter constructor and any integer result pass the value on and leave the graph behind. The \
+loss still changes, so the logs look right, while nothing behind the cut learns from it.
+
+If the whole loss is cut, backward raises "does not require grad". If only a term or a branch is, \
+nothing raises.""",
+    wrong_fixes=(
+        "`loss.requires_grad = True`, or `Variable(loss, requires_grad=True)`. That starts a new, "
+        "empty graph: the error goes, and no parameter gets a gradient.",
+        "Raising the weight of the dead term. Any multiple of no gradient is none.",
+    ),
+    quiet_on="Cuts that do no harm: logging, targets, baselines, straight-through estimators, and "
+    "parameters that another loss trains. A cut-off module in eval mode is only a note.",
+    check=check,
+)

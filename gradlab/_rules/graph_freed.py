@@ -1,0 +1,180 @@
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, related
+from gradlab._trace.events import Backward
+from gradlab._trace.findings import Finding
+from gradlab._trace.graph import describe, params_among, upstream
+from gradlab._trace.model import NodeId, SiteId
+
+
+def check(run: Run) -> Iterator[Finding]:
+    failures = [b for b in run.backwards if b.error and "graph a second time" in b.error]
+    for failed in {run.line(b.site): b for b in reversed(failures)}.values():
+        yield _explain(run, failed) or Finding(
+            rule=RULE.name,
+            severity="error",
+            message=f"{run.loss(failed)} goes through a graph that an earlier backward freed",
+            help="detach whatever this loss shares with an earlier one, or compute it again",
+            site=failed.site,
+            label="raises here",
+            evidence=("the backward pass that freed it was not recorded",),
+            step=failed.step,
+        )
+
+
+def _explain(run: Run, failed: Backward) -> Finding | None:
+    record = run.record
+    needed = upstream(record, failed.roots)
+    for first in reversed(run.backwards):
+        if first.id < failed.id and not first.retain_graph and not first.error:
+            used = upstream(record, first.roots)
+            shared = _meeting_point(run, failed, needed, used)
+            if shared is not None:
+                break
+    else:
+        return None
+
+    name = f"`{describe(record, _named_twin(run, shared))}`"
+    made = record.nodes[shared].site
+    site, label, cure = _cure(run, first, failed, shared, used, needed, name)
+    message = f"{run.loss(failed)} needs the graph behind {name}, which an earlier backward freed"
+    if shared in failed.roots:
+        message = f"{name} is backpropagated a second time, after its graph was freed"
+    return Finding(
+        rule=RULE.name,
+        severity="error",
+        message=message,
+        help=cure,
+        site=site,
+        label=label,
+        related=related(
+            (made, f"{name} is made here"),
+            (run.apart(first.site, failed.site), "frees its graph"),
+            (run.apart(failed.site, first.site), "needs it again, and raises"),
+        )
+        if first.site != failed.site
+        else related(
+            (made, f"{name} is made here"),
+            (failed.site, "frees its graph, and raises the next time round"),
+        ),
+        params=tuple(sorted(params_among(record, upstream(record, [shared])))),
+        evidence=(f"{name} is part of {run.loss(first)}, backpropagated in step {first.step}",),
+        step=failed.step,
+    )
+
+
+def _named_twin(run: Run, key: NodeId) -> NodeId:
+    """A loop's variable has moved on to the next iteration's tensor, which gives its name."""
+    nodes, node = run.record.nodes, run.record.nodes[key]
+    same = (
+        k for k, n in nodes.items() if (n.site, n.op, n.shape) == (node.site, node.op, node.shape)
+    )
+    return key if node.name else next((twin for twin in same if nodes[twin].name), key)
+
+
+def _meeting_point(
+    run: Run, failed: Backward, needed: set[NodeId], used: set[NodeId]
+) -> NodeId | None:
+    """The tensor through which the failed pass enters the part that the other one freed."""
+    nodes = run.record.nodes
+    # A recurrent state can be a side output that the first loss never used.
+    entries = {i for node in needed - used for i in nodes[node].inputs} | set(failed.roots)
+    spoiled = [
+        node
+        for node in entries & used
+        if any(nodes[n].saves for n in upstream(run.record, [node]) & needed)
+    ]
+    return max(spoiled, key=lambda node: (nodes[node].name is not None, node), default=None)
+
+
+def _cure(
+    run: Run,
+    first: Backward,
+    failed: Backward,
+    shared: NodeId,
+    used: set[NodeId],
+    needed: set[NodeId],
+    name: str,
+) -> tuple[SiteId | None, str, str]:
+    """The line to change, what to say under it, and the change."""
+    nodes = run.record.nodes
+    made = nodes[shared].site
+
+    def use_in(graph: set[NodeId]) -> SiteId | None:
+        consumers = [node for node in graph if shared in nodes[node].inputs]
+        return run.apart(nodes[min(consumers)].site, made) if consumers else made
+
+    if shared in failed.roots:
+        return failed.site, "raises here", "compute the loss again, or call backward on it once"
+    if first.site == failed.site:
+        if not any(nodes[node].site == made for node in needed if node > first.id):
+            return (
+                made,
+                "computed once, but used by every backward",
+                f"compute {name} again for each backward; if nothing behind it should learn from"
+                " this loss, detach it here",
+            )
+        if nodes[shared].weights is not None and nodes[shared].shape in ((), (1,)):
+            return (
+                made,
+                "still holds the last iteration's loss",
+                f"reset {name} after each backward, or backpropagate this iteration's loss alone",
+            )
+        return (
+            made,
+            "carried into the next iteration with its graph",
+            f"detach {name} before the next iteration uses it: keep the value, drop the history",
+        )
+    behind = params_among(run.record, upstream(run.record, [shared]))
+    steps = [step for step in run.updates if first.id < step.id < failed.id]
+    if steps and not any(behind.intersection(step.params) for step in steps):
+        return (
+            use_in(used),
+            f"lets {run.loss(first)} flow back through {name}",
+            f"detach {name} here: {run.updater(steps[0])} does not update {run.names(behind)},"
+            " so this loss has no need of that graph",
+        )
+    if steps:
+        return (
+            use_in(needed - used),
+            f"reuses {name} after the weights behind it changed",
+            f"compute {name} again after the step; or detach it here, if {run.loss(failed)} should"
+            f" not train {run.names(behind)}",
+        )
+    if not first.accumulates:
+        return (
+            first.site,
+            "frees the graph",
+            "pass `create_graph=True` here if the result is part of the loss, or else"
+            " `retain_graph=True`",
+        )
+    return (
+        run.apart(first.site, failed.site),
+        "frees the graph that both losses share",
+        f"add {run.loss(first)} and {run.loss(failed)} and call backward once; or detach {name}"
+        f" in the loss that should not train {run.names(behind)}",
+    )
+
+
+RULE = Rule(
+    name="graph-freed",
+    summary="a second backward goes through a graph that the first one freed",
+    severity="error",
+    cause="""\
+The forward pass saves tensors for the backward pass, and backward frees them as it goes. If a \
+later loss is built on any tensor of that graph, its backward finds them gone, and PyTorch raises \
+"Trying to backward through the graph a second time".
+
+The shared tensor decides the cure. Detach a recurrent state between iterations, and a \
+generator's output in the critic's loss. Add two losses that train the same model, and call \
+backward once. Move into the loop what was computed before it.""",
+    wrong_fixes=(
+        "`retain_graph=True` everywhere. The gradient then flows where it was never meant to, "
+        "memory grows with each step, and the next optimizer step turns this error into an "
+        "in-place one.",
+        "Detaching the loss itself. The error goes, and so does all learning.",
+    ),
+    quiet_on="Several backward passes over separate graphs, or over one that was retained.",
+    check=check,
+)

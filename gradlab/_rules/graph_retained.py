@@ -1,0 +1,54 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, listing, related
+from gradlab._trace.events import Retention
+from gradlab._trace.findings import Finding, NotChecked
+
+_ENOUGH_STEPS = 5
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    piles = defaultdict(list)
+    for pile in run.events(Retention):
+        # Several statistics of one object are one mistake.
+        site = run.record.sites[pile.site] if pile.site is not None else None
+        piles[(site.file, site.function) if site else pile.holder].append(pile)
+    if not piles and run.record.steps < _ENOUGH_STEPS:
+        yield NotChecked(RULE.name, f"it takes {_ENOUGH_STEPS} steps to see graphs pile up")
+    for group in piles.values():
+        first, largest = group[0], max(group, key=lambda pile: pile.graphs)
+        holders = listing([f"`{name}`" for name in dict.fromkeys(pile.holder for pile in group)])
+        others = {
+            run.line(p.site): p.site for p in group if run.line(p.site) != run.line(first.site)
+        }
+        yield Finding(
+            rule=RULE.name,
+            message=f"the graphs of finished steps pile up in {holders}",
+            help="keep the value alone: `.item()` for a number, `.detach()` for a tensor",
+            site=first.site,
+            label="links this step's graph to the earlier ones"
+            if first.chained
+            else "stores a tensor together with its graph",
+            related=related(*((site, "and so does this") for site in others.values())),
+            evidence=(f"{largest.graphs} earlier graphs were alive in step {largest.step}",),
+            step=first.step,
+        )
+
+
+RULE = Rule(
+    name="graph-retained",
+    summary="graphs pile up from step to step",
+    severity="warning",
+    cause="""\
+A tensor that requires grad holds its whole graph. Add it to a running total, append it to a list \
+or blend it into a buffer, and every step's graph stays alive, along with any saved tensors that \
+backward did not free. Memory climbs until the process is killed, hours in.""",
+    wrong_fixes=(
+        "`torch.cuda.empty_cache()` or `gc.collect()`. The graphs are still referenced.",
+        "`.cpu()` or `.clone()`. Both are differentiable, and keep the graph.",
+    ),
+    quiet_on="Losses summed for one backward pass, and a few kept tensors such as the last loss.",
+    check=check,
+)

@@ -1,0 +1,94 @@
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, related
+from gradlab._trace.events import Backward, Overwrite
+from gradlab._trace.findings import Finding
+from gradlab._trace.graph import describe, upstream
+
+
+def check(run: Run) -> Iterator[Finding]:
+    failures = [b for b in run.backwards if b.error and "by an inplace operation" in b.error]
+    for failed in {run.line(b.site): b for b in reversed(failures)}.values():
+        if failed.overwrite is not None:
+            yield _explain(run, failed, failed.overwrite)
+        else:
+            yield Finding(
+                rule=RULE.name,
+                severity="error",
+                message=f"a tensor that {run.loss(failed)} needs for backward was overwritten",
+                help="look between the forward pass and this line for `+=`, an indexed assignment,"
+                " `inplace=True` or an optimizer step",
+                site=failed.site,
+                label="raises here",
+                evidence=("the overwritten tensor could not be identified",),
+                step=failed.step,
+            )
+
+
+def _explain(run: Run, failed: Backward, overwrite: Overwrite) -> Finding:
+    record = run.record
+    node = record.nodes[overwrite.node]
+    needs = f"`{node.call or node.op}`"
+    if overwrite.param is not None:
+        saved = f"`{record.params[overwrite.param].name}`"
+    elif overwrite.source == overwrite.node:
+        saved = f"the output of {needs}"
+    elif overwrite.source is not None:
+        saved = f"`{describe(record, overwrite.source)}`"
+    else:
+        saved = f"an input of {needs}"
+    between = [s for s in run.updates if overwrite.node < s.id < failed.id]
+    step = next((s for s in between if overwrite.param in s.params), None)
+    site, label = overwrite.site, f"`{overwrite.op}` overwrites it"
+    cure = "make a new tensor instead (`x = x + y`, `inplace=False`), or write into `x.clone()`"
+    if step is not None and (overwrite.site is None or step.optimizer is not None):
+        site, label = step.site, f"{run.updater(step)} updates it in place"
+        cure = (
+            f"compute {run.loss(failed)} after this step, or call both backward passes before"
+            " either optimizer steps"
+        )
+        earlier = [b for b in run.backwards if b.site == failed.site and b.id < step.id]
+        if earlier and overwrite.node in upstream(record, earlier[-1].roots):
+            cure = (
+                "an earlier iteration's graph is still part of this loss: detach the tensor that"
+                " carries it over, and drop `retain_graph=True`"
+            )
+    elif site is None:
+        site, label = node.site, "the write itself was not seen"
+    return Finding(
+        rule=RULE.name,
+        severity="error",
+        message=f"{saved} is overwritten before backward uses it",
+        help=cure,
+        site=site,
+        label=label,
+        related=related(
+            (run.apart(node.site, site), f"{needs} saves it for backward"),
+            (run.apart(failed.site, site), "needs the saved value, and raises"),
+        ),
+        params=() if overwrite.param is None else (overwrite.param,),
+        evidence=(f"`{node.op}` saved a tensor of shape {overwrite.shape}",),
+        step=failed.step,
+    )
+
+
+RULE = Rule(
+    name="inplace-modified",
+    summary="a tensor saved for backward is overwritten before backward runs",
+    severity="error",
+    cause="""\
+Many operations keep an input or their output to compute their derivative later. If that tensor \
+is then changed in place, by `+=`, an indexed assignment or `inplace=True`, the derivative would \
+be wrong, so PyTorch raises during backward, far from the write.
+
+An optimizer step is such a write. A loss computed before `step()` cannot be backpropagated \
+after it through the weights that changed.""",
+    wrong_fixes=(
+        "Writing through `.data`. It hides the write from the check, and the gradient is wrong.",
+        "`retain_graph=True`. It keeps the saved tensor, but not its old values.",
+    ),
+    quiet_on="In-place writes to tensors that nothing saved. Writes that PyTorch itself does not "
+    "notice, through `.data` or by a fused optimizer, are not reported.",
+    check=check,
+)

@@ -1,0 +1,121 @@
+"""Replays the events to learn the fate of each backward pass's share of each `.grad`."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from gradlab._trace.events import Backward, Clip, Edit, Event, Read, Step, ZeroGrad
+from gradlab._trace.model import Grads, ParamId
+from gradlab._trace.record import Record
+
+
+@dataclass
+class Share:
+    backward: Backward | None  # None for a gradient that the user assigned
+    applied_by: Step | None = None
+
+
+@dataclass
+class Application:
+    """What one step found in one `.grad`."""
+
+    step: Step
+    param: ParamId
+    fresh: list[Backward | None]
+    repeated: Share | None  # the newest share that a step had already applied
+    finite: bool
+    last_cleared: ZeroGrad | None
+
+
+@dataclass
+class Discard:
+    """Parameters whose share of one backward pass was cleared before any step applied it."""
+
+    clear: Event
+    backward: Backward
+    params: list[ParamId] = field(default_factory=list)
+
+
+class Ledger:
+    def __init__(self, record: Record) -> None:
+        self.applications: list[Application] = []
+        self.discards: list[Discard] = []
+        self.applied_by: dict[int, list[Step]] = defaultdict(list)  # by backward id
+        self.consumed: set[int] = set()  # passes whose gradient the user's own code took over
+        self.inspected: set[int] = set()  # passes whose gradient was measured or clipped
+        self.fresh_at_clip: dict[int, set[ParamId]] = {}
+        self.held: dict[ParamId, list[Share]] = defaultdict(list)
+        self._grads: Grads = {}
+        self._cleared: dict[ParamId, ZeroGrad] = {}
+        self._last_backward: Backward | None = None
+        for event in record.events:
+            self._replay(event)
+            self._grads.update(event.grads)
+
+    def _replay(self, event: Event) -> None:
+        match event:
+            case Backward(accumulates=True):
+                self._last_backward = event
+                if event.in_closure:
+                    self.consumed.add(event.id)  # the optimizer asked for it
+                for param in event.reached:
+                    self.held[param].append(Share(event))
+            case ZeroGrad(effective=True):
+                self._clear(event, event.params)
+                self._cleared.update(dict.fromkeys(event.params, event))
+            case Step(effective=True):
+                self._apply(event)
+            case Read():
+                passes = self._passes(event.params)
+                if not event.params and self._last_backward is not None:
+                    passes = {self._last_backward.id}
+                (self.consumed if event.whole else self.inspected).update(passes)
+            case Clip():
+                self.inspected |= self._passes(event.params)
+                self.fresh_at_clip[event.id] = {p for p in event.params if self._fresh(p)}
+            case Edit():
+                for param in event.grads:
+                    # Reworking an applied gradient shows that it is kept on purpose.
+                    if event.replaced or not self._fresh(param):
+                        self.consumed |= self._passes((param,))
+                        self.held[param] = [Share(None)]
+
+    def _fresh(self, param: ParamId) -> list[Share]:
+        return [share for share in self.held.get(param, ()) if share.applied_by is None]
+
+    def _passes(self, params: tuple[ParamId, ...]) -> set[int]:
+        return {s.backward.id for p in params for s in self._fresh(p) if s.backward is not None}
+
+    def _clear(self, event: Event, params: tuple[ParamId, ...]) -> None:
+        discards: dict[int, Discard] = {}
+        for param in params:
+            for share in self.held.pop(param, ()):
+                if share.applied_by is None and share.backward is not None:
+                    key = share.backward.id
+                    discards.setdefault(key, Discard(event, share.backward)).params.append(param)
+        self.discards += discards.values()
+
+    def _apply(self, step: Step) -> None:
+        passes = set()
+        for param in step.params:
+            shares, stats = self.held.get(param), self._grads.get(param)
+            if not shares or stats is None:
+                continue
+            fresh = self._fresh(param)
+            old = [share for share in shares if share.applied_by is not None]
+            self.applications.append(
+                Application(
+                    step,
+                    param,
+                    [share.backward for share in fresh],
+                    old[-1] if old else None,
+                    stats.finite,
+                    self._cleared.get(param),
+                )
+            )
+            passes |= self._passes((param,))
+            self.held[param] = [Share(shares[-1].backward, step)]
+            after = step.grads.get(param, stats)
+            if after is None or after.zero:  # some optimizers clear what they apply
+                del self.held[param]
+        for key in passes:
+            self.applied_by[key].append(step)

@@ -1,0 +1,90 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, plural, related
+from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.model import ParamId, SiteId
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    if not run.updates:
+        yield NotChecked(RULE.name, "no optimizer stepped")
+    elif run.record.stopped_early and run.record.steps < 2:
+        yield NotChecked(RULE.name, "the run ended before its second step")
+    idle = {param for param in run.starved if _awaits_its_turn(run, param)}
+    if idle:
+        reason = f"{run.names(idle)} never ran, but its siblings take turns and so may it"
+        yield NotChecked(RULE.name, reason)
+    groups = defaultdict(list)
+    for param in sorted(run.starved - idle):
+        groups[run.line(_own_line(run, param))].append(param)
+    for params in groups.values():
+        yield _finding(run, params)
+
+
+def _awaits_its_turn(run: Run, param: ParamId) -> bool:
+    """Whether it sits in a list of branches, like experts, of which each pass uses only some."""
+    for module in run.lineage(run.record.params[param].module):
+        if run.record.modules[module].type in ("ModuleList", "ModuleDict"):
+            siblings = run.contents[module]
+            patterns = {frozenset(siblings.intersection(b.reached)) for b in run.backwards}
+            if len(patterns - {frozenset()}) > 1:
+                return True
+    return False
+
+
+def _own_line(run: Run, param: ParamId) -> SiteId | None:
+    """The line that builds this parameter, above any helper that also built trained ones."""
+    record = run.record
+    made = record.params[param].created
+    shared = {run.line(site) for p in run.passes for site in record.stack(record.params[p].created)}
+    site = next((site for site in record.stack(made) if run.line(site) not in shared), made)
+    if site is None and param in run.owners:
+        return record.optimizers[run.owners[param]].created
+    return site
+
+
+def _finding(run: Run, params: list[ParamId]) -> Finding:
+    record = run.record
+    leaves = {key for key, node in record.nodes.items() if node.param in params}
+    use = next(
+        (n for n in record.nodes.values() if n.kind == "op" and leaves.intersection(n.inputs)), None
+    )
+    step = next(step for step in run.updates if params[0] in step.params)
+    site = _own_line(run, params[0])
+    return Finding(
+        rule=RULE.name,
+        message=f"no loss depends on {run.names(params)}",
+        help=("add its output to the loss" if use else "call it in the forward pass")
+        + "; if it is not needed, remove it, or freeze it with `requires_grad_(False)`",
+        site=step.site if site is None else site,
+        label="never gets a gradient",
+        related=related(
+            (use.site if use else None, "runs here, but no backward pass sees the result"),
+            (step.site, f"{run.updater(step)} has nothing to apply to it"),
+        ),
+        params=tuple(params),
+        evidence=(
+            f"`.grad` of {run.counted(params)} is None in all {plural(record.steps, 'step')}",
+        ),
+    )
+
+
+RULE = Rule(
+    name="no-gradient",
+    summary="an optimizer's parameter takes no part in any loss",
+    severity="warning",
+    cause="""\
+An optimizer skips every parameter whose `.grad` is None, without a word. A layer that `forward` \
+never calls, or whose output never joins a loss, keeps its random weights for the whole run, and \
+is saved with the trained ones.""",
+    wrong_fixes=(
+        "Adding `0 * layer.weight.sum()` to the loss. The layer gets a gradient of zero, and "
+        "still learns nothing.",
+    ),
+    quiet_on="Frozen parameters, ones that your code sets itself, and branches that are used on "
+    "some steps. A branch that first runs after the watched steps looks unused.",
+    check=check,
+    consequence_of=("graph-cut", "not-optimized"),
+)

@@ -1,0 +1,115 @@
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, related
+from gradlab._trace.events import Backward
+from gradlab._trace.findings import Finding
+from gradlab._trace.graph import params_among, upstream
+from gradlab._trace.model import Node, Origin, ParamId
+
+_CURES = {
+    ("softmax", "logsumexp"): "leave at least one entry of each row unmasked",
+    ("sqrt", "pow", "norm", "std", "cdist", "hypot"): "keep the argument away from zero, where a"
+    " root's slope is infinite: add a small epsilon inside it",
+    ("log",): "keep the argument positive with `clamp(min=...)` before the log, or use a fused"
+    " form such as `log_softmax`; a `torch.where` afterwards does not protect the gradient",
+    ("div", "truediv", "rdiv", "reciprocal", "rsqrt"): "add a small epsilon to the denominator",
+    ("exp",): "clamp the exponent, or use `logsumexp` or `softplus`",
+    ("acos", "asin", "atanh", "arccos"): "clamp the argument strictly inside (-1, 1)",
+}
+
+
+def check(run: Run) -> Iterator[Finding]:
+    spoiled = [(b, params) for b in run.backwards if (params := _spoiled(b))]
+    applied = {b.id for use in run.ledger.applications if not use.finite for b in use.fresh if b}
+    pending = {s.backward.id for shares in run.ledger.held.values() for s in shares if s.backward}
+    unapplied = {b.id for b, _ in spoiled if b.id in pending and not run.ledger.applied_by[b.id]}
+    harmful = [pair for pair in spoiled if pair[0].id in applied | unapplied]
+    # Once NaN is in the weights, every later one follows from it.
+    for backward, params in (harmful or spoiled)[:1]:
+        yield _finding(run, backward, params, applied=backward.id in applied, harmful=bool(harmful))
+
+
+def _spoiled(backward: Backward) -> list[ParamId]:
+    return [p for p, stats in backward.grads.items() if stats is not None and not stats.finite]
+
+
+def _source(
+    run: Run, backward: Backward, params: list[ParamId]
+) -> tuple[Node | None, Origin | None]:
+    """The node whose backward made the value, and the forward value that led it to."""
+    record = run.record
+    for key in backward.poisoning:
+        if params_among(record, upstream(record, [key])).intersection(params):
+            node = record.nodes[key]
+            # One call can make several nodes, of which only the last knows the call's output.
+            graph = upstream(record, backward.roots)
+            call = [record.nodes[n] for n in sorted(graph) if n >= key]
+            near = [
+                *(record.nodes[i] for i in node.inputs),
+                *(n for n in call if n.site == node.site),
+            ]
+            origins = (n.non_finite for n in near if n.non_finite and n.non_finite.how != "asked")
+            return node, next(origins, None)
+    return None, next((record.nodes[root].non_finite for root in backward.roots), None)
+
+
+def _finding(
+    run: Run, backward: Backward, params: list[ParamId], *, applied: bool, harmful: bool
+) -> Finding:
+    node, origin = _source(run, backward, params)
+    names = run.names(params)
+    places = [(backward.site, f"carries it to {names}")]
+    cure = "check this operation's inputs; if they grow step by step, lower the learning rate"
+    if origin is not None and origin.how == "given":
+        site, operation = origin.site, ""
+        message = f"{origin.value} in an input reaches the gradient of {names}"
+        label = f"an input already holds {origin.value}"
+        cure = "clean the data where it is loaded: masking it later does not protect the gradient"
+    elif origin is not None:
+        site, operation = origin.site, origin.op.strip("_")
+        message = f"`{operation}` makes {origin.value}, which reaches the gradient of {names}"
+        label = f"{origin.value} first appears here"
+    elif node is not None:
+        site, operation = node.site, (node.call or node.op).strip("_")
+        message = f"the derivative of `{operation}` is not finite, and spoils {names}"
+        label = "finite going forward, NaN or Inf going back"
+    else:
+        site, operation, places = backward.site, "", []
+        message = f"the gradient of {names} is not finite"
+        label = "the operation that made it was not seen"
+    cure = next((c for words, c in _CURES.items() if any(w in operation for w in words)), cure)
+    outcome = "a step applied it" if applied else "no step applied it"
+    return Finding(
+        rule=RULE.name,
+        severity="error" if harmful else "note",
+        message=message,
+        help=cure,
+        site=backward.site if site is None else site,
+        label=label,
+        related=related(*places),
+        params=tuple(params),
+        evidence=(f"first in step {backward.step}, for {run.counted(params)}; {outcome}",),
+        step=backward.step,
+    )
+
+
+RULE = Rule(
+    name="non-finite",
+    summary="a NaN or Inf reaches a gradient",
+    severity="error",
+    cause="""\
+One NaN in a gradient is written into the weights by the next step, and from then on everything \
+is NaN. The first one usually comes from a log, a root or a division at zero, from an overflow, \
+or from the data.
+
+The loss can be finite all the while. `sqrt(0)` is 0, but its slope is infinite; and a branch that \
+`torch.where` discards still gets a gradient of 0, which times Inf is NaN.""",
+    wrong_fixes=(
+        "Masking the result with `torch.where` or `nan_to_num`. Guard the input instead.",
+        "Clipping gradients. The norm of a NaN is NaN, and spreads it to every parameter.",
+    ),
+    quiet_on="Infinities that reach no gradient, such as attention masks, and overflows that a "
+    "GradScaler skips. One that your own code skips or repairs is only a note.",
+    check=check,
+)

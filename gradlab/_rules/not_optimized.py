@@ -1,0 +1,184 @@
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, plural, related
+from gradlab._trace.events import Read
+from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.graph import params_among
+from gradlab._trace.model import Optimizer, OptimizerId, ParamId, SiteId
+
+_ENOUGH_PASSES = 3
+_ENOUGH_STEPS = 5
+_SMALL = 16  # a plain tensor this small is a coefficient; a larger one is taken for data
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    record = run.record
+    if not record.optimizers and not run.updates:
+        yield NotChecked(RULE.name, "there was no optimizer, and no update by hand")
+        return
+    taken = {param for read in run.events(Read) if read.whole for param in read.params}
+    taken |= params_among(record, (node for b in run.backwards for node in b.targets))
+    idle: dict[OptimizerId, list[ParamId]] = defaultdict(list)
+    loose = defaultdict(list)
+    for param in sorted(run.passes.keys() - run.stepped - run.written - taken):
+        if len(run.passes[param]) < _ENOUGH_PASSES:
+            continue
+        if param in run.owners:
+            idle[run.owners[param]].append(param)
+        elif _is_weight(run, param):
+            optimizer = _nearest_optimizer(run, param)
+            site = _line_to_change(run, param, optimizer)
+            loose[run.line(site), run.in_eval([param])].append((param, site, optimizer))
+    for key, params in idle.items():
+        yield _never_steps(run, record.optimizers[key], params)
+    for group in loose.values():
+        _, site, optimizer = group[0]
+        yield _left_out(run, [param for param, *_ in group], site, optimizer)
+    yield from _never_moves(run)
+
+
+def _is_weight(run: Run, param: ParamId) -> bool:
+    info = run.record.params[param]
+    if not info.plain or info.module is not None or math.prod(info.shape) <= _SMALL:
+        return True
+    # Where the weights are plain tensors, one with no batch axis of its own is a weight too.
+    others = [run.record.params[p] for p in run.stepped]
+    return bool(others) and all(other.plain for other in others)
+
+
+def _nearest_optimizer(run: Run, param: ParamId) -> Optimizer | None:
+    """The one that steps right after the parameter gets its gradient."""
+    first = run.passes[param][0].id
+    keys = [step.optimizer for step in run.updates if step.id > first] or [*run.record.optimizers]
+    return None if not keys or keys[0] is None else run.record.optimizers[keys[0]]
+
+
+def _unregistered(run: Run, param: ParamId, optimizer: Optimizer | None) -> bool:
+    """Whether a model's constructor made it, and the model's `parameters()` still misses it."""
+    record = run.record
+    info = record.params[param]
+    if info.plain:
+        return info.module is not None
+    stack = record.stack(info.created)
+    builders = {record.sites[s].caller for s in stack if record.sites[s].function == "__init__"}
+    root = run.lineage(info.module)[-1:]
+    return any(
+        builders.intersection(record.stack(other.created))
+        and run.lineage(other.module)[-1:] not in ([], root)
+        and info.name.startswith(record.modules[run.lineage(other.module)[-1]].name + ".")
+        for other in (record.params[p] for p in (optimizer.params if optimizer else ()))
+    )
+
+
+def _line_to_change(run: Run, param: ParamId, optimizer: Optimizer | None) -> SiteId | None:
+    if optimizer is None or optimizer.created is None or _unregistered(run, param, optimizer):
+        return run.record.params[param].created
+    return optimizer.created
+
+
+def _left_out(
+    run: Run, params: list[ParamId], site: SiteId | None, optimizer: Optimizer | None
+) -> Finding:
+    record = run.record
+    first = record.params[params[0]]
+    names, backward = run.names(params), run.passes[params[0]][0]
+    evidence = [
+        f"{run.loss(backward)} reached {run.counted(params)} in"
+        f" {plural(len(run.passes[params[0]]), 'backward pass')}, and it never changed"
+    ]
+    replaced = []
+    made = run.apart(first.created, site)
+    if optimizer is not None and first.created_at >= optimizer.created_at > 0:
+        endings = {record.params[p].name.rpartition(".")[2] for p in params}
+        replaced = [
+            p
+            for p in optimizer.params
+            if p in run.starved and record.params[p].name.rpartition(".")[2] in endings
+        ]
+        label = f"built before the {names} that is in use"
+        cure = "build the optimizer after the model has its final parameters"
+        if replaced:
+            made = run.apart(first.created, record.params[replaced[0]].created)
+            evidence.append(f"`{optimizer.name}` still holds the earlier {run.names(replaced)}")
+    elif _unregistered(run, params[0], optimizer):
+        label = "not registered, so `parameters()` misses it"
+        cure = (
+            "wrap the tensor in `nn.Parameter`"
+            if first.plain
+            else "keep it in an `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`"
+        )
+    else:
+        label = f"leaves out {names}" if optimizer else "never updated"
+        cure = "add it to an optimizer; if it should stay as it is, call `requires_grad_(False)`"
+    return Finding(
+        rule=RULE.name,
+        severity="note" if run.in_eval(params) and not replaced else "warning",
+        message=f"gradients reach {names}, which no optimizer holds",
+        help=cure,
+        site=backward.site if site is None else site,
+        label=label,
+        related=related((made if made != site else None, "made here")),
+        params=(*params, *replaced),
+        evidence=tuple(evidence),
+        step=backward.step,
+    )
+
+
+def _never_steps(run: Run, optimizer: Optimizer, params: list[ParamId]) -> Finding | NotChecked:
+    cleared = {d.clear.id for d in run.ledger.discards if params[0] in d.params}
+    overflowed = not all(stats.finite for _, stats in run.history.get(params[0], ()))
+    if overflowed or (run.record.stopped_early and len(cleared) < 2):
+        return NotChecked(RULE.name, f"`{optimizer.name}` had not stepped when the run ended")
+    backward = run.passes[params[0]][0]
+    return Finding(
+        rule=RULE.name,
+        message=f"gradients reach {run.names(params)}, but `{optimizer.name}` never steps",
+        help=f"call `{optimizer.name}.step()` after backward",
+        site=backward.site if optimizer.created is None else optimizer.created,
+        label="`step()` is never called on it",
+        related=related((backward.site, "computes gradients that nothing applies")),
+        params=tuple(params),
+        evidence=(f"{plural(len(run.passes[params[0]]), 'backward pass')}, and no step",),
+    )
+
+
+def _never_moves(run: Run) -> Iterator[Finding]:
+    for key, optimizer in run.record.optimizers.items():
+        steps = [step for step in run.updates if step.optimizer == key]
+        if len(steps) < _ENOUGH_STEPS or any(step.moved for step in steps):
+            continue
+        applied = {a.param for a in run.ledger.applications if a.step.optimizer == key and a.finite}
+        params = sorted(p for p in applied if any(not s.zero for _, s in run.history.get(p, ())))
+        if params:
+            yield Finding(
+                rule=RULE.name,
+                message=f"`{optimizer.name}` steps, but never changes {run.names(params)}",
+                help="check the learning rate, and any scheduler that sets it",
+                site=steps[0].site if optimizer.created is None else optimizer.created,
+                label="moves nothing",
+                params=tuple(params),
+                evidence=(f"no weight changed in {plural(len(steps), 'step')} with gradients",),
+            )
+
+
+RULE = Rule(
+    name="not-optimized",
+    summary="a parameter gets gradients, and nothing ever updates it",
+    severity="warning",
+    cause="""\
+An optimizer updates the tensors that it was given when it was built, and no others. It misses \
+layers kept in a plain list or dict, a module left out of its arguments, and anything that was \
+created or replaced afterwards: a new head, a resized embedding, a model loaded again.
+
+The rest of the model learns around the stuck part, so the loss still falls.""",
+    wrong_fixes=(
+        "Raising the learning rate. The optimizer does not know that the parameter exists.",
+        "`requires_grad = True`. It already is: the gradient arrives, and is never applied.",
+    ),
+    quiet_on="Hand-written updates, targets that are copied or averaged into, and inputs that "
+    "require grad. A module in eval mode is only a note.",
+    check=check,
+)

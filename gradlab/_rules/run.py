@@ -1,0 +1,147 @@
+"""A record together with the facts that several rules derive from it."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TypeVar
+
+from gradlab._rules.ledger import Ledger
+from gradlab._trace.events import Backward, Step, Write
+from gradlab._trace.findings import Related
+from gradlab._trace.model import ModuleId, OptimizerId, ParamId, SiteId, Stats
+from gradlab._trace.record import Record
+from gradlab._trace.terms import loss_name
+
+Kind = TypeVar("Kind")
+_LISTED = 3
+
+
+class Run:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self.backwards = self.events(Backward)
+        self.updates = [step for step in self.events(Step) if step.effective]
+
+    def events(self, kind: type[Kind]) -> list[Kind]:
+        return [event for event in self.record.events if isinstance(event, kind)]
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.record)
+
+    @cached_property
+    def passes(self) -> dict[ParamId, list[Backward]]:
+        """The backward passes that reached each parameter."""
+        passes = defaultdict(list)
+        for backward in self.backwards:
+            for param in backward.reached:
+                passes[param].append(backward)
+        return dict(passes)
+
+    @cached_property
+    def history(self) -> dict[ParamId, list[tuple[int, Stats]]]:
+        """Each parameter's gradients, with their steps, however it came by them."""
+        history = defaultdict(list)
+        for event in self.record.events:
+            for param, stats in event.grads.items():
+                if stats is not None:
+                    history[param].append((event.step, stats))
+        return dict(history)
+
+    @cached_property
+    def owners(self) -> dict[ParamId, OptimizerId]:
+        return {p: key for key, info in self.record.optimizers.items() for p in info.params}
+
+    @cached_property
+    def stepped(self) -> set[ParamId]:
+        return {param for step in self.updates for param in step.params}
+
+    @cached_property
+    def written(self) -> set[ParamId]:
+        """Parameters that the user's code sets during training, like an averaged teacher's."""
+        start = self.backwards[0].id if self.backwards else 0
+        return {p for write in self.events(Write) if write.id > start for p in write.params}
+
+    @cached_property
+    def starved(self) -> set[ParamId]:
+        """Trainable parameters that an optimizer steps, and that never had a gradient."""
+        if self.record.stopped_early and self.record.steps < 2:
+            return set()  # losses that take turns may not have had theirs
+        return {
+            param
+            for param in self.stepped - self.history.keys() - self.passes.keys() - self.written
+            if self.record.params[param].trainable and 0 not in self.record.params[param].shape
+        }
+
+    def in_eval(self, params: Iterable[ParamId]) -> bool:
+        modules = [self.record.params[param].module for param in params]
+        return all(m is not None and not self.record.modules[m].training for m in modules)
+
+    def lineage(self, module: ModuleId | None) -> list[ModuleId]:
+        """The module, then those that contain it."""
+        lineage = []
+        while module is not None:
+            lineage.append(module)
+            module = self.record.modules[module].parent
+        return lineage
+
+    @cached_property
+    def contents(self) -> dict[ModuleId, set[ParamId]]:
+        """The trainable parameters under each module."""
+        contents = defaultdict(set)
+        for param, info in self.record.params.items():
+            for module in self.lineage(info.module) if info.trainable else ():
+                contents[module].add(param)
+        return contents
+
+    def names(self, params: Iterable[ParamId]) -> str:
+        """The parameters in few words: whole modules by their own name."""
+        chosen, names = set(params), []
+        for param in sorted(chosen):
+            info = self.record.params[param]
+            whole = [m for m in self.lineage(info.module) if self.contents[m] <= chosen]
+            names.append(self.record.modules[whole[-1]].name if whole else info.name)
+        return listing([f"`{name}`" for name in dict.fromkeys(names)])
+
+    def counted(self, params: Iterable[ParamId]) -> str:
+        chosen = set(params)
+        return f"{self.names(chosen)} ({plural(len(chosen), 'parameter')})"
+
+    def loss(self, backward: Backward | None) -> str:
+        return f"`{loss_name(self.record, backward)}`" if backward else "an assigned gradient"
+
+    def updater(self, step: Step) -> str:
+        if step.optimizer is None:
+            return "the hand-written update"
+        return f"`{self.record.optimizers[step.optimizer].name}`"
+
+    def line(self, site: SiteId | None) -> tuple[str, int] | None:
+        """Sites on one line differ by column and by caller; a finding belongs to the line."""
+        return (
+            None if site is None else (self.record.sites[site].file, self.record.sites[site].line)
+        )
+
+    def apart(self, site: SiteId | None, other: SiteId | None) -> SiteId | None:
+        """Where two uses of one helper differ: the innermost call of `site` on another line."""
+        shared = {self.line(s) for s in self.record.stack(other)}
+        return next((s for s in self.record.stack(site) if self.line(s) not in shared), site)
+
+    def seen(self, steps: Iterable[int]) -> str:
+        hit = set(steps)
+        return f"in {len(hit)} of {plural(max(self.record.steps, max(hit) + 1), 'step')}"
+
+
+def related(*places: tuple[SiteId | None, str]) -> tuple[Related, ...]:
+    """The places that are known, each once."""
+    labels = {site: label for site, label in reversed(places) if site is not None}
+    return tuple(Related(site, label) for site, label in reversed(labels.items()))
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def listing(items: list[str]) -> str:
+    if len(items) > _LISTED + 1:
+        items = [*items[:_LISTED], f"{len(items) - _LISTED} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -1,0 +1,148 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules.ledger import Application
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, related
+from gradlab._trace.events import Backward, Step
+from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.graph import upstream
+from gradlab._trace.model import ParamId
+
+Leak = tuple[Application, Backward | None]  # an update, and the pass that it should not include
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    if len(run.updates) < 2:
+        yield NotChecked(RULE.name, "it takes two optimizer steps to see one")
+    repeats: dict[object, list[Leak]] = defaultdict(list)
+    leaks: dict[object, list[Leak]] = defaultdict(list)
+    verdicts: dict[object, bool] = {}
+    for use in run.ledger.applications:
+        if use.repeated is not None and use.fresh:
+            own = use.fresh[-1]
+            repeats[run.line(own.site) if own else None].append((use, use.repeated.backward))
+        elif foreign := _foreign_pass(run, use, verdicts):
+            leaks[use.step.optimizer].append((use, foreign))
+    never_cleared = {use.step.optimizer for group in repeats.values() for use, _ in group}
+    yield from (_left_by_step(run, group) for group in repeats.values())
+    yield from (_leaked(run, group) for key, group in leaks.items() if key not in never_cleared)
+
+
+def _foreign_pass(run: Run, use: Application, verdicts: dict[object, bool]) -> Backward | None:
+    """A pass that another optimizer had finished with before this one's own loss came."""
+    *earlier, own = use.fresh or [None]
+    for backward in earlier:
+        if own is None or backward is None or _same_loss(run, backward, own):
+            continue
+        for other in run.ledger.applied_by[backward.id]:
+            if other.id < own.id and other.optimizer != use.step.optimizer:
+                key = (backward.site, own.site, use.step.optimizer, other.optimizer)
+                if key not in verdicts:
+                    verdicts[key] = _rivals(run, backward, own, use.step, other)
+                if verdicts[key]:
+                    return backward
+    return None
+
+
+def _same_loss(run: Run, first: Backward, second: Backward) -> bool:
+    made = [[run.record.nodes[root].site for root in b.roots] for b in (first, second)]
+    return first.site == second.site and (made[0] == made[1] or not all(made))
+
+
+def _rivals(run: Run, foreign: Backward, own: Backward, step: Step, other: Step) -> bool:
+    """Whether one model judges the other, rather than being a trunk that several heads train."""
+    record = run.record
+    ours = set(step.params).intersection(foreign.reached)
+    theirs = set(other.params).intersection(foreign.reached) - ours
+    their_modules = {record.params[param].module for param in theirs} - {None}
+    used = {record.nodes[node].module for node in upstream(record, own.roots)}
+    if theirs.intersection(own.reached) or their_modules & used:
+        return True
+    graph = upstream(record, foreign.roots)
+
+    def first_use(params: set[ParamId]) -> int:
+        leaves = {node for node in graph if record.nodes[node].param in params}
+        return min((n for n in graph if leaves.intersection(record.nodes[n].inputs)), default=0)
+
+    return first_use(ours) > first_use(theirs)
+
+
+def _whose(run: Run, use: Application, stale: Backward | None) -> str:
+    if stale is not None and stale.step < use.step.step:
+        return f"the previous iteration's {run.loss(stale)}"
+    return f"the gradient of {run.loss(stale)}"
+
+
+def _clear_call(run: Run, step: Step) -> str:
+    return (
+        "zero `.grad`" if step.optimizer is None else f"call {run.updater(step)[:-1]}.zero_grad()`"
+    )
+
+
+def _left_by_step(run: Run, group: list[Leak]) -> Finding:
+    use, stale = group[0]
+    own = use.fresh[-1]
+    params = sorted({use.param for use, _ in group})
+    return Finding(
+        rule=RULE.name,
+        message=f"this update of {run.names(params)} includes {_whose(run, use, stale)}",
+        help=f"{_clear_call(run, use.step)} before this backward, on every path that reaches it",
+        site=use.step.site if own is None else own.site,
+        label="adds to a gradient that was already applied",
+        related=related((use.step.site, "applies old and new together")),
+        params=tuple(params),
+        evidence=(
+            f"`.grad` of {run.counted(params)} was not cleared"
+            f" {run.seen(use.step.step for use, _ in group)}",
+        ),
+        step=use.step.step,
+    )
+
+
+def _leaked(run: Run, group: list[Leak]) -> Finding:
+    use, stale = group[0]
+    own = use.fresh[-1]
+    assert own is not None and stale is not None
+    params = sorted({use.param for use, _ in group})
+    clear = use.last_cleared
+    other = run.updater(run.ledger.applied_by[stale.id][0])
+    return Finding(
+        rule=RULE.name,
+        message=f"this update of {run.names(params)} includes {_whose(run, use, stale)}",
+        help=f"{_clear_call(run, use.step)} just before the backward of {run.loss(own)}",
+        site=own.site if clear is None else clear.site,
+        label="adds to another loss's gradient" if clear is None else "clears too early",
+        related=related(
+            (stale.site, f"meant for {other}, but also reaches {run.names(params)}"),
+            (use.step.site, "applies both losses"),
+        ),
+        params=tuple(params),
+        evidence=(
+            f"{run.counted(params)} took both gradients"
+            f" {run.seen(use.step.step for use, _ in group)}",
+        ),
+        step=use.step.step,
+    )
+
+
+RULE = Rule(
+    name="stale-gradient",
+    summary="a step uses gradient left by an earlier step, or by another optimizer's loss",
+    severity="warning",
+    cause="""\
+`backward` adds to `.grad`, and only `zero_grad` empties it. Without one, each step applies the \
+sum of all gradients so far.
+
+With two optimizers the leftover can be someone else's. A generator's loss flows through the \
+critic and fills the critic's `.grad`. If that was cleared before the generator's turn and not \
+after it, the critic is also trained to be fooled.""",
+    wrong_fixes=(
+        "Clipping, or a lower learning rate. The update gets smaller, and still points the wrong "
+        "way.",
+        "Calling `zero_grad` between backward and `step`. That discards the new gradient too.",
+    ),
+    quiet_on="Accumulation over micro-batches, and a shared trunk that collects the gradients of "
+    "several heads before its own step.",
+    check=check,
+)

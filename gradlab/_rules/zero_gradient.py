@@ -1,0 +1,128 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, plural, related
+from gradlab._trace.events import Backward
+from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.graph import params_among, upstream
+from gradlab._trace.model import NodeId, ParamId
+
+_ENOUGH_STEPS = 4
+_CURES = {
+    ("Round", "Floor", "Ceil", "Sign", "Trunc"): "pass the gradient straight through, as in"
+    " `x + (x.round() - x).detach()`, or use a smooth function",
+    ("Softmax",): "check `dim`: over an axis of size one, softmax is constant",
+    ("Relu", "Threshold"): "every unit is inactive: check the initialization and the bias, or use"
+    " a leaky activation",
+    ("Clamp", "Hardtanh", "Sigmoid", "Tanh"): "every value is saturated: rescale the input, or"
+    " widen the range",
+    ("Mm", "Addmm", "Bmm", "Convolution"): "a factor of this product is all zero and cannot"
+    " move: initialize at most one of the factors with zeros",
+    ("Mul",): "the other factor is always zero: check the mask or the weight",
+}
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    zero = {
+        p for p in run.stepped & run.passes.keys() if all(s.zero for _, s in run.history.get(p, ()))
+    }
+    zero = {p for p in zero if p in run.history and 0 not in run.record.params[p].shape}
+    if not zero:
+        return
+    # Zero-initialized layers wake one another in turn, a step each.
+    woke = [next((step for step, s in seen if not s.zero), 0) for seen in run.history.values()]
+    lasting = {p for p in zero if len({b.step for b in run.passes[p]}) >= _ENOUGH_STEPS}
+    if not lasting or max(woke) >= run.record.steps - 2:
+        yield NotChecked(RULE.name, f"{run.names(zero)} has had only zeros, but for too few steps")
+        return
+    latest = defaultdict(set)
+    for param in lasting:
+        traced = [backward for backward in run.passes[param] if backward.roots]
+        if traced:
+            latest[traced[-1].id].add(param)
+    groups: dict[object, tuple[NodeId, set[ParamId]]] = {}
+    for backward in run.backwards:
+        for node, params in _blockers(run, backward, latest[backward.id]):
+            groups.setdefault(run.line(run.record.nodes[node].site), (node, set()))[1].update(
+                params
+            )
+    for node, params in groups.values():
+        yield _finding(run, node, params)
+
+
+def _blockers(
+    run: Run, backward: Backward, zero: set[ParamId]
+) -> list[tuple[NodeId, set[ParamId]]]:
+    """The nodes that received some gradient and sent these parameters none."""
+    if not zero:
+        return []
+    record, nodes = run.record, run.record.nodes
+    zero_edges = set(backward.zero_edges)
+    fed = set(backward.roots)
+    for key in sorted(upstream(record, backward.roots), reverse=True):
+        if key in fed:
+            fed.update(i for i in nodes[key].inputs if (key, i) not in zero_edges)
+    # Gradients that cancel, like a critic's bias over real and fake, come by live edges.
+    zero = zero - params_among(record, fed)
+    paths, weights = [], []
+    for key, source in sorted(zero_edges, reverse=True):
+        behind = upstream(record, [source]) if key in fed else set()
+        params = params_among(record, behind) & zero
+        if not params:
+            continue
+        own_weight = all(nodes[n].kind == "leaf" or nodes[n].op == "TBackward0" for n in behind)
+        passes_some = any((key, i) not in zero_edges for i in nodes[key].inputs)
+        if not own_weight:
+            paths.append((key, params))
+        elif not (passes_some and _is_bias(run, key, source)):
+            weights.append((key, params))
+    # A weight whose input is zero follows from whatever silenced the layer before it.
+    return paths + [(paths[-1][0] if paths else key, params) for key, params in weights]
+
+
+def _is_bias(run: Run, consumer: NodeId, leaf: NodeId) -> bool:
+    adds = run.record.nodes[consumer].op.startswith(("Addmm", "Convolution", "Native"))
+    return adds and len(run.record.nodes[leaf].shape or ()) == 1
+
+
+def _finding(run: Run, key: NodeId, params: set[ParamId]) -> Finding:
+    record = run.record
+    node = record.nodes[key]
+    operation = f"`{(node.call or node.op).strip('_')}`"
+    cure = next((c for kinds, c in _CURES.items() if node.op.startswith(kinds)), None)
+    starts = [(record.params[p].initialized, "initialized here") for p in sorted(params)]
+    product = node.op.startswith(("Mm", "Addmm", "Bmm", "Convolution"))
+    # `0 * x`, spelled out, keeps a branch in the graph on purpose.
+    code = record.sites[node.site].code if node.site is not None else ""
+    spelled = node.op.startswith("Mul") and {"0", "0.", "0.0"} & {*code.replace("*", " ").split()}
+    return Finding(
+        rule=RULE.name,
+        severity="note" if spelled else "warning",
+        message=f"{operation} turns the gradient of {run.names(params)} into zeros",
+        help=cure or "its derivative is zero for these inputs: use a smooth function",
+        site=node.site,
+        label="receives gradient, and passes on only zeros",
+        related=related(*starts)[:2] if product else (),
+        params=tuple(sorted(params)),
+        evidence=(
+            f"`.grad` of {run.counted(params)} is all zero in {plural(record.steps, 'step')}",
+        ),
+    )
+
+
+RULE = Rule(
+    name="zero-gradient",
+    summary="gradient arrives, but is always zero",
+    severity="warning",
+    cause="""\
+The graph is whole, and one operation on it has a derivative of exactly zero: rounding, a sign, a \
+softmax over a single entry, a clamp that always binds, a dead ReLU, or a product with an all-zero \
+factor that cannot move either. `.grad` is a tensor rather than None, so a quick look finds \
+nothing wrong.""",
+    wrong_fixes=("A higher learning rate. Any multiple of zero is zero.",),
+    quiet_on="Zeros that end, as behind one zero-initialized layer, and gradients that cancel. A "
+    "literal `0 *` is only a note. For tiny gradients see vanishing-gradient.",
+    check=check,
+    consequence_of=("non-finite", "not-optimized", "gradient-discarded"),
+)
