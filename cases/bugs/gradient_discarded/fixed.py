@@ -1,0 +1,16 @@
+"""Accumulate the gradients of four small batches for each step."""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+x, y = torch.randn(16, 4), torch.randn(16, 1)
+
+for _ in range(8):
+    optimizer.zero_grad()
+    for inputs, targets in zip(x.chunk(4), y.chunk(4), strict=True):
+        loss = nn.functional.mse_loss(model(inputs), targets) / 4
+        loss.backward()
+    optimizer.step()

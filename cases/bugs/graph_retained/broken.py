@@ -1,0 +1,17 @@
+"""Keep the loss of every step, to plot it later."""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+history = []
+x, y = torch.randn(16, 4), torch.randn(16, 1)
+
+for _ in range(8):
+    loss = nn.functional.mse_loss(model(x), y)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    history.append(loss)

@@ -1,0 +1,130 @@
+"""Turns ordinary training code into a test of what gradlab says about it.
+
+A broken form marks with `# blame` each line that a maintainer would accept as the one to change.
+"""
+
+import functools
+import inspect
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import gradlab
+from gradlab._rules.diagnosis import diagnose
+from gradlab._trace.findings import Finding
+from gradlab._trace.record import Record
+
+NOTES = ("vanishing-gradient", "exploding-gradient", "symmetric-init")
+
+
+@dataclass
+class Outcome:
+    record: Record
+    findings: list[Finding]
+    crash: RuntimeError | None
+    result: object
+
+    @property
+    def faults(self):
+        return [finding for finding in self.findings if finding.severity != "note"]
+
+    @property
+    def notes(self):
+        return [finding.rule for finding in self.findings if finding.severity == "note"]
+
+    def line(self, finding):
+        return None if finding.site is None else self.record.sites[finding.site].line
+
+    def __repr__(self):
+        said = [f"{f.severity}[{f.rule}] line {self.line(f)}: {f.message}" for f in self.findings]
+        return "\n".join(said) or "no findings"
+
+
+def observe(form):
+    torch.manual_seed(0)
+    crash = result = None
+    with gradlab.watch() as trace:
+        try:
+            result = form()
+        except RuntimeError as error:
+            crash = error
+    record = trace._record
+    assert record.failure is None, record.failure
+    return Outcome(record, diagnose(record).findings, crash, result)
+
+
+def assert_clean(outcome):
+    if outcome.crash:
+        raise outcome.crash
+    assert not outcome.faults, repr(outcome)
+
+
+def assert_found(outcome, rule, *, crashes=False):
+    assert (outcome.crash is not None) == crashes, f"crash: {outcome.crash}"
+    if rule in NOTES:
+        assert rule in outcome.notes, repr(outcome)
+        assert not outcome.faults, repr(outcome)
+    else:
+        assert [finding.rule for finding in outcome.faults] == [rule], repr(outcome)
+
+
+def broken(rule, *, crashes=False):
+    """The form draws one error or warning, of this rule, on a blamed line; or else this note."""
+
+    def decorate(form):
+        @functools.wraps(form)
+        def test():
+            outcome = observe(form)
+            assert_found(outcome, rule, crashes=crashes)
+            if rule not in NOTES:
+                source, first = inspect.getsourcelines(form)
+                blamed = [n for n, text in enumerate(source, first) if "# blame" in text]
+                assert outcome.line(outcome.faults[0]) in blamed, f"{outcome}\nblamed: {blamed}"
+
+        return test
+
+    return decorate
+
+
+def healthy(form):
+    """The form draws no error or warning."""
+
+    @functools.wraps(form)
+    def test():
+        assert_clean(observe(form))
+
+    return test
+
+
+def without_note(rule):
+    """The form is healthy, and does not draw this note either."""
+
+    def decorate(form):
+        @functools.wraps(form)
+        def test():
+            outcome = observe(form)
+            assert_clean(outcome)
+            assert rule not in outcome.notes, repr(outcome)
+
+        return test
+
+    return decorate
+
+
+def mlp(inputs=4, outputs=1):
+    return nn.Sequential(nn.Linear(inputs, 6), nn.Tanh(), nn.Linear(6, outputs))
+
+
+def batches(count=8, outputs=1):
+    return [(torch.randn(10, 4), torch.randn(10, outputs)) for _ in range(count)]
+
+
+def sgd(*modules, lr=0.05):
+    return torch.optim.SGD([p for module in modules for p in module.parameters()], lr=lr)
+
+
+def update(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()

@@ -1,0 +1,57 @@
+"""The examples that `gradlab explain` shows: each broken one is found, each fixed one is clean."""
+
+from pathlib import Path
+
+import pytest
+from gradlab._rules.catalogue import RULES
+from harness import assert_clean, assert_found, observe
+
+from gradlab._cli.script import run_script
+
+BUGS = Path(__file__).parents[2] / "cases" / "bugs"
+CRASHING = ("graph-freed", "inplace-modified")
+# Text that marks the lines to accept. Notes may point anywhere.
+BLAME = {
+    "graph-freed": ("fit.backward", "penalty.backward"),
+    "inplace-modified": ("rating *= 5",),
+    "graph-cut": (".item()",),
+    "no-gradient": ("hidden, head =", "head(x)"),
+    "not-optimized": ("optimizer =",),
+    "double-optimized": ("slow =", "fast ="),
+    "stale-gradient": ("loss.backward", "optimizer.step"),
+    "gradient-discarded": ("zero_grad",),
+    "non-finite": ("torch.sqrt",),
+    "loss-broadcast": ("prediction - y",),
+    "zero-gradient": ("torch.sign",),
+    "clip-ineffective": ("clip_grad_norm_",),
+    "graph-retained": ("history.append", "loss ="),
+}
+
+
+def example(rule, kind):
+    return BUGS / rule.replace("-", "_") / f"{kind}.py"
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_broken(rule):
+    script = example(rule, "broken")
+    outcome = observe(lambda: run_script(script, [], {}))
+    assert_found(outcome, rule, crashes=rule in CRASHING)
+    for finding in outcome.faults:
+        line = script.read_text().splitlines()[outcome.line(finding) - 1]
+        assert any(text in line for text in BLAME[rule]), repr(outcome)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_fixed(rule):
+    outcome = observe(lambda: run_script(example(rule, "fixed"), [], {}))
+    assert_clean(outcome)
+    assert not outcome.notes, repr(outcome)
+
+
+@pytest.mark.parametrize("kind", ["broken", "fixed"])
+@pytest.mark.parametrize("rule", RULES)
+def test_fits_a_terminal(rule, kind):
+    lines = example(rule, kind).read_text().splitlines()
+    assert len(lines) <= 22
+    assert max(map(len, lines)) <= 76

@@ -1,0 +1,89 @@
+"""Gradient that is meant for an update, and is never used."""
+
+import torch
+import torch.nn.functional as F
+from harness import batches, broken, healthy, mlp, sgd, update
+
+RULE = "gradient-discarded"
+
+
+@broken(RULE)
+def test_cleared_between_the_real_and_the_fake_loss():
+    critic = mlp()
+    optimizer = sgd(critic)
+    for real, _ in batches():
+        critic.zero_grad()
+        F.softplus(-critic(real)).mean().backward()
+        critic.zero_grad()  # blame
+        F.softplus(critic(torch.randn(10, 4))).mean().backward()
+        optimizer.step()
+
+
+@broken(RULE)
+def test_step_indented_out_of_the_batch_loop():
+    model = mlp()
+    optimizer = sgd(model)
+    for _ in range(8):
+        for x, y in batches(3):
+            optimizer.zero_grad()  # blame
+            F.mse_loss(model(x), y).backward()
+        optimizer.step()  # blame
+
+
+@broken(RULE)
+def test_step_comes_before_backward():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        optimizer.zero_grad()  # blame
+        loss = F.mse_loss(model(x), y)
+        optimizer.step()  # blame
+        loss.backward()  # blame
+
+
+@broken(RULE)
+def test_logging_helper_clears_the_gradients():
+    def gradient_norm(module):
+        norm = sum(p.grad.norm().item() for p in module.parameters())
+        module.zero_grad(set_to_none=False)  # blame
+        return norm
+
+    model, norms = mlp(), []
+    optimizer = sgd(model)
+    for x, y in batches():
+        F.mse_loss(model(x), y).backward()
+        norms.append(gradient_norm(model))  # blame
+        optimizer.step()
+
+
+@healthy
+def test_critic_gradient_from_the_actor_loss_is_dropped():
+    actor, critic = mlp(4, 4), mlp()
+    actor_optimizer, critic_optimizer = sgd(actor), sgd(critic)
+    for x, y in batches():
+        update(critic_optimizer, F.mse_loss(critic(x), y))
+        update(actor_optimizer, -critic(actor(x)).mean())
+
+
+@healthy
+def test_backward_to_score_weights_for_pruning():
+    model = mlp()
+    optimizer = sgd(model)
+    x, y = batches(1)[0]
+    F.mse_loss(model(x), y).backward()
+    scores = (model[0].weight.grad * model[0].weight).detach().abs()
+    model[0].weight.data *= scores > scores.median()
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))
+
+
+@healthy
+def test_accumulation_flushed_at_the_end_of_each_epoch():
+    model = mlp()
+    optimizer = sgd(model)
+    for _ in range(3):
+        for index, (x, y) in enumerate(batches(5), 1):
+            F.mse_loss(model(x), y).backward()
+            if index % 2 == 0 or index == 5:
+                optimizer.step()
+                optimizer.zero_grad()

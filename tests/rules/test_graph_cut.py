@@ -1,0 +1,202 @@
+"""A loss term that trains nothing, or parameters cut off from the loss."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import batches, broken, healthy, mlp, sgd, update
+from torch import nn
+
+RULE = "graph-cut"
+
+
+@broken(RULE)
+def test_detach_inside_forward():
+    class Autoencoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = mlp(4, 2), mlp(2, 4)
+
+        def forward(self, x):
+            self.code = self.encoder(x).detach()  # blame
+            return self.decoder(self.code)
+
+    model = Autoencoder()
+    optimizer = sgd(model)
+    for x, _ in batches():
+        update(optimizer, F.mse_loss(model(x), x))
+
+
+@broken(RULE)
+def test_float_in_a_dict_of_losses():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        output = model(x)
+        losses = {"fit": F.mse_loss(output, y)}
+        losses["sparse"] = output.abs().mean().item()  # blame
+        update(optimizer, sum(losses.values()))
+
+
+@broken(RULE)
+def test_weight_penalty_from_data():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        penalty = sum(p.data.abs().sum() for p in model.parameters())  # blame
+        update(optimizer, F.mse_loss(model(x), y) + 0.01 * penalty)
+
+
+@broken(RULE)
+def test_no_grad_decorator_on_a_trainable_encoder():
+    encoder, head = mlp(4, 3), nn.Linear(3, 1)
+
+    @torch.no_grad()  # blame
+    def embed(x):
+        return encoder(x)  # blame
+
+    optimizer = sgd(encoder, head)
+    for x, y in batches():
+        features = embed(x)  # blame
+        update(optimizer, F.mse_loss(head(features), y))
+
+
+@broken(RULE)
+def test_features_smoothed_in_numpy():
+    encoder, head = mlp(4, 3), nn.Linear(3, 1)
+    optimizer = sgd(encoder, head)
+    for x, y in batches():
+        array = encoder(x).detach().cpu().numpy()  # blame
+        smoothed = torch.from_numpy(array.cumsum(axis=1) / 3)  # blame
+        update(optimizer, F.mse_loss(head(smoothed), y))
+
+
+@broken(RULE)
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
+def test_matrix_built_with_the_tensor_constructor():
+    angle, model = nn.Parameter(torch.tensor(0.3)), mlp(2, 1)
+    optimizer = torch.optim.Adam([angle, *model.parameters()])
+    for x, y in batches():
+        cos, sin = angle.cos(), angle.sin()
+        rotation = torch.tensor([[cos, -sin], [sin, cos]])  # blame
+        update(optimizer, F.mse_loss(model(x[:, :2] @ rotation), y))
+
+
+@broken(RULE)
+def test_hypernetwork_output_wrapped_in_a_parameter():
+    hyper, layer, head = mlp(4, 12), nn.Linear(4, 3, bias=False), nn.Linear(3, 1)
+    optimizer = sgd(hyper, head)
+    for x, y in batches():
+        layer.weight = nn.Parameter(hyper(x.mean(0)).view(3, 4))  # blame
+        update(optimizer, F.mse_loss(head(layer(x)), y))
+
+
+@broken(RULE)
+def test_predicted_bin_cast_to_long():
+    binner, table = mlp(), nn.Embedding(5, 1)
+    optimizer = sgd(binner, table)
+    for x, y in batches():
+        index = (binner(x).sigmoid() * 4).long()  # blame
+        update(optimizer, F.mse_loss(table(index.squeeze(1)), y))
+
+
+@broken(RULE, crashes=True)
+def test_thresholded_prediction_does_not_require_grad():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        prediction = (model(x) > 0).float()  # blame
+        update(optimizer, F.mse_loss(prediction, y))
+
+
+@broken(RULE, crashes=True)
+def test_losses_collected_with_the_tensor_constructor():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        losses = [F.mse_loss(model(x), y), F.l1_loss(model(-x), -y)]
+        total = torch.tensor(losses).mean()  # blame
+        update(optimizer, total)
+
+
+@broken(RULE, crashes=True)
+def test_grad_mode_left_off_after_validation():
+    model = mlp()
+    optimizer = sgd(model)
+    with torch.enable_grad():
+        for step, (x, y) in enumerate(batches()):
+            loss = F.mse_loss(model(x), y)  # blame
+            update(optimizer, loss)
+            if step == 3:
+                torch.set_grad_enabled(False)  # blame
+
+
+@broken(RULE)
+def test_crash_hidden_by_forcing_requires_grad():
+    model = mlp(4, 3)
+    optimizer = sgd(model)
+    for x, y in batches():
+        prediction = model(x).argmax(dim=1, keepdim=True)  # blame
+        loss = F.mse_loss(prediction.float(), y)
+        loss.requires_grad = True
+        update(optimizer, loss)
+
+
+@broken(RULE)
+def test_loss_rewrapped_as_a_new_leaf():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        error = F.mse_loss(model(x), y)
+        loss = torch.tensor(error.item(), requires_grad=True)  # blame
+        update(optimizer, loss)
+
+
+@healthy
+def test_metrics_logged_by_every_means():
+    model, log = mlp(), []
+    optimizer = sgd(model)
+    for x, y in batches():
+        output = model(x)
+        loss = F.mse_loss(output, y)
+        log.append((loss.item(), output.detach().numpy(), output.data.max(), output.argmax()))
+        update(optimizer, loss)
+
+
+@healthy
+def test_pseudo_labels_from_the_model_itself():
+    model = mlp(4, 3)
+    optimizer = sgd(model)
+    for x, _ in batches():
+        with torch.no_grad():
+            confidence, label = model(x).softmax(1).max(1)
+        each = F.cross_entropy(model(x + torch.randn_like(x)), label, reduction="none")
+        update(optimizer, (each * (confidence > 0.35)).mean())
+
+
+@healthy
+def test_linear_probe_on_detached_features():
+    encoder, decoder, probe = mlp(4, 3), mlp(3, 4), nn.Linear(3, 1)
+    optimizer = sgd(encoder, decoder, probe)
+    for x, y in batches():
+        code = encoder(x)
+        update(optimizer, F.mse_loss(decoder(code), x) + F.mse_loss(probe(code.detach()), y))
+
+
+@healthy
+def test_backbone_under_no_grad_and_outside_the_optimizer():
+    backbone, head = mlp(4, 3), nn.Linear(3, 1)
+    optimizer = sgd(head)
+    for x, y in batches():
+        with torch.no_grad():
+            features = backbone(x)
+        update(optimizer, F.mse_loss(head(features), y))
+
+
+@healthy
+def test_logsumexp_with_a_detached_maximum():
+    model = mlp(4, 3)
+    optimizer = sgd(model)
+    for x, _ in batches():
+        logits = model(x)
+        top = logits.max().detach()
+        update(optimizer, top + (logits - top).exp().sum().log() - logits[:, 0].mean())

@@ -1,0 +1,138 @@
+"""Generated training loops are clean, and each fault injected into one is found on its line."""
+
+import inspect
+from dataclasses import dataclass
+
+import pytest
+import torch
+from harness import assert_clean, assert_found, observe
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+FAULTS = (
+    "graph-freed",
+    "inplace-modified",
+    "graph-cut",
+    "no-gradient",
+    "not-optimized",
+    "double-optimized",
+    "stale-gradient",
+    "gradient-discarded",
+    "non-finite",
+    "loss-broadcast",
+    "zero-gradient",
+    "clip-ineffective",
+    "graph-retained",
+)
+CRASHING = ("graph-freed", "inplace-modified")
+
+
+@dataclass
+class Loop:
+    seed: int
+    depth: int
+    width: int
+    batch: int
+    activation: type
+    norm: type
+    optimizer: type
+    clear_at: str
+    set_to_none: bool
+    accumulate: int
+    clip: object
+
+
+LOOPS = st.builds(
+    Loop,
+    seed=st.integers(0, 999),
+    depth=st.integers(1, 3),
+    width=st.integers(4, 8),
+    batch=st.integers(3, 8),
+    activation=st.sampled_from([nn.Tanh, nn.GELU, nn.LeakyReLU, nn.SiLU]),
+    norm=st.sampled_from([nn.Identity, nn.LayerNorm, nn.BatchNorm1d]),
+    optimizer=st.sampled_from(
+        [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop]
+    ),
+    clear_at=st.sampled_from(["start", "before backward", "end"]),
+    set_to_none=st.booleans(),
+    accumulate=st.integers(1, 3),
+    clip=st.sampled_from([None, clip_grad_norm_, clip_grad_value_]),
+)
+
+
+def train(loop, fault=None):
+    """A comment names the faults for which its line is the one to change."""
+    torch.manual_seed(loop.seed)
+    body, width = nn.Sequential(), loop.width
+    for _ in range(loop.depth):
+        body.extend([nn.Linear(width, width), loop.norm(width), loop.activation()])
+    head = nn.Linear(width, 1)
+    model = nn.ModuleList([body, head])
+    if fault == "no-gradient":
+        model.append(nn.Linear(width, 1))  # no-gradient
+    trained = head if fault == "not-optimized" else model
+    optimizer = loop.optimizer(trained.parameters(), lr=0.01)  # not-optimized
+    history = []
+
+    def clear(place):
+        if place == loop.clear_at and fault != "stale-gradient":
+            model.zero_grad(set_to_none=loop.set_to_none)
+
+    for _ in range(8):
+        clear("start")
+        for part in range(loop.accumulate):
+            x, y = torch.randn(loop.batch, width), torch.randn(loop.batch)
+            features = body(x).tanh()
+            if fault == "inplace-modified":
+                features += 1  # inplace-modified
+            if fault == "graph-cut":
+                features = features.detach()  # graph-cut
+            if fault == "zero-gradient":
+                features = features.sign()  # zero-gradient
+            if fault == "non-finite":
+                features = (features - 2).log()  # non-finite
+            output = head(features)
+            if fault != "loss-broadcast":
+                output = output.squeeze(1)
+            error = output - y  # loss-broadcast
+            loss = error.square().mean() / loop.accumulate  # graph-retained
+            if part == 0:
+                clear("before backward")
+            loss.backward()  # graph-freed stale-gradient
+            if fault == "graph-freed":
+                output.abs().mean().backward()  # graph-freed
+            history.append(loss if fault == "graph-retained" else loss.item())  # graph-retained
+        if loop.clip and fault != "clip-ineffective":
+            loop.clip(model.parameters(), 0.5)
+        if fault == "gradient-discarded":
+            optimizer.zero_grad(set_to_none=loop.set_to_none)  # gradient-discarded
+        optimizer.step()  # stale-gradient
+        if fault == "double-optimized":
+            optimizer.step()  # double-optimized
+        if fault == "clip-ineffective":
+            (loop.clip or clip_grad_norm_)(model.parameters(), 0.01)  # clip-ineffective
+        clear("end")
+
+
+def seeded(examples):
+    # Without shrinking, a failure is reported as quickly as a pass.
+    return settings(max_examples=examples, derandomize=True, deadline=None, phases=[Phase.generate])
+
+
+@seeded(20)
+@given(LOOPS)
+def test_generated_loops_are_clean(loop):
+    assert_clean(observe(lambda: train(loop)))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@seeded(6)
+@given(loop=LOOPS)
+def test_injected_fault_is_found(fault, loop):
+    outcome = observe(lambda: train(loop, fault))
+    assert_found(outcome, fault, crashes=fault in CRASHING)
+    source, first = inspect.getsourcelines(train)
+    blamed = [n for n, text in enumerate(source, first) if fault in text.partition("#")[2]]
+    assert outcome.line(outcome.faults[0]) in blamed, repr(outcome)

@@ -1,0 +1,103 @@
+"""A parameter that gets gradients, and that nothing updates."""
+
+import torch
+import torch.nn.functional as F
+from harness import batches, broken, healthy, mlp, sgd, update
+from torch import nn
+
+RULE = "not-optimized"
+
+
+@broken(RULE)
+def test_learnable_criterion_left_out():
+    class CenterLoss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.centers = nn.Parameter(torch.randn(2, 3))
+
+        def forward(self, features, labels):
+            return F.mse_loss(features, self.centers[labels])
+
+    model, criterion = mlp(4, 3), CenterLoss()
+    optimizer = torch.optim.Adam(model.parameters())  # blame
+    for x, _ in batches():
+        update(optimizer, criterion(model(x), (x[:, 0] > 0).long()))
+
+
+@broken(RULE)
+def test_groups_by_name_miss_the_biases():
+    model = mlp()
+    decay = [p for name, p in model.named_parameters() if name.endswith("weight")]
+    plain = [p for name, p in model.named_parameters() if name.endswith("biases")]  # blame
+    groups = [{"params": decay}, {"params": plain, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups)  # blame
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken(RULE)
+def test_unfrozen_without_telling_the_optimizer():
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.Adam(p for p in model.parameters() if p.requires_grad)  # blame
+    for step, (x, y) in enumerate(batches(12)):
+        if step == 3:
+            model[0].requires_grad_(True)  # blame
+        update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken(RULE)
+def test_second_optimizer_never_steps():
+    encoder, decoder = mlp(4, 2), mlp(2, 4)
+    encoder_optimizer = torch.optim.Adam(encoder.parameters())
+    decoder_optimizer = torch.optim.Adam(decoder.parameters())  # blame
+    for x, _ in batches():
+        loss = F.mse_loss(decoder(encoder(x)), x)
+        loss.backward()  # blame
+        encoder_optimizer.step()  # blame
+        encoder_optimizer.zero_grad()
+        decoder_optimizer.zero_grad()  # blame
+
+
+@broken(RULE)
+def test_handwritten_update_rebinds_the_name():
+    model = mlp()  # blame
+    for x, y in batches():
+        model.zero_grad()
+        F.mse_loss(model(x), y).backward()  # blame
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter = parameter - 0.1 * parameter.grad  # blame
+
+
+@healthy
+def test_handwritten_momentum_through_data():
+    model = mlp()
+    velocity = {p: torch.zeros_like(p) for p in model.parameters()}
+    for x, y in batches():
+        F.mse_loss(model(x), y).backward()
+        for p, v in velocity.items():
+            p.data = p.data - 0.05 * v.mul_(0.9).add_(p.grad)
+            p.grad.data.zero_()
+
+
+@healthy
+def test_saliency_of_the_inputs():
+    model = mlp()
+    optimizer = sgd(model)
+    saliency = []
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x.requires_grad_()), y))
+        saliency.append(x.grad.abs().mean(0))
+
+
+@healthy
+def test_group_added_later():
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = sgd(model[2])
+    for step, (x, y) in enumerate(batches()):
+        if step == 3:
+            model[0].requires_grad_(True)
+            optimizer.add_param_group({"params": model[0].parameters()})
+        update(optimizer, F.mse_loss(model(x), y))

@@ -1,0 +1,102 @@
+"""A step that uses gradient left by an earlier step or by another loss."""
+
+import torch
+import torch.nn.functional as F
+from harness import batches, broken, healthy, mlp, sgd
+from torch import nn
+
+RULE = "stale-gradient"
+
+
+@broken(RULE)
+def test_zero_grad_once_for_each_epoch():
+    model = mlp()
+    optimizer = sgd(model)
+    for _ in range(2):
+        optimizer.zero_grad()  # blame
+        for x, y in batches(4):
+            F.mse_loss(model(x), y).backward()  # blame
+            optimizer.step()  # blame
+
+
+@broken(RULE)
+def test_only_one_of_two_modules_is_cleared():
+    encoder, head = mlp(4, 3), nn.Linear(3, 1)
+    optimizer = sgd(encoder, head)
+    for x, y in batches():
+        encoder.zero_grad()  # blame
+        F.mse_loss(head(encoder(x)), y).backward()  # blame
+        optimizer.step()  # blame
+
+
+@broken(RULE)
+def test_actor_loss_leaks_into_the_critic():
+    actor, critic = mlp(4, 2), mlp(6, 1)
+    actor_optimizer, critic_optimizer = sgd(actor), sgd(critic)
+    for state, reward in batches():
+        value = critic(torch.cat([state, torch.randn(10, 2)], 1))
+        F.mse_loss(value, reward).backward()  # blame
+        critic_optimizer.step()  # blame
+        critic_optimizer.zero_grad()  # blame
+        actor_loss = -critic(torch.cat([state, actor(state)], 1)).mean()
+        actor_loss.backward()  # blame
+        actor_optimizer.step()
+        actor_optimizer.zero_grad()
+
+
+@broken(RULE)
+def test_closure_without_zero_grad():
+    model = mlp()
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=2)
+    x, y = batches(1)[0]
+
+    def closure():
+        loss = F.mse_loss(model(x), y)
+        loss.backward()  # blame
+        return loss
+
+    for _ in range(8):
+        optimizer.step(closure)  # blame
+
+
+@broken(RULE)
+def test_handwritten_update_never_clears():
+    weight = torch.randn(4, 1, requires_grad=True)
+    for x, y in batches():
+        F.mse_loss(x @ weight, y).backward()  # blame
+        with torch.no_grad():
+            weight -= 0.01 * weight.grad  # blame
+
+
+@healthy
+def test_cleared_by_assigning_none():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        for parameter in model.parameters():
+            parameter.grad = None
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+
+
+@healthy
+def test_gradients_overwritten_from_autograd_grad():
+    model = mlp()
+    optimizer, parameters = sgd(model), list(model.parameters())
+    for x, y in batches():
+        grads = torch.autograd.grad(F.mse_loss(model(x), y), parameters)
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = grad
+        optimizer.step()
+
+
+@healthy
+def test_one_backward_for_each_task_then_one_step():
+    trunk, heads = mlp(4, 3), [nn.Linear(3, 1), nn.Linear(3, 1)]
+    optimizers = [sgd(module) for module in (trunk, *heads)]
+    for x, y in batches():
+        for head in heads:
+            F.mse_loss(head(trunk(x)), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)

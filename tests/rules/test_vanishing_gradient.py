@@ -1,0 +1,37 @@
+"""The note on gradients that fade on their way to the first layers."""
+
+import torch
+import torch.nn.functional as F
+from harness import batches, broken, mlp, sgd, update, without_note
+from torch import nn
+
+RULE = "vanishing-gradient"
+
+
+@broken(RULE)
+def test_stack_of_sigmoids():
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(4, 4), nn.Sigmoid()) for _ in range(12)])
+    optimizer = sgd(model)
+    for x, y in batches(outputs=4):
+        update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken(RULE)
+def test_small_handwritten_weights():
+    weights = [(0.02 * torch.randn(4, 4)).requires_grad_() for _ in range(8)]
+    biases = [torch.randn(4, requires_grad=True) for _ in weights]
+    optimizer = torch.optim.SGD(weights + biases, lr=0.01)
+    for x, y in batches(outputs=4):
+        for weight, bias in zip(weights, biases, strict=True):
+            x = torch.tanh(x @ weight + bias)
+        update(optimizer, F.mse_loss(x, y))
+
+
+@without_note(RULE)
+def test_deep_residual_stack():
+    blocks = nn.ModuleList(mlp(4, 4) for _ in range(12))
+    optimizer = sgd(blocks, lr=0.01)
+    for x, y in batches(outputs=4):
+        for block in blocks:
+            x = x + block(x)
+        update(optimizer, F.mse_loss(x, y))
