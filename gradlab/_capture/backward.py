@@ -11,6 +11,7 @@ from gradlab._capture.flow import FlowWatch
 from gradlab._capture.gradients import Gradients, grad_of, token_of
 from gradlab._capture.graph import grad_fn
 from gradlab._capture.linear import number
+from gradlab._capture.mode import TracingMode
 from gradlab._capture.namespace import is_a, variables
 from gradlab._capture.overwrites import IN_PLACE_ERROR, find_overwrite
 from gradlab._capture.probe import Probe
@@ -36,12 +37,14 @@ class Backwards:
     def __init__(
         self,
         probe: Probe,
+        mode: TracingMode,
         gradients: Gradients,
         retention: RetentionWatch,
         catch_up: Callable[[], None],
         listener: Listener | None,
     ) -> None:
         self._probe = probe
+        self._mode = mode
         self._gradients = gradients
         self._retention = retention
         self._catch_up = catch_up
@@ -77,7 +80,11 @@ class Backwards:
         _, retain_graph, _, inputs = args[:4]
         site = probe.sites.here()
         tops = [grad_fn(root) if isinstance(root, Tensor) else root.node for root in roots]
+        traced = self._mode.present_here()
+        if not traced:
+            probe.record.unseen.setdefault("a forward pass in another thread", site)
         fields = {
+            "traced": traced,
             "roots": tuple(self._node(root, site) for root in roots),
             "targets": tuple(self._node(target, site) for target in inputs),
             "value": number(roots[0]) if len(roots) == 1 else None,

@@ -89,6 +89,8 @@ class Handling:
             marks = registry.marks.get(tensor)
             grad_of = marks.grad_of if marks is not None else None
             if len(outputs) == 1 and grad_fn(outputs[0]) is None and not written:
+                if isinstance(tensor, torch.nn.Parameter) and call.name in ("data", "detach"):
+                    registry.track(tensor)
                 weights_of = self._weights_in(tensor)
                 if (grad_of, weights_of) != (None, None) and _shares_memory(tensor, outputs[0]):
                     alias = registry.marks_of(outputs[0])

@@ -1,5 +1,6 @@
 """The torch function mode that shows each call to the tracer, and keeps out of the way."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,11 @@ class TracingMode(TorchFunctionMode):
         super().__init__()
         self._probe = probe
         self.muted = False
+        self._thread = threading.get_ident()
+
+    def present_here(self) -> bool:
+        """Modes belong to a thread."""
+        return threading.get_ident() == self._thread
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

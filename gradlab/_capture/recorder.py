@@ -41,7 +41,7 @@ class Recorder:
         self._gradients = Gradients(probe, tensors, self._count_step)
         self._updates = Updates(probe, self._mode, self._gradients, self._count_step, self._counter)
         self._backwards = Backwards(
-            probe, self._gradients, self._retention, self._before_backward, on_backward
+            probe, self._mode, self._gradients, self._retention, self._before_backward, on_backward
         )
 
     def start(self) -> None:

@@ -108,7 +108,9 @@ class Tracer:
             cuts = self._cuts_in(inputs)
             for argument in call.arguments():
                 cuts |= self._returning(argument, site)
-            marks.cuts = self._cuts_through(inputs, cuts, call.manner_of_cut(output), site)
+            marks.cuts = self._cuts_through(
+                inputs, cuts, call.manner_of_cut(output), site, call.name
+            )
             if in_place and marks.cuts and output._base is not None:
                 self._registry.marks_of(output._base).cuts |= marks.cuts
         marks.site, marks.time, marks.node = site, self._registry.clock.now, None
@@ -200,7 +202,12 @@ class Tracer:
         return any(operand is constant for constant in frame.f_code.co_consts)
 
     def _cuts_through(
-        self, inputs: list[Tensor], cuts: frozenset[NodeId], manner: str, site: SiteId | None
+        self,
+        inputs: list[Tensor],
+        cuts: frozenset[NodeId],
+        manner: str,
+        site: SiteId | None,
+        call: str | None = None,
     ) -> frozenset[NodeId]:
         """The cuts behind a result with no graph: those inherited, and this call if it is one."""
         sources = [t for t in inputs if t.requires_grad and not _is_ungraphed_view(t)]
@@ -214,7 +221,7 @@ class Tracer:
                 block = {c for c in block if self._no_grad is None or nodes[c].site == site}
                 behind, cuts = behind + tuple(sorted(block)), cuts - block
             shape = shape_of(sources[0])
-            cuts |= {self._graph.add(Node("cut", manner, behind, site, module, shape))}
+            cuts |= {self._graph.add(Node("cut", manner, behind, site, module, shape, call=call))}
         return cuts if len(cuts) <= _MAX_CUTS else frozenset(sorted(cuts)[-_MAX_CUTS:])
 
 

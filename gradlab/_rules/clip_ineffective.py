@@ -69,7 +69,12 @@ def _judge(run: Run, clips: list[tuple[Clip, Fate, Event | None]]) -> Finding | 
     elif counts["cleared"]:
         return None  # gradient-discarded says why
     else:
-        message = "gradients are clipped at the wrong moment, so the step is not limited"
+        previous = max(
+            (*run.updates, *run.backwards, *run.events(ZeroGrad)),
+            key=lambda e: e.id * (e.id < clips[-1][0].id),
+        )
+        moment = "after the step" if isinstance(previous, Step) else "before backward"
+        message = f"gradients are clipped {moment}, so the update is not limited"
         label = (
             "runs before backward has finished" if counts["added to"] else "has nothing new to clip"
         )

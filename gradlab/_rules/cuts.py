@@ -2,7 +2,10 @@
 
 # How: (what happens there, what to do about it).
 MANNERS = {
-    "detach": ("detached from the graph here", "drop the `detach`, and stay in torch from here on"),
+    "detach": (
+        "detached from the graph here",
+        "keep the graph: no `detach`, and only torch operations (no NumPy) up to the loss",
+    ),
     "data": ("`.data` drops the graph here", "use the tensor itself, not its `.data`"),
     "item": ("becomes a Python number here", "keep the tensor; use `.item()` only for logging"),
     "numpy": ("becomes a NumPy array here", "do this computation with torch operations"),
@@ -17,7 +20,7 @@ MANNERS = {
     ),
     "constructor": (
         "copied into a new tensor with no history here",
-        "use the tensor as it is; join several with `torch.stack`",
+        "use the tensor as it is: join several with `torch.stack`, and give computed weights to `F.linear` and the like",
     ),
     "integer": (
         "has an integer or boolean result, which carries no gradient",

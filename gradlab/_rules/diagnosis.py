@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from gradlab._rules.catalogue import RULES
+from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.record import Record
 
+RULE_FAULT = "the rule itself failed"
 _ORDER = {"error": 0, "warning": 1, "note": 2}
 
 
@@ -20,24 +22,28 @@ def diagnose(record: Record) -> Diagnosis:
     run = Run(record)
     if not run.backwards:
         return Diagnosis([], [NotChecked(name, "no backward pass ran") for name in RULES])
-    results = [result for rule in RULES.values() for result in rule.check(run)]
+    results = [result for rule in RULES.values() for result in _apply(rule, run)]
     found = [result for result in results if isinstance(result, Finding)]
     gaps = [result for result in results if isinstance(result, NotChecked)]
     if record.failure is not None:
         reason = f"gradlab stopped watching after {record.steps} step(s): {record.failure}"
         gaps += [NotChecked(name, reason) for name in RULES]
-    findings = [own for finding in found if (own := _without_consequences(finding, found))]
+    findings = [finding for finding in found if not _is_consequence(run, finding, found)]
     return Diagnosis(sorted(findings, key=lambda f: (_ORDER[f.severity], f.step)), gaps)
 
 
-def _without_consequences(finding: Finding, found: list[Finding]) -> Finding | None:
-    causes = RULES[finding.rule].consequence_of
-    explained = {
-        param
-        for cause in found
-        if cause.rule in causes and _ORDER[cause.severity] <= max(1, _ORDER[finding.severity])
-        for param in cause.params
-    }
-    if finding.params and explained.issuperset(finding.params):
-        return None
-    return finding
+def _apply(rule: Rule, run: Run) -> list[Finding | NotChecked]:
+    try:
+        results = list(rule.check(run))
+    except Exception as error:  # one rule's bug must not cost the others' findings
+        return [NotChecked(rule.name, f"{RULE_FAULT}: {type(error).__name__}: {error}")]
+    if rule.needs_calls and run.record.unseen:
+        results.append(NotChecked(rule.name, f"not inside {', '.join(run.record.unseen)}"))
+    return results
+
+
+def _is_consequence(run: Run, finding: Finding, found: list[Finding]) -> bool:
+    causes = [cause for cause in found if cause.rule in RULES[finding.rule].consequence_of]
+    if not finding.params:
+        return any(run.line(cause.site) == run.line(finding.site) for cause in causes)
+    return {param for cause in causes for param in cause.params}.issuperset(finding.params)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from gradlab._rules.ledger import Application
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
-from gradlab._trace.events import Step
+from gradlab._trace.events import Backward, Read, Step, Write
 from gradlab._trace.findings import Finding, NotChecked
 
 
@@ -18,6 +18,39 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
             groups[first.optimizer, again.step.optimizer].append((first, again))
     for repeats in groups.values():
         yield _finding(run, repeats)
+    yield from _also_by_hand(run)
+
+
+def _also_by_hand(run: Run) -> Iterator[Finding]:
+    """One line reads `.grad` and writes the weight, on a gradient that an optimizer applies too."""
+    hits: list[tuple[Step, Write]] = []
+    steps: list[Step] = []
+    writes: list[Write] = []
+    reading: set[object] = set()
+    for event in (*run.record.events, None):
+        if isinstance(event, Step) and event.optimizer is not None and event.effective:
+            steps.append(event)
+        elif isinstance(event, Read) and event.whole:
+            reading.add(run.line(event.site))
+        elif isinstance(event, Write) and run.line(event.site) in reading:
+            writes.append(event)
+        elif event is None or isinstance(event, Backward):
+            hits += [(s, w) for s in steps for w in writes if set(s.moved).intersection(w.params)]
+            steps, writes, reading = [], [], set()
+    if len(hits) > 1:
+        step, write = hits[0]
+        params = sorted(set(step.moved).intersection(write.params))
+        yield Finding(
+            rule=RULE.name,
+            message=f"{run.updater(step)} and a hand-written update both move {run.names(params)}",
+            help="keep one of the two",
+            site=write.site,
+            label="applies `.grad` by hand",
+            related=related((step.site, "applies it too")),
+            params=tuple(params),
+            evidence=(f"{run.counted(params)} moved twice {run.seen(s.step for s, _ in hits)}",),
+            step=step.step,
+        )
 
 
 def _finding(run: Run, repeats: list[tuple[Step, Application]]) -> Finding:

@@ -38,12 +38,15 @@ def _harmful(
     ledger = run.ledger
     ran = Counter(backward.site for backward in run.backwards)
     lost = Counter(discard.backward.site for discard, _ in group)
+    traced = {backward.site for backward in run.backwards if backward.traced}
     trains = {backward.site for backward in run.backwards if ledger.applied_by[backward.id]}
 
     def harmful(discard: Discard, params: set[ParamId]) -> bool:
         site = discard.backward.site
         if params <= never_applied:
             return True
+        if site not in traced:
+            return False  # the user's code may have read it unseen
         if discard.backward.id in ledger.inspected:
             # Looking and then skipping now and again is a guard against spikes.
             return site in trains and lost[site] > 1 and 2 * lost[site] >= ran[site]
@@ -62,8 +65,8 @@ def _finding(run: Run, group: list[tuple[Discard, set[ParamId]]]) -> Finding:
     return Finding(
         rule=RULE.name,
         message=f"the gradient of {run.loss(first.backward)} is cleared before a step uses it",
-        help="clear gradients right after the step that applies them, and nowhere else between"
-        " backward and step",
+        help="keep the order backward, step, zero_grad: move this call after the step, or the step"
+        " ahead of this call",
         site=first.backward.site if first.clear.site is None else first.clear.site,
         label="throws it away",
         related=related(

@@ -89,14 +89,20 @@ def _finding(run: Run, fault: _Fault) -> Finding:
         if not backward.error:
             forced = record.nodes[term.node].site
             places.insert(0, (forced, "requiring grad here hides the error, and mends nothing"))
+            evidence.append("`requires_grad` is forced on afterwards, so backward does not raise")
     elif term is not None:
         source = record.nodes[cut.inputs[0]] if cut.inputs else cut
-        named = source.name if source.shape == () and not record.nodes[term.node].name else None
+        named = record.nodes[term.node].name
+        if named is None and cut.site is not None and cut.op == "item":
+            named = record.sites[cut.site].target
+        if named is None and source.shape == ():
+            named = source.name
         message = f"`{named or describe(record, term.node)}` changes {loss} but trains nothing"
         evidence.append(f"it depends on {run.names(term.params)}, but only through the cut")
     else:
         message = f"{run.names(params)} cannot learn: the path to {loss} is cut"
-        cure += "; if it should stay frozen, call `requires_grad_(False)` on it"
+        if cut.op != "no_grad":
+            cure += f"; to keep {run.names(params)} frozen instead, use `requires_grad_(False)`"
     if term is not None:
         places += [(record.nodes[other].site, "also cut here") for other in term.cuts[1:3]]
     if fault.starved:
@@ -154,4 +160,6 @@ nothing raises.""",
     quiet_on="Cuts that do no harm: logging, targets, baselines, straight-through estimators, and "
     "parameters that another loss trains. A cut-off module in eval mode is only a note.",
     check=check,
+    needs_calls=True,
+    consequence_of=("graph-freed",),
 )

@@ -39,6 +39,8 @@ def _explain(run: Run, failed: Backward) -> Finding | None:
     made = record.nodes[shared].site
     site, label, cure = _cure(run, first, failed, shared, used, needed, name)
     message = f"{run.loss(failed)} needs the graph behind {name}, which an earlier backward freed"
+    if name == run.loss(failed):
+        message = f"{name} still includes the previous iteration's {name}, whose graph was freed"
     if shared in failed.roots:
         message = f"{name} is backpropagated a second time, after its graph was freed"
     return Finding(
@@ -107,7 +109,7 @@ def _cure(
 
     if shared in failed.roots:
         return failed.site, "raises here", "compute the loss again, or call backward on it once"
-    if first.site == failed.site:
+    if first.site == failed.site and max(failed.roots) > first.id:
         if not any(nodes[node].site == made for node in needed if node > first.id):
             return (
                 made,

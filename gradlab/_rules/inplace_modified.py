@@ -51,9 +51,11 @@ def _explain(run: Run, failed: Backward, overwrite: Overwrite) -> Finding:
         earlier = [b for b in run.backwards if b.site == failed.site and b.id < step.id]
         if earlier and overwrite.node in upstream(record, earlier[-1].roots):
             cure = (
-                "an earlier iteration's graph is still part of this loss: detach the tensor that"
-                " carries it over, and drop `retain_graph=True`"
+                "this loss still uses an earlier iteration's graph: run that forward pass again, or"
+                " detach the tensor that carries it over, and drop `retain_graph=True`"
             )
+    elif overwrite.param is not None and site is not None:
+        cure = "change the weights after backward, or before the forward pass"
     elif site is None:
         site, label = node.site, "the write itself was not seen"
     return Finding(

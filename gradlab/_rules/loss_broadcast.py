@@ -50,4 +50,5 @@ The model learns the batch's average.""",
     quiet_on="Pairwise tables made on purpose: an axis added on the same line, a tensor crossed "
     "with itself, or a result that is indexed, reduced by row or combined with a true table.",
     check=check,
+    needs_calls=True,
 )

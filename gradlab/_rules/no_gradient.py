@@ -56,7 +56,7 @@ def _finding(run: Run, params: list[ParamId]) -> Finding:
     return Finding(
         rule=RULE.name,
         message=f"no loss depends on {run.names(params)}",
-        help=("add its output to the loss" if use else "call it in the forward pass")
+        help=("add its output to the loss" if use else "use it in the forward pass")
         + "; if it is not needed, remove it, or freeze it with `requires_grad_(False)`",
         site=step.site if site is None else site,
         label="never gets a gradient",

@@ -17,7 +17,7 @@ _SMALL = 16  # a plain tensor this small is a coefficient; a larger one is taken
 def check(run: Run) -> Iterator[Finding | NotChecked]:
     record = run.record
     if not record.optimizers and not run.updates:
-        yield NotChecked(RULE.name, "there was no optimizer, and no update by hand")
+        yield _rebound(run) or NotChecked(RULE.name, "no optimizer or hand-written update was seen")
         return
     taken = {param for read in run.events(Read) if read.whole for param in read.params}
     taken |= params_among(record, (node for b in run.backwards for node in b.targets))
@@ -38,6 +38,27 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         _, site, optimizer = group[0]
         yield _left_out(run, [param for param, *_ in group], site, optimizer)
     yield from _never_moves(run)
+
+
+def _rebound(run: Run) -> Finding | None:
+    """`w = w - lr * w.grad` computes the new weights, and leaves the parameter as it was."""
+    nodes = run.record.nodes
+    sources = (n.inputs for n in nodes.values() if n.kind == "cut" and n.call == "sub")
+    subtracted = params_among(run.record, (key for inputs in sources for key in inputs))
+    reads = [r for r in run.events(Read) if r.whole and subtracted.intersection(r.params)]
+    params = sorted(subtracted.intersection(reads[0].params) - run.written) if reads else []
+    if len(reads) < _ENOUGH_PASSES or not params:
+        return None
+    return Finding(
+        rule=RULE.name,
+        message=f"the hand-written update never changes {run.names(params)}",
+        help="update in place, under `torch.no_grad()`: `w -= lr * w.grad`",
+        site=reads[0].site,
+        label="makes a new tensor, and leaves the parameter as it was",
+        related=related((run.backwards[0].site, "computes gradients that nothing applies")),
+        params=tuple(params),
+        evidence=(f"no weight changed in {plural(len(run.backwards), 'backward pass')}",),
+    )
 
 
 def _is_weight(run: Run, param: ParamId) -> bool:

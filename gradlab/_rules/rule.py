@@ -18,5 +18,6 @@ class Rule:
     wrong_fixes: tuple[str, ...]
     quiet_on: str  # the healthy look-alikes that it lets pass, and its blind spots
     check: Callable[[Run], Iterable[Finding | NotChecked]]
+    needs_calls: bool = False  # it relies on the forward pass's calls having been traced
     # A parameter that one of these rules already accounts for is not reported again.
     consequence_of: tuple[str, ...] = ()

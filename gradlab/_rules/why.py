@@ -19,7 +19,7 @@ def why(record: Record, name: str) -> str:
     params = [key for key, full in known.items() if f"{full}.".startswith(f"{name}.")]
     if not params:
         close = difflib.get_close_matches(name, known.values(), n=1, cutoff=0.4)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
+        hint = f"; did you mean {close[0]!r}?" if close else f"; the trace has {run.names(known)}"
         raise LookupError(f"no parameter or module is called {name!r}{hint}")
     stories: dict[tuple[str, ...], list[ParamId]] = {}
     losses = _losses(run, params)

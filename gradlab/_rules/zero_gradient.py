@@ -12,6 +12,8 @@ _ENOUGH_STEPS = 4
 _CURES = {
     ("Round", "Floor", "Ceil", "Sign", "Trunc"): "pass the gradient straight through, as in"
     " `x + (x.round() - x).detach()`, or use a smooth function",
+    ("LogSoftmax",): "over one class the loss is constant: use two outputs, or"
+    " `binary_cross_entropy_with_logits`",
     ("Softmax",): "check `dim`: over an axis of size one, softmax is constant",
     ("Relu", "Threshold"): "every unit is inactive: check the initialization and the bias, or use"
     " a leaky activation",

@@ -37,6 +37,7 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     roots: tuple[NodeId, ...] = ()
     reached: tuple[ParamId, ...] = ()  # parameters whose `.grad` it wrote
     value: float | None = None
+    traced: bool = True  # False if the forward pass's calls were not seen
     accumulates: bool = True  # False for autograd.grad
     targets: tuple[NodeId, ...] = ()  # the `inputs` argument
     retain_graph: bool = False

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gradlab
-from gradlab._rules.diagnosis import diagnose
+from gradlab._rules.diagnosis import RULE_FAULT, diagnose
 from gradlab._trace.findings import Finding
 from gradlab._trace.record import Record
 
@@ -51,7 +51,9 @@ def observe(form):
             crash = error
     record = trace._record
     assert record.failure is None, record.failure
-    return Outcome(record, diagnose(record).findings, crash, result)
+    diagnosis = diagnose(record)
+    assert not [gap for gap in diagnosis.not_checked if gap.reason.startswith(RULE_FAULT)]
+    return Outcome(record, diagnosis.findings, crash, result)
 
 
 def assert_clean(outcome):

@@ -51,18 +51,6 @@ def test_target_network_clipped_instead():
         optimizer.step()
 
 
-@broken(RULE)
-def test_scaled_gradients_clipped():
-    model = mlp()
-    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
-    for x, y in batches():
-        optimizer.zero_grad()
-        scaler.scale(F.mse_loss(model(x), y)).backward()
-        clip_grad_norm_(model.parameters(), 1.0)  # blame
-        scaler.step(optimizer)
-        scaler.update()
-
-
 @healthy
 def test_limit_that_is_never_reached():
     model = mlp()

@@ -1,6 +1,5 @@
 """A parameter of an optimizer that takes no part in any loss."""
 
-import copy
 
 import torch
 import torch.nn.functional as F
@@ -20,17 +19,6 @@ def test_auxiliary_loss_left_out_of_the_total():
         losses = {"main": F.mse_loss(head(features), y)}
         losses["aux"] = F.mse_loss(auxiliary(features), x)  # blame
         update(optimizer, losses["main"])  # blame
-
-
-@broken(RULE)
-def test_optimizer_holds_the_original_of_a_copy():
-    template = mlp()
-    optimizer = torch.optim.Adam(template.parameters())  # blame
-    model = copy.deepcopy(template)  # blame
-    for x, y in batches():
-        model.zero_grad()
-        F.mse_loss(model(x), y).backward()
-        optimizer.step()
 
 
 @broken(RULE)

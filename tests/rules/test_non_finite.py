@@ -58,7 +58,7 @@ def test_attention_row_is_fully_masked():
     padding = torch.zeros(10, 3, dtype=torch.bool)
     padding[0] = True
     for x, y in batches(outputs=3):
-        scores = model(x).masked_fill(padding, -torch.inf)  # blame
+        scores = model(x) + torch.zeros(10, 3).masked_fill(padding, -torch.inf)  # blame
         attention = scores.softmax(1)  # blame
         update(optimizer, F.mse_loss(attention, y))
 

@@ -1,5 +1,7 @@
 """A parameter that gets gradients, and that nothing updates."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 from harness import batches, broken, healthy, mlp, sgd, update
@@ -101,3 +103,14 @@ def test_group_added_later():
             model[0].requires_grad_(True)
             optimizer.add_param_group({"params": model[0].parameters()})
         update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken(RULE)
+def test_optimizer_holds_the_original_of_a_copy():
+    template = mlp()
+    optimizer = torch.optim.Adam(template.parameters())  # blame
+    model = copy.deepcopy(template)  # blame
+    for x, y in batches():
+        model.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()

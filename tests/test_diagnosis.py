@@ -1,0 +1,39 @@
+"""What is said when something could not be checked."""
+
+import dataclasses
+import threading
+
+import torch
+from torch import nn
+
+import gradlab
+from gradlab._rules.catalogue import RULES
+from gradlab._rules.diagnosis import diagnose
+
+
+def never_clear():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+
+
+def test_training_in_another_thread_is_checked_as_far_as_it_can_be():
+    with gradlab.watch() as trace:
+        thread = threading.Thread(target=never_clear)
+        thread.start()
+        thread.join()
+    diagnosis = diagnose(trace._record)
+    assert [finding.rule for finding in diagnosis.findings] == ["stale-gradient"]
+    assert "another thread" in {gap.rule: gap.reason for gap in diagnosis.not_checked}["graph-cut"]
+
+
+def test_a_rule_that_fails_costs_only_itself(monkeypatch):
+    failing = dataclasses.replace(RULES["non-finite"], check=lambda run: 1 / 0)
+    monkeypatch.setitem(RULES, "non-finite", failing)
+    with gradlab.watch() as trace:
+        never_clear()
+    diagnosis = diagnose(trace._record)
+    assert [finding.rule for finding in diagnosis.findings] == ["stale-gradient"]
+    assert "ZeroDivisionError" in {g.rule: g.reason for g in diagnosis.not_checked}["non-finite"]
