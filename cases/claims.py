@@ -10,6 +10,8 @@ from typing import Any
 class Report:
     sections: list[dict[str, Any]] = field(default_factory=list)
     claims: list[dict[str, Any]] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # for the JSON only
+    files: dict[str, str] = field(default_factory=dict)  # what the script wrote, by label
 
     def section(
         self,
@@ -47,6 +49,8 @@ class Report:
         for claim in self.claims:
             verdict = "holds" if claim["holds"] else "FAILS"
             print(verdict, "{claim}: {measured:g} {relation} {expected:g}".format(**claim))
+        for label, path in self.files.items():
+            print(f"{label}: {path}")
         return int(not all(claim["holds"] for claim in self.claims))
 
     def _claim(

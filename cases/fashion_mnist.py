@@ -8,6 +8,10 @@ from pathlib import Path
 
 BUNDLED = Path(__file__).with_name("data")  # the first 512 training images
 SIDE = 28
+CLASSES = (
+    "t-shirt", "trouser", "pullover", "dress", "coat",
+    "sandal", "shirt", "sneaker", "bag", "ankle boot",
+)  # fmt: skip
 
 
 class DataError(ValueError):

@@ -2,10 +2,9 @@
 
 import atexit
 import os
-import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import fashion_mnist
 import options
@@ -18,17 +17,19 @@ from torch.nn.parallel import DistributedDataParallel
 class Fixture:
     """Reads the command line, and runs the same script in torch or Accelerate, on any ranks."""
 
-    def __init__(self, description: str | None, flags: Collection[str] = options.OPTIONS) -> None:
-        self.args = options.parse(description, flags)
+    def __init__(
+        self, description: str | None, flags: Collection[str] = options.OPTIONS, **defaults: object
+    ) -> None:
+        self.args = options.parse(description, flags, **defaults)
         self.rank = int(os.environ.get("RANK", 0))
         self.ranks = int(os.environ.get("WORLD_SIZE", 1))
         self.dtype: torch.dtype = getattr(torch, self.args.dtype)
         try:
             self.pixels, self.labels = fashion_mnist.read(self.args.data or fashion_mnist.BUNDLED)
         except fashion_mnist.DataError as error:
-            _refuse(str(error))
+            options.refuse(str(error))
         if problem := options.batch_problem(self.args.batch_size, self.ranks, len(self.labels)):
-            _refuse(problem)
+            options.refuse(problem)
 
         on_gpu = torch.cuda.device_count() >= self.ranks
         self.device = torch.device("cpu")
@@ -66,12 +67,12 @@ class Fixture:
             return [DistributedDataParallel(p) if isinstance(p, nn.Module) else p for p in parts]
         return parts
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, progress: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's share of each step's images, in file order, with their targets."""
         side, size = fashion_mnist.SIDE, self.args.batch_size
         pixels = torch.frombuffer(bytearray(self.pixels), dtype=torch.uint8).view(-1, 1, side, side)
         labels = torch.frombuffer(bytearray(self.labels), dtype=torch.uint8)
-        for step in self._steps():
+        for step in self._steps() if progress else range(self.args.steps):
             rows = torch.arange(step * size, (step + 1) * size) % len(labels)
             if size > 1:
                 rows = rows.chunk(self.ranks)[self.rank]
@@ -123,8 +124,3 @@ class Fixture:
 def _average(parameter: Tensor) -> None:
     assert parameter.grad is not None
     dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
-
-
-def _refuse(problem: str) -> NoReturn:
-    print(f"error: {problem}", file=sys.stderr)
-    sys.exit(2)

@@ -15,7 +15,9 @@ class Case:
     name: str
     file: str  # under cases/
     summary: str
-    flags: tuple[str, ...] = ()  # the options of `gradlab run` that apply, besides --out and --json
+    flags: tuple[str, ...] = ()  # the options of `gradlab run` that apply, besides --json
+    needs: tuple[str, ...] = ()  # optional packages, named in cases/requirements.py
+    ranks: int = 1  # unless --processes says otherwise
 
     @property
     def script(self) -> Path:
@@ -92,6 +94,21 @@ optimizer updates model and model2""",
         "retain_graph.py",
         "why a second backward fails, and three cures",
         flags=("--backend", "--batch-size", "--init", "--dtype", "--data"),
+    ),
+    Case(
+        "latent-diffusion",
+        "latent_diffusion.py",
+        "a VAE and a UNet: which loss trains the encoder",
+        flags=(*options.DIFFUSION, "--steps", "--batch-size", "--data", "--processes", "--out"),
+        needs=("diffusers", "transformers", "tensorboard"),
+    ),
+    Case(
+        "zero-multi-model",
+        "zero_multi_model.py",
+        "two models under DeepSpeed ZeRO-3: one never updates",
+        flags=(*options.ZERO, "--steps", "--batch-size", "--data"),
+        needs=("deepspeed",),
+        ranks=2,
     ),
 )
 

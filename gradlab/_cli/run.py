@@ -7,10 +7,11 @@ from pathlib import Path
 
 import gradlab._cases.fashion_mnist as fashion_mnist
 import gradlab._cases.options as options
+import gradlab._cases.requirements as requirements
 from gradlab._cli import catalogue
 from gradlab._cli.errors import UsageError
 
-_FLAGS = options.OPTIONS | {
+_FLAGS = options.EVERY | {
     "--processes": {
         "type": options.positive,
         "default": 1,
@@ -23,6 +24,7 @@ _FLAGS = options.OPTIONS | {
         "help": "draw the graph coloured by loss (the default), or as torchviz does",
     },
 }
+_COUNTS = ("--processes", "--steps", "--batch-size")
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -33,15 +35,15 @@ def register(commands: argparse._SubParsersAction) -> None:
         " compare all five ways to call backward.",
     )
     parser.add_argument("name", metavar="NAME", help="a case from `gradlab list`, such as case-c")
+    groups: dict[str, argparse._ActionsContainer] = {}
+    for name, flags in (
+        ("latent-diffusion", options.DIFFUSION),
+        ("zero-multi-model", options.ZERO),
+    ):
+        groups |= dict.fromkeys(flags, parser.add_argument_group(f"options of {name}"))
     for flag, spec in _FLAGS.items():
-        parser.add_argument(flag, **spec | {"default": None})  # None: the user did not give it
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=Path("gradlab-out"),
-        metavar="DIR",
-        help="folder for the graphs (default gradlab-out)",
-    )
+        # A default of None shows that the user did not give the option.
+        groups.get(flag, parser).add_argument(flag, **spec | {"default": None})
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     parser.set_defaults(execute=execute)
 
@@ -51,6 +53,8 @@ def execute(args: argparse.Namespace) -> int:
 
     case = catalogue.find(args.name)
     script_args = _settle_options(case, args)
+    if problem := requirements.missing(*case.needs):
+        raise UsageError(problem)
     try:
         _, labels = fashion_mnist.read(args.data or fashion_mnist.BUNDLED)
     except fashion_mnist.DataError as error:
@@ -79,13 +83,16 @@ def _settle_options(case: catalogue.Case, args: argparse.Namespace) -> list[str]
     for flag, spec in _FLAGS.items():
         name = options.destination(flag)
         value, default = getattr(args, name), spec.get("default")
+        if flag == "--processes":
+            default = case.ranks
         if value is None:
             if flag != "--backward":  # there, no choice means every choice
                 setattr(args, name, default)
         elif flag not in case.flags:
-            if value != 1:  # one step in one process is what every case does anyway
+            # Every case accepts --out, and a count that says what it does anyway.
+            if flag != "--out" and not (flag in _COUNTS and value == default):
                 takes = ", ".join([*case.flags, "--json"])
                 raise UsageError(f"{case.name} has no {flag}; it takes {takes}")
-        elif flag in options.OPTIONS:
+        elif flag in options.EVERY:
             script_args.append(f"{flag}={value}")
     return script_args

@@ -1,5 +1,8 @@
 """The terminal view of a case that measures its own claims."""
 
+from pathlib import Path
+from typing import Any
+
 from msgspec import Struct
 from rich.console import Console
 from rich.text import Text
@@ -26,6 +29,8 @@ class Claim(Struct):
 class Report(Struct):
     claims: list[Claim]
     sections: list[Section]
+    facts: dict[str, Any]
+    files: dict[str, str]
 
 
 def show_report(console: Console, title: str, report: Report) -> None:
@@ -39,6 +44,8 @@ def show_report(console: Console, title: str, report: Report) -> None:
             terminal.table(console, section.columns, section.rows)
     terminal.section(console, "Claims, measured in this run")
     terminal.table(console, ["claim", "measured", "expected", ""], map(_row, report.claims))
+    if report.files:
+        terminal.show_files(console, {name: [Path(path)] for name, path in report.files.items()})
 
 
 def _row(claim: Claim) -> list[str | Text]:
