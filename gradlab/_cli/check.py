@@ -23,6 +23,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     )
     add = parser.add_argument
     add("--steps", type=positive, metavar="N", help="stop after N training steps")
+    add("--processes", type=positive, metavar="N", help="run as N local ranks, like torchrun")
     add("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
     add("--save", type=Path, metavar="FILE", help="save the trace, for gradlab.load")
     add("--select", action="append", metavar="RULES", help="report only these, comma-separated")
@@ -43,8 +44,15 @@ def execute(args: argparse.Namespace) -> int:
         sys.path[0] = os.devnull  # `python -m gradlab` put the working folder there
     from gradlab._cli import program as programs
     from gradlab._cli.check_report import Request, report
+    from gradlab._cli.late_watch import LateWatch
     from gradlab._cli.supervise import supervised
     from gradlab._rules import selection
+
+    rank, size = _place_in_job()
+    if size > 1 and args.processes:
+        raise UsageError(f"a launcher has already started {size} ranks: leave out --processes")
+    if size > 1 or (args.processes or 1) > 1:
+        from gradlab._cli import job
 
     program = programs.find(args.program)
     try:
@@ -52,12 +60,28 @@ def execute(args: argparse.Namespace) -> int:
         selection.require_valid_comments(program.file)
     except selection.SelectionError as error:
         raise UsageError(str(error)) from None
-    _require_outputs([path for path in (args.json, args.save) if path], program.file)
+    if rank == 0:  # the only one that writes
+        _require_outputs([path for path in (args.json, args.save) if path], program.file)
     # Absolute, because the script may change directory.
     json, save = (path and path.absolute() for path in (args.json, args.save))
     request = Request(rules, Path.cwd(), json, save, tuple(args.why))
 
-    return supervised(program, args.steps, lambda *result: report(request, *result))
+    if size > 1:
+        return job.check_launched(request, args.program, args.steps, rank, size)
+    if (args.processes or 1) > 1:
+        return job.check_local(request, args.program, args.steps, args.processes)
+    watch = LateWatch(step_limit=args.steps, user_roots=program.roots)
+    return supervised(program, watch, lambda *result: report(request, *result))
+
+
+def _place_in_job() -> tuple[int, int]:
+    """This process's rank and the number of ranks, if a launcher started it."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    if not (rank.isdecimal() and size.isdecimal()):
+        return 0, 1
+    if int(rank) >= int(size):
+        raise UsageError(f"RANK is {rank}, but WORLD_SIZE is only {size}")
+    return int(rank), int(size)
 
 
 def _require_outputs(paths: list[Path], script: Path) -> None:

@@ -1,6 +1,7 @@
-"""Turns a record into the report, files and exit code of `gradlab check`. It runs no script."""
+"""Turns records into the report, files and exit code of `gradlab check`. It runs no script."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +9,10 @@ from rich.console import Console
 from rich.text import Text
 
 from gradlab._cli import outputs
-from gradlab._cli.ending import Ending
+from gradlab._cli.blame import Blame, blame
+from gradlab._cli.ending import Ending, Outcome
 from gradlab._cli.errors import ScriptError, UsageError
+from gradlab._rules.merge import Judged, merge
 from gradlab._rules.selection import Verdict, judge
 from gradlab._rules.why import why
 from gradlab._trace import storage
@@ -17,7 +20,7 @@ from gradlab._trace.files import strict_json
 from gradlab._trace.record import Record
 from gradlab._views.finding import finding_text
 from gradlab._views.prose import hanging, stacked
-from gradlab._views.summary import report_json, summary_text
+from gradlab._views.summary import Summary, report_json, summary_text
 
 
 @dataclass(frozen=True)
@@ -30,44 +33,86 @@ class Request:
 
 
 def report(request: Request, record: Record, ending: Ending) -> int:
+    return _report(
+        request,
+        [(0, record, request.base)],
+        1,
+        Blame(ending, (0,) if ending.kind == "failed" else ()),
+        [],
+    )
+
+
+def report_ranks(
+    request: Request, outcomes: Sequence[Outcome], processes: int, interruption: Ending | None
+) -> int:
+    traces, problems = [], []
+    for outcome in outcomes:
+        if outcome.trace is not None:
+            try:
+                record = storage.loads(outcome.trace.encode(), f"rank {outcome.rank}'s trace")
+                traces.append((outcome.rank, record, Path(outcome.base)))
+            except storage.TraceError as error:
+                problems.append(str(error))
+    return _report(request, traces, processes, blame(outcomes, interruption), problems)
+
+
+def _report(
+    request: Request,
+    traces: Sequence[tuple[int, Record, Path]],
+    processes: int,
+    cause: Blame,
+    problems: list[str],
+) -> int:
     """A mistake that shows only now is told last, and costs none of the run's other results."""
-    problems = []
-    if request.save:  # first, so that it survives whatever follows
-        problems += _write(request.save, storage.dumps(record))
-    verdict = judge(record, request.rules)
-    problems += verdict.bad_comments
-    blocks = [finding_text(record, finding, request.base) for finding in verdict.findings]
+    saved = traces[0][1] if traces else None
+    # First, so that it survives whatever follows.
+    unsaved = _write(request.save, storage.dumps(saved)) if request.save and saved else []
+    ranks = [Judged(n, record, judge(record, request.rules), base) for n, record, base in traces]
+    verdict, shared = merge(ranks) if ranks else (judge(Record(), request.rules), [])
+    if request.save and shared and shared[0].source.record is not saved:
+        unsaved = _write(request.save, storage.dumps(shared[0].source.record))
+    problems = [*problems, *unsaved, *verdict.bad_comments]
+    blocks = [
+        finding_text(s.source.record, s.finding, s.source.base, s.ranks if processes > 1 else ())
+        for s in shared
+    ]
+    ending = cause.ending
+    # A bystander's error does not explain why another rank died.
+    suspects = [r.verdict for r in ranks if not cause.culprits or r.rank in cause.culprits]
+    summary = Summary(ranks, verdict, processes, _stopped(ending, suspects), cause.waiting)
     answers = {}
-    for name in request.why:
+    for name in request.why if ranks else ():
         try:
-            answers[name] = why(record, name)
+            answers[name] = why(summary.record, name)
             blocks.append(_answer_text(answers[name]))
         except LookupError as error:
             problems.append(f"--why: {error.args[0]}")
     if request.json:
-        content = report_json(record, verdict, request.base)
-        content |= {"ended": ending.kind, "why": answers}
+        content = report_json(summary, shared)
+        content |= {"ended": ending.kind, "failed_ranks": cause.culprits, "why": answers}
         problems += _write(request.json, strict_json(content, indent=2))
-    blocks.append(summary_text(record, verdict, request.base, _stopped(ending, verdict)))
+    if ending.traceback:
+        blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
+    blocks.append(summary_text(summary))
     _show([*blocks, *(hanging("gradlab: error: ", problem, indent=2) for problem in problems)])
 
     if ending.kind == "signal":
         return 128 + ending.signal
-    if ending.kind == "failed" and not _explained(verdict):
+    if ending.kind == "failed" and not _explained(suspects):
         return ScriptError.exit_code
     return UsageError.exit_code if problems else int(bool(verdict.faults))
 
 
-def _explained(verdict: Verdict) -> bool:
-    return any(finding.severity == "error" for finding in verdict.findings)
+def _explained(verdicts: Sequence[Verdict]) -> bool:
+    return any(finding.severity == "error" for v in verdicts for finding in v.findings)
 
 
-def _stopped(ending: Ending, verdict: Verdict) -> str:
+def _stopped(ending: Ending, verdicts: Sequence[Verdict]) -> str:
     if ending.kind != "failed":
         return ending.detail
-    if _explained(verdict):
+    if _explained(verdicts):
         return f"{ending.detail}; see the error above"
-    if any(finding.severity == "error" for finding in verdict.silenced):
+    if any(finding.severity == "error" for v in verdicts for finding in v.silenced):
         return f"{ending.detail}; a silenced error may explain it"
     return f"{ending.detail}, which no rule explains"
 

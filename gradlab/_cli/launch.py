@@ -18,7 +18,9 @@ from gradlab._cli.errors import ScriptError
 
 _GRACE_SECONDS = 5.0
 # What a healthy rank says when another has died.
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|DistNetworkError")
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError|ncclRemoteError"
+)
 
 
 class RankError(ScriptError):
@@ -45,7 +47,7 @@ def launch(command: Sequence[str], processes: int) -> None:
     They share this process's stdout. Their stderr is held back, so that a failure shows only its
     cause, as a RankError; after a success, rank 0's is passed on.
     """
-    shared = _environment(processes)
+    settings = environments(processes)
     with ExitStack() as stack:
         stack.enter_context(_exit_on_signals())
         logs = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(processes)]
@@ -54,7 +56,7 @@ def launch(command: Sequence[str], processes: int) -> None:
         for number, log in enumerate(logs):
             process = subprocess.Popen(
                 command,
-                env=shared | {"RANK": str(number), "LOCAL_RANK": str(number)},
+                env=settings[number],
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 start_new_session=True,  # a group of its own, so its workers can be stopped too
@@ -65,14 +67,15 @@ def launch(command: Sequence[str], processes: int) -> None:
         sys.stderr.write(ranks[0].stderr())
 
 
-def _environment(processes: int) -> dict[str, str]:
+def environments(processes: int) -> list[dict[str, str]]:
+    """Each local rank's variables, as torchrun sets them."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
     if sys.platform != "win32":
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    return {
+    shared = {
         **defaults,
         **os.environ,
         "WORLD_SIZE": str(processes),
@@ -80,6 +83,7 @@ def _environment(processes: int) -> dict[str, str]:
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
     }
+    return [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)]
 
 
 def _wait(ranks: list[_Rank]) -> _Rank | None:
@@ -89,7 +93,7 @@ def _wait(ranks: list[_Rank]) -> _Rank | None:
         running = [rank for rank in ranks if rank.process.poll() is None]
         failed = [rank for rank in ranks if rank.process.returncode]
         for rank in failed:
-            if not _LOST_PEER.search(rank.stderr()):
+            if not LOST_PEER.search(rank.stderr()):
                 return rank
         if failed:
             # Only bystanders so far: the rank that raised may still be shutting down.
@@ -105,22 +109,22 @@ def _stop(ranks: list[_Rank]) -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
     try:
         for rank in ranks:
-            _signal(rank, force=False)
+            signal_group(rank.process, force=False)
         for rank in ranks:
             with suppress(subprocess.TimeoutExpired):
                 rank.process.wait(max(0, deadline - time.monotonic()))
     finally:
         for rank in ranks:
-            _signal(rank, force=True)
+            signal_group(rank.process, force=True)
             rank.process.wait()
 
 
-def _signal(rank: _Rank, force: bool) -> None:
+def signal_group(process: subprocess.Popen[bytes], force: bool) -> None:
     with suppress(ProcessLookupError, PermissionError):
         if sys.platform == "win32":
-            rank.process.kill()
+            process.kill()
         else:
-            os.killpg(rank.process.pid, signal.SIGKILL if force else signal.SIGTERM)
+            os.killpg(process.pid, signal.SIGKILL if force else signal.SIGTERM)
 
 
 @contextmanager

@@ -4,20 +4,24 @@ import atexit
 import gc
 import io
 import os
+import re
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from gradlab._cli import program as programs
 from gradlab._cli.ending import Ending
 from gradlab._cli.late_watch import LateWatch
-from gradlab._cli.tracebacks import remove_own_frames
+from gradlab._cli.tracebacks import remove_own_frames, user_place
 from gradlab._trace.record import Record
 
 _STOPPING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)  # from torch.distributed's excepthook
 
 
 class Terminated(BaseException):
@@ -25,17 +29,27 @@ class Terminated(BaseException):
 
 
 def supervised(
-    program: programs.Program, steps: int | None, report: Callable[[Record, Ending], int]
+    program: programs.Program,
+    watch: LateWatch,
+    report: Callable[[Record, Ending], int],
+    on_failure: Callable[[Record, Ending], None] | None = None,
 ) -> int:
-    """Run the program, then `report`, whose result is the exit code. Once in a process."""
+    """Run the program, then `report`, whose result is the exit code. Once in a process.
+
+    With `on_failure`, a traceback goes into the ending instead of stderr. It is called ahead of the
+    exit handlers, which may not survive a broken process group.
+    """
     pid, stderr = os.getpid(), sys.stderr
-    watch = LateWatch(step_limit=steps, user_roots=program.roots)
-    run = _Run(watch)
+    run = _Run(program, watch, hold_traceback=on_failure is not None)
     _catch_signals()
     watch.arm()
     run.attempt(lambda: programs.run(program))
     if os.getpid() != pid:  # a child that the script forked ends as it would have
+        print(run.ending.traceback, end="", file=sys.stderr)
         sys.exit(run.status)
+    if on_failure and run.ending.kind == "failed":
+        watch.record.stopped_early = True
+        run.attempt(lambda: on_failure(watch.record, run.ending))
     # The interpreter's own last steps, taken early so that they are watched and the report is last.
     if not run.cut_short:
         run.attempt(threading._shutdown)  # type: ignore[attr-defined]
@@ -50,15 +64,17 @@ def supervised(
     sys.stderr = stderr  # the script may have sent its own to a log
     status = report(watch.record, run.ending)
     if any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate()):
-        _exit_now(status)
+        exit_now(status)
     return status
 
 
 class _Run:
-    def __init__(self, watch: LateWatch) -> None:
+    def __init__(self, program: programs.Program, watch: LateWatch, hold_traceback: bool) -> None:
         self.ending = Ending()
         self.status = 0  # the exit code that `python` would give
+        self._program = program
         self._watch = watch
+        self._hold_traceback = hold_traceback
         self._thread_hook = threading.excepthook
         threading.excepthook = self._thread_ended
 
@@ -77,6 +93,8 @@ class _Run:
             self._end(error)
 
     def _end(self, error: BaseException) -> None:
+        if isinstance(error, Terminated) and self.ending.traceback:
+            return  # a failed rank, stopped on its way out: the error is what matters
         if self._watch.is_limit(error):
             self.ending = Ending("limit", "at the --steps limit")
         elif isinstance(error, Terminated):
@@ -94,7 +112,19 @@ class _Run:
                 self.ending = Ending("signal", "by Ctrl-C", signal.SIGINT)
             else:
                 self.ending = Ending("failed", f"the script raised {type(error).__name__}")
+            if self._hold_traceback:
+                self._keep_traceback(error)
+            else:
+                _print_traceback(error)
+
+    def _keep_traceback(self, error: BaseException) -> None:
+        where = user_place(reversed([*traceback.walk_tb(error.__traceback__)]), self._program)
+        with redirect_stderr(io.StringIO()) as printed:
             _print_traceback(error)
+        # The script's own hook may have sent it elsewhere.
+        text = printed.getvalue() or "".join(traceback.format_exception(error))
+        text = _RANK_PREFIX.sub("", text).encode(errors="backslashreplace").decode()
+        self.ending = replace(self.ending, traceback=text, where=where)
 
     def _thread_ended(self, args: threading.ExceptHookArgs) -> None:
         if args.exc_value is not None and self._watch.is_limit(args.exc_value):
@@ -143,7 +173,7 @@ def _stop_children() -> None:
                 child.terminate()
 
 
-def _exit_now(status: int) -> NoReturn:
+def exit_now(status: int) -> NoReturn:
     """Leave without waiting for threads, but with what the script wrote to its files."""
     files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     _flush(*(item for item in gc.get_objects() if type(item) in files and _writable(item)))

@@ -1,7 +1,10 @@
-"""Makes a traceback read as it would without gradlab."""
+"""Makes a traceback read as it would without gradlab, and finds the user's line in a stack."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
+
+from gradlab._cli.program import Program
 
 _PACKAGE = Path(__file__).parent.parent
 _OWN = (_PACKAGE / "_cli", _PACKAGE / "_capture")
@@ -20,6 +23,18 @@ def remove_own_frames(error: BaseException) -> None:
         pending += [current.__cause__, current.__context__]
         if isinstance(current, BaseExceptionGroup):
             pending += current.exceptions
+
+
+def user_place(stack: Iterable[tuple[FrameType, int]], program: Program) -> str:
+    """The first line in the stack that is the program's own, as `file:line`."""
+    for frame, line in stack:
+        file = Path(frame.f_code.co_filename)
+        beside = file.is_relative_to(program.folder)
+        if any(map(file.is_relative_to, program.roots)) or (
+            beside and "site-packages" not in file.parts and not file.is_relative_to(_PACKAGE)
+        ):
+            return f"{file.relative_to(program.folder) if beside else file}:{line}"
+    return ""
 
 
 def _without_own_frames(entry: TracebackType | None) -> TracebackType | None:

@@ -1,10 +1,12 @@
 """One finding, as terminal text and as JSON."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
+from gradlab._rules.merge import rank_names
 from gradlab._trace.findings import Finding
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
@@ -14,8 +16,8 @@ from gradlab._views.prose import hanging, printable, short_path, stacked
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 
 
-def finding_text(record: Record, finding: Finding, base: Path) -> Text:
-    """Paths are shown relative to `base`."""
+def finding_text(record: Record, finding: Finding, base: Path, ranks: Sequence[int] = ()) -> Text:
+    """Paths are shown relative to `base`. `ranks` are those that have it, in a job of several."""
     style = STYLES[finding.severity]
     site = None if finding.site is None else record.sites[finding.site]
     marks = [Mark(site, finding.label, "^", style)] if site else []
@@ -33,6 +35,7 @@ def finding_text(record: Record, finding: Finding, base: Path) -> Text:
         rows += [*excerpt(record.sources.get(file, {}), own, gutter), bar(gutter)]
 
     for heading, text in (
+        ("on:", rank_names(ranks) if ranks else ""),
         ("seen:", "\n".join(finding.evidence)),
         ("help:", finding.help),
         ("intended?", _how_to_silence(record, finding.rule, site)),

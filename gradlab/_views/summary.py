@@ -1,12 +1,14 @@
 """The end of a check: what was watched, what was checked, and what was not."""
 
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rich.text import Text
 
 from gradlab._rules.catalogue import RULES
+from gradlab._rules.merge import Judged, Shared, rank_names
 from gradlab._rules.selection import Verdict
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ModuleId
@@ -17,47 +19,105 @@ from gradlab._views.prose import counted, hanging, short_path, stacked
 _LISTED = 4
 
 
-def summary_text(record: Record, verdict: Verdict, base: Path, ending: str = "") -> Text:
-    """`ending` says why the script stopped, if it did not run to its end."""
-    rows = [("stopped", ending)]
+@dataclass(frozen=True)
+class Summary:
+    ranks: Sequence[Judged]  # those that left a trace
+    verdict: Verdict  # on all of them
+    processes: int = 1
+    ending: str = ""  # why the script stopped, if it did not run to its end
+    waiting: str = ""  # where the ranks were that did not cause that
+
+    @property
+    def record(self) -> Record:
+        """That of the rank which got furthest."""
+        return max((rank.record for rank in self.ranks), key=lambda r: r.steps, default=Record())
+
+    @property
+    def world_size(self) -> int:
+        return max((rank.record.world_size for rank in self.ranks), default=self.processes)
+
+    @property
+    def missing(self) -> list[int]:
+        return sorted(set(range(self.processes)) - {rank.rank for rank in self.ranks})
+
+
+def summary_text(summary: Summary) -> Text:
+    record, verdict, ending = summary.record, summary.verdict, summary.ending
+    rows = [("stopped", ending), ("waiting", summary.waiting), ("ranks", _ranks(summary))]
     if verdict.trained:
         silenced = Counter(finding.rule for finding in verdict.silenced)
         rows += [
             ("watched", _watched(record)),
             ("checked", _checked(verdict)),
             ("not checked", "\n".join(_gaps(verdict))),
-            ("not seen", "\n".join(_unseen(record, base))),
+            ("not seen", "\n".join(_unseen(summary.ranks))),
             ("silenced", ", ".join(f"{count} {rule}" for rule, count in silenced.items())),
         ]
-    elif not ending and record.failure is None:
+    elif summary.ranks and not ending and record.failure is None:
         advice = "gradlab judges gradients, so run the script with the arguments that make it"
         rows.append(("help", f"{advice} train. Processes that it starts are not watched."))
     lines = [hanging(Text(f"  {label:13}", "dim"), text) for label, text in rows if text]
-    return stacked([hanging("gradlab: ", *_headline(record, verdict), indent=2), *lines])
+    return stacked([hanging("gradlab: ", *_headline(summary), indent=2), *lines])
 
 
-def report_json(record: Record, verdict: Verdict, base: Path) -> dict[str, Any]:
+def report_json(summary: Summary, findings: Sequence[Shared]) -> dict[str, Any]:
+    verdict = summary.verdict
     return {
-        "steps": record.steps,
-        "world_size": record.world_size,
-        "findings": [finding_json(record, finding, base) for finding in verdict.findings],
+        "steps": summary.record.steps,
+        "world_size": summary.world_size,
+        "processes": summary.processes,
+        "missing_ranks": summary.missing,
+        "findings": [
+            finding_json(s.source.record, s.finding, s.source.base) | {"ranks": s.ranks}
+            for s in findings
+        ],
         "not_checked": [{"rule": gap.rule, "reason": gap.reason} for gap in verdict.not_checked],
-        "not_seen": _unseen(record, base),
+        "not_seen": _unseen(summary.ranks),
         "silenced": len(verdict.silenced),
     }
 
 
-def _headline(record: Record, verdict: Verdict) -> tuple[str, str]:
+def _headline(summary: Summary) -> tuple[str, str]:
+    verdict, records = summary.verdict, [rank.record for rank in summary.ranks]
     counts = Counter(finding.severity for finding in verdict.findings)
     found = [counted(counts[kind], kind) for kind in ("error", "warning", "note") if counts[kind]]
     if verdict.faults:
         return ", ".join(found), STYLES[verdict.faults[0].severity]
-    if record.failure is not None:
-        return f"stopped watching after a fault of its own: {record.failure}", STYLES["warning"]
+    if failure := next((record.failure for record in records if record.failure), None):
+        return f"stopped watching after a fault of its own: {failure}", STYLES["warning"]
+    if not records:
+        return "nothing was checked, because no rank left a trace", STYLES["warning"]
     if not verdict.trained:
         return "nothing was checked, because no backward pass ran", STYLES["warning"]
-    clear = "no gradient faults found" + (" so far" if record.stopped_early else "")
+    partial = summary.missing or any(record.stopped_early for record in records)
+    clear = "no gradient faults found" + (" so far" if partial else "")
+    if _ungrouped(summary):
+        return ", ".join([clear, *found, "but the ranks never formed a group"]), STYLES["warning"]
     return ", ".join([clear, *found]), "bold green"
+
+
+def _ungrouped(summary: Summary) -> bool:
+    return summary.processes > 1 and summary.world_size == 1 and summary.verdict.trained
+
+
+def _ranks(summary: Summary) -> str:
+    if summary.processes == 1:
+        return ""
+    lines = [counted(summary.processes, "process", "processes")]
+    if _ungrouped(summary):
+        lines[0] += (
+            " that never formed a process group, so each trained a copy of its own. Call"
+            " `init_process_group`; on CPU, Accelerate needs `Accelerator(cpu=True)` or"
+            " ACCELERATE_USE_CPU=1"
+        )
+    by_steps: dict[int, list[int]] = {}
+    for rank in summary.ranks:
+        by_steps.setdefault(rank.record.steps, []).append(rank.rank)
+    if len(by_steps) > 1:
+        lines += [f"{rank_names(on)} made {counted(n, 'step')}" for n, on in by_steps.items()]
+    if summary.missing:
+        lines.append(f"no trace from {rank_names(summary.missing)}")
+    return "\n".join(lines)
 
 
 def _watched(record: Record) -> str:
@@ -112,9 +172,11 @@ def _gaps(verdict: Verdict) -> list[str]:
     return [f"{_some(rules)}: {reason}" for reason, rules in by_reason.items()]
 
 
-def _unseen(record: Record, base: Path) -> list[str]:
-    lines = []
-    for kind, key in record.unseen.items():
-        site = None if key is None else record.sites[key]
-        lines.append(f"{kind} ({short_path(site.file, base)}:{site.line})" if site else kind)
-    return lines
+def _unseen(ranks: Sequence[Judged]) -> list[str]:
+    lines: dict[str, str] = {}
+    for rank in ranks:
+        for kind, key in rank.record.unseen.items():
+            site = None if key is None else rank.record.sites[key]
+            place = f" ({short_path(site.file, rank.base)}:{site.line})" if site else ""
+            lines.setdefault(kind, kind + place)
+    return list(lines.values())
