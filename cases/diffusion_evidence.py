@@ -17,7 +17,7 @@ images --> encoder --> latents --+--> decoder --> reconstruction + 0.1 KL
                                                      ^
 class name --> frozen CLIP text encoder -------------+
 
-The encoder and decoder are the VAE. It and the UNet train on the summed losses."""
+The VAE (encoder and decoder) and the UNet train on the sum of both losses."""
 
 
 def describe_wiring(
@@ -60,25 +60,25 @@ def describe_wiring(
     report.section(
         "Which to choose",
         "Attached, the encoder also learns to make the noise easy to predict, which it can do by"
-        " putting less of the image into the latents. Detach unless you want that. The loss"
-        " values are the same either way, and a second optimizer does not stand in for the"
+        " putting less of the image into the latents. Detach unless you want that. Detaching"
+        " changes no loss value, and a second optimizer does not stand in for the"
         " detach: the graph decides what reaches .grad.",
     )
     alone, close = ("attached", "vae"), 1e-4
     report.above("attached: noise MSE's gradient on the encoder", size("attached", "encoder"), 0)
     report.equal("detached: noise MSE's gradient on the encoder", size("detached", "encoder"), 0)
     report.above(
-        "attached: it changes the encoder's grad (relative)",
+        "attached: it alters encoder's total grad (gap)",
         gap("encoder", ("attached", "both"), alone),
         close,
     )
     report.at_most(
-        "detached: it changes the encoder's grad (relative)",
+        "detached: encoder's grad is the VAE loss's (gap)",
         gap("encoder", ("detached", "both"), alone),
         close,
     )
     report.at_most(
-        "detaching changes the UNet's grad (relative)",
+        "the UNet's grad is the same either way (gap)",
         gap("UNet", ("detached", "both"), ("attached", "both")),
         close,
     )
@@ -117,7 +117,7 @@ def describe_training(
     report.section(
         "Training",
         ", ".join(setting) + ".",
-        columns=["step", "noise MSE", "VAE loss", "learning rate", "norm before clipping"],
+        columns=["step", "noise MSE", "VAE loss", "learning rate", "unclipped grad norm"],
         rows=[[step, *(f"{history[step][key]:.3g}" for key in keys)] for step in shown],
     )
     report.facts["history"] = [{"step": step, **row} for step, row in history.items()]
@@ -125,9 +125,9 @@ def describe_training(
     final = weights(models)
     moved = {name: float((final[name] - initial[name]).norm()) for name in models}
     if last > 1 or history[last]["lr"]:  # the warm-up starts at a rate of 0
-        report.above("distance the VAE's weights moved", moved["vae"], 0)
-        report.above("distance the UNet's weights moved", moved["unet"], 0)
-    report.equal("distance the text encoder's weights moved", moved["text encoder"], 0)
+        report.above("the VAE's weights move (distance)", moved["vae"], 0)
+        report.above("the UNet's weights move", moved["unet"], 0)
+    report.equal("the text encoder's weights stay put", moved["text encoder"], 0)
     counts = [float(s["step"]) for optimizer in optimizers for s in optimizer.state.values()]
     farthest = max(counts, key=lambda count: abs(count - last), default=0)
     report.equal("Adam steps: one for each accumulation window", farthest, last)

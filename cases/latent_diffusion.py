@@ -23,7 +23,7 @@ from diffusers.optimization import get_cosine_schedule_with_warmup
 KL_WEIGHT, MAX_NORM, SAVE_EVERY = 0.1, 1.0, 4
 
 flags = [*options.DIFFUSION, "--steps", "--batch-size", "--data", "--out"]
-run = Fixture(__doc__, flags, steps=12, batch_size=8)
+run = Fixture(__doc__, flags, steps=10, batch_size=4)
 args, folder = run.args, run.args.out / "latent-diffusion"
 if args.batch_size % run.ranks:
     options.refuse(f"--batch-size {args.batch_size} does not divide by {run.ranks} ranks")

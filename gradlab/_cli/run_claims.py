@@ -22,6 +22,7 @@ from gradlab._views.terminal import console
 
 
 def run_claims(case: Case, args: argparse.Namespace, script_args: list[str]) -> int:
+    report: Report | None
     if args.processes > 1:
         report = _measure_on_ranks(case.script, script_args, args.processes)
     else:
