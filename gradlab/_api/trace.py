@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gradlab._trace import checks, storage
 from gradlab._trace.model import OptimizerId, RawTensor, Stats
 from gradlab._trace.record import Record
+from gradlab._trace.timeline import timeline
 
 if TYPE_CHECKING:
     import graphviz
@@ -75,6 +76,13 @@ class Trace:
         known = checks.grads_at(self._record, 4, index)
         moved = {p for update in checks.updates(self._record, index) for p in update.moved}
         return {self._data.params[p].name: p in moved for p in sorted(known)}
+
+    def timeline(self) -> list[dict[str, object]]:
+        """Each zero_grad, backward, clip, unscale and step as a plain record, in order.
+
+        `effective` is False for a request that was swallowed or skipped, and `note` says why.
+        """
+        return timeline(self._record)
 
     def findings(
         self, select: str | Iterable[str] | None = None, ignore: str | Iterable[str] | None = None

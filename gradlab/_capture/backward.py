@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from gradlab._capture.flow import FlowWatch
-from gradlab._capture.gradients import Gradients, grad_of, token_of
+from gradlab._capture.gradients import grad_of, token_of
 from gradlab._capture.graph import grad_fn
 from gradlab._capture.linear import number
-from gradlab._capture.mode import TracingMode
 from gradlab._capture.namespace import is_a, variables
 from gradlab._capture.overwrites import IN_PLACE_ERROR, find_overwrite
-from gradlab._capture.probe import Probe
 from gradlab._capture.registry import describe
-from gradlab._capture.retention import RetentionWatch
 from gradlab._capture.tensors import readable, rows_equal
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, SiteId
+
+if TYPE_CHECKING:
+    from gradlab._capture.recorder import Recorder
 
 Listener = Callable[[Sequence[Tensor]], None]
 
@@ -34,20 +34,10 @@ class _OpenPass:
 
 
 class Backwards:
-    def __init__(
-        self,
-        probe: Probe,
-        mode: TracingMode,
-        gradients: Gradients,
-        retention: RetentionWatch,
-        catch_up: Callable[[], None],
-        listener: Listener | None,
-    ) -> None:
-        self._probe = probe
-        self._mode = mode
-        self._gradients = gradients
-        self._retention = retention
-        self._catch_up = catch_up
+    def __init__(self, recorder: "Recorder", listener: Listener | None) -> None:
+        self._recorder = recorder
+        self._probe = recorder.probe
+        self._gradients = recorder.gradients
         self._listener = listener
 
     def install(self) -> None:
@@ -58,7 +48,7 @@ class Backwards:
         if torch._C._current_graph_task_id() != -1:
             return engine(roots, *args, **kwargs)
         accumulates = kwargs.get("accumulate_grad", True)
-        self._catch_up()
+        self._recorder.catch_up()
         opened = self._probe.safely(self._begin, roots, args, accumulates)
         if opened is None:
             return engine(roots, *args, **kwargs)
@@ -80,10 +70,10 @@ class Backwards:
         _, retain_graph, _, inputs = args[:4]
         site = probe.sites.here()
         tops = [grad_fn(root) if isinstance(root, Tensor) else root.node for root in roots]
-        traced = self._mode.present_here()
+        traced = self._recorder.mode.present_here()
         if not traced:
             probe.record.unseen.setdefault("a forward pass in another thread", site)
-        fields = {
+        fields: dict[str, Any] = {
             "traced": traced,
             "roots": tuple(self._node(root, site) for root in roots),
             "targets": tuple(self._node(target, site) for target in inputs),
@@ -94,11 +84,15 @@ class Backwards:
         self._name_tensors()
         probe.update_names()
         self._gradients.reconcile()
-        self._retention.check()
+        self._recorder.retention.check()
         params = probe.registry.params.items()
         for tensor, tracked in params:
             tracked.info.trainable |= tensor.requires_grad
             describe(tensor, tracked.info)
+        for adapter in self._recorder.adapters.active:
+            adapter.before_backward(tops, fields)
+        if fields.get("scale") and fields["value"] is not None:
+            fields["value"] /= fields["scale"]
         if accumulates:
             probe.tracer.host.escapes.clear()
         flow = FlowWatch(probe.graph, tops) if accumulates else None
@@ -135,8 +129,10 @@ class Backwards:
         reached = [
             (tensor, tracked)
             for tensor, tracked in probe.registry.params.items()
-            if token_of(grad_of(tensor)) != tracked.grad_token
+            if token_of(grad_of(tensor)) != tracked.grad_token and not tracked.engine_holds_grad
         ]
+        for _, tracked in reached:
+            tracked.scale = opened.fields.get("scale") or tracked.scale
         grads = self._gradients.measure(reached)
         self._gradients.remember_weights(reached)
         for tensor, tracked in reached:
@@ -155,6 +151,8 @@ class Backwards:
             error=failure,
             **opened.fields,
         )
+        for adapter in self._recorder.adapters.active:
+            adapter.after_backward(event)
         if opened.flow is not None:
             event.zero_edges = tuple(opened.flow.zero_edges)
             event.poisoning = tuple(opened.flow.poisoning)

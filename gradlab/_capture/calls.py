@@ -1,7 +1,7 @@
 """One call of a torch function, and what its name says about it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -51,6 +51,10 @@ class Call:
                 : None if self.args else 1
             ]
         return []
+
+    def reduction(self) -> Literal["mean", "sum"] | None:
+        how = self.kwargs.get("reduction", self.name)
+        return "mean" if how in ("mean", "batchmean") else "sum" if how == "sum" else None
 
     @property
     def differentiates(self) -> bool:

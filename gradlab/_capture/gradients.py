@@ -5,26 +5,28 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
+from gradlab._capture.dtensors import is_dtensor, local_part, piece_of
+from gradlab._capture.fingerprints import Fingerprint
 from gradlab._capture.handling import Touch
 from gradlab._capture.probe import Probe
-from gradlab._capture.registry import Tracked
-from gradlab._capture.tensors import Fingerprint, readable, summarize
+from gradlab._capture.registry import Live, Tracked
+from gradlab._capture.shards import whole_gradients
+from gradlab._capture.tensors import readable, summarize
 from gradlab._trace.events import Edit, Read, Step, Write, ZeroGrad
 from gradlab._trace.model import Grads, ParamId, SiteId
-
-Live = tuple[Tensor, Tracked]
 
 
 class Gradients:
     def __init__(self, probe: Probe, keep_values: bool, count_step: Callable[[Step], None]) -> None:
         self._probe = probe
-        self._keep_values = keep_values
+        self.keep_values = keep_values
         self._count_step = count_step
 
     def measure(self, params: Iterable[Live], force: bool = False) -> Grads:
         """Snapshots of the gradients that are not as last seen."""
         changed: Grads = {}
         edited = self._probe.tracer.handling.grads_edited
+        pieces = []
         for tensor, tracked in params:
             grad = grad_of(tensor)
             token = token_of(grad)
@@ -33,12 +35,22 @@ class Gradients:
             if token == tracked.grad_token and (token is None or not suspect):
                 continue
             tracked.grad_token = token
-            if grad is not None and not readable(grad):
-                self._probe.record.unseen.setdefault("gradients without plain values", None)
+            if tracked.engine_holds_grad:
                 continue
-            stats = None if grad is None else summarize(grad, self._keep_values)
-            if stats != tracked.stats:
-                changed[tracked.id] = tracked.stats = stats
+            if grad is None or readable(grad):
+                stats = None if grad is None else summarize(grad, self.keep_values, tracked.scale)
+                if stats is None or stats.zero:
+                    tracked.scale = 1.0
+                if stats != tracked.stats:
+                    changed[tracked.id] = tracked.stats = stats
+            elif is_dtensor(grad) and (piece := piece_of(grad)) is not None:
+                pieces.append((tracked, piece))
+            else:
+                self._probe.record.unseen.setdefault("gradients without plain values", None)
+        if pieces:
+            changed |= whole_gradients(self._probe, pieces, self.keep_values)
+            for tracked, _ in pieces:
+                tracked.stats = changed[tracked.id]
         return changed
 
     def reconcile(self) -> None:
@@ -67,7 +79,11 @@ class Gradients:
     def remember_weights(self, params: Iterable[Live]) -> None:
         """Start looking out for updates that no optimizer announces."""
         for tensor, tracked in params:
-            if tracked.weights is None and not tracked.stepped and readable(tensor):
+            if (
+                tracked.weights is None
+                and not (tracked.stepped or tracked.sharded)
+                and readable(tensor)
+            ):
                 tracked.weights = Fingerprint.of(tensor)
 
     def _record_writes(self, params: list[Live]) -> None:
@@ -77,6 +93,8 @@ class Gradients:
         ratios: dict[ParamId, float] = {}
         site: SiteId | None = None
         for tensor, tracked in params:
+            if tracked.engine_holds_grad:  # the engine swaps its weights in and out
+                continue
             touch = handling.weights_written.get(tracked.id)
             if not tracked.passes and touch is not None and not probe.record.steps:
                 tracked.info.initialized = touch.site
@@ -111,7 +129,9 @@ def grad_of(tensor: Tensor) -> Tensor | None:
 
 def token_of(grad: Tensor | None) -> tuple[int, int] | None:
     """Changes whenever autograd or an ordinary in-place call changes the gradient."""
-    return None if grad is None else (id(grad), 0 if grad.is_inference() else grad._version)
+    if grad is None or grad.is_inference():
+        return None if grad is None else (id(grad), 0)
+    return id(grad), grad._version + (local_part(grad)._version if is_dtensor(grad) else 0)
 
 
 def _by_touch(touches: dict[ParamId, Touch]) -> dict[Touch, tuple[ParamId, ...]]:

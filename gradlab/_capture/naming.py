@@ -119,7 +119,7 @@ def _outermost_modules(registry: Registry, found: list[Variable]) -> list[Variab
         module = variable.value
         if is_a(module, nn.Module) and variable.path not in children and "_modules" in vars(module):
             params = list(module.parameters())
-            if any(registry.params.get(param) is not None for param in params):
+            if any(registry.find(param) is not None for param in params):
                 # A bare container only bundles models that may have better names of their own.
                 bundle = is_a(module, nn.ModuleList | nn.ModuleDict)
                 wrapper = _unwrapped(module) is not module

@@ -11,6 +11,14 @@ import torch
 Observer = Callable[..., Any]  # called as observer(original, *args, **kwargs)
 
 
+def never_compile(function: Any, nor_its_calls: bool = False) -> None:
+    """Keep torch.compile from taking gradlab's frames for the user's, after a graph break."""
+    dynamo = torch._C._dynamo.eval_frame
+    skip, default = dynamo._FrameAction.SKIP, dynamo._FrameAction.DEFAULT
+    strategy = dynamo._FrameExecStrategy(skip, skip if nor_its_calls else default)
+    dynamo.set_code_exec_strategy(function.__code__, strategy)
+
+
 class Patches:
     """Once undone, a wrapper that someone still holds only calls the original."""
 
@@ -59,6 +67,8 @@ class Patches:
                 return original(*args, **kwargs)
             return observer(original, *args, **kwargs)
 
+        never_compile(wrapper)
+        never_compile(observer)
         # TorchScript compiles the unwrapped source against the wrapper's globals.
         scope = getattr(inspect.unwrap(original), "__globals__", wrapper.__globals__)
         twin = types.FunctionType(wrapper.__code__, scope, closure=wrapper.__closure__)

@@ -3,15 +3,17 @@
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from gradlab._capture.exchange import Exchange
 from gradlab._capture.graph import Graph
 from gradlab._capture.naming import assign_names
-from gradlab._capture.patches import Patches
+from gradlab._capture.patches import Patches, never_compile
 from gradlab._capture.registry import Clock, Registry
 from gradlab._capture.sites import Sites
 from gradlab._capture.tracer import Tracer
@@ -34,21 +36,34 @@ class Probe:
         self.tracer = Tracer(self.registry, self.sites, self.graph)
         self.names = dict(names)
         self.in_closure = False
+        self.exchange = Exchange()
+        self.before_observing: Callable[[], None] = lambda: None
+        self._looking = True
         self._lock = threading.RLock()
 
     def safely(self, action: Callable[..., Result], *args: Any) -> Result | None:
         """Run gradlab's own code unseen by other modes. If it fails, training goes on unwatched."""
-        if not self.patches.enabled:
+        if not (self.patches.enabled and self._looking):
             return None
         if torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
             self.record.unseen.setdefault("torch.func or torch.jit.trace", None)
             return None
         try:
             with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                self.before_observing()
                 return action(*args)
         except Exception as error:
             self._give_up(error)
             return None
+
+    @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """For an engine's inner workings, which its adapter describes instead."""
+        was_looking, self._looking = self._looking, False
+        try:
+            yield
+        finally:
+            self._looking = was_looking
 
     def emit(self, kind: type[AnyEvent], site: SiteId | None, **fields: Any) -> AnyEvent:
         step = self.record.steps
@@ -73,3 +88,6 @@ class Probe:
             " Training goes on; nothing after this point is checked.",
             file=sys.stderr,
         )
+
+
+never_compile(Probe.safely, nor_its_calls=True)

@@ -9,7 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradlab._capture.adapters.accelerate import Accelerate
+from gradlab._capture.adapters.base import Adapters
+from gradlab._capture.adapters.checkpoints import Checkpoints, SafeTensors
+from gradlab._capture.adapters.compiler import Compiler
+from gradlab._capture.adapters.ddp import DataParallel
+from gradlab._capture.adapters.deepspeed import DeepSpeed
+from gradlab._capture.adapters.fsdp import FullySharded
+from gradlab._capture.adapters.scaler import Scaler
 from gradlab._capture.backward import Backwards, Listener
+from gradlab._capture.exchange import world
 from gradlab._capture.gradients import Gradients
 from gradlab._capture.mode import TracingMode
 from gradlab._capture.probe import Probe
@@ -18,6 +27,16 @@ from gradlab._capture.steps import StepCounter
 from gradlab._capture.updates import Updates
 from gradlab._trace.events import Step
 
+_ADAPTERS = (
+    Scaler,
+    Checkpoints,
+    SafeTensors,
+    DataParallel,
+    Accelerate,
+    Compiler,
+    FullySharded,
+    DeepSpeed,
+)
 _running: weakref.WeakSet["Recorder"] = weakref.WeakSet()
 
 
@@ -32,37 +51,37 @@ class Recorder:
         user_roots: Iterable[Path] = (),
         on_backward: Listener | None = None,
     ) -> None:
-        self._probe = probe = Probe(names or {}, user_roots)
+        self.probe = probe = Probe(names or {}, user_roots)
         self.record = probe.record
+        self.mode = TracingMode(probe)
+        self.counter = StepCounter(probe, step_limit)
+        self.retention = RetentionWatch(probe)
+        self.gradients = Gradients(probe, tensors, self.count_step)
+        self.adapters = Adapters(self, _ADAPTERS)
         self._given = [*unnamed, *probe.names.values()]
-        self._mode = TracingMode(probe)
-        self._counter = StepCounter(probe, step_limit)
-        self._retention = RetentionWatch(probe)
-        self._gradients = Gradients(probe, tensors, self._count_step)
-        self._updates = Updates(probe, self._mode, self._gradients, self._count_step, self._counter)
-        self._backwards = Backwards(
-            probe, self._mode, self._gradients, self._retention, self._before_backward, on_backward
-        )
+        self._updates = Updates(self)
+        self._backwards = Backwards(self, on_backward)
 
     def start(self) -> None:
-        probe = self._probe
+        probe = self.probe
         try:
             probe.patches.around(torch.utils, "swap_tensors", self._swap_tensors)
             self._updates.install()
             self._backwards.install()
-            self._mode.install()
+            self.mode.install()
         except BaseException:
             probe.patches.undo()
             raise
         _running.add(self)
+        probe.before_observing = self.adapters.install_new
         probe.safely(self._register_given)
 
     def flush(self) -> None:
         """Record what the user's own code has done since the last event."""
-        self._probe.safely(self._flush)
+        self.probe.safely(self._flush)
 
     def stop(self) -> None:
-        probe = self._probe
+        probe = self.probe
         try:
             self.flush()
         finally:
@@ -71,8 +90,20 @@ class Recorder:
             probe.registry.forget_tensors()
             probe.names.clear()
 
+    def catch_up(self) -> None:
+        """Before a backward pass: a hand-written update shows only now, and may be the last."""
+        steps = self.record.steps
+        self.probe.safely(self._updates.forget_failed_step)
+        self.probe.safely(self._flush)
+        if self.record.steps > steps:
+            self.counter.stop_if_done()
+
+    def count_step(self, update: Step) -> None:
+        self.counter.count(update)
+        self.retention.next_step()
+
     def _register_given(self) -> None:
-        registry = self._probe.registry
+        registry = self.probe.registry
         for given in self._given:
             if isinstance(given, nn.Module):
                 registry.adopt(given)
@@ -84,28 +115,13 @@ class Recorder:
         self._flush()
 
     def _flush(self) -> None:
-        self._probe.update_names()
-        self._gradients.reconcile()
-
-    def _before_backward(self) -> None:
-        self._probe.safely(self._updates.forget_failed_step)
-        self._probe.safely(self._note_ranks)
-        steps = self.record.steps
-        self._probe.safely(self._gradients.reconcile)
-        if self.record.steps > steps:  # a hand-written update shows only now
-            self._counter.stop_if_done()
-
-    def _note_ranks(self) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            self.record.rank = torch.distributed.get_rank()
-            self.record.world_size = torch.distributed.get_world_size()
-
-    def _count_step(self, update: Step) -> None:
-        self._counter.count(update)
-        self._retention.next_step()
+        if (ranks := world())[1] > 1:
+            self.record.rank, self.record.world_size = ranks
+        self.probe.update_names()
+        self.gradients.reconcile()
 
     def _swap_tensors(self, swap: Any, t1: Tensor, t2: Tensor) -> None:
-        registry = self._probe.registry
+        registry = self.probe.registry
         with registry.marks.released(t1, t2), registry.params.released(t1, t2):
             swap(t1, t2)
 
@@ -113,8 +129,8 @@ class Recorder:
 def _stand_down_in_child() -> None:
     """A forked DataLoader worker inherits the hooks, but its work is not the training."""
     for recorder in list(_running):
-        recorder._probe.patches.enabled = False
-        recorder._mode.muted = True
+        recorder.probe.patches.enabled = False
+        recorder.mode.muted = True
 
 
 if hasattr(os, "register_at_fork"):

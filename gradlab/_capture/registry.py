@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from gradlab._capture.dtensors import is_dtensor
+from gradlab._capture.fingerprints import Fingerprint
 from gradlab._capture.marks import Marks
 from gradlab._capture.sites import calling_modules
-from gradlab._capture.tensors import Fingerprint, dtype_name
+from gradlab._capture.tensors import dtype_name
 from gradlab._capture.weak import WeakTable
 from gradlab._trace.model import (
     Module,
@@ -49,6 +51,12 @@ class Tracked:
     by_hand: bool = False  # the user's own code applies its gradient
     named: bool = False
     symmetry_known: bool = False
+    scale: float = 1.0  # the loss scale that `.grad` carries
+    sharded: bool = False
+    engine_holds_grad: bool = False  # `.grad` says nothing; an adapter reports it
+
+
+Live = tuple[Tensor, Tracked]
 
 
 class Registry:
@@ -57,6 +65,7 @@ class Registry:
         self.clock = clock
         self.marks: WeakTable[Marks] = WeakTable()
         self.params: WeakTable[Tracked] = WeakTable(on_death=_note_death)
+        self.twins: WeakTable[Tracked] = WeakTable()  # stand-ins that the forward pass uses
         self.modules: WeakTable[ModuleId] = WeakTable()
         self.optimizers: WeakTable[OptimizerId] = WeakTable()
         self.needs_names = False
@@ -65,12 +74,19 @@ class Registry:
         """Leave no weak reference behind on the user's tensors."""
         self.marks.clear()
         self.params.clear()
+        self.twins.clear()
 
     def marks_of(self, tensor: Tensor) -> Marks:
         return self.marks.get(tensor) or self.marks.set(tensor, Marks())
 
+    def find(self, tensor: Tensor) -> Tracked | None:
+        return self.params.get(tensor) or self.twins.get(tensor)
+
+    def live(self, tensors: list[Tensor]) -> list[Live]:
+        return list(zip(tensors, self.own(tensors), strict=True))
+
     def track(self, tensor: Tensor) -> Tracked:
-        tracked = self.params.get(tensor)
+        tracked = self.find(tensor)
         if tracked is None:
             marks = self.marks.get(tensor) or Marks()
             param = ParamId(len(self.record.params))
@@ -87,7 +103,7 @@ class Registry:
                 initialized=marks.initialized,
                 transient=True,
             )
-            tracked = self.params.set(tensor, Tracked(param, info))
+            tracked = self.params.set(tensor, Tracked(param, info, sharded=is_dtensor(tensor)))
             describe(tensor, info)
             self.needs_names = True
         return tracked
@@ -154,7 +170,7 @@ def held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 def describe(tensor: Tensor, info: Parameter) -> None:
     """Refresh what `.to()` and lazy modules can change after discovery."""
     if not nn.parameter.is_lazy(tensor) and not tensor.is_nested:
-        info.shape = tuple(tensor.shape)
+        info.shape = tuple(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 empties it
     info.dtype = dtype_name(tensor)
 
 

@@ -1,7 +1,6 @@
 """Measures tensors without changing them."""
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -9,11 +8,9 @@ from torch import Tensor
 
 from gradlab._trace.model import RawTensor, Stats
 
-_HEAD = 5
+HEAD = 5
 _BLOCK = 1024
-_SAMPLE = 512
 _SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def readable(tensor: Tensor) -> bool:
@@ -22,15 +19,18 @@ def readable(tensor: Tensor) -> bool:
     return not (wrapped or tensor.is_meta or tensor.is_nested)
 
 
-def summarize(grad: Tensor, keep_values: bool = False) -> Stats:
+def summarize(grad: Tensor, keep_values: bool = False, scale: float = 1.0) -> Stats:
+    """`scale` is a loss scale to divide out."""
     grad = grad.detach()
+    if scale != 1:
+        grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale
     raw = _to_raw(grad) if keep_values else None
     if grad.layout != torch.strided:
         grad = grad.to_sparse_coo().coalesce()
         values, head = grad.values().reshape(-1), _sparse_head(grad)
     else:
         values = grad.reshape(-1)
-        head = values[:_HEAD].tolist()
+        head = values[:HEAD].tolist()
     if not values.is_complex():
         return Stats(*_reduce(values), tuple(head), raw=raw)
     values = values.cpu().to(torch.complex128)
@@ -58,21 +58,21 @@ def _reduce(values: Tensor) -> tuple[float, float, float]:
         values = torch.cat([torch.linalg.vector_norm(blocks, dim=1), rest])
     else:
         sums = values
-    total, values = _widen(sums).sum().item(), _widen(values)
+    total, values = widen(sums).sum().item(), widen(values)
     unit = absmax if math.isfinite(absmax) and not 1e-100 < absmax < 1e100 else 1.0
     norm = torch.linalg.vector_norm(values if unit == 1 else values / unit).item() * unit
     return total, norm, absmax
 
 
-def _widen(values: Tensor) -> Tensor:
+def widen(values: Tensor) -> Tensor:
     return (values.cpu() if values.is_mps else values).double()  # MPS has no float64
 
 
 def _sparse_head(grad: Tensor) -> list:
-    head = torch.zeros(min(_HEAD, grad.numel()), dtype=grad.dtype)
+    head = torch.zeros(min(HEAD, grad.numel()), dtype=grad.dtype)
     rows = grad.values().reshape(len(grad.values()), math.prod(grad.shape[grad.sparse_dim() :]))
     # Coalesced entries are sorted, so only the first few can fall in the head.
-    for index, row in zip(grad.indices().T[:_HEAD].tolist(), rows, strict=False):
+    for index, row in zip(grad.indices().T[:HEAD].tolist(), rows, strict=False):
         start = sum(i * math.prod(grad.shape[axis + 1 :]) for axis, i in enumerate(index))
         part = row[: max(0, len(head) - start)]
         head[start : start + len(part)] = part.cpu()
@@ -118,35 +118,3 @@ def rows_equal(tensor: Tensor) -> bool:
     rows = tensor.detach()
     # Kernels treat edge rows differently, so equal rows can differ in the last bits.
     return all(torch.allclose(rest, rows[0], rtol=1e-3, atol=0) for rest in (rows[1], rows))
-
-
-@dataclass
-class Fingerprint:
-    """Tells whether weights moved, and by about how much, without a copy of them."""
-
-    sample: Tensor
-    checksum: int  # of the bits, for tensors larger than the sample
-
-    @classmethod
-    def of(cls, weight: Tensor) -> "Fingerprint":
-        flat = weight.detach().to_dense().reshape(-1)
-        if flat.is_complex():
-            flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
-        if len(flat) <= _SAMPLE:
-            return cls(flat.clone(), 0)
-        bits = flat.view(_BITS[flat.element_size()])
-        # An odd stride visits every column of the usual even-width matrix.
-        stride = len(flat) // _SAMPLE | 1
-        return cls(flat[::stride].clone(), int(bits.sum(dtype=bits.dtype)))
-
-    def change_since(self, before: "Fingerprint") -> float | None:
-        """|change| / |weight| over the sample, or None if nothing moved."""
-        if self.sample.shape != before.sample.shape:
-            return math.nan
-        new, old = _widen(self.sample).cpu(), _widen(before.sample).cpu()
-        change, size = torch.dist(new, old).item(), torch.linalg.vector_norm(old).item()
-        if not math.isfinite(size):
-            change = 0.0 if torch.equal(new.nan_to_num(), old.nan_to_num()) else math.nan
-        if change == 0:
-            return None if self.checksum == before.checksum else 0.0
-        return change / size if size else math.inf

@@ -101,6 +101,7 @@ class Tracer:
         if grad_fn(output) is not None:
             node = self._record.nodes[self._add_op(call, inputs, output, site, in_place)]
             node.non_finite, node.broadcast = origin, crossed
+            node.reduction = node.reduction or call.reduction()
             marks.cuts = _NO_CUTS
         elif isinstance(output, nn.Parameter) and self._copies_weights(inputs, in_place):
             marks.cuts = _NO_CUTS

@@ -1,10 +1,10 @@
 """Observes optimizers: their construction, `zero_grad`, clipping and `step`."""
 
+import math
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +15,16 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradlab._capture.gradients import Gradients, Live, grad_of
+from gradlab._capture.fingerprints import Fingerprint, fingerprints, update_ratios
 from gradlab._capture.linear import number
-from gradlab._capture.mode import TracingMode
-from gradlab._capture.probe import Probe
-from gradlab._capture.registry import held_by
-from gradlab._capture.steps import StepCounter
-from gradlab._capture.tensors import Fingerprint, readable
+from gradlab._capture.patches import never_compile
+from gradlab._capture.registry import Live, held_by
+from gradlab._capture.shards import moved_anywhere
 from gradlab._trace.events import Clip, Step, ZeroGrad
 from gradlab._trace.model import OptimizerId, ParamId, SiteId
+
+if TYPE_CHECKING:
+    from gradlab._capture.recorder import Recorder
 
 
 @dataclass
@@ -33,22 +34,16 @@ class _OpenStep:
     site: SiteId | None
     params: list[Live]
     before: dict[ParamId, Fingerprint]
+    fields: dict[str, Any]
 
 
 class Updates:
-    def __init__(
-        self,
-        probe: Probe,
-        mode: TracingMode,
-        gradients: Gradients,
-        count_step: Callable[[Step], None],
-        counter: StepCounter,
-    ) -> None:
-        self._probe = probe
-        self._mode = mode
-        self._gradients = gradients
-        self._count_step = count_step
-        self._counter = counter
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self._probe = recorder.probe
+        self._mode = recorder.mode
+        self._gradients = recorder.gradients
+        self._counter = recorder.counter
         self._open: _OpenStep | None = None
 
     def install(self) -> None:
@@ -58,6 +53,8 @@ class Updates:
         patches.around(nn.Module, "zero_grad", self._zero_grad)
         patches.inside(clip_grad._clip_grads_with_norm_, self._clip_norm)
         patches.inside(clip_grad.clip_grad_value_, self._clip_value)
+        never_compile(self._before_step)
+        never_compile(self._after_step)
         patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
 
@@ -96,7 +93,9 @@ class Updates:
 
     def _record_zero_grad(self, owner: Any) -> None:
         is_module = isinstance(owner, nn.Module)
-        params = self._live(list(owner.parameters()) if is_module else held_by(owner))
+        params = self._probe.registry.live(
+            list(owner.parameters()) if is_module else held_by(owner)
+        )
         self._probe.emit(
             ZeroGrad,
             self._probe.sites.here(),
@@ -126,20 +125,22 @@ class Updates:
     def _record_clip(
         self, tensors: list[Tensor], by: Literal["norm", "value"], limit: Any, norm: Any
     ) -> None:
-        params = self._live(tensors)
-        largest = max((t.stats.absmax for _, t in params if t.stats is not None), default=0.0)
+        params = self._probe.registry.live(tensors)
+        held = [(t.stats, t.scale) for _, t in params if t.stats is not None]
+        if by == "value":
+            measured = max((stats.absmax * scale for stats, scale in held), default=0.0)
+        else:
+            measured = number(norm) or math.hypot(*(stats.norm * scale for stats, scale in held))
         self._probe.emit(
             Clip,
             self._probe.sites.here(),
             params=tuple(tracked.id for _, tracked in params),
             by=by,
             limit=number(limit) or 0.0,
-            measured=largest if norm is None else number(norm) or 0.0,
+            measured=measured,
+            scaled=any(scale != 1 for _, scale in held),
             grads=self._gradients.measure(params),
         )
-
-    def _live(self, tensors: list[Tensor]) -> list[Live]:
-        return list(zip(tensors, self._probe.registry.own(tensors), strict=True))
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -169,12 +170,12 @@ class Updates:
         probe.update_names()
         site = probe.sites.here()
         self._counter.stop_before(key, site)
-        before = {
-            tracked.id: Fingerprint.of(tensor)
-            for tensor, tracked in params
-            if (tensor.requires_grad or grad_of(tensor) is not None) and readable(tensor)
-        }
-        self._open = _OpenStep(frame, key, site, params, before)
+        groups = [group for group in optimizer.param_groups if number(group.get("lr")) == 0]
+        paused = probe.registry.own(param for group in groups for param in group["params"])
+        fields: dict[str, Any] = {"paused": tuple(tracked.id for tracked in paused)}
+        for adapter in self._recorder.adapters.active:
+            adapter.before_step(optimizer, params, fields)
+        self._open = _OpenStep(frame, key, site, params, fingerprints(params), fields)
         return True
 
     def _traced(self, closure: Any) -> Any:
@@ -194,16 +195,13 @@ class Updates:
         step = self._open
         if step is not None and step.frame == id(sys._getframe(1)):
             self._open, self._mode.muted = None, False
-            self._probe.safely(self._end_step, step)
+            self._probe.safely(self._end_step, optimizer, step)
             self._counter.stop_if_done()
 
-    def _end_step(self, step: _OpenStep) -> None:
-        ratios = {}
-        for tensor, tracked in step.params:
-            if tracked.id in step.before:
-                ratio = Fingerprint.of(tensor).change_since(step.before[tracked.id])
-                if ratio is not None:
-                    ratios[tracked.id] = ratio
+    def _end_step(self, optimizer: Optimizer, step: _OpenStep) -> None:
+        ratios = update_ratios(step.params, step.before)
+        if sharded := [tracked for _, tracked in step.params if tracked.sharded]:
+            ratios = moved_anywhere(self._probe, sharded, ratios)
         event = self._probe.emit(
             Step,
             step.site,
@@ -212,8 +210,12 @@ class Updates:
             moved=tuple(ratios),
             update_ratios=ratios,
             grads=self._gradients.measure(step.params),
+            **step.fields,
         )
-        self._count_step(event)
+        if event.effective:
+            self._recorder.count_step(event)
+        for adapter in self._recorder.adapters.active:
+            adapter.after_step(optimizer, step.params, event)
 
 
 def _listed(parameters: Any) -> list[Tensor]:

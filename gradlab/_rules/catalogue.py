@@ -1,7 +1,9 @@
 """Every rule, in the order that the docs list them. Their names are permanent."""
 
 from gradlab._rules import (
+    accumulation_scale,
     clip_ineffective,
+    ddp_unused_parameter,
     double_optimized,
     exploding_gradient,
     gradient_discarded,
@@ -13,8 +15,12 @@ from gradlab._rules import (
     no_gradient,
     non_finite,
     not_optimized,
+    rank_desync,
+    resume_state_lost,
+    scaler_misuse,
     stale_gradient,
     symmetric_init,
+    update_underflow,
     vanishing_gradient,
     zero_gradient,
 )
@@ -34,6 +40,12 @@ _MODULES = (
     zero_gradient,
     clip_ineffective,
     graph_retained,
+    rank_desync,
+    ddp_unused_parameter,
+    accumulation_scale,
+    scaler_misuse,
+    update_underflow,
+    resume_state_lost,
     vanishing_gradient,
     exploding_gradient,
     symmetric_init,

@@ -20,7 +20,8 @@ MANNERS = {
     ),
     "constructor": (
         "copied into a new tensor with no history here",
-        "use the tensor as it is: join several with `torch.stack`, and give computed weights to `F.linear` and the like",
+        "use the tensor as it is: join several with `torch.stack`, and give computed weights to"
+        " `F.linear` and the like",
     ),
     "integer": (
         "has an integer or boolean result, which carries no gradient",

@@ -161,5 +161,5 @@ nothing raises.""",
     "parameters that another loss trains. A cut-off module in eval mode is only a note.",
     check=check,
     needs_calls=True,
-    consequence_of=("graph-freed",),
+    consequence_of=("graph-freed", "ddp-unused-parameter"),
 )

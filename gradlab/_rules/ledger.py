@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from gradlab._trace.events import Backward, Clip, Edit, Event, Read, Step, ZeroGrad
+from gradlab._trace.events import Backward, Clip, Edit, Event, Read, Step, Unscale, ZeroGrad
 from gradlab._trace.model import Grads, ParamId
 from gradlab._trace.record import Record
 
@@ -23,6 +23,7 @@ class Application:
     fresh: list[Backward | None]
     repeated: Share | None  # the newest share that a step had already applied
     finite: bool
+    zero: bool
     last_cleared: ZeroGrad | None
 
 
@@ -43,6 +44,7 @@ class Ledger:
         self.consumed: set[int] = set()  # passes whose gradient the user's own code took over
         self.inspected: set[int] = set()  # passes whose gradient was measured or clipped
         self.fresh_at_clip: dict[int, set[ParamId]] = {}
+        self.unscaled_in_error: list[Backward] = []  # divided by a scale that they never had
         self.held: dict[ParamId, list[Share]] = defaultdict(list)
         self._grads: Grads = {}
         self._cleared: dict[ParamId, ZeroGrad] = {}
@@ -64,6 +66,14 @@ class Ledger:
                 self._cleared.update(dict.fromkeys(event.params, event))
             case Step(effective=True):
                 self._apply(event)
+            case Step(skipped="overflow"):
+                self.consumed |= self._passes(event.params)
+            case Unscale():
+                shares = (share for param in event.params for share in self._fresh(param))
+                plain = {
+                    s.backward.id: s.backward for s in shares if s.backward and not s.backward.scale
+                }
+                self.unscaled_in_error += plain.values()
             case Read():
                 passes = self._passes(event.params)
                 if not event.params and self._last_backward is not None:
@@ -109,6 +119,7 @@ class Ledger:
                     [share.backward for share in fresh],
                     old[-1] if old else None,
                     stats.finite,
+                    stats.zero,
                     self._cleared.get(param),
                 )
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, plural, related
 from gradlab._trace.findings import Finding, NotChecked
-from gradlab._trace.model import ParamId, SiteId
+from gradlab._trace.model import ParamId
 
 
 def check(run: Run) -> Iterator[Finding | NotChecked]:
@@ -18,7 +18,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         yield NotChecked(RULE.name, reason)
     groups = defaultdict(list)
     for param in sorted(run.starved - idle):
-        groups[run.line(_own_line(run, param))].append(param)
+        groups[run.line(run.own_line(param))].append(param)
     for params in groups.values():
         yield _finding(run, params)
 
@@ -34,25 +34,11 @@ def _awaits_its_turn(run: Run, param: ParamId) -> bool:
     return False
 
 
-def _own_line(run: Run, param: ParamId) -> SiteId | None:
-    """The line that builds this parameter, above any helper that also built trained ones."""
-    record = run.record
-    made = record.params[param].created
-    shared = {run.line(site) for p in run.passes for site in record.stack(record.params[p].created)}
-    site = next((site for site in record.stack(made) if run.line(site) not in shared), made)
-    if site is None and param in run.owners:
-        return record.optimizers[run.owners[param]].created
-    return site
-
-
 def _finding(run: Run, params: list[ParamId]) -> Finding:
     record = run.record
-    leaves = {key for key, node in record.nodes.items() if node.param in params}
-    use = next(
-        (n for n in record.nodes.values() if n.kind == "op" and leaves.intersection(n.inputs)), None
-    )
+    use = run.first_use(params)
     step = next(step for step in run.updates if params[0] in step.params)
-    site = _own_line(run, params[0])
+    site = run.own_line(params[0])
     return Finding(
         rule=RULE.name,
         message=f"no loss depends on {run.names(params)}",
@@ -86,5 +72,5 @@ is saved with the trained ones.""",
     quiet_on="Frozen parameters, ones that your code sets itself, and branches that are used on "
     "some steps. A branch that first runs after the watched steps looks unused.",
     check=check,
-    consequence_of=("graph-cut", "not-optimized"),
+    consequence_of=("graph-cut", "not-optimized", "ddp-unused-parameter"),
 )

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Iterator
 
 from gradlab._rules.rule import Rule
@@ -22,12 +23,23 @@ _CURES = {
 def check(run: Run) -> Iterator[Finding]:
     spoiled = [(b, params) for b in run.backwards if (params := _spoiled(b))]
     applied = {b.id for use in run.ledger.applications if not use.finite for b in use.fresh if b}
+    spoiled = [pair for pair in spoiled if pair[0].id in applied or not _overflow(run, pair[0])]
     pending = {s.backward.id for shares in run.ledger.held.values() for s in shares if s.backward}
     unapplied = {b.id for b, _ in spoiled if b.id in pending and not run.ledger.applied_by[b.id]}
-    harmful = [pair for pair in spoiled if pair[0].id in applied | unapplied]
+    harmful = [pair for pair in spoiled if pair[0].id in applied | unapplied or pair[0].scale]
     # Once NaN is in the weights, every later one follows from it.
     for backward, params in (harmful or spoiled)[:1]:
         yield _finding(run, backward, params, applied=backward.id in applied, harmful=bool(harmful))
+
+
+def _overflow(run: Run, backward: Backward) -> bool:
+    """Whether a scaler is still looking for its scale, rather than skipping a lasting fault."""
+    if backward.scale is None:
+        return False
+    later = [b for b in run.backwards if b.site == backward.site and b.id >= backward.id]
+    recovers = any(not _spoiled(b) for b in later)
+    bad_losses = sum(b.value is not None and not math.isfinite(b.value) for b in later)
+    return recovers or (bad_losses < 3 and (later[-1].scale or 1) >= 1)
 
 
 def _spoiled(backward: Backward) -> list[ParamId]:
@@ -112,4 +124,5 @@ The loss can be finite all the while. `sqrt(0)` is 0, but its slope is infinite;
     quiet_on="Infinities that reach no gradient, such as attention masks, and overflows that a "
     "GradScaler skips. One that your own code skips or repairs is only a note.",
     check=check,
+    consequence_of=("scaler-misuse",),
 )

@@ -3,7 +3,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, plural, related
+from gradlab._rules.run import HALF_PRECISION, Run, plural, related
 from gradlab._trace.events import Read
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.graph import params_among
@@ -168,10 +168,11 @@ def _never_steps(run: Run, optimizer: Optimizer, params: list[ParamId]) -> Findi
 
 def _never_moves(run: Run) -> Iterator[Finding]:
     for key, optimizer in run.record.optimizers.items():
-        steps = [step for step in run.updates if step.optimizer == key]
+        steps = [step for step in run.updates if step.optimizer == key and step.measured]
         if len(steps) < _ENOUGH_STEPS or any(step.moved for step in steps):
             continue
         applied = {a.param for a in run.ledger.applications if a.step.optimizer == key and a.finite}
+        applied = {p for p in applied if run.record.params[p].dtype not in HALF_PRECISION}
         params = sorted(p for p in applied if any(not s.zero for _, s in run.history.get(p, ())))
         if params:
             yield Finding(
@@ -202,4 +203,5 @@ The rest of the model learns around the stuck part, so the loss still falls.""",
     quiet_on="Hand-written updates, targets that are copied or averaged into, and inputs that "
     "require grad. A module in eval mode is only a note.",
     check=check,
+    consequence_of=("scaler-misuse",),
 )

@@ -8,11 +8,12 @@ from typing import TypeVar
 from gradlab._rules.ledger import Ledger
 from gradlab._trace.events import Backward, Step, Write
 from gradlab._trace.findings import Related
-from gradlab._trace.model import ModuleId, OptimizerId, ParamId, SiteId, Stats
+from gradlab._trace.model import ModuleId, Node, OptimizerId, ParamId, SiteId, Stats
 from gradlab._trace.record import Record
 from gradlab._trace.terms import loss_name
 
 Kind = TypeVar("Kind")
+HALF_PRECISION = ("float16", "bfloat16")
 _LISTED = 3
 
 
@@ -125,6 +126,25 @@ class Run:
         """Where two uses of one helper differ: the innermost call of `site` on another line."""
         shared = {self.line(s) for s in self.record.stack(other)}
         return next((s for s in self.record.stack(site) if self.line(s) not in shared), site)
+
+    def own_line(self, param: ParamId) -> SiteId | None:
+        """The line that builds this parameter, above any helper that also built trained ones."""
+        record = self.record
+        made = record.params[param].created
+        site = next((s for s in record.stack(made) if self.line(s) not in self._builders), made)
+        if site is None and param in self.owners:
+            return record.optimizers[self.owners[param]].created
+        return site
+
+    @cached_property
+    def _builders(self) -> set[tuple[str, int] | None]:
+        made = {self.record.params[param].created for param in self.passes}
+        return {self.line(site) for created in made for site in self.record.stack(created)}
+
+    def first_use(self, params: list[ParamId]) -> Node | None:
+        nodes = self.record.nodes
+        leaves = {key for key, node in nodes.items() if node.param in params}
+        return next((n for n in nodes.values() if n.kind == "op" and leaves & set(n.inputs)), None)
 
     def seen(self, steps: Iterable[int]) -> str:
         hit = set(steps)

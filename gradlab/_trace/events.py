@@ -41,6 +41,9 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     accumulates: bool = True  # False for autograd.grad
     targets: tuple[NodeId, ...] = ()  # the `inputs` argument
     retain_graph: bool = False
+    scale: float | None = None  # a scaler's factor, already divided out of `value` and `grads`
+    micro_step: bool = False  # a wrapper was still accumulating, and did not sync
+    window: int | None = None  # the accumulation count that Accelerate was given
     error: str | None = None
     overwrite: Overwrite | None = None
     # Edges (node, input) that carried only zeros although the node received some gradient.
@@ -54,6 +57,11 @@ class Clip(BaseEvent, kw_only=True, tag="clip"):
     by: Literal["norm", "value"] = "norm"
     limit: float = 0.0
     measured: float = 0.0  # the total norm, or the largest magnitude, before clipping
+    scaled: bool = False  # the gradients still carried a scaler's factor
+
+
+class Unscale(BaseEvent, kw_only=True, tag="unscale"):
+    params: tuple[ParamId, ...] = ()
 
 
 class Read(BaseEvent, kw_only=True, tag="read"):
@@ -78,9 +86,13 @@ class Write(BaseEvent, kw_only=True, tag="write"):
 class Step(BaseEvent, kw_only=True, tag="step"):
     optimizer: OptimizerId | None = None  # None for a hand-written update
     params: tuple[ParamId, ...] = ()
+    measured: bool = True  # whether `moved` was looked at
     moved: tuple[ParamId, ...] = ()
     update_ratios: dict[ParamId, float] = {}  # |change| / |weight|, from a sample of elements
     effective: bool = True  # False where a wrapper or a scaler skipped the request
+    skipped: Literal["accumulating", "overflow"] | None = None
+    scaled: bool = False  # the gradients still carried a scaler's factor
+    paused: tuple[ParamId, ...] = ()  # in a group whose learning rate was zero
 
 
 class Retention(BaseEvent, kw_only=True, tag="retention"):
@@ -91,4 +103,49 @@ class Retention(BaseEvent, kw_only=True, tag="retention"):
     chained: bool = False  # one tensor links them all, rather than a container
 
 
-Event = ZeroGrad | Backward | Clip | Read | Edit | Write | Step | Retention
+class Comparison(BaseEvent, kw_only=True, tag="comparison"):
+    """This rank against another, around one optimizer step."""
+
+    of_step: int
+    peer: int
+    params: tuple[ParamId, ...] = ()  # those that both ranks have
+    apart_before: tuple[ParamId, ...] = ()
+    grads_apart: tuple[ParamId, ...] = ()
+    apart_after: tuple[ParamId, ...] = ()
+
+
+class UnfinishedReduction(BaseEvent, kw_only=True, tag="unfinished_reduction"):
+    """DDP refused a forward pass, as it was still waiting for some of the last one's gradients."""
+
+    params: tuple[ParamId, ...] = ()  # all that it expects
+    frozen: tuple[ParamId, ...] = ()
+
+
+class Resume(BaseEvent, kw_only=True, tag="resume"):
+    """An optimizer's first step on weights read from a file. `site` is where they were loaded."""
+
+    optimizer: OptimizerId | None = None
+    params: tuple[ParamId, ...] = ()
+    saved_state: dict[str, int | None] = {}  # optimizer state saved with them: parameter counts
+    state_restored_at: SiteId | None = None
+    had_state: bool = False
+    keeps_state: bool = False
+    scheduler: str | None = None
+    scheduler_site: SiteId | None = None
+    schedule_position: int = 0
+
+
+Event = (
+    ZeroGrad
+    | Backward
+    | Clip
+    | Unscale
+    | Read
+    | Edit
+    | Write
+    | Step
+    | Retention
+    | Comparison
+    | UnfinishedReduction
+    | Resume
+)

@@ -54,6 +54,8 @@ class Parameter(Data):
     created: SiteId | None = None
     created_at: int = 0
     initialized: SiteId | None = None  # the last write before training
+    wrapped: bool = False  # DistributedDataParallel averages its gradient
+    wrapped_at: SiteId | None = None
     transient: bool = False  # made and dropped inside one pass, like an input
     symmetric: bool = False  # its rows started equal and received equal gradients
 
@@ -140,6 +142,7 @@ class Node(Data):
     call: str | None = None  # the torch function that the user's code called
     param: ParamId | None = None
     value: float | None = None  # of a "value" node that is one number
+    reduction: Literal["mean", "sum"] | None = None  # how it reduced a batch to one number
     saves: bool = False  # keeps tensors for backward, so a backward pass frees it
     # If the node is linear in its inputs, their coefficients (NaN where one is a tensor).
     weights: tuple[float, ...] | None = None

@@ -26,7 +26,7 @@ def loss_name(record: Record, backward: Backward) -> str:
 
 def terms(record: Record, backward: Backward) -> list[Term]:
     """The terms in source order. One that no gradient leaves has a node of kind "value"."""
-    return [term for root in backward.roots for term in _split(record, root)]
+    return [term for root in backward.roots for term in _split(record, root, backward.scale)]
 
 
 def _total_name(record: Record, root: NodeId) -> str:
@@ -65,7 +65,7 @@ def _lists_scalars(record: Record, node_id: NodeId) -> bool:
     return True
 
 
-def _split(record: Record, root: NodeId) -> list[Term]:
+def _split(record: Record, root: NodeId, scale: float | None) -> list[Term]:
     parts = {}
     pending = [root]
     while pending:
@@ -87,7 +87,7 @@ def _split(record: Record, root: NodeId) -> list[Term]:
         sums_below[node] = len(parts[node]) > 1 or any(sums_below[p] for p, _ in parts[node])
 
     # Newest first, so that a node has its whole weight before it passes it on.
-    weights = {root: 1.0}
+    weights = {root: 1 / (scale or 1.0)}
     found = []
     for node in sorted(parts, reverse=True):
         if node not in weights:

@@ -1,0 +1,70 @@
+"""Tells whether weights moved, and by about how much, without a copy of them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from gradlab._capture.dtensors import local_part
+from gradlab._capture.tensors import readable, widen
+from gradlab._trace.model import ParamId
+
+if TYPE_CHECKING:
+    from gradlab._capture.registry import Live
+
+_SAMPLE = 512
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass
+class Fingerprint:
+    sample: Tensor
+    checksum: int  # of the bits, for tensors larger than the sample
+
+    @classmethod
+    def of(cls, weight: Tensor) -> "Fingerprint":
+        flat = weight.detach().to_dense().reshape(-1)
+        if flat.is_complex():
+            flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
+        if len(flat) <= _SAMPLE:
+            return cls(flat.clone(), 0)
+        bits = flat.view(_BITS[flat.element_size()])
+        # An odd stride visits every column of the usual even-width matrix.
+        stride = len(flat) // _SAMPLE | 1
+        return cls(flat[::stride].clone(), int(bits.sum(dtype=bits.dtype)))
+
+    def change_since(self, before: "Fingerprint") -> float | None:
+        """|change| / |weight| over the sample, or None if nothing moved."""
+        if self.sample.shape != before.sample.shape:
+            return math.nan
+        new, old = widen(self.sample).cpu(), widen(before.sample).cpu()
+        change, size = torch.dist(new, old).item(), torch.linalg.vector_norm(old).item()
+        if not math.isfinite(size):
+            change = 0.0 if torch.equal(new.nan_to_num(), old.nan_to_num()) else math.nan
+        if change == 0:
+            return None if self.checksum == before.checksum else 0.0
+        return change / size if size else math.inf
+
+
+def fingerprints(params: Iterable["Live"]) -> dict[ParamId, Fingerprint]:
+    """Of this rank's part of each parameter that a step could move."""
+    return {
+        tracked.id: Fingerprint.of(local_part(tensor))
+        for tensor, tracked in params
+        if (tensor.requires_grad or tracked.stats is not None) and readable(local_part(tensor))
+    }
+
+
+def update_ratios(
+    params: Iterable["Live"], before: dict[ParamId, Fingerprint]
+) -> dict[ParamId, float]:
+    """For the parameters that moved."""
+    ratios = {
+        tracked.id: Fingerprint.of(local_part(tensor)).change_since(before[tracked.id])
+        for tensor, tracked in params
+        if tracked.id in before
+    }
+    return {param: ratio for param, ratio in ratios.items() if ratio is not None}

@@ -1,0 +1,133 @@
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, related
+from gradlab._trace.events import Backward, Edit, Step
+from gradlab._trace.findings import Finding, Severity
+from gradlab._trace.model import Node, SiteId
+
+# These divide by the gradient's own size, so a constant factor hardly changes their step.
+_SCALE_FREE = ("Adam", "RMSprop", "Adagrad", "Adafactor", "Lion", "Lamb", "Muon", "Rprop")
+
+
+def check(run: Run) -> Iterator[Finding]:
+    windows: dict[SiteId | None, dict[int, list[Backward]]] = defaultdict(dict)
+    steps: dict[SiteId | None, Step] = {}
+    for backward in run.backwards:
+        for step in run.ledger.applied_by[backward.id][:1]:
+            windows[backward.site].setdefault(step.id, []).append(backward)
+            steps[backward.site] = step
+    for site, by_step in windows.items():
+        full = max(by_step.values(), key=len)
+        traced = [
+            b for window in by_step.values() for b in window if b.traced and len(b.roots) == 1
+        ]
+        if traced and len(by_step) > 1:
+            sizes = [len(window) for window in by_step.values()]
+            yield from _judge(run, traced[0], full, sizes, steps[site])
+
+
+def _judge(
+    run: Run, backward: Backward, window: list[Backward], sizes: list[int], step: Step
+) -> Iterator[Finding]:
+    count, asked = len(window), backward.window or 1
+    chain, base = _rescalings(run, backward)
+    factor = math.prod(weight for _, weight in chain) / (backward.scale or 1)
+    loss = run.loss(backward)
+
+    def finding(
+        message: str, site: SiteId | None, label: str, cure: str, severity: Severity = "warning"
+    ) -> Finding:
+        return Finding(
+            rule=RULE.name,
+            severity=severity,
+            message=message,
+            help=cure,
+            site=site,
+            label=label,
+            related=related((backward.site, "accumulates it"), (step.site, "applies the sum")),
+            params=backward.reached,
+            evidence=(f"each step adds up {count} backward passes, each scaled by {factor:.4g}",),
+            step=step.step,
+        )
+
+    size = max(count, asked)
+    divisions = [node for node, weight in chain if math.isclose(weight * size, 1, rel_tol=1e-6)]
+    if size > 1 and len(divisions) > 1 and not _own_average(run, divisions[-1], base, size):
+        yield finding(
+            f"{loss} is divided by {size} twice, so the gradient is {size} times too small",
+            divisions[-1].site,
+            f"divides by {size}",
+            "drop this division: `accelerator.backward` already does it"
+            if asked > 1
+            else "divide once",
+        )
+    elif asked > 1 and count == 1 and math.isclose(factor * asked, 1):
+        if not any(b.micro_step for b in run.backwards):
+            yield finding(
+                f"{loss} is divided by {asked}, but every batch gets a step of its own",
+                backward.site,
+                f"divides by `gradient_accumulation_steps`, which is {asked}",
+                "run the batch inside `with accelerator.accumulate(model):`",
+            )
+    elif count > 1 and factor == 1 and base.reduction == "mean" and _repeats(run, window, sizes):
+        kind = "" if step.optimizer is None else run.record.optimizers[step.optimizer].type
+        yield finding(
+            f"{count} batch means are added up, so the gradient is {count} times a mean's",
+            backward.site,
+            f"is not divided by {count}",
+            f"backpropagate {loss[:-1]} / {count}`",
+            "note" if any(name in kind for name in _SCALE_FREE) else "warning",
+        )
+
+
+def _rescalings(run: Run, backward: Backward) -> tuple[list[tuple[Node, float]], Node]:
+    """The scalar factors between the root and the loss proper, outermost first; and that loss."""
+    chain, node = [], run.record.nodes[backward.roots[0]]
+    while node.op.startswith(("Mul", "Div")) and node.weights and not math.isnan(node.weights[0]):
+        chain.append((node, node.weights[0]))
+        node = run.record.nodes[node.inputs[0]]
+    return chain, node
+
+
+def _own_average(run: Run, division: Node, base: Node, size: int) -> bool:
+    """Whether the inner division averages a sum, or halves a square, and matches only by chance."""
+    code = "" if division.site is None else run.record.sites[division.site].code
+    literal = {"2", "2.0", "0.5"} & {*code.replace("/", " ").replace("*", " ").split()}
+    return base.reduction == "sum" or (
+        size == 2 and (bool(literal) or (len(base.inputs) == 2 and base.op.startswith("Add")))
+    )
+
+
+def _repeats(run: Run, window: list[Backward], sizes: list[int]) -> bool:
+    """Whether the passes are micro-batches of one loss, with no rescaling afterwards."""
+    nodes = run.record.nodes
+    one_loss = len({(b.reached, *(nodes[r].site for r in b.roots)) for b in window}) == 1
+    in_turn = all(b.roots[0] > a.id for a, b in itertools.pairwise(window) if b.roots)
+    steady = 2 * sizes.count(len(window)) >= len(sizes)
+    by_optimizer = not any(b.in_closure for b in window) and all(
+        s.optimizer is not None for s in run.updates
+    )
+    return one_loss and in_turn and steady and by_optimizer and not run.events(Edit)
+
+
+RULE = Rule(
+    name="accumulation-scale",
+    summary="the accumulated gradient is off by the accumulation factor",
+    severity="warning",
+    cause="""\
+`.grad` adds up the micro-batches, so each mean loss must be divided by their number exactly once. \
+`accelerator.backward` does that itself, even outside `accumulate`. Divided twice, or divided \
+without accumulating, the gradient is too small by that factor; never divided, it is too large. \
+The learning rate and the clipping limit no longer mean what they say.""",
+    wrong_fixes=(
+        "Retuning the learning rate. It is then wrong for every other accumulation count.",
+    ),
+    quiet_on="Losses that are summed rather than averaged, and gradients that your code rescales "
+    "before the step. A missing division under Adam and its kin is only a note.",
+    check=check,
+    consequence_of=("gradient-discarded", "stale-gradient"),
+)

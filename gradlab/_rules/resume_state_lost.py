@@ -1,0 +1,74 @@
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, related
+from gradlab._trace.events import Resume
+from gradlab._trace.findings import Finding, NotChecked
+
+# These read the rate from the optimizer, so its restored state is all that they need.
+_POSITION_FREE = ("ExponentialLR", "ReduceLROnPlateau")
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    results = [_judge(run, resume) for resume in run.events(Resume)]
+    yield from (result for result in results if isinstance(result, NotChecked))
+    yield from {run.line(r.site): r for r in results[::-1] if isinstance(r, Finding)}.values()
+
+
+def _judge(run: Run, resume: Resume) -> Finding | NotChecked | None:
+    if resume.optimizer is None:
+        return None
+    optimizer = run.record.optimizers[resume.optimizer]
+    name = f"`{optimizer.name}`"
+    if resume.state_restored_at is not None:
+        if resume.scheduler in (None, *_POSITION_FREE) or resume.schedule_position > 0:
+            return None
+        return Finding(
+            rule=RULE.name,
+            message=f"the weights and {name} are restored, but its schedule starts over",
+            help="save `scheduler.state_dict()` with them, and load it here",
+            site=resume.state_restored_at,
+            label="restores the optimizer only",
+            related=related((resume.scheduler_site, f"this `{resume.scheduler}` is still at 0")),
+            params=resume.params,
+            evidence=(f"the scheduler was at position 0 in step {resume.step}",),
+            step=resume.step,
+        )
+    trainable = {p for p in optimizer.params if run.record.params[p].trainable}
+    # New parameters, such as a fresh head, make it fine-tuning.
+    if resume.had_state or not resume.keeps_state or not trainable <= set(resume.params):
+        return None
+    saved = [place for place, n in resume.saved_state.items() if n in (None, len(optimizer.params))]
+    if not saved and resume.schedule_position <= 0:
+        reason = "weights were loaded with no optimizer state beside them, as for fine-tuning"
+        return NotChecked(RULE.name, reason)
+    return Finding(
+        rule=RULE.name,
+        message=f"the weights are restored, but {name} starts from nothing",
+        help=f"also call `{optimizer.name}.load_state_dict(...)`, or use `accelerator.load_state`",
+        site=resume.site,
+        label="restores the weights only",
+        related=related((optimizer.created, "has no moments at its first step")),
+        params=resume.params,
+        evidence=(
+            f"its state was saved with them, in `{saved[0]}`"
+            if saved
+            else f"its scheduler resumes at position {resume.schedule_position}",
+        ),
+        step=resume.step,
+    )
+
+
+RULE = Rule(
+    name="resume-state-lost",
+    summary="weights were restored, while optimizer or scheduler state was not",
+    severity="warning",
+    cause="""\
+A run's state is more than its weights. Adam's moments and SGD's momentum shape every update, and \
+the scheduler knows how far the run has come. Resume without them and the first steps are \
+full-size kicks in noisy directions, or the warm-up and decay begin again.""",
+    wrong_fixes=("Waiting for the loss spike to pass. The run no longer matches an unbroken one.",),
+    quiet_on="Fine-tuning: weights saved without optimizer state, or trained together with new "
+    "parameters. Files are seen through `torch.load` and `safetensors.torch.load_file`.",
+    check=check,
+)

@@ -1,0 +1,74 @@
+import math
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, related
+from gradlab._trace.events import Backward, BaseEvent, Clip, Step
+from gradlab._trace.findings import Finding
+from gradlab._trace.model import ParamId
+
+
+def check(run: Run) -> Iterator[Finding]:
+    scaled = next((backward for backward in run.backwards if backward.scale), None)
+    factor = f"{scaled.scale:g}" if scaled is not None else "the scale"
+    faults: dict[object, list[tuple[BaseEvent, tuple[ParamId, ...]]]] = {}
+    events = [
+        *(
+            (clip, clip.params)
+            for clip in run.events(Clip)
+            if clip.scaled and math.isfinite(clip.limit)
+        ),
+        *((step, step.params) for step in run.updates if step.scaled),
+        *((backward, backward.reached) for backward in run.ledger.unscaled_in_error),
+    ]
+    stepped_scaled = {param for step in run.updates if step.scaled for param in step.params}
+    for event, params in events:
+        if not (isinstance(event, Clip) and stepped_scaled.issuperset(params)):
+            faults.setdefault(run.line(event.site), []).append((event, params))
+    for group in faults.values():
+        event, params = group[0]
+        match event:
+            case Step():
+                message = (
+                    f"{run.updater(event)} steps on gradients that are {factor} times too large"
+                )
+                label = "goes around the scaler"
+                cure = f"call `scaler.step({run.updater(event)[1:-1]})`"
+            case Backward():
+                message = f"{run.loss(event)} is not scaled, yet its gradient is unscaled"
+                label = f"its gradient is later divided by {factor}"
+                cure = "call backward on `scaler.scale(loss)`, or use `accelerator.backward(loss)`"
+            case _:
+                message = f"gradients are clipped while they are still {factor} times too large"
+                label = "after unscaling, almost nothing is left"
+                cure = (
+                    "call `scaler.unscale_(optimizer)` first, or use `accelerator.clip_grad_norm_`"
+                )
+        yield Finding(
+            rule=RULE.name,
+            message=message,
+            help=cure,
+            site=event.site,
+            label=label,
+            related=related((scaled.site if scaled else None, "backpropagates a scaled loss")),
+            params=params,
+            evidence=(f"for {run.counted(params)}, {run.seen(e.step for e, _ in group)}",),
+            step=event.step,
+        )
+
+
+RULE = Rule(
+    name="scaler-misuse",
+    summary="clipping or stepping on scaled gradients, or a loss that was not scaled",
+    severity="warning",
+    cause="""\
+A GradScaler multiplies the loss by a large factor so that float16 gradients do not underflow, and \
+divides `.grad` by it before the step. In between, `.grad` is not the gradient. Clipping it then \
+leaves almost nothing after the division; stepping on it takes a step thousands of times too \
+long, with no check for overflow. A loss that skips `scale` is divided all the same.""",
+    wrong_fixes=(
+        "Multiplying the clipping limit by the initial scale. The scale changes as it goes.",
+    ),
+    quiet_on="Overflows that the scaler skips, and a scaler that is disabled.",
+    check=check,
+)

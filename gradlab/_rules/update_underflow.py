@@ -1,0 +1,63 @@
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import HALF_PRECISION, Run, related
+from gradlab._trace.findings import Finding, NotChecked
+
+_ENOUGH_STEPS = 5
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    record = run.record
+    asked = Counter(
+        use.param
+        for use in run.ledger.applications
+        if record.params[use.param].dtype in HALF_PRECISION
+        and use.finite
+        and not use.zero
+        and use.step.measured
+        and use.param not in use.step.paused
+    )
+    moved = Counter(param for step in run.updates for param in step.moved)
+    stuck = [param for param in sorted(asked) if 10 * moved[param] < asked[param]]
+    if stuck and max(asked[param] for param in stuck) < _ENOUGH_STEPS:
+        yield NotChecked(RULE.name, f"it takes {_ENOUGH_STEPS} steps to tell")
+    groups = defaultdict(list)
+    for param in stuck:
+        if asked[param] >= _ENOUGH_STEPS:
+            groups[record.params[param].dtype].append(param)
+    for dtype, params in groups.items():
+        info = record.params[params[0]]
+        step = next(step for step in run.updates if params[0] in step.params)
+        made = (info.initialized, info.created, step.site)
+        yield Finding(
+            rule=RULE.name,
+            message=f"updates to {run.names(params)} round away in {dtype}",
+            help="keep the weights in float32 and compute under `torch.autocast`, or keep float32"
+            " master weights",
+            site=next((site for site in made if site is not None), None),
+            label=f"leaves the weights in {dtype}",
+            related=related((step.site, "adds less than the gap to the next number")),
+            params=tuple(params),
+            evidence=(
+                f"`{info.name}` had a gradient in {asked[params[0]]} steps, and changed in"
+                f" {moved[params[0]]}",
+            ),
+        )
+
+
+RULE = Rule(
+    name="update-underflow",
+    summary="a tensor's updates round away in half precision",
+    severity="warning",
+    cause="""\
+Near 1.0, neighbouring bfloat16 numbers are up to 0.008 apart, and float16 ones 0.001. An update \
+of less than half that gap rounds back to the old weight, every step. Normalization weights start \
+at 1.0, so they are the first to freeze, while smaller weights go on learning.""",
+    wrong_fixes=("A learning rate large enough to cross the gap. The other weights then diverge.",),
+    quiet_on="Float32 weights under autocast, and groups with a learning rate of zero. A tensor in "
+    "which some elements still move is not reported.",
+    check=check,
+    consequence_of=("scaler-misuse", "non-finite"),
+)
