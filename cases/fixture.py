@@ -39,7 +39,7 @@ class Fixture:
             torch.backends.cudnn.allow_tf32 = False  # TF32 keeps only three digits
         if self.ranks > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if on_gpu else "gloo")
-            atexit.register(dist.destroy_process_group)
+            atexit.register(_leave_group)
 
         self.accelerator = None
         if self.args.backend == "accelerate":
@@ -124,3 +124,8 @@ class Fixture:
 def _average(parameter: Tensor) -> None:
     assert parameter.grad is not None
     dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():  # Accelerate's end_training may have left it already
+        dist.destroy_process_group()

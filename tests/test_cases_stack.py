@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -107,7 +108,7 @@ def test_resume_needs_a_checkpoint(tmp_path, capsys):
     assert "there is no checkpoint" in capsys.readouterr().err
 
 
-def test_detached_training_keeps_the_diffusion_loss_out_of_the_vae(whole, tmp_path):
+def test_detaching_changes_the_gradient_but_not_the_loss(whole, tmp_path):
     result = run(tmp_path, f"{SMALL} --latents detached --optimizers 2 --stop-after 1")
     assert column(result, "loss")[0] == column(whole[1], "loss")[0]
     assert column(result, "norm")[0] != column(whole[1], "norm")[0]
@@ -155,9 +156,30 @@ def test_two_ranks_train_one_model_and_log_the_gathered_loss(whole, tmp_path):
     assert logged(result, "loss") == pytest.approx(dict(enumerate(column(result, "loss"), 1)))
 
 
-def test_zero_3_never_updates_a_second_prepared_model(tmp_path):
+@pytest.fixture
+def deepspeed():
     if importlib.util.find_spec("deepspeed") is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs DeepSpeed")
+
+
+@pytest.mark.parametrize(
+    ("setup", "named"),
+    [("two-prepares", {"model2.fc.weight", "model2.fc.bias"}), ("two-accelerators", set())],
+)
+def test_check_reports_only_the_silent_setup(setup, named, deepspeed, tmp_path):
+    script, report = catalogue.find("zero-multi-model").script, tmp_path / "r.json"
+    check = [sys.executable, "-m", "gradlab", "check", "--processes=2", f"--json={report}"]
+    done = subprocess.run(
+        [*check, script, f"--setup={setup}"], capture_output=True, text=True, timeout=180
+    )
+    assert done.returncode == bool(named), done.stderr
+    assert "holds ZeRO stage of every engine" in done.stdout
+    result = json.loads(report.read_text())
+    assert result["world_size"] == 2
+    assert {name for finding in result["findings"] for name in finding["parameters"]} == named
+
+
+def test_zero_3_never_updates_a_second_prepared_model(deepspeed, tmp_path):
     result = run(tmp_path, "--steps 2", case="zero-multi-model")
     assert result["facts"]["wrappers"] == {
         "two-prepares": ["DeepSpeedEngine"] * 2,
