@@ -68,7 +68,8 @@ def report_json(summary: Summary, findings: Sequence[Shared]) -> dict[str, Any]:
         "processes": summary.processes,
         "missing_ranks": summary.missing,
         "findings": [
-            finding_json(s.source.record, s.finding, s.source.base) | {"ranks": s.ranks}
+            finding_json(s.source.record, s.finding, s.source.base)
+            | ({"ranks": s.ranks} if summary.processes > 1 else {})
             for s in findings
         ],
         "not_checked": [{"rule": gap.rule, "reason": gap.reason} for gap in verdict.not_checked],
