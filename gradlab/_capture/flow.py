@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradlab._capture.graph import AutogradNode, Graph, live_nodes
+from gradlab._capture.patches import never_compile
 from gradlab._capture.tensors import non_finite, quick_sum
 from gradlab._trace.model import NodeId
 
@@ -58,6 +59,9 @@ class FlowWatch:
         if "ordinary" in incoming:
             fed = {source for source, state in states if state != "zero"}
             self.zero_edges += [(node, source) for source in dict(states) if source not in fed]
+
+
+never_compile(FlowWatch._look, nor_its_calls=True)
 
 
 def _state(grad: Tensor | None) -> Literal["ordinary", "zero", "non-finite"]:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from gradlab._capture.calls import ESCAPES, Call
+from gradlab._capture.patches import never_compile
 from gradlab._capture.probe import Probe
 
 _BUILD_NO_GRAPH = frozenset({"shape", "dtype", "device", "requires_grad", "grad_fn", "size", "dim"})
@@ -102,6 +103,10 @@ class TracingMode(TorchFunctionMode):
             call = Call(type(module).__name__, (*args, list(module.parameters())), kwargs, result)
             self._probe.safely(self._probe.tracer.observe, call)
         return result
+
+
+for _method in (TracingMode.enter, TracingMode.leave):
+    never_compile(_method, nor_its_calls=True)
 
 
 def _take_stack() -> list[TorchFunctionMode]:

@@ -172,4 +172,8 @@ def _inner_optimizer(optimizer: Optimizer) -> Optimizer | None:
     """The real optimizer in a wrapper that has no parameter groups of its own."""
     attributes = vars(optimizer)
     inner = attributes.get("optimizer", attributes.get("_optimizer"))
-    return inner if "param_groups" not in attributes and is_a(inner, Optimizer) else None
+    if "param_groups" in attributes:
+        return None
+    if type(inner).__name__.startswith("DeepSpeedZero"):
+        inner = vars(inner).get("optimizer")
+    return inner if is_a(inner, Optimizer) else None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import HALF_PRECISION, Run, plural, related
-from gradlab._trace.events import Read
+from gradlab._trace.events import Read, Step
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.graph import params_among
 from gradlab._trace.model import Optimizer, OptimizerId, ParamId, SiteId
@@ -154,11 +154,21 @@ def _never_steps(run: Run, optimizer: Optimizer, params: list[ParamId]) -> Findi
     if overflowed or (run.record.stopped_early and len(cleared) < 2):
         return NotChecked(RULE.name, f"`{optimizer.name}` had not stepped when the run ended")
     backward = run.passes[params[0]][0]
+    who, site = f"`{optimizer.name}`", optimizer.created
+    cure = f"call `{optimizer.name}.step()` after backward"
+    if any(s.skipped == "overflow" and params[0] in s.params for s in run.events(Step)):
+        cure = "every step is skipped as an overflow: find what makes the gradients so large"
+    elif optimizer.engine is not None:
+        who, site = "its DeepSpeed engine", optimizer.engine
+        cure = (
+            "step that engine. An accelerator steps only its first one, and its optimizers' `step`"
+            " does nothing: put the models in one module, or give each its own accelerator and loss"
+        )
     return Finding(
         rule=RULE.name,
-        message=f"gradients reach {run.names(params)}, but `{optimizer.name}` never steps",
-        help=f"call `{optimizer.name}.step()` after backward",
-        site=backward.site if optimizer.created is None else optimizer.created,
+        message=f"gradients reach {run.names(params)}, but {who} never steps",
+        help=cure,
+        site=backward.site if site is None else site,
         label="`step()` is never called on it",
         related=related((backward.site, "computes gradients that nothing applies")),
         params=tuple(params),

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
-from gradlab._trace.events import Backward, Comparison
+from gradlab._trace.events import Backward, Comparison, UnfinishedReduction
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.graph import upstream
 from gradlab._trace.model import ParamId, SiteId
@@ -14,7 +14,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         return
     comparisons = sorted(run.events(Comparison), key=lambda comparison: comparison.of_step)
     if not comparisons:
-        yield NotChecked(RULE.name, "no step of replicated weights could be compared across ranks")
+        yield NotChecked(RULE.name, "no step of unsharded weights could be compared across ranks")
     first: dict[ParamId, Comparison] = {}
     rejoined = set()
     for comparison in comparisons:
@@ -24,8 +24,9 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         )
         rejoined |= met & first.keys()
         first |= {p: comparison for p in comparison.apart_after if p not in first}
+    stalled = {param for error in run.events(UnfinishedReduction) for param in error.params}
     groups = defaultdict(list)
-    for param in sorted(first.keys() - rejoined - run.written):
+    for param in sorted(first.keys() - rejoined - run.written - stalled):
         groups[_cause(run, param, first[param], comparisons)].append(param)
     for cause, params in groups.items():
         if cause == "own models":
@@ -144,5 +145,4 @@ the data. Nothing raises, and the checkpoint holds rank 0's.""",
     quiet_on="Gradients or weights that your code averages itself, and sharded parameters. "
     "Ranks compare a small sample of each tensor, never the tensor.",
     check=check,
-    consequence_of=("ddp-unused-parameter",),
 )

@@ -66,6 +66,7 @@ class Optimizer(Data):
     params: tuple[ParamId, ...] = ()
     created: SiteId | None = None
     created_at: int = 0
+    engine: SiteId | None = None  # where a DeepSpeed engine took it over
 
 
 class RawTensor(Data):

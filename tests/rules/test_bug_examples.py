@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
-from gradlab._rules.catalogue import RULES
 from harness import assert_clean, assert_found, observe
 
 from gradlab._cli.script import run_script
+from gradlab._rules.catalogue import RULES
 
 BUGS = Path(__file__).parents[2] / "cases" / "bugs"
 CRASHING = ("graph-freed", "inplace-modified")
@@ -25,14 +25,20 @@ BLAME = {
     "zero-gradient": ("torch.sign",),
     "clip-ineffective": ("clip_grad_norm_",),
     "graph-retained": ("history.append", "loss ="),
+    "accumulation-scale": ("loss.backward",),
+    "scaler-misuse": ("clip_grad_norm_",),
+    "update-underflow": ("bfloat16()",),
+    "resume-state-lost": ("model.load_state_dict",),
 }
+# The other two run on two ranks, in tests/stack.
+ONE_PROCESS = [rule for rule in RULES if rule not in ("rank-desync", "ddp-unused-parameter")]
 
 
 def example(rule, kind):
     return BUGS / rule.replace("-", "_") / f"{kind}.py"
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", ONE_PROCESS)
 def test_broken(rule):
     script = example(rule, "broken")
     outcome = observe(lambda: run_script(script, [], {}))
@@ -42,7 +48,7 @@ def test_broken(rule):
         assert any(text in line for text in BLAME[rule]), repr(outcome)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", ONE_PROCESS)
 def test_fixed(rule):
     outcome = observe(lambda: run_script(example(rule, "fixed"), [], {}))
     assert_clean(outcome)

@@ -83,7 +83,7 @@ def test_accumulation_flushed_at_the_end_of_each_epoch():
     optimizer = sgd(model)
     for _ in range(3):
         for index, (x, y) in enumerate(batches(5), 1):
-            F.mse_loss(model(x), y).backward()
+            (F.mse_loss(model(x), y) / 2).backward()
             if index % 2 == 0 or index == 5:
                 optimizer.step()
                 optimizer.zero_grad()

@@ -1,6 +1,5 @@
 """A parameter of an optimizer that takes no part in any loss."""
 
-
 import torch
 import torch.nn.functional as F
 from harness import batches, broken, healthy, mlp, sgd, update

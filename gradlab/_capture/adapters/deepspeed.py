@@ -52,6 +52,8 @@ class DeepSpeed(Adapter):
             key = registry.optimizers.set(optimizer, OptimizerId(len(optimizers)))
             kind = type(optimizer).__name__
             optimizers[key] = Optimizer(kind, kind, (), self.probe.sites.here())
+        optimizers[key].engine = self.probe.sites.here()
+        registry.needs_names = True
         flat = engine.optimizer
         groups = getattr(flat, "fp16_groups", None) or getattr(flat, "bit16_groups", None)
         held = (

@@ -1,0 +1,76 @@
+import tempfile
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from harness import batches, broken, healthy, mlp, update
+from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR
+
+
+def parts():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    return model, optimizer, CosineAnnealingLR(optimizer, 20)
+
+
+def train(model, optimizer, scheduler=None):
+    for x, y in batches(4):
+        update(optimizer, F.mse_loss(model(x), y))
+        if scheduler:
+            scheduler.step()
+
+
+def checkpoint():
+    trained = parts()
+    train(*trained)
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save([part.state_dict() for part in trained], Path(folder, "run.pt"))
+        return torch.load(Path(folder, "run.pt"))
+
+
+@broken("resume-state-lost")
+def test_momentum_left_in_the_checkpoint():
+    weights, _, schedule = checkpoint()
+    model, optimizer, scheduler = parts()
+    model.load_state_dict(weights)  # blame
+    scheduler.load_state_dict(schedule)
+    train(model, optimizer, scheduler)
+
+
+@broken("resume-state-lost")
+def test_scheduler_built_after_loading():
+    weights, state, _ = checkpoint()
+    model, optimizer, _ = parts()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)  # blame
+    train(model, optimizer, CosineAnnealingLR(optimizer, 20))  # blame
+
+
+@broken("resume-state-lost")
+def test_safetensors_beside_an_optimizer_file():
+    weights, state, _ = checkpoint()
+    model, optimizer, _ = parts()
+    with tempfile.TemporaryDirectory() as folder:
+        safetensors.torch.save_file(weights, Path(folder, "model.safetensors"))
+        torch.save(state, Path(folder, "optimizer.pt"))
+        restored = safetensors.torch.load_file(Path(folder, "model.safetensors"))
+    model.load_state_dict(restored)  # blame
+    train(model, optimizer)
+
+
+@healthy
+def test_everything_restored():
+    fresh = parts()
+    for part, state in zip(fresh, checkpoint(), strict=True):
+        part.load_state_dict(state)
+    train(*fresh)
+
+
+@healthy
+def test_fine_tuning_with_a_new_head():
+    model = mlp()
+    model.load_state_dict(checkpoint()[0])
+    model[2] = nn.Linear(6, 1)
+    train(model, torch.optim.Adam(model.parameters()))

@@ -1,0 +1,37 @@
+"""Runs many forms in one launch of two ranks, since a launch costs seconds."""
+
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch.distributed as dist
+
+from gradlab._cli.launch import launch
+
+
+def assert_forms_pass(script, forms, folder, *arguments):
+    launch([sys.executable, script, str(folder), *arguments], 2)
+    ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(2)]
+    assert ranks[0].keys() == ranks[1].keys() == forms.keys()
+    failures = {name: text for rank in ranks for name, text in rank.items() if text}
+    assert not failures, "\n".join(f"{name}: {text}" for name, text in failures.items())
+
+
+def serve(forms):
+    """The body of a rank."""
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    assert dist.get_world_size() == 2
+    failures = {}
+    for name, form in forms.items():
+        try:
+            form()
+            failures[name] = None
+        except Exception:
+            failures[name] = traceback.format_exc()
+        dist.barrier()
+    Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(failures))
+    dist.barrier()
+    os._exit(0)  # gloo can abort at interpreter shutdown after a failed backward

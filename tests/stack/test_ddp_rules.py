@@ -1,0 +1,210 @@
+"""rank-desync and ddp-unused-parameter on two real ranks. This file is also the ranks' script."""
+
+import contextlib
+import inspect
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from ranks import assert_forms_pass, serve
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import gradlab
+from gradlab._cli.script import run_script
+
+BUGS = Path(__file__).parents[2] / "cases" / "bugs"
+FORMS = {}
+
+
+def observe(form):
+    torch.manual_seed(0)
+    with gradlab.watch() as trace:
+        try:
+            form()
+        except RuntimeError as error:
+            assert "finished reduction" in str(error)
+    assert trace._record.failure is None
+    assert trace._record.world_size == 2
+    return trace
+
+
+def expect(rule, wrapped=True):
+    def check(form):
+        trace = observe(form)
+        kinds = {module.type for module in trace._record.modules.values()}
+        assert ("DistributedDataParallel" in kinds) == wrapped
+        lines, first = inspect.getsourcelines(form)
+        blamed = [(rule, n) for n, text in enumerate(lines, first) if "# blame" in text]
+        found = [(f.rule, f.line) for f in trace.findings() if f.severity != "note"]
+        assert found == blamed, "\n".join(map(str, trace.findings()))
+
+    return lambda form: FORMS.setdefault(form.__name__, partial(check, form))
+
+
+def data():
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    return [torch.randn(6, 4, generator=generator) for _ in range(6)]
+
+
+def update(optimizer, loss):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def sgd(model, lr=0.1):
+    return torch.optim.SGD(model.parameters(), lr=lr)
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 1), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.first(x).square().mean(), self.second(x).square().mean()
+
+
+@expect("rank-desync")
+def forward_of_the_inner_module():
+    model = DistributedDataParallel(Heads())
+    optimizer = sgd(model)
+    for x in data():
+        losses = model.module(x)  # blame
+        update(optimizer, sum(losses))
+
+
+@expect("rank-desync")
+def step_inside_no_sync():
+    model = DistributedDataParallel(Heads())
+    optimizer = sgd(model)
+    for x in data():
+        with model.no_sync():
+            sum(model(x)).backward()
+        optimizer.step()  # blame
+        optimizer.zero_grad()
+
+
+@expect("rank-desync")
+def second_backward_of_one_forward():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = sgd(model)
+    for x in data():
+        output = model(x)
+        output.square().mean().backward(retain_graph=True)
+        output.abs().mean().backward()  # blame
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@expect("rank-desync")
+def temperature_outside_the_wrapper():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    temperature = nn.Parameter(torch.ones(()))  # blame
+    optimizer = torch.optim.SGD([*model.parameters(), temperature], lr=0.1)
+    for x in data():
+        update(optimizer, (model(x) * temperature).square().mean())
+
+
+@expect("rank-desync")
+def learning_rate_differs_by_rank():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = sgd(model, lr=0.1 / (1 + dist.get_rank()))
+    for x in data():
+        model(x).square().mean().backward()
+        optimizer.step()  # blame
+        optimizer.zero_grad()
+
+
+@expect("rank-desync", wrapped=False)
+def no_wrapper_at_all():
+    model = nn.Linear(4, 1)  # blame
+    optimizer = sgd(model)
+    for x in data():
+        update(optimizer, model(x).square().mean())
+
+
+@expect(None, wrapped=False)
+def gradients_averaged_by_hand():
+    model = nn.Linear(4, 1)
+    optimizer = sgd(model)
+    for x in data():
+        model(x).square().mean().backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@expect(None, wrapped=False)
+def local_sgd():
+    model = nn.Linear(4, 1)
+    optimizer = sgd(model)
+    for step, x in enumerate(data()):
+        update(optimizer, model(x).square().mean())
+        for parameter in model.parameters() if step % 2 else ():
+            dist.all_reduce(parameter.data)
+            parameter.data /= 2
+
+
+@expect(None)
+def accumulation_under_no_sync():
+    model = DistributedDataParallel(Heads(), gradient_as_bucket_view=True)
+    optimizer = sgd(model)
+    for step, x in enumerate(data()):
+        with contextlib.nullcontext() if step % 2 else model.no_sync():
+            (sum(model(x)) / 2).backward()
+        if step % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@expect("ddp-unused-parameter")
+def head_cut_by_item():
+    model = DistributedDataParallel(Heads())
+    optimizer = sgd(model)
+    for x in data():
+        first, second = model(x)
+        update(optimizer, first + second.item())  # blame
+
+
+@expect("ddp-unused-parameter")
+def frozen_after_wrapping():
+    model = DistributedDataParallel(Heads())  # blame
+    model.module.second.requires_grad_(False)
+    optimizer = sgd(model)
+    for x in data():
+        update(optimizer, sum(model(x)))
+
+
+@expect(None)
+def heads_take_turns_with_find_unused_parameters():
+    model = DistributedDataParallel(Heads(), find_unused_parameters=True)
+    optimizer = sgd(model)
+    for step, x in enumerate(data()):
+        update(optimizer, model(x)[step % 2])
+
+
+def example(rule, kind):
+    script = BUGS / rule.replace("-", "_") / f"{kind}.py"
+    with mock.patch("torch.distributed.init_process_group"):  # the group already exists
+        trace = observe(lambda: run_script(script, [], {}))
+    assert any(
+        module.type == "DistributedDataParallel" for module in trace._record.modules.values()
+    )
+    assert [finding.rule for finding in trace.findings()] == [rule] * (kind == "broken")
+
+
+for name in ("rank-desync", "ddp-unused-parameter"):
+    FORMS |= {f"{name}-{kind}": partial(example, name, kind) for kind in ("broken", "fixed")}
+
+
+def test_every_form_on_two_ranks(tmp_path):
+    assert_forms_pass(__file__, FORMS, tmp_path)
+
+
+if __name__ == "__main__":
+    serve(FORMS)
