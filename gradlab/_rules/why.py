@@ -1,6 +1,5 @@
 """Explains one parameter's gradient, whether or not anything is wrong with it."""
 
-import difflib
 import math
 from pathlib import Path
 
@@ -15,12 +14,7 @@ from gradlab._trace.routes import distinct_passes, routes
 def why(record: Record, name: str) -> str:
     """`name` is a parameter's or a module's. Parameters with the same story are told together."""
     run = Run(record)
-    known = {key: info.name for key, info in record.params.items() if not info.transient}
-    params = [key for key, full in known.items() if f"{full}.".startswith(f"{name}.")]
-    if not params:
-        close = difflib.get_close_matches(name, known.values(), n=1, cutoff=0.4)
-        hint = f"; did you mean {close[0]!r}?" if close else f"; the trace has {run.names(known)}"
-        raise LookupError(f"no parameter or module is called {name!r}{hint}")
+    params = record.params_called(name)
     stories: dict[tuple[str, ...], list[ParamId]] = {}
     losses = _losses(run, params)
     for param in params:

@@ -135,6 +135,18 @@ class Resume(BaseEvent, kw_only=True, tag="resume"):
     schedule_position: int = 0
 
 
+class Attribution(BaseEvent, kw_only=True, tag="attribution"):
+    """The gradient that the next step applies, split by loss term."""
+
+    terms: tuple[str, ...] = ()
+    # For each parameter, the terms that reach it, as indexes into `terms`, and the inner products
+    # of their weighted gradients, row by row. Any module's norms and cosines follow from these.
+    reach: dict[ParamId, tuple[int, ...]] = {}
+    products: dict[ParamId, tuple[float, ...]] = {}
+    rank_local: bool = False  # this rank's batch, before any averaging
+    declined: str | None = None  # why there are no figures
+
+
 Event = (
     ZeroGrad
     | Backward
@@ -148,4 +160,5 @@ Event = (
     | Comparison
     | UnfinishedReduction
     | Resume
+    | Attribution
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from gradlab._trace.events import Attribution
 from gradlab._trace.model import ModuleId, NodeId, OptimizerId, ParamId, SiteId
 from gradlab._trace.record import Record
 
@@ -41,9 +42,20 @@ def broken_link(record: Record) -> str | None:
             return f"node {node_id} is older than its inputs"
         if node.weights is not None and len(node.weights) != len(node.inputs):
             return f"node {node_id} has not one weight for each input"
+    for event in record.events:
+        if isinstance(event, Attribution) and not _is_square(event):
+            return f"event {event.id} has not one product for each pair of terms"
     if any(a.id >= b.id for a, b in itertools.pairwise(record.events)):
         return "its events are out of order"
     return None
+
+
+def _is_square(event: Attribution) -> bool:
+    return all(
+        len(event.products.get(param, ())) == len(terms) ** 2
+        and all(0 <= term < len(event.terms) for term in terms)
+        for param, terms in event.reach.items()
+    )
 
 
 def _references(value: Any, hint: Any) -> Iterator[tuple[str, int]]:

@@ -1,5 +1,7 @@
 """The whole of a trace as plain data."""
 
+import difflib
+
 from gradlab._trace.events import Event
 from gradlab._trace.model import (
     Data,
@@ -38,3 +40,15 @@ class Record(Data):
             stack.append(site)
             site = self.sites[site].caller
         return stack
+
+    def params_called(self, name: str) -> list[ParamId]:
+        """A parameter by its name, or all of a module's. Raises LookupError if there is none."""
+        known = {key: info.name for key, info in self.params.items() if not info.transient}
+        params = [key for key, full in known.items() if f"{full}.".startswith(f"{name}.")]
+        if not params:
+            names = {*known.values(), *(module.name for module in self.modules.values())}
+            close = difflib.get_close_matches(name, names - {name}, n=1, cutoff=0.4)
+            roots = sorted({full.partition(".")[0] for full in known.values()})
+            hint = f"did you mean {close[0]!r}?" if close else f"there are {roots[:8]}"
+            raise LookupError(f"no parameter or module is called {name!r}; {hint}")
+        return params
