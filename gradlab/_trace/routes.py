@@ -1,13 +1,23 @@
 """Which loss term reaches which parameter, and which cut stops the others."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from pathlib import PurePath
 
 from gradlab._trace.events import Backward
 from gradlab._trace.graph import behind, cuts_feeding, params_among, upstream
-from gradlab._trace.model import NodeId, ParamId
+from gradlab._trace.model import NodeId, ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._trace.terms import Term, terms
+
+# One autograd node stands for a whole region, so each output seems to depend on all that is in it.
+OPAQUE = {
+    "CompiledFunctionBackward": "a compiled region",
+    "CheckpointFunctionBackward": "a reentrant checkpoint",
+}
+_PASSES_SEARCHED_FOR_CUTS = 3
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,119 @@ class Route:
     term: Term
     reached: set[ParamId]
     cut: dict[ParamId, NodeId]  # parameters that shaped the value, and the cut nearest the loss
+
+
+@dataclass
+class Reach:
+    """One term over the whole run."""
+
+    name: str
+    stack: list[SiteId]  # where it was made, from the line that names it outwards
+    weight: float
+    varies: bool = False
+    reached: set[ParamId] = field(default_factory=set)  # in any pass
+    cut: dict[ParamId, NodeId] = field(default_factory=dict)  # and never reached
+    opaque: set[str] = field(default_factory=set)  # the kinds of region that it passes through
+    passes: int = 0
+
+
+def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
+    """Every different term, uniquely named, and the reasons to doubt their routes."""
+    found: dict[Hashable, Reach] = {}
+    at_site: dict[SiteId | None, set[Hashable]] = defaultdict(set)
+    passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
+    for backward in (event for event in passes if event.traced and event.roots):
+        allowed = params_among(record, backward.targets) if backward.targets else None
+        repeats: Counter[Hashable] = Counter()
+        for term in terms(record, backward):
+            made = (term.name, record.nodes[term.node].site)
+            repeats[made] += 1
+            key = (*made, repeats[made])
+            if key not in found:
+                found[key] = Reach(term.name, _naming_stack(record, term), term.weight)
+            at_site[backward.site].add(key)
+            _extend(record, found[key], term, allowed)
+
+    # A pass whose graph is gone, or hid something, still says which `.grad` it wrote.
+    for backward in passes:
+        if len(at_site[backward.site]) == 1:
+            found[next(iter(at_site[backward.site]))].reached.update(backward.reached)
+    for reach in found.values():
+        reach.cut = {p: cut for p, cut in reach.cut.items() if p not in reach.reached}
+    reaches = _merged(record, found.values())
+    _name_apart(record, reaches)
+    return reaches, _caveats(record, reaches, passes)
+
+
+def _naming_stack(record: Record, term: Term) -> list[SiteId]:
+    stack = record.stack(record.nodes[term.node].site)
+    naming = (i for i, site in enumerate(stack) if record.sites[site].target == term.name)
+    return stack[next(naming, 0) :]
+
+
+def _extend(record: Record, reach: Reach, term: Term, allowed: set[ParamId] | None) -> None:
+    nodes = upstream(record, [term.node])
+    reached = params_among(record, nodes)
+    reach.reached |= reached if allowed is None else reached & allowed
+    reach.opaque |= {OPAQUE[op] for node in nodes if (op := record.nodes[node].op) in OPAQUE}
+    reach.varies |= abs(term.weight - reach.weight) > 1e-6 * abs(term.weight)
+    reach.weight = term.weight
+    reach.passes += 1
+    if reach.passes <= _PASSES_SEARCHED_FOR_CUTS:
+        reach.cut = blocking_cuts(record, nodes) | reach.cut
+
+
+def _merged(record: Record, reaches: Iterable[Reach]) -> list[Reach]:
+    """Micro-batches and time steps repeat one expression, with the same routes."""
+    merged: dict[Hashable, Reach] = {}
+    for reach in reaches:
+        place = [(record.sites[s].file, record.sites[s].line) for s in reach.stack[:1]]
+        key = (reach.name, *place, frozenset(reach.reached), frozenset(reach.cut))
+        first = merged.setdefault(key, reach)
+        first.opaque |= reach.opaque
+        first.varies |= reach.varies or not (
+            math.isnan(reach.weight) or math.isclose(first.weight, reach.weight, rel_tol=1e-6)
+        )
+    return list(merged.values())
+
+
+def _name_apart(record: Record, reaches: list[Reach]) -> None:
+    """Tell namesakes apart by the innermost lines that differ, or else by number."""
+    namesakes = defaultdict(list)
+    for reach in reaches:
+        namesakes[reach.name].append(reach)
+    for name, group in namesakes.items():
+        if len(group) == 1:
+            continue
+        marks = [f"#{number}" for number in range(1, len(group) + 1)]
+        for level in zip(*(reach.stack for reach in group), strict=False):
+            sites = [record.sites[site] for site in level]
+            lines = [f" (line {site.line})" for site in sites]
+            if len({site.file for site in sites}) > 1:
+                lines = [f" ({PurePath(site.file).name}:{site.line})" for site in sites]
+            if len(set(lines)) == len(group):
+                marks = lines
+                break
+        for reach, mark in zip(group, marks, strict=True):
+            reach.name = name + mark
+
+
+def _caveats(record: Record, reaches: list[Reach], passes: list[Backward]) -> list[str]:
+    caveats = [
+        f"{region} hides its inside: a loss that uses any of its outputs seems to reach all of"
+        " its parameters and inputs"
+        for region in sorted({region for reach in reaches for region in reach.opaque})
+    ]
+    if not all(backward.traced for backward in passes):
+        caveats.append("backward passes whose forward pass was not seen are left out")
+    written = {param for backward in passes for param in backward.reached}
+    missed = sorted(written.difference(*(reach.reached for reach in reaches)))
+    if reaches and (missed := [p for p in missed if not record.params[p].transient]):
+        more = f" and {len(missed) - 1} more" if missed[1:] else ""
+        caveats.append(
+            f"`{record.params[missed[0]].name}`{more} got gradient by a route that was not recorded"
+        )
+    return caveats
 
 
 def routes(record: Record, backward: Backward) -> list[Route]:
