@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
     from matplotlib.figure import Figure
 
+    from gradlab._api.attribution import Attribution
     from gradlab._api.findings import Finding
 
 
@@ -84,6 +85,31 @@ class Trace:
         """
         return timeline(self._record)
 
+    def history(self) -> list[dict[str, object]]:
+        """Each parameter's gradient `norm` at Check3 and its `update_ratio`, by step, as records.
+
+        A value is None where there was no gradient, or no measured update.
+        """
+        from gradlab._views.history import history_records
+
+        return history_records(self._record)
+
+    def routes(self) -> list[dict[str, object]]:
+        """A plain record for each loss and module: is it reached, cut (and where) or unused?"""
+        from gradlab._trace.route_table import route_table
+
+        record = self._record
+        return route_table(record).records(record)
+
+    def attribution(self, step: int | None = None) -> "Attribution":
+        """Each loss's part of a step's gradient; by default, of the latest attributed step.
+
+        Needs a trace from `gradlab check --attribute`, and raises LookupError otherwise.
+        """
+        from gradlab._api.attribution import from_trace
+
+        return from_trace(self._record, None if step is None else self._index(step))
+
     def findings(
         self, select: str | Iterable[str] | None = None, ignore: str | Iterable[str] | None = None
     ) -> list["Finding"]:
@@ -120,6 +146,12 @@ class Trace:
 
         return checks_figure(self._record, self._index(step))
 
+    def plot_history(self) -> "Figure":
+        """A matplotlib figure of each layer's gradient norm and update ratio over the steps."""
+        from gradlab._views.plots import history_figure
+
+        return history_figure(self._record)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trace as JSON. A failed write leaves an existing file as it was."""
         storage.save(self._record, path)
@@ -127,6 +159,12 @@ class Trace:
     def __repr__(self) -> str:
         count = sum(not param.transient for param in self._record.params.values())
         return f"<gradlab.Trace: {self.steps} steps, {count} parameters>"
+
+    def _repr_html_(self) -> str:
+        from gradlab._api.report import judged
+        from gradlab._views.report.page import inline_frame, report_html
+
+        return inline_frame(report_html("Trace", *judged(self._record)))
 
     def _index(self, step: int) -> int:
         return step + self.steps if -self.steps <= step < 0 else step

@@ -24,6 +24,12 @@ def register(commands: argparse._SubParsersAction) -> None:
     add = parser.add_argument
     add("--steps", type=positive, metavar="N", help="stop after N training steps")
     add("--processes", type=positive, metavar="N", help="run as N local ranks, like torchrun")
+    add(
+        "--attribute",
+        action="store_true",
+        help="measure how hard each loss pushes each module; costs extra backward passes",
+    )
+    add("--html", type=Path, metavar="FILE", help="also write the report as one HTML file")
     add("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
     add("--save", type=Path, metavar="FILE", help="save the trace, for gradlab.load")
     add("--select", action="append", metavar="RULES", help="report only these, comma-separated")
@@ -53,6 +59,8 @@ def execute(args: argparse.Namespace) -> int:
         raise UsageError(f"a launcher has already started {size} ranks: leave out --processes")
     if size > 1 or (args.processes or 1) > 1:
         from gradlab._cli import job
+    if args.html:
+        import gradlab._views.report.page  # noqa: F401
 
     program = programs.find(args.program)
     try:
@@ -60,17 +68,19 @@ def execute(args: argparse.Namespace) -> int:
         selection.require_valid_comments(program.file)
     except selection.SelectionError as error:
         raise UsageError(str(error)) from None
+    files = {"--json": args.json, "--save": args.save, "--html": args.html}
     if rank == 0:  # the only one that writes
-        _require_outputs([path for path in (args.json, args.save) if path], program.file)
+        _require_outputs({flag: path for flag, path in files.items() if path}, program.file)
     # Absolute, because the script may change directory.
-    json, save = (path and path.absolute() for path in (args.json, args.save))
-    request = Request(rules, Path.cwd(), json, save, tuple(args.why))
+    json, save, html = (path and path.absolute() for path in files.values())
+    request = Request(rules, Path.cwd(), json, save, tuple(args.why), html, program.file.name)
+    options = {"step_limit": args.steps} | ({"attribute": True} if args.attribute else {})
 
     if size > 1:
-        return job.check_launched(request, args.program, args.steps, rank, size)
+        return job.check_launched(request, args.program, options, rank, size)
     if (args.processes or 1) > 1:
-        return job.check_local(request, args.program, args.steps, args.processes)
-    watch = LateWatch(step_limit=args.steps, user_roots=program.roots)
+        return job.check_local(request, args.program, options, args.processes)
+    watch = LateWatch(user_roots=program.roots, **options)
     return supervised(program, watch, lambda *result: report(request, *result))
 
 
@@ -84,13 +94,15 @@ def _place_in_job() -> tuple[int, int]:
     return int(rank), int(size)
 
 
-def _require_outputs(paths: list[Path], script: Path) -> None:
+def _require_outputs(paths: dict[str, Path], script: Path) -> None:
     from gradlab._cli import outputs
 
-    for path in paths:
+    taken: dict[str, str] = {}
+    for flag, path in paths.items():
         outputs.require_file(path)
         # `--json train.py config.py` is a forgotten file name, not a wish to lose train.py.
         if path.suffix == ".py" or (path.exists() and path.samefile(script)):
-            raise UsageError(f"will not write to {path}, a Python script: name a .json file")
-    if len({os.path.realpath(path) for path in paths}) < len(paths):
-        raise UsageError(f"--json and --save both name {paths[0]}")
+            kind = "an .html" if flag == "--html" else "a .json"
+            raise UsageError(f"will not write to {path}, a Python script: name {kind} file")
+        if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+            raise UsageError(f"{other} and {flag} both name {path}")

@@ -30,6 +30,8 @@ class Request:
     json: Path | None = None
     save: Path | None = None
     why: tuple[str, ...] = ()
+    html: Path | None = None
+    title: str = ""  # of the HTML report
 
 
 def report(request: Request, record: Record, ending: Ending) -> int:
@@ -91,6 +93,10 @@ def _report(
         content = report_json(summary, shared)
         content |= {"ended": ending.kind, "failed_ranks": cause.culprits, "why": answers}
         problems += _write(request.json, strict_json(content, indent=2))
+    if request.html:
+        from gradlab._views.report.page import report_html
+
+        problems += _write(request.html, report_html(request.title, summary, shared))
     if ending.traceback:
         blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
     blocks.append(summary_text(summary))

@@ -20,6 +20,8 @@ from gradlab._cli.keeper import STOP_SECONDS, Keeper
 from gradlab._cli.launch import environments
 from gradlab._cli.links import Link, Message, meet
 
+Options = Mapping[str, object]  # of each rank's Recorder
+
 # How long the other ranks get to end by themselves, after one has ended in this way.
 _PATIENCE = {"failed": 3.0, "signal": 3.0, "stopped": 3.0, "limit": 15.0}
 _ANSWER_SECONDS = STOP_SECONDS + 7  # from the request to stop, until a rank is given up
@@ -28,14 +30,14 @@ _TICK = 0.02
 _LOST = Ending("failed", "gradlab's process was killed or cut off")
 
 
-def check_local(request: Request, program: Sequence[str], steps: int | None, size: int) -> int:
-    with _running(program, steps, environments(size)) as (keepers, signals):
+def check_local(request: Request, program: Sequence[str], options: Options, size: int) -> int:
+    with _running(program, options, environments(size)) as (keepers, signals):
         outcomes = _gather(keepers, {}, signals)
         return report_ranks(request, outcomes, size, _interruption(signals))
 
 
 def check_launched(
-    request: Request, program: Sequence[str], steps: int | None, rank: int, size: int
+    request: Request, program: Sequence[str], options: Options, rank: int, size: int
 ) -> int:
     """Be one rank under the user's launcher. Every rank exits with the report's code."""
     waiting = f"rank {rank} is waiting for the others, as WORLD_SIZE is {size}"
@@ -48,7 +50,7 @@ def check_launched(
         _tell(f"rank {rank} could not meet the others ({error}), so it will report alone")
     finally:
         notice.cancel()
-    with _running(program, steps, [os.environ]) as (keepers, signals):
+    with _running(program, options, [os.environ]) as (keepers, signals):
         if rank and links:
             outcome, status = _follow(keepers[0], links[0], signals)
             if status is not None:
@@ -58,7 +60,7 @@ def check_launched(
         else:
             outcomes = _gather(keepers, links, signals)
         if rank:  # the files are rank 0's to write, and the disk may be shared
-            request = replace(request, json=None, save=None)
+            request = replace(request, json=None, save=None, html=None)
         status = report_ranks(request, outcomes, size, _interruption(signals))
         for link in links.values():
             link.send(Message(status=status))
@@ -115,7 +117,7 @@ def _follow(keeper: Keeper, link: Link, signals: list[int]) -> tuple[Outcome, in
 
 @contextmanager
 def _running(
-    program: Sequence[str], steps: int | None, settings: Sequence[Mapping[str, str]]
+    program: Sequence[str], options: Options, settings: Sequence[Mapping[str, str]]
 ) -> Iterator[tuple[list[Keeper], list[int]]]:
     """The started ranks, and a list that receives each signal to stop."""
     keepers: list[Keeper] = []
@@ -138,7 +140,7 @@ def _running(
             if number and signal.getsignal(number) is not signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, handler))
         for env in settings:
-            keepers.append(Keeper(program, steps, env, stdin=not keepers))
+            keepers.append(Keeper(program, options, env, stdin=not keepers))
             stack.callback(keepers[-1].close)
         yield keepers, signals
 

@@ -1,5 +1,6 @@
 """Starts one rank's process, stops it on request, and learns its outcome however it dies."""
 
+import json
 import os
 import signal
 import subprocess
@@ -27,7 +28,11 @@ sys.exit(main())"""
 
 class Keeper:
     def __init__(
-        self, program: Sequence[str], steps: int | None, env: Mapping[str, str], stdin: bool
+        self,
+        program: Sequence[str],
+        options: Mapping[str, object],
+        env: Mapping[str, str],
+        stdin: bool,
     ) -> None:
         self.rank = int(env["RANK"])
         self._temporary = tempfile.TemporaryDirectory(prefix="gradlab-", ignore_cleanup_errors=True)
@@ -37,7 +42,7 @@ class Keeper:
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         if getattr(sys.stdout, "write_through", False):
             flags.append("-u")  # as torchrun passes
-        arguments = [str(os.getpid()), str(self._folder), str(steps or 0), *program]
+        arguments = [str(os.getpid()), str(self._folder), json.dumps(options), *program]
         self._process = subprocess.Popen(
             [sys.executable, *flags, "-c", _START, *arguments],
             env=env,

@@ -1,6 +1,7 @@
 """The process that runs the script as one rank, and leaves its outcome in its keeper's folder."""
 
 import _thread
+import json
 import os
 import shutil
 import signal
@@ -25,9 +26,9 @@ _STUCK_SECONDS = 1.0
 
 
 def main() -> int:
-    keeper, folder, steps, *arguments = sys.argv[1:]
+    keeper, folder, options, *arguments = sys.argv[1:]
     program = programs.find(arguments)
-    watch = LateWatch(step_limit=int(steps) or None, user_roots=program.roots)
+    watch = LateWatch(user_roots=program.roots, **json.loads(options))
     rank = _Rank(int(keeper), Path(folder), program, watch)
     threading.Thread(target=rank.stand_by, name="gradlab", daemon=True).start()
     return supervised(program, watch, rank.finish, on_failure=rank.hand_in)

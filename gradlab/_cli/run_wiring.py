@@ -26,7 +26,8 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     stem = f"{case.name}-{shown}" + ("-torchviz" if torchviz else "")
     graphs = [args.out / f"{stem}.{suffix}" for suffix in ("svg", "png", "dot")]
     figure = args.out / f"{case.name}-{shown}-checks.png"
-    for path in (*graphs, figure):
+    page = args.out / "report.html"
+    for path in (*graphs, figure, page):
         outputs.require_file(path)
 
     chosen = [args.backward] if args.backward else [*options.BACKWARD]
@@ -34,6 +35,7 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     experiment = _observe(plan, args.processes)
 
     files = _draw(experiment, shown, graphs, figure)
+    files[page] = _page(f"{case.name} --backward {shown}", experiment.runs[shown])
     if args.json:
         files[args.json] = strict_json(_document(case, args, experiment), indent=2)
     outputs.write(files)
@@ -49,7 +51,12 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     terminal.section(console, "What to see", case.lesson)
     terminal.show_files(
         console,
-        {"graph": graphs, "gradient sizes": [figure], "results": [args.json] if args.json else []},
+        {
+            "report": [page],
+            "graph": graphs,
+            "gradient sizes": [figure],
+            "results": [args.json] if args.json else [],
+        },
     )
     return 0
 
@@ -98,6 +105,15 @@ def _draw(
     image = io.BytesIO()
     checks_figure(record).savefig(image, format="png")
     return files | {figure: image.getvalue()}
+
+
+def _page(title: str, run: Run) -> str:
+    from gradlab._api.report import judged
+    from gradlab._rules.catalogue import RULES
+    from gradlab._views.report.page import report_html
+
+    # Every rule, whatever a pyproject.toml above the installed case says.
+    return report_html(title, *judged(run.record, select=RULES))
 
 
 def _document(case: WiringCase, args: argparse.Namespace, experiment: Experiment) -> dict[str, Any]:

@@ -2,18 +2,20 @@
 
 import io
 import math
-import sys
-from dataclasses import dataclass
 
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gradlab._trace.checks import CHECKS, grads_at
-from gradlab._trace.model import Grads, Stats
 from gradlab._trace.record import Record
+from gradlab._views.history import HEALTHY_RATIO, by_layer, history
+from gradlab._views.prose import printable
+from gradlab._views.sizes import Size, layer_sizes
 
 _BAR = "#89CBF0"
 _WORDS = {"None": "#767676", "all zero": "#005A8C", "NaN or Inf": "#B03A00"}
+_LEGEND = 16  # entries; of more layers, every n-th is named
 # Inches
 _ROW, _PANEL, _TOP, _BOTTOM, _CHARACTER = 0.32, 1.9, 0.95, 0.7, 0.085
 
@@ -27,19 +29,11 @@ class _InlineFigure(Figure):
         return buffer.getvalue()
 
 
-@dataclass(frozen=True)
-class _Size:
-    """One layer's gradient at one check. Only an ordinary gradient has a norm to draw."""
-
-    label: str
-    norm: float | None = None
-
-
 def checks_figure(record: Record, step: int = 0) -> Figure:
     """Each layer's gradient norm at Check1-4. Raises LookupError if the step never began."""
-    columns = {check: _sizes(record, grads_at(record, check, step)) for check in (1, 2, 3)}
+    columns = {check: layer_sizes(record, grads_at(record, check, step)) for check in (1, 2, 3)}
     try:
-        columns[4] = _sizes(record, grads_at(record, 4, step))
+        columns[4] = layer_sizes(record, grads_at(record, 4, step))
     except LookupError:
         columns[4] = {}
     layers = list(dict.fromkeys(layer for column in columns.values() for layer in column))
@@ -65,7 +59,7 @@ def checks_figure(record: Record, step: int = 0) -> Figure:
     return figure
 
 
-def _panel(axes: Axes, layers: list[str], sizes: dict[str, _Size], low: int, high: int) -> None:
+def _panel(axes: Axes, layers: list[str], sizes: dict[str, Size], low: int, high: int) -> None:
     axes.set(xlim=(low, high), ylim=(max(len(layers), 1) - 0.5, -0.5), xticks=[], yticks=[])
     axes.tick_params(axis="y", length=0)
     for spine in axes.spines.values():
@@ -84,25 +78,27 @@ def _panel(axes: Axes, layers: list[str], sizes: dict[str, _Size], low: int, hig
         axes.set_xticks(ticks, [f"1e{power}" for power in ticks], fontsize=8)
 
 
-def _sizes(record: Record, grads: Grads) -> dict[str, _Size]:
-    layers: dict[str, list[Stats | None]] = {}
-    for param in sorted(grads):
-        info = record.params[param]
-        layer = info.name if info.module is None else record.modules[info.module].name
-        layers.setdefault(layer, []).append(grads[param])
-    return {layer: _size(members) for layer, members in layers.items()}
-
-
-def _size(members: list[Stats | None]) -> _Size:
-    present = [stats for stats in members if stats is not None]
-    if not present:
-        return _Size("None")
-    missing = len(members) - len(present)
-    note = f" ({missing} of {len(members)} None)" if missing else ""
-    if not all(stats.finite for stats in present):
-        return _Size("NaN or Inf" + note)
-    if all(stats.zero for stats in present):
-        return _Size("all zero" + note)
-    # At the ends of float64's range a norm overflows or underflows though the values do not.
-    norm = min(math.hypot(*(max(s.norm, s.absmax) for s in present)), sys.float_info.max)
-    return _Size(f"{norm:.3g}{note}", norm)
+def history_figure(record: Record) -> Figure:
+    """Each layer's gradient norm and update ratio by step. Raises LookupError if there is none."""
+    moments = history(record)
+    if not moments:
+        raise LookupError("the trace holds no backward pass")
+    layers = by_layer(record, moments)
+    figure = _InlineFigure(figsize=(10, 3.8))
+    figure.subplots_adjust(0.07, 0.14, 0.8, 0.9, wspace=0.22)
+    norms, ratios = figure.subplots(1, 2, subplot_kw={"yscale": "log", "xlabel": "step"})
+    norms.set_title("Gradient norm at Check3")
+    ratios.set_title("Update-to-weight ratio")
+    ratios.axhline(HEALTHY_RATIO, color="#767676", linestyle="--", linewidth=1)
+    steps = [moment.step for moment in moments]
+    for depth, layer in enumerate(layers):
+        colour = colormaps["viridis"](0.9 * depth / max(1, len(layers) - 1))
+        for axes, values in ((norms, layer.norms), (ratios, layer.ratios)):
+            drawn = [(s, v) for s, v in zip(steps, values, strict=True) if v and math.isfinite(v)]
+            x, y = [s for s, _ in drawn], [v for _, v in drawn]
+            axes.plot(x, y, ".-", color=colour, markersize=3, label=printable(layer.name))
+    named = norms.lines[:: math.ceil(len(layers) / _LEGEND) or 1]
+    legend = figure.legend(named, [str(n.get_label()) for n in named], loc="right", fontsize=8)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure

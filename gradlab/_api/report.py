@@ -1,0 +1,16 @@
+"""The report on one record, for those that hold a trace and not a running job."""
+
+from pathlib import Path
+
+from gradlab._api.findings import verdict_on
+from gradlab._rules.merge import Judged, Shared, merge
+from gradlab._rules.selection import Names
+from gradlab._trace.record import Record
+from gradlab._views.summary import Summary
+
+
+def judged(record: Record, select: Names | None = None) -> tuple[Summary, list[Shared]]:
+    """Raises SelectionError for a setting or an ignore comment that cannot be obeyed."""
+    ranks = [Judged(record.rank, record, verdict_on(record, select, None), Path.cwd())]
+    verdict, findings = merge(ranks)
+    return Summary(ranks, verdict), findings

@@ -1,0 +1,52 @@
+"""`gradlab report`: judges a saved trace. It runs no script and imports no torch."""
+
+import argparse
+from pathlib import Path
+
+from gradlab._cli.errors import UsageError
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="show the report of a saved trace",
+        description="Print the findings and the summary of a trace that `gradlab check --save` or"
+        " `Trace.save` wrote.",
+        epilog="Exit code: 0 no error or warning, 1 findings, 2 wrong usage or input.",
+    )
+    parser.add_argument("trace", type=Path, metavar="TRACE", help="the saved trace")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as HTML")
+    parser.set_defaults(execute=execute)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from gradlab._api.report import judged
+    from gradlab._cli import outputs
+    from gradlab._rules.selection import SelectionError
+    from gradlab._trace import storage
+    from gradlab._views import terminal
+    from gradlab._views.finding import finding_text
+    from gradlab._views.summary import summary_text
+
+    try:
+        summary, findings = judged(storage.load(args.trace))
+    except OSError as error:
+        raise UsageError(f"cannot read {args.trace}: {error.strerror}") from None
+    except (storage.TraceError, SelectionError) as error:
+        raise UsageError(str(error)) from None
+    if args.html:
+        from gradlab._views.report.page import report_html
+
+        outputs.require_file(args.html)
+        if args.html.suffix == ".py" or (args.html.exists() and args.html.samefile(args.trace)):
+            raise UsageError(f"will not write over {args.html}: name an .html file")
+        outputs.write({args.html: report_html(args.trace.name, summary, findings)})
+
+    console = terminal.console()
+    for shared in findings:
+        text = finding_text(shared.source.record, shared.finding, shared.source.base)
+        console.print(text, end="\n\n", soft_wrap=True)
+    console.print(summary_text(summary), soft_wrap=True)
+    if args.html:
+        terminal.show_files(console, {"report": [args.html]})
+    return int(bool(summary.verdict.faults))

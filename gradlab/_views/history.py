@@ -1,0 +1,81 @@
+"""Gradient norms and update ratios over the steps that a trace holds, in one pass."""
+
+import math
+from dataclasses import dataclass, field
+
+from gradlab._trace.events import Backward, Step
+from gradlab._trace.model import Grads, ParamId
+from gradlab._trace.record import Record
+from gradlab._views.sizes import layer_of
+
+HEALTHY_RATIO = 1e-3  # the usual rule of thumb for |change| / |weight|
+
+
+@dataclass
+class Moment:
+    step: int
+    grads: Grads = field(default_factory=dict)  # at Check3
+    ratios: dict[ParamId, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One value for each moment: None where there was no gradient, or no measured update."""
+
+    name: str
+    norms: list[float | None]
+    ratios: list[float | None]
+
+
+def history(record: Record) -> list[Moment]:
+    moments: dict[int, Moment] = {}
+    current: Grads = {}
+    after_backward: Grads = {}
+    applied: set[ParamId] = set()
+    for event in record.events:
+        current.update(event.grads)
+        backward = isinstance(event, Backward) and event.accumulates
+        if not backward and not (isinstance(event, Step) and event.effective):
+            continue
+        if event.step not in moments:
+            moments[event.step] = Moment(event.step)
+            applied.clear()
+        moment = moments[event.step]
+        if backward:
+            after_backward = dict(current)
+        # What an optimizer has applied stands, whatever another's backward pass adds later.
+        moment.grads.update(item for item in after_backward.items() if item[0] not in applied)
+        if isinstance(event, Step):
+            applied.update(event.params)
+            moment.ratios.update(event.update_ratios)
+    return list(moments.values())
+
+
+def history_records(record: Record) -> list[dict[str, object]]:
+    params = {key: info for key, info in record.params.items() if not info.transient}
+    return [
+        {
+            "step": moment.step,
+            "layer": layer_of(record, key),
+            "parameter": info.name,
+            "norm": stats.norm if (stats := moment.grads.get(key)) else None,
+            "update_ratio": moment.ratios.get(key),
+        }
+        for moment in history(record)
+        for key, info in params.items()
+    ]
+
+
+def by_layer(record: Record, moments: list[Moment]) -> list[Layer]:
+    """A layer's ratio is its largest parameter's: a bias that starts at zero would swamp it."""
+    members: dict[str, list[ParamId]] = {}
+    for key, info in sorted(record.params.items()):
+        if info.trainable and not info.transient:
+            members.setdefault(layer_of(record, key), []).append(key)
+    layers = []
+    for name, params in members.items():
+        largest = max(params, key=lambda key: math.prod(record.params[key].shape))
+        parts = [[s.norm for key in params if (s := m.grads.get(key))] for m in moments]
+        norms = [math.hypot(*part) if part else None for part in parts]
+        layers.append(Layer(name, norms, [moment.ratios.get(largest) for moment in moments]))
+    return layers

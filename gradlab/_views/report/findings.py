@@ -1,0 +1,77 @@
+"""A finding with its source lines, ready for the template."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradlab._rules.merge import Shared, rank_names
+from gradlab._trace.findings import Finding
+from gradlab._trace.model import Site, SiteId
+from gradlab._trace.record import Record
+from gradlab._views.prose import printable, short_path
+
+_CONTEXT = 2  # lines on each side of a mark, where the trace has them
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    before: str
+    marked: str = ""
+    after: str = ""
+    label: str = ""
+    primary: bool = False
+    after_gap: bool = False
+
+
+@dataclass(frozen=True)
+class Card:
+    finding: Finding
+    ranks: str
+    files: dict[str, list[Line]]  # by "path:line"
+
+
+def card(shared: Shared, several_ranks: bool) -> Card:
+    finding, record = shared.finding, shared.source.record
+    marks = [] if finding.site is None else [(finding.site, finding.label, True)]
+    marks += [(related.site, related.label, False) for related in finding.related]
+    files = {}
+    for file in dict.fromkeys(record.sites[key].file for key, _, _ in marks):
+        own = [mark for mark in marks if record.sites[mark[0]].file == file]
+        sites = [(record.sites[key], label, primary) for key, label, primary in own]
+        heading = place(record, own[0][0], shared.source.base)
+        files[heading] = _lines(record.sources.get(file, {}), sites)
+    return Card(finding, rank_names(shared.ranks) if several_ranks else "", files)
+
+
+def place(record: Record, key: SiteId | None, base: Path) -> str:
+    if key is None:
+        return ""
+    site = record.sites[key]
+    return printable(f"{short_path(site.file, base)}:{site.line}")
+
+
+def code_at(record: Record, key: SiteId | None) -> str:
+    if key is None:
+        return ""
+    site = record.sites[key]
+    return printable(record.sources.get(site.file, {}).get(site.line, site.code).strip())
+
+
+def _lines(source: Mapping[int, str], marks: list[tuple[Site, str, bool]]) -> list[Line]:
+    marked = {site.line for site, _, _ in marks}
+    near = {n for line in marked for n in range(line - _CONTEXT, line + _CONTEXT + 1)}
+    lines: list[Line] = []
+    for number in sorted(marked | (near & source.keys())):
+        text = source.get(number, "(source not available)").rstrip()
+        gap = bool(lines) and number > lines[-1].number + 1
+        here = [mark for mark in marks if mark[0].line == number]
+        if not here:
+            lines.append(Line(number, printable(text), after_gap=gap))
+        for site, label, primary in here:  # once for each mark, as marks may overlap
+            start = max(site.column, len(text) - len(text.lstrip()))
+            end = site.end_column if site.end_column > start else len(text)
+            before, inside, after = map(printable, (text[:start], text[start:end], text[end:]))
+            lines.append(Line(number, before, inside, after, label, primary, gap))
+            gap = False
+    return lines
