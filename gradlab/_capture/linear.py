@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from gradlab._capture.tensors import quick_sum
+from gradlab._capture.tensors import quick_sum, readable
+from gradlab._trace.model import Node
 
 _UNCHANGED = {"Sum", "View", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"}
+_MAX_FACTORS = 1024
 
 
 def number(operand: object) -> float | None:
@@ -25,7 +28,7 @@ def coefficients(
 
     A factor has the coefficient NaN, and so does what it multiplies unless it is one number.
     """
-    kind = type(node).__name__.partition("Backward")[0]
+    kind = _kind(node)
     if not args or output.is_nested:
         return None
     if kind in _UNCHANGED:
@@ -44,6 +47,8 @@ def coefficients(
     if signs is not None:
         return [(left, signs[0]), (right, signs[1])]
     live = [edge is not None for edge, _ in node.next_functions]
+    if kind == "Dot" and sum(live) == 1:
+        return [(left, math.nan), (right, math.nan)] if _leads_to_stack(node) else None
     if kind in ("Mul", "Div") and live in ([True], [True, False]):
         factor = number(right)
         if factor is not None and kind == "Div":
@@ -53,3 +58,36 @@ def coefficients(
         factor = number(left)
         return [(left, math.nan), (right, math.nan if factor is None else factor)]
     return None
+
+
+def note_elements(info: Node, node: Any, args: Sequence[Any]) -> None:
+    """For a node with coefficients, what it takes to weigh each loss in a stack by itself."""
+    kind = _kind(node)
+    if kind in ("Stack", "Cat"):
+        info.gaps = tuple(i for i, (edge, _) in enumerate(node.next_functions) if edge is None)
+    elif kind in ("Mul", "Div", "Dot"):
+        stack, factor = args if node.next_functions[0][0] is not None else args[::-1]
+        vector = isinstance(factor, Tensor) and not factor.is_nested and factor.dim() == 1
+        if vector and factor.shape == stack.shape and _is_weights(factor) and _leads_to_stack(node):
+            values = factor.tolist()
+            if kind == "Div":
+                values = [1 / value if value else math.nan for value in values]
+            info.factors = tuple(map(float, values))
+
+
+def _kind(node: Any) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
+def _is_weights(factor: Tensor) -> bool:
+    plain = type(factor) in (Tensor, nn.Parameter) and factor.layout == torch.strided
+    return plain and len(factor) <= _MAX_FACTORS and not factor.is_complex() and readable(factor)
+
+
+def _leads_to_stack(node: Any) -> bool:
+    while _kind(node) in ("Mul", "Div", "Dot", "Neg", *_UNCHANGED):
+        edges = [edge for edge, _ in node.next_functions if edge is not None]
+        if len(edges) != 1:
+            return False
+        node = edges[0]
+    return _kind(node) in ("Stack", "Cat")

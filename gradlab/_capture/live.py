@@ -1,16 +1,18 @@
 """A record of the graph behind live tensors, made inside a watch, after one, or without one."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import msgspec
 import torch
 from torch import Tensor, nn
 
 from gradlab._capture.graph import AutogradNode, Stamp, live_nodes, raw_saved, shape_of, storage_of
+from gradlab._capture.namespace import variables
 from gradlab._capture.probe import Probe
 from gradlab._trace.graph import upstream
-from gradlab._trace.model import Module, Node, NodeId, Parameter
+from gradlab._trace.model import Module, Node, NodeId, Parameter, ParamId
 from gradlab._trace.record import Record
 
 
@@ -31,6 +33,36 @@ def record_graph(
         _infer_detaches(probe, list(losses.values()))
         probe.registry.forget_tensors()
         return probe.record, roots
+
+
+@dataclass(frozen=True)
+class LiveLoss:
+    record: Record
+    root: NodeId
+    params: list[ParamId | None]  # None for one that the watch never saw
+    names: dict[int, str]  # the user's variables, by the id of what they hold
+    watched: bool
+
+
+def record_loss(loss: Tensor, params: Sequence[Tensor], named: Sequence[object]) -> LiveLoss:
+    """The graph behind one loss, with the ids that it has for these parameters."""
+    with torch._C.DisableTorchFunction():
+        watch = _watch_that_saw([loss])
+        probe = watch or Probe({})
+        root = probe.graph.node_of(loss)
+        if watch is None:
+            probe.registry.own(params)
+            _infer_detaches(probe, [loss])
+        if watch is None or probe.patches.enabled:
+            probe.update_names()
+        tracked = [probe.registry.find(param) for param in params]
+        wanted = {id(value) for value in named}
+        found = [v for v in variables(probe.sites.user_frames(), 2) if id(v.value) in wanted]
+        names = {id(variable.value): variable.path for variable in reversed(found)}
+        if watch is None:
+            probe.registry.forget_tensors()
+    ids = [None if known is None else known.id for known in tracked]
+    return LiveLoss(probe.record, root, ids, names, watch is not None)
 
 
 def _watch_that_saw(losses: list[Tensor]) -> Probe | None:

@@ -115,6 +115,8 @@ class Sites:
         )
         if node is not None:
             self.syntax[site] = node
+            self._record.sites[site].key = _key(node)
+            self._record.sites[site].returned = _is_returned(node)
         return site
 
 
@@ -157,6 +159,46 @@ def _target(node: ast.AST | None) -> str | None:
         target = parent.targets[0]
     elif isinstance(parent, ast.AnnAssign | ast.NamedExpr) and parent.value is node:
         target = parent.target
+    elif (paired := _paired_target(node)) is not None:
+        target = paired
     else:
         return None
     return None if isinstance(target, ast.Tuple | ast.List) else ast.unparse(target)
+
+
+def _paired_target(node: Any) -> ast.expr | None:
+    """`b`, for the `y` of `a, b = x, y`."""
+    values: Any = getattr(node, "parent", None)
+    statement = getattr(values, "parent", None)
+    if isinstance(values, ast.Tuple) and isinstance(statement, ast.Assign):
+        names = statement.targets[0]
+        if isinstance(names, ast.Tuple) and len(names.elts) == len(values.elts):
+            return names.elts[values.elts.index(node)]
+    return None
+
+
+def _key(node: Any) -> str | None:
+    """The "kl" of `{"kl": node}`, `dict(kl=node)` or `losses["kl"] = node`."""
+    parent: Any = getattr(node, "parent", None)
+    key = None
+    if isinstance(parent, ast.Dict) and node in parent.values:
+        key = parent.keys[parent.values.index(node)]
+    elif isinstance(parent, ast.Assign) and parent.value is node:
+        key = parent.targets[0].slice if isinstance(parent.targets[0], ast.Subscript) else None
+    elif isinstance(parent, ast.keyword):
+        called = getattr(node.parent.parent, "func", None)
+        return parent.arg if getattr(called, "id", None) in ("dict", "OrderedDict") else None
+    return key.value if isinstance(key, ast.Constant) and isinstance(key.value, str) else None
+
+
+def _is_returned(node: Any) -> bool:
+    """`return node`, or `x = node` just before `return x`."""
+    statement: Any = node if isinstance(node, ast.AugAssign) else getattr(node, "parent", None)
+    if isinstance(statement, ast.Return | ast.Lambda):
+        return True
+    block = getattr(getattr(statement, "parent", None), "body", None)
+    if not isinstance(block, list) or block[-2:-1] != [statement]:
+        return False
+    last = block[-1]
+    returned = last.value if isinstance(last, ast.Return) else None
+    return isinstance(returned, ast.Name) and returned.id == _target(node)

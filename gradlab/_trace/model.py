@@ -32,6 +32,8 @@ class Site(Data):
     code: str = ""
     target: str | None = None  # the name that the expression is assigned to
     caller: SiteId | None = None
+    key: str | None = None  # the literal key that it is stored under in a dict
+    returned: bool = False  # its value is what the function returns
 
 
 class Module(Data):
@@ -147,5 +149,7 @@ class Node(Data):
     saves: bool = False  # keeps tensors for backward, so a backward pass frees it
     # If the node is linear in its inputs, their coefficients (NaN where one is a tensor).
     weights: tuple[float, ...] | None = None
+    factors: tuple[float, ...] = ()  # the constant vector that multiplies a stack of losses
+    gaps: tuple[int, ...] = ()  # in a stack, the positions of the operands with no graph
     non_finite: Origin | None = None
     broadcast: Broadcast | None = None

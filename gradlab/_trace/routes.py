@@ -38,7 +38,7 @@ class Reach:
     reached: set[ParamId] = field(default_factory=set)  # in any pass
     cut: dict[ParamId, NodeId] = field(default_factory=dict)  # and never reached
     opaque: set[str] = field(default_factory=set)  # the kinds of region that it passes through
-    passes: int = 0
+    nodes: list[NodeId] = field(default_factory=list)  # one for each time that it was computed
 
 
 def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
@@ -71,7 +71,8 @@ def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
 
 def _naming_stack(record: Record, term: Term) -> list[SiteId]:
     stack = record.stack(record.nodes[term.node].site)
-    naming = (i for i, site in enumerate(stack) if record.sites[site].target == term.name)
+    sites = [record.sites[site] for site in stack]
+    naming = (i for i, site in enumerate(sites) if term.name in (site.target, site.key))
     return stack[next(naming, 0) :]
 
 
@@ -82,8 +83,8 @@ def _extend(record: Record, reach: Reach, term: Term, allowed: set[ParamId] | No
     reach.opaque |= {OPAQUE[op] for node in nodes if (op := record.nodes[node].op) in OPAQUE}
     reach.varies |= abs(term.weight - reach.weight) > 1e-6 * abs(term.weight)
     reach.weight = term.weight
-    reach.passes += 1
-    if reach.passes <= _PASSES_SEARCHED_FOR_CUTS:
+    reach.nodes.append(term.node)
+    if len(reach.nodes) <= _PASSES_SEARCHED_FOR_CUTS:
         reach.cut = blocking_cuts(record, nodes) | reach.cut
 
 
@@ -92,8 +93,11 @@ def _merged(record: Record, reaches: Iterable[Reach]) -> list[Reach]:
     merged: dict[Hashable, Reach] = {}
     for reach in reaches:
         place = [(record.sites[s].file, record.sites[s].line) for s in reach.stack[:1]]
-        key = (reach.name, *place, frozenset(reach.reached), frozenset(reach.cut))
+        key: Hashable = (reach.name, tuple(place), frozenset(reach.reached), frozenset(reach.cut))
         first = merged.setdefault(key, reach)
+        if first is reach:
+            continue
+        first.nodes += reach.nodes
         first.opaque |= reach.opaque
         first.varies |= reach.varies or not (
             math.isnan(reach.weight) or math.isclose(first.weight, reach.weight, rel_tol=1e-6)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rich.text import Text
@@ -13,8 +14,10 @@ from gradlab._rules.selection import Verdict
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ModuleId
 from gradlab._trace.record import Record
+from gradlab._trace.route_table import route_table
 from gradlab._views.finding import STYLES, finding_json
 from gradlab._views.prose import counted, hanging, short_path, stacked
+from gradlab._views.routes import attribution_json, attribution_text, routes_text
 
 _LISTED = 4
 
@@ -57,11 +60,17 @@ def summary_text(summary: Summary) -> Text:
         advice = "gradlab judges gradients, so run the script with the arguments that make it"
         rows.append(("help", f"{advice} train. Processes that it starts are not watched."))
     lines = [hanging(Text(f"  {label:13}", "dim"), text) for label, text in rows if text]
-    return stacked([hanging("gradlab: ", *_headline(summary), indent=2), *lines])
+    last = stacked([hanging("gradlab: ", *_headline(summary), indent=2), *lines])
+    base = summary.ranks[0].base if summary.ranks else Path()
+    blocks = [routes_text(record, base), attribution_text(record), last]
+    return Text("\n\n").join(block for block in blocks if block)
 
 
 def report_json(summary: Summary, findings: Sequence[Shared]) -> dict[str, Any]:
-    verdict = summary.verdict
+    verdict, table = summary.verdict, route_table(summary.record)
+    routes = table.records(summary.record)
+    for cell in routes:
+        cell["file"] = cell["file"] and short_path(cell["file"], summary.ranks[0].base)
     return {
         "steps": summary.record.steps,
         "world_size": summary.world_size,
@@ -75,6 +84,9 @@ def report_json(summary: Summary, findings: Sequence[Shared]) -> dict[str, Any]:
         "not_checked": [{"rule": gap.rule, "reason": gap.reason} for gap in verdict.not_checked],
         "not_seen": _unseen(summary.ranks),
         "silenced": len(verdict.silenced),
+        "routes": routes,
+        "route_caveats": table.caveats,
+        "attribution": attribution_json(summary.record),
     }
 
 

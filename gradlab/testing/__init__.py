@@ -2,6 +2,13 @@
 
 from gradlab.testing._additive import assert_additive
 from gradlab.testing._findings import assert_no_findings
+from gradlab.testing._routes import assert_isolated, assert_reaches
 from gradlab.testing._sums import assert_grad_sums
 
-__all__ = ["assert_additive", "assert_grad_sums", "assert_no_findings"]
+__all__ = [
+    "assert_additive",
+    "assert_grad_sums",
+    "assert_isolated",
+    "assert_no_findings",
+    "assert_reaches",
+]

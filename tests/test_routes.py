@@ -1,0 +1,120 @@
+"""The table of losses against modules, and its views."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from rich.cells import cell_len
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradlab
+from gradlab._trace.events import Attribution
+from gradlab._trace.route_table import route_table
+from gradlab._views.routes import attribution_json, attribution_text, routes_text
+
+X = torch.ones(3, 2)
+HERE = Path(__file__).parent
+
+
+def layers(*names):
+    return nn.ModuleDict({name: nn.Linear(2, 2) for name in names})
+
+
+def statuses(record):
+    return {row.module: [cell.status for cell in row.cells] for row in route_table(record).rows}
+
+
+@pytest.fixture
+def record():
+    net = layers("stem", "body", "head", "probe", "rare")
+    net.stem.requires_grad_(False)
+    with gradlab.watch(net=net) as trace:
+        for step in range(6):
+            hidden = net.body(net.stem(X))
+            fit = net.head(net.rare(hidden) if step == 4 else hidden).mean()
+            aux = net.probe(hidden.detach()).mean()
+            (fit + step / 10 * aux).backward()
+    return trace._record
+
+
+def test_the_table_names_cuts_weights_and_frozen_modules(record):
+    line = next(site.line for site in record.sites.values() if site.code == "hidden.detach()")
+    assert routes_text(record, HERE).plain.splitlines()[1:] == [
+        "             fit      aux",
+        "  (weight)   1        0.5 (varies)",
+        "  net.stem   frozen   frozen",
+        f"  net.body   reached  cut at line {line}",
+        "  net.head   reached  unused",
+        "  net.probe  unused   reached",
+        "  net.rare   reached  unused",
+        "  cut: the module shapes the loss's value, but gets no gradient from it",
+        f"    test_routes.py:{line}  hidden.detach()",
+    ]
+    cut = [cell for cell in route_table(record).records(record) if cell["status"] == "cut"]
+    assert [(c["loss"], c["module"], c["line"]) for c in cut] == [("aux", "net.body", line)]
+
+
+def test_micro_batches_merge_and_namesakes_get_their_lines():
+    net = layers("a", "b")
+    with gradlab.watch(net=net) as trace:
+        for _ in range(2):
+            loss = net.a(X).mean()
+            loss.backward()
+        loss = net.b(X).mean()
+        loss.backward()
+    first, second = (loss.name for loss in route_table(trace._record).losses)
+    assert first.startswith("loss (line ")
+    assert first != second
+    assert statuses(trace._record) == {
+        "net.a": ["reached", "unused"],
+        "net.b": ["unused", "reached"],
+    }
+
+
+def test_alike_siblings_fold_and_a_uniform_model_is_one_row():
+    net, other = nn.Sequential(*(nn.Linear(2, 2) for _ in range(40))), layers("a", "b")
+    with gradlab.watch(net=net, other=other) as trace:
+        other.a(other.b(net[:39](X))).sum().backward()
+    expected = {"net.0 and 38 more": ["reached"], "net.39": ["unused"], "other": ["reached"]}
+    assert statuses(trace._record) == expected
+
+
+def test_many_long_and_hostile_names_fit_the_terminal():
+    net = layers(*(f"\x1b[31m{'한' * 30}{i}" for i in range(15)))
+    with gradlab.watch(net=net) as trace:
+        losses = {f"{'long_' * 9}{i}": layer(X).sum() for i, layer in enumerate(net.values())}
+        sum(losses.values()).backward()
+    text = routes_text(trace._record, HERE).plain
+    assert all(line.isprintable() and cell_len(line) <= 80 for line in text.splitlines())
+    assert text.count("reached") == 12
+    assert "long_11" in text
+    assert "3 more losses" in text
+
+
+def test_an_opaque_region_is_flagged():
+    net = nn.Linear(2, 2)
+    with gradlab.watch(net=net) as trace:
+        checkpoint(net, X.clone().requires_grad_(), use_reentrant=True).sum().backward()
+    assert "caution: a reentrant checkpoint" in routes_text(trace._record, HERE).plain
+
+
+def test_attribution_keeps_unreached_apart_from_zero(record):
+    assert attribution_json(record) is None
+    body, head = (record.params_called(name)[0] for name in ("net.body", "net.head"))
+    split = Attribution(
+        id=10**6,
+        step=2,
+        terms=("fit", "aux"),
+        reach={body: (0, 1), head: (0,)},
+        products={body: (9.0, -1.5, -1.5, 1.0), head: (0.0,)},
+        rank_local=True,
+    )
+    record.events += [split, Attribution(id=10**6 + 1, step=3, declined="a hook would refire")]
+    text = " ".join(attribution_text(record).plain.split())
+    assert "at step 2; rank 0's batch only" in text
+    assert "net.body 3 (75%) 1 (25%) net.head 0 (0%) not reached" in text
+    assert "net.body -0.50" in text
+    assert "a hook would refire" in text
+    norms = {(n["loss"], n["module"]): n["norm"] for n in attribution_json(record)["norms"]}
+    assert (norms["fit", "net.head"], norms["aux", "net.head"]) == (0, None)
