@@ -104,7 +104,7 @@ class Trace:
     def attribution(self, step: int | None = None) -> "Attribution":
         """Each loss's part of a step's gradient; by default, of the latest attributed step.
 
-        Needs a trace from `gradlab check --attribute`, and raises LookupError otherwise.
+        Raises LookupError unless the trace is from `watch(attribute=True)` or `check --attribute`.
         """
         from gradlab._api.attribution import from_trace
 

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
-from gradlab._trace.route_table import route_table
+from gradlab._trace.route_table import Part, RouteTable, split_modules
+from gradlab._trace.route_table import Row as RouteRow
 from gradlab._trace.shares import Shares, attributed_steps, reasons_declined
 from gradlab._views.prose import printable
 from gradlab._views.report.findings import code_at, place
@@ -45,8 +46,7 @@ class HeatMap:
     caveats: list[str]
 
 
-def heat_map(record: Record, base: Path) -> HeatMap:
-    table = route_table(record)
+def heat_map(record: Record, table: RouteTable, base: Path) -> HeatMap:
     shares = next(reversed(attributed_steps(record)), None)
     losses = {
         loss.name: loss.weight if math.isfinite(loss.weight) and loss.weight != 1 else None
@@ -55,7 +55,7 @@ def heat_map(record: Record, base: Path) -> HeatMap:
     losses |= {term: None for term in (shares.terms if shares else ()) if term not in losses}
     pairs = _pairs([shares]) if shares else []
     rows = []
-    for row in table.rows:
+    for row in _finer(record, table) if shares else table.rows:
         routes = {loss.name: cell for loss, cell in zip(table.losses, row.cells, strict=True)}
         cells = []
         for name in losses:
@@ -75,12 +75,12 @@ def heat_map(record: Record, base: Path) -> HeatMap:
     return HeatMap(losses, pairs, rows, shares, reasons_declined(record), table.caveats)
 
 
-def shares_over_time(record: Record) -> dict[str, Any] | None:
+def shares_over_time(record: Record, table: RouteTable) -> dict[str, Any] | None:
     steps = attributed_steps(record)
     if len(steps) < 2:
         return None
     modules: dict[str, tuple[ParamId, ...]] = {_WHOLE: tuple(record.params)}
-    modules |= {row.module: row.params for row in route_table(record).rows}
+    modules |= {row.module: row.params for row in _finer(record, table)}
     terms = list(dict.fromkeys(term for shares in steps for term in shares.terms))
     pairs = _pairs(steps)
     room = _POINTS // (len(modules) * max(1, len(terms) + len(pairs)))
@@ -98,6 +98,28 @@ def shares_over_time(record: Record) -> dict[str, Any] | None:
             for name, params in modules.items()
         ],
     }
+
+
+def _finer(record: Record, table: RouteTable) -> list[RouteRow]:
+    """Routes stop splitting a module that is reached throughout, but its shares differ within."""
+    modules = {module.name for module in record.modules.values()}
+
+    def wanted(params: object, parts: list[Part]) -> bool:
+        in_block = parts[0][0].rpartition(".")[0].rpartition(".")[2].isdecimal()
+        return not in_block and any(name in modules for name, _ in parts)
+
+    parts = split_modules(record, wanted, lambda params: None)
+    rows = []
+    for row in table.rows:
+        inside = [(name, held) for name, held in parts if set(held) <= set(row.params)]
+        covered = sum(len(held) for _, held in inside) == len(row.params)
+        if covered and all(cell.status in ("reached", "unused") for cell in row.cells):
+            for name, held in inside:
+                frozen = not any(record.params[param].trainable for param in held)
+                rows.append(replace(row, module=name, params=held, frozen=frozen))
+        else:
+            rows.append(row)
+    return rows
 
 
 def _pairs(steps: list[Shares]) -> list[tuple[str, str]]:

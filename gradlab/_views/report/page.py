@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from gradlab._rules.merge import Shared
 from gradlab._trace.files import strict_json
+from gradlab._trace.route_table import route_table
 from gradlab._views.prose import counted, printable
 from gradlab._views.report.findings import card
 from gradlab._views.report.graphs import graphs
@@ -24,13 +25,14 @@ def report_html(title: str, summary: Summary, findings: Sequence[Shared]) -> str
     # With several ranks, the views are of one that shows the first fault.
     record = findings[0].source.record if findings else summary.record
     base = next((rank.base for rank in summary.ranks if rank.record is record), Path.cwd())
+    table = route_table(record)
     data = {
         "checks": step_through(record, base),
         "curves": curves(record),
-        "shares": shares_over_time(record),
+        "shares": shares_over_time(record, table),
         "graphs": graphs(record, base, findings),
     }
-    text = summary_text(summary).plain
+    text = summary_text(summary).plain.rpartition("\n\n")[2]  # the tables have a section above
     headline = text.partition("\n")[0].removeprefix("gradlab: ")
     severities = [shared.finding.severity for shared in findings]
     facts = [
@@ -53,7 +55,7 @@ def report_html(title: str, summary: Summary, findings: Sequence[Shared]) -> str
         ending=summary.ending,
         summary=text,
         findings=[card(shared, summary.processes > 1) for shared in findings],
-        heat=heat_map(record, base),
+        heat=heat_map(record, table, base),
         data=data,
         embedded=Markup(embedded),
         style=Markup(_asset("page.css")),

@@ -21,10 +21,7 @@ class FoldedGraph {
         fold.hasCut ||= vertex.kind === "cut";
       }
     }
-    this.foldAgain();
-  }
-
-  foldAgain() {
+    this.reaching = [...losses.keys()].filter((loss) => this.vertices.some((vertex) => vertex.by.has(loss)));
     for (const fold of this.folds) fold.open = fold.opens;
   }
 
@@ -71,8 +68,38 @@ class FoldedGraph {
       }
     }
     dagre.layout(layout);
+    tighten(layout);
     return layout;
   }
+}
+
+/** dagre leaves empty ranks for every level of nesting, and no room for a box's heading. */
+function tighten(layout) {
+  const boxes = layout.nodes().map((id) => layout.node(id));
+  const spanOf = ({ y, height }) => [y - height / 2, y + height / 2];
+  const levels = [...new Set(boxes.flatMap(spanOf))].sort((a, b) => a - b);
+  const nodes = boxes.filter((box) => !box.item.open).map(spanOf);
+  const folds = boxes.filter((box) => box.item.open).map(spanOf);
+  const moved = [14];
+  for (let i = 1; i < levels.length; i++) {
+    const [from, to] = [levels[i - 1], levels[i]];
+    let gap = 24;
+    if (nodes.some(([top, bottom]) => top <= from && to <= bottom)) gap = to - from;
+    else if (folds.some(([, bottom]) => bottom === to)) gap = 8;
+    moved.push(moved[i - 1] + gap);
+  }
+  function move(y) {
+    const i = Math.max(1, levels.findIndex((level) => level >= y - 1e-6));
+    return moved[i - 1] + ((moved[i] - moved[i - 1]) * (y - levels[i - 1])) / (levels[i] - levels[i - 1]);
+  }
+  for (const box of boxes) {
+    const [top, bottom] = spanOf(box).map(move);
+    Object.assign(box, { y: (top + bottom) / 2, height: bottom - top });
+  }
+  for (const edge of layout.edges()) {
+    for (const point of layout.edge(edge).points) point.y = move(point.y);
+  }
+  layout.graph().height = moved.at(-1) + 14;
 }
 
 const isFold = (item) => "opens" in item;
@@ -178,15 +205,15 @@ function showGraph(graphs) {
     }
     group.append(svg("rect", { class: "frame", width, height, rx: 6 }));
     if (item.open) {
-      group.append(svg("text", { class: "title", x: 7, y: 12 }, clipped(`− ${shortName(item)}`, Math.floor(width / 7.3) - 1)));
+      group.append(svg("text", { class: "title", x: 7, y: 15 }, clipped(`− ${shortName(item)}`, Math.floor(width / 7.3) - 1)));
     } else {
       const [title, detail] = captions(item);
       const middle = { x: width / 2, "text-anchor": "middle" };
       group.append(svg("text", { class: "title", y: 17, ...middle }, title), svg("text", { class: "detail", y: 31, ...middle }, detail));
       // Each loss keeps its own slot of the stripe, so position tells them apart as well as colour.
-      const slot = (width - 8) / graph.losses.length;
+      const slot = (width - 8) / graph.reaching.length;
       for (const loss of item.by) {
-        group.append(svg("rect", { x: 4 + slot * loss, y: height - 6, width: slot, height: 4, fill: colourOf(loss) }));
+        group.append(svg("rect", { x: 4 + slot * graph.reaching.indexOf(loss), y: height - 6, width: slot, height: 4, fill: colourOf(loss) }));
       }
     }
     group.addEventListener("focus", () => {
@@ -205,13 +232,23 @@ function showGraph(graphs) {
     return group;
   }
 
-  function drawEdge({ points, severed }) {
-    const bends = points.slice(1, -1).map((point, i) => {
-      const next = points[i + 2];
-      return `Q${point.x} ${point.y} ${(point.x + next.x) / 2} ${(point.y + next.y) / 2}`;
+  function drawEdge(edge) {
+    const { points, severed } = layout.edge(edge);
+    const [from, to] = [layout.node(edge.v), layout.node(edge.w)];
+    // Leave and enter a node vertically. An arrow points up only where a module is called twice.
+    const down = Math.sign(to.y - from.y);
+    const port = (box, towards, side) => ({
+      x: Math.min(Math.max(towards.x, box.x - box.width / 3), box.x + box.width / 3),
+      y: box.y + (side * box.height) / 2,
     });
-    const [start, end] = [points[0], points.at(-1)];
-    return svg("path", { class: severed ? "edge severed" : "edge", d: `M${start.x} ${start.y}${bends.join("")}L${end.x} ${end.y}` });
+    const [start, end] = [port(from, points[1], down), port(to, points.at(-2), -down)];
+    const clear = ({ y }) => Math.min(down * (y - start.y), down * (end.y - y)) > 16;
+    const route = [start, ...points.slice(1, -1).filter(clear), { x: end.x, y: end.y - 5 * down }];
+    const curves = route.slice(1).map(({ x, y }, i) => {
+      const middle = (route[i].y + y) / 2;
+      return `C${route[i].x} ${middle} ${x} ${middle} ${x} ${y}`;
+    });
+    return svg("path", { class: severed ? "edge severed" : "edge", d: `M${start.x} ${start.y}${curves.join("")}V${end.y}` });
   }
 
   function paint() {
@@ -220,7 +257,7 @@ function showGraph(graphs) {
     const boxes = layout.nodes().map((id) => layout.node(id));
     const clusters = boxes.filter((box) => box.item.open).sort((a, b) => a.item.id - b.item.id);
     const nodes = boxes.filter((box) => !box.item.open).sort((a, b) => a.y - b.y || a.x - b.x);
-    scene.replaceChildren(...clusters.map(draw), ...layout.edges().map((edge) => drawEdge(layout.edge(edge))), ...nodes.map(draw));
+    scene.replaceChildren(...clusters.map(draw), ...layout.edges().map(drawEdge), ...nodes.map(draw));
   }
 
   function fit() {
@@ -258,7 +295,7 @@ function showGraph(graphs) {
     graph = new FoldedGraph(graphs[index]);
     [flagged, matches, search.value] = [graph.findings.flatMap(placeOf), [], ""];
     byId("graph-matches").textContent = "";
-    const keys = graph.losses.map((name, loss) => [colourOf(loss), `gets gradient from ${name}`]);
+    const keys = graph.reaching.map((loss) => [colourOf(loss), `gets gradient from ${graph.losses[loss]}`]);
     keys.push(["#d5d9df", "gets no gradient"]);
     if (flagged.length) keys.push(["radial-gradient(#fff 35%, #e69f00)", "glow: part of a finding"]);
     byId("graph-legend").replaceChildren(...keys.map(([colour, text]) => html("span", {}, swatch(colour), text)));

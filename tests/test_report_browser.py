@@ -1,0 +1,182 @@
+"""The report in real headless Chromium, offline."""
+
+import os
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from torch import nn
+
+import gradlab
+from gradlab._cli.main import main
+
+HOSTILE = ["<script>", "</script><img src=x onerror=alert(1)>", 'a"b\\']
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    if chromium is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on any console message, exception, dialog or request beyond the file."""
+    context = browser.new_context(offline=True)
+    page, trouble = context.new_page(), []
+    page.set_default_timeout(20_000)
+    page.on("console", lambda message: trouble.append(message.text))
+    page.on("pageerror", lambda error: trouble.append(error.stack))
+    page.on("dialog", lambda dialog: (trouble.append("a dialog"), dialog.dismiss()))
+    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
+    yield page
+    context.close()
+    assert trouble == []
+
+
+@pytest.fixture
+def show(page, tmp_path):
+    def show(trace):
+        trace.save(tmp_path / "trace.json")
+        report = tmp_path / "report.html"
+        assert main(["report", str(tmp_path / "trace.json"), "--html", str(report)]) in (0, 1)
+        page.goto(report.as_uri())
+        return report
+
+    return show
+
+
+def cut_trace():
+    torch.manual_seed(0)
+    body, head = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), nn.Linear(4, 1)
+    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.01)
+    with gradlab.watch(body=body, head=head) as trace:
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = head(body(torch.ones(4)).detach()).sum()
+            loss.backward()
+            optimizer.step()
+    return trace
+
+
+def node(page, name):
+    return page.locator(f'#graph-scene > g[aria-label^="{name} ·"]')
+
+
+def find(page, text):
+    page.fill("#graph-search", text)
+    page.press("#graph-search", "Enter")
+
+
+def test_the_keyboard_steps_through_the_checks(page, show):
+    trace = cut_trace()
+    show(trace)
+    grads = trace.grads(3, 0)
+    norm = (grads["head.weight"].norm ** 2 + grads["head.bias"].norm ** 2) ** 0.5
+    page.click("#check1")
+    seen = []
+    for _ in range(4):
+        seen.append(page.locator("#checks-panel tbody td").all_inner_texts())
+        page.keyboard.press("ArrowRight")
+    assert seen == [
+        ["None", "", "None", ""],
+        ["None", "the same", "None", "the same"],
+        ["None", "the same", f"{norm:.3g}", "was None"],
+        ["None", "weights did not move", f"{norm:.3g}", "weights moved"],
+    ]
+
+
+def test_a_module_opens_and_a_finding_shows_its_place(page, show):
+    show(cut_trace())
+    assert node(page, "head.weight").count() == 0
+    node(page, "head").click()
+    assert node(page, "head.weight").is_visible()
+    page.keyboard.press("Enter")
+    assert node(page, "head.weight").count() == 0
+
+    before = page.get_attribute("#graph-scene", "transform")
+    page.keyboard.press("+")
+    zoomed = page.get_attribute("#graph-scene", "transform")
+    page.keyboard.press("ArrowLeft")
+    assert len({before, zoomed, page.get_attribute("#graph-scene", "transform")}) == 3
+
+    page.get_by_text("Show in graph").click()
+    assert page.locator(".node.flagged:focus .title").text_content() == "cut: .detach()"
+
+
+def test_gpt2_opens_folded_and_goes_down_to_operations(page, show):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=12, n_embd=8, n_head=2, vocab_size=16))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    tokens = torch.arange(8)[None]
+    with gradlab.watch(model=model, attribute=True) as trace:
+        for _ in range(2):
+            optimizer.zero_grad()
+            output = model(tokens, labels=tokens)
+            language, z_loss = output.loss, output.logits.logsumexp(-1).square().mean()
+            (language + 0.01 * z_loss).backward()
+            optimizer.step()
+    assert show(trace).stat().st_size < 3e6
+    assert page.locator(".node").count() <= 40
+    assert "12 \N{MULTIPLICATION SIGN} GPT2Block" in page.locator(".node.repeat").text_content()
+    norm = trace.attribution().norm("z_loss", "model.transformer.h.7")
+    assert f"norm {norm:.3g}" in page.locator(".heat tr", has_text="transformer.h.7").inner_text()
+    assert page.locator("#shares-charts .series").count() == 3
+
+    find(page, "h.7.attn.c_attn.weight")
+    assert "match" in node(page, "model.transformer.h.7.attn.c_attn.weight").get_attribute("class")
+    assert node(page, "AddmmBackward0").count() >= 1
+
+
+def test_a_20000_operation_rnn_opens_down_to_one(page, show):
+    weight, state = nn.Parameter(torch.ones(2)), torch.ones(2)
+    with gradlab.watch(weight=weight) as trace:
+        for _ in range(10_000):
+            state = (state * weight).tanh()
+        state.sum().backward()
+    assert show(trace).stat().st_size < 3e6
+    assert page.locator(".node").count() <= 40
+    find(page, "TanhBackward")
+    assert page.inner_text("#graph-matches") == "1 of 10000"
+    assert page.locator(".node.op.match").count() >= 1
+    assert page.locator(".node").count() <= 150
+
+
+def test_hostile_names_stay_text(page, show, capsys):
+    model = nn.ParameterDict({name: nn.Parameter(torch.ones(2)) for name in HOSTILE})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with gradlab.watch(model=model) as trace:
+        for _ in range(3):
+            optimizer.zero_grad()
+            first, second, third = (model[name].square().sum() for name in HOSTILE)
+            (first.detach() + second + third.detach()).backward()  # </script><!-- <img src=x>
+            optimizer.step()
+    show(trace)
+    terminal = capsys.readouterr().out
+    drawn = set(ElementTree.fromstring(trace.graph().pipe(format="svg")).itertext())
+    for name in HOSTILE:
+        assert f"model.{name}" in page.locator(".heat tbody th").all_inner_texts()
+        find(page, f"model.{name}")
+        assert page.text_content(".node.leaf.match title").startswith(f"model.{name} ·")
+        assert f"model.{name}" in drawn
+    assert all(f"model.{name}" in terminal for name in HOSTILE[::2])
+    assert "</script><!-- <img src=x>" in page.inner_text("#findings")
+    assert page.locator("img").count() == 0
+
+
+def test_a_notebook_holds_two_reports_apart(page):
+    inline = cut_trace()._repr_html_()
+    page.set_content(f"<h1>notebook</h1>{inline}{inline}")
+    first, second = (page.frame_locator("iframe").nth(index) for index in (0, 1))
+    first.get_by_role("link", name="Four checks").click()
+    first.locator("#check1").click()
+    assert first.locator("[aria-selected=true]").get_attribute("id") == "check1"
+    assert second.locator("[aria-selected=true]").get_attribute("id") == "check3"
+    assert page.evaluate("typeof dagre") == "undefined"
