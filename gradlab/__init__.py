@@ -4,15 +4,22 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from gradlab._api.attribution import attribute
     from gradlab._api.graph import graph
     from gradlab._api.trace import Trace, load
     from gradlab._api.watch import watch
 
 __version__ = "0.1.0"
-__all__ = ["Trace", "graph", "load", "watch"]
+__all__ = ["Trace", "attribute", "graph", "load", "watch"]
 
 # Imported on first use: the command line and the pytest plugin must start without torch.
-_HOMES = {"Trace": "trace", "graph": "graph", "load": "trace", "watch": "watch"}
+_HOMES = {
+    "Trace": "trace",
+    "attribute": "attribution",
+    "graph": "graph",
+    "load": "trace",
+    "watch": "watch",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -7,37 +7,43 @@ from typing import Any
 import torch
 
 from gradlab._api.trace import Trace
+from gradlab._attribution.watched import Attributor
 from gradlab._capture.recorder import Recorder
 
 Watchable = torch.nn.Module | torch.Tensor | torch.optim.Optimizer
 
 
 def watch(
-    *unnamed: Watchable, tensors: bool = False, **named: Watchable
+    *unnamed: Watchable, tensors: bool = False, attribute: bool = False, **named: Watchable
 ) -> AbstractContextManager[Trace]:
     """Record what the code in a `with` block does to gradients, without changing its results.
 
     Models, parameters and optimizers are discovered, and called by their variables' names.
     Pass one by keyword to name it yourself. With `tensors=True`, snapshots also keep a copy of
-    each whole gradient.
+    each whole gradient. With `attribute=True`, sampled steps are also split by loss term, at the
+    cost of extra backward passes.
     """
-    if not isinstance(tensors, bool):
-        raise TypeError("`tensors` is an option of watch, True or False, and cannot name a model")
+    for option, given in (("tensors", tensors), ("attribute", attribute)):
+        if not isinstance(given, bool):
+            raise TypeError(f"`{option}` is an option of watch, True or False, not a model's name")
     for label, value in (*(("an argument", value) for value in unnamed), *named.items()):
         if not isinstance(value, Watchable):
             raise TypeError(
                 f"watch takes modules, tensors and optimizers, but {label} is"
                 f" a {type(value).__name__}"
             )
-    return watching(unnamed, named, tensors=tensors)
+    return watching(unnamed, named, tensors=tensors, attribute=attribute)
 
 
 @contextmanager
 def watching(
-    unnamed: Iterable[Any] = (), names: Mapping[str, Any] | None = None, **options: Any
+    unnamed: Iterable[Any] = (),
+    names: Mapping[str, Any] | None = None,
+    attribute: bool = False,
+    **options: Any,
 ) -> Iterator[Trace]:
     """`watch`, with the `Recorder` options that only gradlab's own commands use."""
-    recorder = Recorder(unnamed, names, **options)
+    recorder = Recorder(unnamed, names, adapters=(Attributor,) if attribute else (), **options)
     recorder.start()
     try:
         yield Trace(recorder.record, recorder.flush)

@@ -67,7 +67,7 @@ class Backwards:
 
     def _begin(self, roots: Sequence[Any], args: Sequence[Any], accumulates: bool) -> _OpenPass:
         probe = self._probe
-        _, retain_graph, _, inputs = args[:4]
+        seeds, retain_graph, _, inputs = args[:4]
         site = probe.sites.here()
         tops = [grad_fn(root) if isinstance(root, Tensor) else root.node for root in roots]
         traced = self._recorder.mode.present_here()
@@ -93,6 +93,9 @@ class Backwards:
             adapter.before_backward(tops, fields)
         if fields.get("scale") and fields["value"] is not None:
             fields["value"] /= fields["scale"]
+        coming = Backward(id=probe.clock.now, step=probe.record.steps, site=site, **fields)
+        for adapter in self._recorder.adapters.active:
+            adapter.before_engine(roots, seeds, coming)
         if accumulates:
             probe.tracer.host.escapes.clear()
         flow = FlowWatch(probe.graph, tops) if accumulates else None

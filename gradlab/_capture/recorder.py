@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradlab._capture.adapters.accelerate import Accelerate
-from gradlab._capture.adapters.base import Adapters
+from gradlab._capture.adapters.base import Adapter, Adapters
 from gradlab._capture.adapters.checkpoints import Checkpoints, SafeTensors
 from gradlab._capture.adapters.compiler import Compiler
 from gradlab._capture.adapters.ddp import DataParallel
@@ -50,6 +50,7 @@ class Recorder:
         step_limit: int | None = None,
         user_roots: Iterable[Path] = (),
         on_backward: Listener | None = None,
+        adapters: tuple[type[Adapter], ...] = (),
     ) -> None:
         self.probe = probe = Probe(names or {}, user_roots)
         self.record = probe.record
@@ -57,7 +58,7 @@ class Recorder:
         self.counter = StepCounter(probe, step_limit)
         self.retention = RetentionWatch(probe)
         self.gradients = Gradients(probe, tensors, self.count_step)
-        self.adapters = Adapters(self, _ADAPTERS)
+        self.adapters = Adapters(self, (*_ADAPTERS, *adapters))
         self._given = [*unnamed, *probe.names.values()]
         self._updates = Updates(self)
         self._backwards = Backwards(self, on_backward)
@@ -84,6 +85,8 @@ class Recorder:
         probe = self.probe
         try:
             self.flush()
+            for adapter in self.adapters.active:
+                probe.safely(adapter.before_stop)
         finally:
             probe.patches.undo()
             _running.discard(self)

@@ -12,6 +12,8 @@ from gradlab._rules import (
     graph_retained,
     inplace_modified,
     loss_broadcast,
+    loss_conflict,
+    loss_dominated,
     no_gradient,
     non_finite,
     not_optimized,
@@ -49,5 +51,7 @@ _MODULES = (
     vanishing_gradient,
     exploding_gradient,
     symmetric_init,
+    loss_conflict,
+    loss_dominated,
 )
 RULES: dict[str, Rule] = {module.RULE.name: module.RULE for module in _MODULES}

@@ -1,6 +1,5 @@
 """Norms, shares and cosines of loss terms over any set of parameters."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -22,7 +21,7 @@ class Shares:
             self.terms += [term for term in event.terms if term not in self.terms]
             self.rank_local |= event.rank_local
             for param, reach in event.reach.items():
-                pairs = itertools.product([event.terms[index] for index in reach], repeat=2)
+                pairs = [(event.terms[a], event.terms[b]) for a in reach for b in reach]
                 self._products[param].update(zip(pairs, event.products[param], strict=True))
 
     def norm(self, term: str, params: Iterable[ParamId]) -> float | None:

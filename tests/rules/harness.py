@@ -15,7 +15,13 @@ from gradlab._rules.diagnosis import RULE_FAULT, diagnose
 from gradlab._trace.findings import Finding
 from gradlab._trace.record import Record
 
-NOTES = ("vanishing-gradient", "exploding-gradient", "symmetric-init")
+NOTES = (
+    "vanishing-gradient",
+    "exploding-gradient",
+    "symmetric-init",
+    "loss-conflict",
+    "loss-dominated",
+)
 
 
 @dataclass
@@ -41,10 +47,10 @@ class Outcome:
         return "\n".join(said) or "no findings"
 
 
-def observe(form):
+def observe(form, attribute=False):
     torch.manual_seed(0)
     crash = result = None
-    with gradlab.watch() as trace:
+    with gradlab.watch(attribute=attribute) as trace:
         try:
             result = form()
         except RuntimeError as error:

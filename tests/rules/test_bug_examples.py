@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from harness import assert_clean, assert_found, observe
+from harness import NOTES, assert_clean, assert_found, observe
 
 from gradlab._cli.script import run_script
 from gradlab._rules.catalogue import RULES
@@ -41,7 +41,7 @@ def example(rule, kind):
 @pytest.mark.parametrize("rule", ONE_PROCESS)
 def test_broken(rule):
     script = example(rule, "broken")
-    outcome = observe(lambda: run_script(script, [], {}))
+    outcome = observe(lambda: run_script(script, [], {}), attribute=True)
     assert_found(outcome, rule, crashes=rule in CRASHING)
     for finding in outcome.faults:
         line = script.read_text().splitlines()[outcome.line(finding) - 1]
@@ -50,7 +50,7 @@ def test_broken(rule):
 
 @pytest.mark.parametrize("rule", ONE_PROCESS)
 def test_fixed(rule):
-    outcome = observe(lambda: run_script(example(rule, "fixed"), [], {}))
+    outcome = observe(lambda: run_script(example(rule, "fixed"), [], {}), attribute=rule in NOTES)
     assert_clean(outcome)
     assert not outcome.notes, repr(outcome)
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import assert_forms_pass, serve
@@ -186,6 +187,27 @@ def heads_take_turns_with_find_unused_parameters():
     optimizer = sgd(model)
     for step, x in enumerate(data()):
         update(optimizer, model(x)[step % 2])
+
+
+def attribution_is_rank_local_and_leaves_a_static_graph_alone():
+    def train(context):
+        torch.manual_seed(0)
+        model = DistributedDataParallel(nn.Linear(4, 1), static_graph=True)
+        optimizer = sgd(model)
+        with context as trace:
+            for x in data():
+                output = model(x)
+                fit, size = output.square().mean(), output.abs().mean()
+                update(optimizer, fit + size)
+        return trace, model.module.weight, (output.sign() * x).mean(0).norm().item()
+
+    trace, weight, own_norm = train(gradlab.watch(attribute=True))
+    assert torch.equal(weight, train(contextlib.nullcontext())[1])
+    assert trace.attribution().rank_local
+    assert trace.attribution().norm("size", "model.weight") == pytest.approx(own_norm, rel=1e-4)
+
+
+FORMS["attribution"] = attribution_is_rank_local_and_leaves_a_static_graph_alone
 
 
 def example(rule, kind):

@@ -87,7 +87,7 @@ def fsdp(model):
 
 
 def wrapped_case(wrap, case):
-    with gradlab.watch(tensors=True) as trace:
+    with gradlab.watch(tensors=True, attribute=wrap is fsdp) as trace:
         model, model2 = map(wrap, build())
         groups = [[*model.parameters()], [*model2.parameters()] * (case != "a")]
         groups = groups if case == "d" else [groups[0] + groups[1]]
@@ -100,6 +100,9 @@ def wrapped_case(wrap, case):
                 optimizer.step()
     assert_single_process_gradients(trace, case)
     assert trace.moved()["model.fc2.bias"]
+    if wrap is fsdp:
+        with pytest.raises(LookupError, match="declined: FSDP"):
+            trace.attribution()
     assert "reaches it" in trace.why("model.conv1.weight")
 
 

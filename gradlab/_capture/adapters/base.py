@@ -1,6 +1,7 @@
 """What an adapter is, and how one is installed only once its library is in use."""
 
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from gradlab._trace.events import Backward, Step
@@ -23,6 +24,9 @@ class Adapter:
     def before_backward(self, tops: list[Any], fields: dict[str, Any]) -> None:
         """May add to the fields of the coming event."""
 
+    def before_engine(self, roots: Sequence[Any], seeds: Sequence[Any], coming: Backward) -> None:
+        """The last look at the whole graph, once the coming event is described."""
+
     def after_backward(self, event: Backward) -> None:
         """May complete the event."""
 
@@ -31,6 +35,9 @@ class Adapter:
 
     def after_step(self, optimizer: Any, params: list["Live"], event: Step) -> None:
         """May complete the event."""
+
+    def before_stop(self) -> None:
+        """The last chance to emit an event."""
 
 
 class Adapters:

@@ -1,0 +1,1 @@
+"""Splits a gradient by loss term, without touching the training."""

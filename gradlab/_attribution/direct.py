@@ -1,0 +1,76 @@
+"""Attribution of live loss tensors: one extra backward pass for each."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from gradlab._attribution.hazards import (
+    SHARDED,
+    Declined,
+    has_hooks,
+    require_replayable,
+    undisturbed,
+)
+from gradlab._attribution.products import attribution_fields, flat
+from gradlab._attribution.replay import is_leaf, ordered, propagate, seed
+from gradlab._capture.dtensors import is_dtensor
+from gradlab._capture.exchange import world
+from gradlab._capture.graph import AutogradNode, grad_fn
+from gradlab._capture.namespace import is_a, variables
+from gradlab._capture.probe import Probe
+from gradlab._trace.events import Attribution
+from gradlab._trace.record import Record
+
+_HOOKED = (
+    "a backward hook may change the gradient, and must not fire twice."
+    " `gradlab.watch(attribute=True)` can tell whether it does"
+)
+
+
+def term_gradients(losses: Mapping[str, Tensor]) -> dict[Tensor, dict[str, Tensor]]:
+    """For each leaf that a loss reaches, that loss's gradient."""
+    grads: dict[Tensor, dict[str, Tensor]] = defaultdict(dict)
+    for name, loss in losses.items():
+        if loss.requires_grad:
+            start = seed([(loss, torch.ones_like(loss))])
+            leaves = {node for node in ordered(start) if is_leaf(node)}
+            with undisturbed():
+                for leaf, received in propagate(start, leaves).items():
+                    grads[leaf.variable][name] = received[0]
+    return grads
+
+
+def attribute(losses: Mapping[str, Tensor], modules: Mapping[str, nn.Module]) -> Record:
+    """A record with the names, and one `Attribution` event."""
+    probe = Probe(modules)
+    with torch._C.DisableTorchFunction():
+        parts = [part for module in modules.values() for part in module.modules()]
+        params = [param for module in modules.values() for param in module.parameters()]
+        if any(map(is_dtensor, params)) or any(hasattr(part, "_get_fsdp_state") for part in parts):
+            raise Declined(SHARDED)
+        live = [loss for loss in losses.values() if loss.requires_grad]
+        nodes = ordered(seed((loss, torch.ones_like(loss)) for loss in live))
+        require_replayable(nodes)
+        if any(map(has_hooks, nodes)) or _hooked_variable(probe, set(nodes)):
+            raise Declined(_HOOKED)
+        grads = term_gradients(losses)
+        # An input that requires grad is no part of the model.
+        weights = [leaf for leaf in grads if isinstance(leaf, nn.Parameter) or not modules]
+        by_param = {
+            tracked.id: {name: flat(grad) for name, grad in grads[leaf].items()}
+            for leaf, tracked in probe.registry.live(weights)
+        }
+        probe.registry.needs_names = True
+        probe.update_names()
+        fields = attribution_fields(list(losses), by_param)
+        probe.emit(Attribution, None, rank_local=world()[1] > 1, **fields)
+        probe.registry.forget_tensors()
+    return probe.record
+
+
+def _hooked_variable(probe: Probe, nodes: set[AutogradNode]) -> bool:
+    """An activation's hooks cannot be found from the graph, only from the tensor."""
+    found = (variable.value for variable in variables(probe.sites.user_frames(), depth=2))
+    return any(is_a(t, Tensor) and t._backward_hooks and grad_fn(t) in nodes for t in found)

@@ -1,0 +1,82 @@
+"""The graphs that cannot be backpropagated an extra time without side effects."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from gradlab._attribution.replay import PASS_THROUGH, is_leaf
+from gradlab._capture.exchange import world
+from gradlab._capture.graph import AutogradNode, saved_attributes
+from gradlab._capture.tensors import readable
+
+_CHECKPOINT = "an activation checkpoint would run its forward again, and update its buffers twice"
+_BY_NODE = {
+    "CheckpointFunctionBackward": "a reentrant checkpoint's backward writes `.grad` itself",
+    "CompiledFunctionBackward": "a compiled region's backward overwrites its saved tensors",
+}
+SHARDED = "FSDP and ZeRO free the weights, and gather them with collectives during backward"
+
+
+class Declined(RuntimeError):
+    """Attribution would disturb the training, or be wrong."""
+
+
+def require_replayable(nodes: Iterable[AutogradNode]) -> None:
+    for node in nodes:
+        name = type(node).__name__
+        if name in _BY_NODE:
+            raise Declined(_BY_NODE[name])
+        if is_leaf(node):
+            if hasattr(node.variable, "ds_id") or not readable(node.variable):
+                raise Declined(SHARDED)
+        elif isinstance(node, BackwardCFunction) and name not in PASS_THROUGH and world()[1] > 1:
+            module = type(node)._forward_cls.__module__  # type: ignore[attr-defined]
+            sharded = "fsdp" in module or "deepspeed" in module
+            raise Declined(SHARDED if sharded else f"`{name}` might run a collective a second time")
+        elif (unpack := _unpack_hook(node)) is not None:
+            checkpoint = getattr(unpack, "__module__", "") == "torch.utils.checkpoint"
+            raise Declined(_CHECKPOINT if checkpoint else "saved-tensor hooks would run again")
+
+
+def _unpack_hook(node: AutogradNode) -> object:
+    kind: type = type(node)
+    for name in saved_attributes(kind):
+        try:
+            saved = getattr(node, f"_raw_saved_{name}")
+        except RuntimeError:  # already freed; running the node says so
+            continue
+        for slot in saved if isinstance(saved, tuple) else (saved,):
+            if slot is not None and slot.unpack_hook is not None:
+                return slot.unpack_hook
+    return None
+
+
+def has_hooks(node: AutogradNode) -> bool:
+    """Whether Python hooks sit on the node. A handle is the only way to their table."""
+    if is_leaf(node) and node.variable._backward_hooks:
+        return True
+    found = False
+    for register in () if is_leaf(node) else (node.register_hook, node.register_prehook):
+        handle = register(lambda *_: None)
+        found |= len(handle.hooks_dict_ref()) > 1
+        handle.remove()
+    return found
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """A custom backward may draw random numbers, or fail when it is called out of turn."""
+    in_use = torch.cuda.is_initialized()
+    with torch.random.fork_rng([torch.cuda.current_device()] if in_use else [], device_type="cuda"):
+        try:
+            yield
+        except Declined:
+            raise
+        except Exception as error:
+            if "a second time" in str(error):
+                raise Declined("the graph was already freed: attribute before backward") from None
+            raise Declined(
+                f"an extra backward pass raised {type(error).__name__}: {error}"
+            ) from error

@@ -1,0 +1,108 @@
+"""Backpropagates by calling autograd's nodes directly, without its engine.
+
+The engine would fire tensor, module and DDP hooks a second time, and fill retained gradients. A
+node called by itself only computes its derivative, and frees nothing.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+
+from gradlab._capture.graph import AutogradNode
+
+Incoming = dict[AutogradNode, dict[int, Tensor]]  # by node, then by its forward output
+# These pass gradient through unchanged, and do bookkeeping that must not run twice.
+PASS_THROUGH = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
+
+
+def seed(roots: Iterable[tuple[Any, Tensor]]) -> Incoming:
+    """Where the given gradients of the given tensors, or gradient edges, enter the graph."""
+    incoming: Incoming = {}
+    for root, grad in roots:
+        edge = get_gradient_edge(root) if isinstance(root, Tensor) else root
+        _deliver(incoming, edge.node, edge.output_nr, grad)
+    return incoming
+
+
+def is_leaf(node: AutogradNode) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def ordered(
+    tops: Iterable[AutogradNode], ends: Collection[AutogradNode] = ()
+) -> list[AutogradNode]:
+    """The nodes behind `tops` and up to `ends`, each after all that it sends gradient to."""
+    order, seen = [], set()
+    pending = [(top, False) for top in tops]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            edges = () if node in ends else node.next_functions
+            pending += [(edge, False) for edge, _ in edges if edge is not None]
+    return order
+
+
+def propagate(start: Incoming, ends: Collection[AutogradNode]) -> Incoming:
+    """The gradient that arrives at each of `ends`. Nodes that lead to none of them do not run."""
+    order = ordered(start, ends)
+    useful = set(ends)
+    for node in order:
+        if any(edge in useful for edge, _ in node.next_functions):
+            useful.add(node)
+    incoming = {node: dict(grads) for node, grads in start.items() if node in useful}
+    with torch.no_grad():
+        for node in reversed(order):
+            if node in incoming and node not in ends:
+                sent = _derivative(node, incoming.pop(node))
+                for (edge, slot), grad in zip(node.next_functions, sent, strict=True):
+                    if grad is not None and edge in useful:
+                        _deliver(incoming, edge, slot, grad)
+    return incoming
+
+
+def _derivative(node: AutogradNode, received: dict[int, Tensor]) -> list[Tensor | None]:
+    outputs = node._input_metadata
+    grads = [received.get(slot) for slot in range(len(outputs))]
+    if type(node).__name__ in PASS_THROUGH:
+        return grads
+    if not isinstance(node, BackwardCFunction):
+        sent = node(*grads)
+        return list(sent) if isinstance(sent, tuple) else [sent]
+    # A custom Function expects zeros for unused outputs, may write into what it is given, and
+    # returns a value for each argument, tensor or not.
+    like = next(iter(received.values()))
+    copies = [
+        like.new_zeros(output.shape, dtype=output.dtype) if grad is None else grad.clone()
+        for grad, output in zip(grads, outputs, strict=True)
+    ]
+    function: Any = node
+    sent = function.apply(*copies)
+    results = zip(
+        sent if isinstance(sent, tuple) else (sent,), function.needs_input_grad, strict=False
+    )
+    wanted = (grad for grad, needed in results if needed)
+    return [None if edge is None else next(wanted) for edge, _ in function.next_functions]
+
+
+def _deliver(incoming: Incoming, node: AutogradNode, slot: int, grad: Tensor) -> None:
+    """Undo broadcasting and type promotion, as the engine does between nodes."""
+    expected = node._input_metadata[slot]
+    if grad.shape != tuple(expected.shape):
+        grad = grad.sum_to_size(expected.shape)
+    if grad.is_complex() and not expected.dtype.is_complex:
+        grad = grad.real
+    grad = grad.to(expected.dtype)
+    received = incoming.setdefault(node, {})
+    received[slot] = add(received[slot], grad) if slot in received else grad
+
+
+def add(first: Tensor, second: Tensor) -> Tensor:
+    return second + first if first.is_sparse else first + second  # sparse + dense is not defined

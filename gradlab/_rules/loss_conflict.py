@@ -1,0 +1,43 @@
+from collections.abc import Iterator
+from statistics import median
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, plural, related
+from gradlab._rules.term_pairs import gaps, term_pairs, term_site
+from gradlab._trace.findings import Finding, NotChecked
+
+_OPPOSED = -0.3
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    yield from gaps(run, RULE.name)
+    for (first, second), samples in term_pairs(run).items():
+        if (cosine := median(samples.cosines)) < _OPPOSED:
+            yield Finding(
+                rule=RULE.name,
+                severity="note",
+                message=f"`{first}` and `{second}` pull {run.names(samples.params)} opposite ways",
+                help="if both should fall, check their signs, or let them share fewer layers",
+                site=term_site(run, second),
+                label=f"opposes `{first}`",
+                related=related((term_site(run, first), f"`{first}`")),
+                params=tuple(sorted(samples.params)),
+                evidence=(
+                    f"a median cosine of {cosine:.2f} in {plural(len(samples.cosines), 'step')}",
+                ),
+            )
+
+
+RULE = Rule(
+    name="loss-conflict",
+    summary="two loss terms pull shared parameters in opposite directions",
+    severity="note",
+    cause="""\
+Where two terms' gradients have a negative cosine, a step that lowers one raises the other. That \
+is the purpose of a regularizer, and every sum ends that way at its minimum. Early in a run, \
+between two tasks, it points to a wrong sign or to layers that should not be shared. The note \
+needs `--attribute`, and a median cosine below -0.3.""",
+    wrong_fixes=("Raising one weight until it wins. The other task is then simply not learned.",),
+    quiet_on="Terms that share no parameter, or whose gradients are unrelated.",
+    check=check,
+)

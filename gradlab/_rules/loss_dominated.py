@@ -1,0 +1,47 @@
+from collections.abc import Iterator
+from statistics import median
+
+from gradlab._rules.rule import Rule
+from gradlab._rules.run import Run, plural, related
+from gradlab._rules.term_pairs import gaps, term_pairs, term_site
+from gradlab._trace.findings import Finding, NotChecked
+
+_DWARFED = 100
+
+
+def check(run: Run) -> Iterator[Finding | NotChecked]:
+    yield from gaps(run, RULE.name)
+    for (large, small), samples in term_pairs(run).items():
+        ratio = median(samples.ratios)
+        if 0 < ratio < 1:
+            large, small, ratio = small, large, 1 / ratio
+        if ratio > _DWARFED:
+            yield Finding(
+                rule=RULE.name,
+                severity="note",
+                message=f"`{large}` drowns out `{small}` in {run.names(samples.params)}",
+                help="reweight them by their gradients' sizes; check for a sum beside a mean",
+                site=term_site(run, small),
+                label="hardly steers the shared parameters",
+                related=related((term_site(run, large), f"`{large}`")),
+                params=tuple(sorted(samples.params)),
+                evidence=(
+                    f"its gradient is {ratio:.3g} times smaller, as the median of"
+                    f" {plural(len(samples.ratios), 'step')}",
+                ),
+            )
+
+
+RULE = Rule(
+    name="loss-dominated",
+    summary="one term's gradient is over 100 times another's on shared parameters",
+    severity="note",
+    cause="""\
+Shared parameters follow the sum of the terms' gradients, so a term that is a hundredth of its \
+neighbour hardly steers them. The losses' values are no guide to this: a large loss can be flat. \
+The usual causes are targets in different units, and one term summed while the other is averaged. \
+The note needs `--attribute`.""",
+    wrong_fixes=("Weighting the terms until their values match. It is the gradients that add up.",),
+    quiet_on="Terms that share no parameter: each is the only voice on its own.",
+    check=check,
+)
