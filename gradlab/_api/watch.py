@@ -8,13 +8,18 @@ import torch
 
 from gradlab._api.trace import Trace
 from gradlab._attribution.watched import Attributor
+from gradlab._capture.depth import EVERY_STEP
 from gradlab._capture.recorder import Recorder
 
 Watchable = torch.nn.Module | torch.Tensor | torch.optim.Optimizer
 
 
 def watch(
-    *unnamed: Watchable, tensors: bool = False, attribute: bool = False, **named: Watchable
+    *unnamed: Watchable,
+    tensors: bool = False,
+    attribute: bool = False,
+    deep: bool | range = False,
+    **named: Watchable,
 ) -> AbstractContextManager[Trace]:
     """Record what the code in a `with` block does to gradients, without changing its results.
 
@@ -22,17 +27,24 @@ def watch(
     Pass one by keyword to name it yourself. With `tensors=True`, snapshots also keep a copy of
     each whole gradient. With `attribute=True`, sampled steps are also split by loss term, at the
     cost of extra backward passes.
+
+    The first 20 steps, a thinning sample and steps after anything new are traced in full; the rest
+    keep only events and norms. `deep=range(a, b)` adds those steps, and `deep=True` or
+    `tensors=True` traces and keeps them all.
     """
     for option, given in (("tensors", tensors), ("attribute", attribute)):
         if not isinstance(given, bool):
             raise TypeError(f"`{option}` is an option of watch, True or False, not a model's name")
+    if not isinstance(deep, bool | range):
+        raise TypeError("`deep` is an option of watch: True, False or a range of steps")
     for label, value in (*(("an argument", value) for value in unnamed), *named.items()):
         if not isinstance(value, Watchable):
             raise TypeError(
                 f"watch takes modules, tensors and optimizers, but {label} is"
                 f" a {type(value).__name__}"
             )
-    return watching(unnamed, named, tensors=tensors, attribute=attribute)
+    steps = deep if isinstance(deep, range) else EVERY_STEP if deep else range(0)
+    return watching(unnamed, named, tensors=tensors, attribute=attribute, deep=steps)
 
 
 @contextmanager

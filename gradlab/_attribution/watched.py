@@ -40,7 +40,7 @@ class Attributor(Adapter):
                 self._incomplete.discard(tracked.id)
         has_graph = all(not isinstance(root, Tensor) or root.requires_grad for root in roots)
         if (
-            not (coming.accumulates and coming.traced and has_graph)
+            not (coming.accumulates and has_graph)
             or coming.site in self._declined
         ):
             return
@@ -62,7 +62,7 @@ class Attributor(Adapter):
             key = (term.name, record.nodes[term.node].site)
             if key not in self._names:
                 taken = sum(name == term.name for name, _ in self._names)
-                self._names[key] = f"{term.name} #{taken + 1}" if taken else term.name
+                self._names[key] = f"{term.name}#{taken + 1}" if taken else term.name
             name = self._names[key]
             while name in found:  # one line made several, in a loop
                 key = (name, None)
@@ -72,6 +72,8 @@ class Attributor(Adapter):
         return found
 
     def after_backward(self, event: Backward) -> None:
+        if not event.traced:
+            self._sums.clear()
         split, self._split, grads = self._split, None, None
         if split is not None:
             try:
@@ -90,7 +92,7 @@ class Attributor(Adapter):
         self._incomplete.update(set(event.reached) - done)
 
     def before_step(self, optimizer: Any, params: list[Live], fields: dict[str, Any]) -> None:
-        if fields.get("effective", True):
+        if self._sums and fields.get("effective", True):
             self._emit([tracked.id for _, tracked in params if tracked.stats is not None])
 
     def before_stop(self) -> None:

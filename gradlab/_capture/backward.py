@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from gradlab._capture.flow import FlowWatch
-from gradlab._capture.gradients import grad_of, token_of
-from gradlab._capture.graph import grad_fn
+from gradlab._capture.gradients import grad_of
+from gradlab._capture.graph import grad_fn, outline
 from gradlab._capture.linear import number
 from gradlab._capture.namespace import is_a, variables
 from gradlab._capture.overwrites import IN_PLACE_ERROR, find_overwrite
-from gradlab._capture.registry import describe
+from gradlab._capture.registry import Live, describe
 from gradlab._capture.tensors import readable, rows_equal
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, SiteId
@@ -39,6 +39,7 @@ class Backwards:
         self._probe = recorder.probe
         self._gradients = recorder.gradients
         self._listener = listener
+        self._counted = 0  # autograd's count of nodes at the last pass
 
     def install(self) -> None:
         self._probe.patches.around(torch.autograd, "_engine_run_backward", self._run)
@@ -70,35 +71,43 @@ class Backwards:
         seeds, retain_graph, _, inputs = args[:4]
         site = probe.sites.here()
         tops = [grad_fn(root) if isinstance(root, Tensor) else root.node for root in roots]
-        traced = self._recorder.mode.present_here()
-        if not traced:
+        recorder = self._recorder
+        if not recorder.mode.present_here():
             probe.record.unseen.setdefault("a forward pass in another thread", site)
+        has_graph = probe.deep and recorder.depth.forward_was_seen
         fields: dict[str, Any] = {
-            "traced": traced,
-            "roots": tuple(self._node(root, site) for root in roots),
-            "targets": tuple(self._node(target, site) for target in inputs),
+            "traced": has_graph and recorder.mode.present_here(),
             "value": number(roots[0]) if len(roots) == 1 else None,
             "retain_graph": bool(retain_graph),
             "accumulates": accumulates,
         }
-        self._name_tensors()
-        probe.update_names()
-        self._gradients.reconcile()
-        self._recorder.retention.check()
+        if tops and tops[0] is not None:
+            count = tops[0]._sequence_nr()
+            fields |= {"outline": outline(tops[0]), "operations": max(0, count - self._counted)}
+            self._counted = count
+        if has_graph:
+            fields["roots"] = tuple(self._node(root, site) for root in roots)
+            fields["targets"] = tuple(self._node(target, site) for target in inputs)
+            self._name_tensors()
+            probe.update_names()
+            self._gradients.reconcile()
+        recorder.retention.check(tops)
         params = probe.registry.params.items()
-        for tensor, tracked in params:
+        for tensor, tracked in params if has_graph else ():
             tracked.info.trainable |= tensor.requires_grad
             describe(tensor, tracked.info)
         for adapter in self._recorder.adapters.active:
             adapter.before_backward(tops, fields)
         if fields.get("scale") and fields["value"] is not None:
             fields["value"] /= fields["scale"]
-        coming = Backward(id=probe.clock.now, step=probe.record.steps, site=site, **fields)
-        for adapter in self._recorder.adapters.active:
-            adapter.before_engine(roots, seeds, coming)
+        if fields["traced"]:
+            coming = Backward(id=probe.clock.now, step=probe.record.steps, site=site, **fields)
+            for adapter in recorder.adapters.active:
+                adapter.before_engine(roots, seeds, coming)
+        recorder.mode.calls = 0
         if accumulates:
             probe.tracer.host.escapes.clear()
-        flow = FlowWatch(probe.graph, tops) if accumulates else None
+        flow = FlowWatch(probe.graph, tops) if accumulates and has_graph else None
         return _OpenPass(site, tops, fields, flow, [grad_of(tensor) for tensor, _ in params])
 
     def _node(self, source: Any, site: SiteId | None) -> NodeId:
@@ -129,27 +138,21 @@ class Backwards:
 
     def _end(self, opened: _OpenPass, failure: str | None) -> None:
         probe = self._probe
-        reached = [
-            (tensor, tracked)
-            for tensor, tracked in probe.registry.params.items()
-            if token_of(grad_of(tensor)) != tracked.grad_token and not tracked.engine_holds_grad
-        ]
-        for _, tracked in reached:
-            tracked.scale = opened.fields.get("scale") or tracked.scale
-        grads = self._gradients.measure(reached)
-        self._gradients.remember_weights(reached)
-        for tensor, tracked in reached:
+        params = probe.registry.params.items()
+        changes = [c for c in self._gradients.changed(params) if not c[0].engine_holds_grad]
+        scale = opened.fields.get("scale")
+        for tracked, _ in changes:
+            tracked.scale = scale or tracked.scale
             tracked.passes += 1
-            tracked.info.transient = False
-            if not tracked.symmetry_known and tracked.stats and not tracked.stats.zero:
-                tracked.symmetry_known = True
-                tracked.info.symmetric = all(
-                    t is not None and readable(t) and rows_equal(t) for t in (tensor, tensor.grad)
-                )
+            tracked.info.transient, tracked.info.trainable = False, True
+        grads = self._gradients.snapshots(changes)
+        reached = tuple([tracked.id for tracked, _ in changes])
+        if probe.deep:
+            self._look_closer([(w, t) for w, t in params if t.passes and t.stats is not None])
         event = probe.emit(
             Backward,
             opened.site,
-            reached=tuple(tracked.id for _, tracked in reached),
+            reached=reached,
             grads=grads,
             error=failure,
             **opened.fields,
@@ -161,3 +164,13 @@ class Backwards:
             event.poisoning = tuple(opened.flow.poisoning)
         if failure is not None and IN_PLACE_ERROR in failure:
             event.overwrite = find_overwrite(probe, opened.tops)
+        self._recorder.depth.after_backward()
+
+    def _look_closer(self, params: list[Live]) -> None:
+        self._gradients.remember_weights(params)
+        for tensor, tracked in params:
+            if not tracked.symmetry_known and tracked.stats and not tracked.stats.zero:
+                tracked.symmetry_known = True
+                tracked.info.symmetric = all(
+                    t is not None and readable(t) and rows_equal(t) for t in (tensor, tensor.grad)
+                )

@@ -14,6 +14,8 @@ from gradlab._trace.model import ModuleId, Node, NodeId, SiteId
 
 AutogradNode = Any
 _ACCUMULATE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_SUMMING = ("AddBack", "SubBack", "MulBack", "DivBack", "NegBack", "SumBack", "StackBack")
+_OUTLINE = 16
 _graph_numbers = itertools.count()
 
 
@@ -144,6 +146,16 @@ def grad_fn(tensor: Tensor) -> AutogradNode:
         return tensor.grad_fn
     except RuntimeError:  # a view made under no_grad whose base has since changed
         return None
+
+
+def outline(top: AutogradNode) -> tuple[str, ...]:
+    """The kinds of node that sum up a loss. It changes when a term comes or goes."""
+    nodes, kinds = [top], []
+    for live in nodes:
+        kinds.append(kind := type(live).__name__)
+        if kind.startswith(_SUMMING) and len(nodes) < _OUTLINE:
+            nodes += [edge for edge, _ in live.next_functions if edge is not None]
+    return tuple(kinds[:_OUTLINE])
 
 
 def live_nodes(tops: Iterable[AutogradNode]) -> Iterator[AutogradNode]:

@@ -16,12 +16,16 @@ from gradlab._capture.probe import Probe
 
 _BUILD_NO_GRAPH = frozenset({"shape", "dtype", "device", "requires_grad", "grad_fn", "size", "dim"})
 
+_MOST_CALLS = 200_000  # with no backward pass: a long evaluation, which is not worth tracing
+
 
 class TracingMode(TorchFunctionMode):
     def __init__(self, probe: Probe) -> None:
         super().__init__()
         self._probe = probe
         self.muted = False
+        self.placed = False  # on the stack, but for a call or a region that has taken it off
+        self.calls = 0  # since the last backward pass
         self._thread = threading.get_ident()
 
     def present_here(self) -> bool:
@@ -32,7 +36,7 @@ class TracingMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self.muted:
+        if torch.compiler.is_compiling() or self.muted or not self._probe.deep:
             return func(*args, **kwargs)
         name, access = getattr(func, "__name__", "call"), ""
         if name in ("__get__", "__set__"):
@@ -41,7 +45,10 @@ class TracingMode(TorchFunctionMode):
         if name in _BUILD_NO_GRAPH:
             return func(*args, **kwargs)
         probe = self._probe
-        if name == "_set_grad_enabled":
+        self.calls += 1
+        if self.calls > _MOST_CALLS:
+            probe.deep = False
+        elif name == "_set_grad_enabled":
             probe.safely(probe.tracer.switch_grad, *args)
         elif name == "detach_":
             probe.safely(probe.tracer.before_detach_, *args)
@@ -59,7 +66,17 @@ class TracingMode(TorchFunctionMode):
             self._probe.patches.around(owner, name, self._constructor(label))
         for attention in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
             self._probe.patches.around(attention, "forward", self._attention)
-        self.enter()
+        self.follow_depth()
+
+    def follow_depth(self) -> None:
+        """Between traced steps the mode leaves the stack, so that torch calls cost nothing."""
+        if not self.present_here():
+            return
+        if self._probe.deep and not self.placed:
+            self.enter()
+            self.placed = True
+        elif not self._probe.deep and self.placed and self.leave():
+            self.placed = False
 
     def enter(self) -> None:
         """Go under the user's modes, so that they leave the stack as they would without it."""
@@ -75,7 +92,7 @@ class TracingMode(TorchFunctionMode):
 
     @contextmanager
     def absent(self) -> Iterator[bool]:
-        was_present = self.leave()
+        was_present = self.placed and self.leave()
         try:
             yield was_present
         finally:
@@ -87,7 +104,8 @@ class TracingMode(TorchFunctionMode):
 
         def observer(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
             result = original(cls, *args, **kwargs)
-            if not self.muted and self in torch.overrides._get_current_function_mode_stack():
+            # A Parameter's line is worth having at any depth.
+            if not self.muted and (self in _stack() or (label == "Parameter" and not self.placed)):
                 self._probe.safely(self._probe.tracer.observe, Call(label, args, kwargs, result))
             return result
 
@@ -95,11 +113,11 @@ class TracingMode(TorchFunctionMode):
 
     def _attention(self, forward: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """In eval, a mode turns off a fused path with other numbers, so trace it as one call."""
-        if module.training:
+        if module.training or not self.placed:
             return forward(module, *args, **kwargs)
         with self.absent() as tracing:
             result = forward(module, *args, **kwargs)
-        if tracing and not self.muted:
+        if tracing and self._probe.deep and not self.muted:
             call = Call(type(module).__name__, (*args, list(module.parameters())), kwargs, result)
             self._probe.safely(self._probe.tracer.observe, call)
         return result
@@ -107,6 +125,10 @@ class TracingMode(TorchFunctionMode):
 
 for _method in (TracingMode.enter, TracingMode.leave):
     never_compile(_method, nor_its_calls=True)
+
+
+def _stack() -> list[TorchFunctionMode]:
+    return torch.overrides._get_current_function_mode_stack()
 
 
 def _take_stack() -> list[TorchFunctionMode]:

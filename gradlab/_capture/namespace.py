@@ -81,8 +81,10 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
                 yield f"[{key!r}]", item
     elif is_a(value, list | tuple | deque):
         base: Any = next(kind for kind in (list, tuple, deque) if is_a(value, kind))
-        for index, item in enumerate(list(itertools.islice(base.__iter__(value), _MAX_ITEMS))):
-            yield f"[{index}]", item
+        count = base.__len__(value)
+        # Both ends, since a log's newest entries are the ones that were traced.
+        for index in sorted({*range(min(count, _MAX_ITEMS)), *range(max(0, count - 16), count)}):
+            yield f"[{index}]", base.__getitem__(value, index)
     elif not is_a(value, torch.optim.Optimizer):
         try:
             attributes = object.__getattribute__(value, "__dict__")

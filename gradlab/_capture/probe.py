@@ -36,6 +36,7 @@ class Probe:
         self.tracer = Tracer(self.registry, self.sites, self.graph)
         self.names = dict(names)
         self.in_closure = False
+        self.deep = True  # whether this step is traced in full
         self.exchange = Exchange()
         self.before_observing: Callable[[], None] = lambda: None
         self._looking = True

@@ -18,6 +18,7 @@ from gradlab._capture.adapters.deepspeed import DeepSpeed
 from gradlab._capture.adapters.fsdp import FullySharded
 from gradlab._capture.adapters.scaler import Scaler
 from gradlab._capture.backward import Backwards, Listener
+from gradlab._capture.depth import EVERY_STEP, Depth, Progress
 from gradlab._capture.exchange import world
 from gradlab._capture.gradients import Gradients
 from gradlab._capture.mode import TracingMode
@@ -47,6 +48,8 @@ class Recorder:
         names: Mapping[str, Any] | None = None,
         *,
         tensors: bool = False,
+        deep: range = range(0),
+        on_progress: Progress | None = None,
         step_limit: int | None = None,
         user_roots: Iterable[Path] = (),
         on_backward: Listener | None = None,
@@ -56,7 +59,9 @@ class Recorder:
         self.record = probe.record
         self.mode = TracingMode(probe)
         self.counter = StepCounter(probe, step_limit)
-        self.retention = RetentionWatch(probe)
+        self.depth = Depth(probe, self.mode, EVERY_STEP if tensors else deep, on_progress)
+        self.retention = RetentionWatch(probe, self.depth)
+        self._completed = 0
         self.gradients = Gradients(probe, tensors, self.count_step)
         self.adapters = Adapters(self, (*_ADAPTERS, *adapters))
         self._given = [*unnamed, *probe.names.values()]
@@ -96,14 +101,20 @@ class Recorder:
     def catch_up(self) -> None:
         """Before a backward pass: a hand-written update shows only now, and may be the last."""
         steps = self.record.steps
-        self.probe.safely(self._updates.forget_failed_step)
         self.probe.safely(self._flush)
         if self.record.steps > steps:
             self.counter.stop_if_done()
 
     def count_step(self, update: Step) -> None:
         self.counter.count(update)
+        self.after_step(update)
+
+    def after_step(self, update: Step) -> None:
         self.retention.next_step()
+        # An iteration that fewer optimizers joined is seen to be over only when the next begins.
+        if self.counter.step_is_complete() or self.record.steps > self._completed + 1:
+            self._completed = self.record.steps
+            self.depth.after_step(by_hand=update.optimizer is None)
 
     def _register_given(self) -> None:
         registry = self.probe.registry
@@ -118,10 +129,11 @@ class Recorder:
         self._flush()
 
     def _flush(self) -> None:
-        if (ranks := world())[1] > 1:
+        self._updates.forget_failed_step()
+        if self.probe.deep and (ranks := world())[1] > 1:
             self.record.rank, self.record.world_size = ranks
         self.probe.update_names()
-        self.gradients.reconcile()
+        self.gradients.reconcile(thorough=True)
 
     def _swap_tensors(self, swap: Any, t1: Tensor, t2: Tensor) -> None:
         registry = self.probe.registry

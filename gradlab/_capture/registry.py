@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +60,15 @@ class Tracked:
 Live = tuple[Tensor, Tracked]
 
 
+class Held(NamedTuple):
+    """An optimizer's parameters, remembered for as long as it holds the same ones."""
+
+    key: OptimizerId
+    params: list[Live]
+    ids: tuple[ParamId, ...]
+    addresses: list[int]
+
+
 class Registry:
     def __init__(self, record: Record, clock: Clock) -> None:
         self.record = record
@@ -68,6 +78,7 @@ class Registry:
         self.twins: WeakTable[Tracked] = WeakTable()  # stand-ins that the forward pass uses
         self.modules: WeakTable[ModuleId] = WeakTable()
         self.optimizers: WeakTable[OptimizerId] = WeakTable()
+        self._held: WeakTable[Held] = WeakTable()
         self.needs_names = False
 
     def forget_tensors(self) -> None:
@@ -75,6 +86,7 @@ class Registry:
         self.marks.clear()
         self.params.clear()
         self.twins.clear()
+        self._held.clear()
 
     def marks_of(self, tensor: Tensor) -> Marks:
         return self.marks.get(tensor) or self.marks.set(tensor, Marks())
@@ -148,9 +160,7 @@ class Registry:
                 return key
         return None
 
-    def optimizer(
-        self, optimizer: torch.optim.Optimizer, created: SiteId | None = None
-    ) -> tuple[OptimizerId, list[Tracked]]:
+    def optimizer(self, optimizer: torch.optim.Optimizer, created: SiteId | None = None) -> Held:
         key = self.optimizers.get(optimizer)
         if key is None:
             key = self.optimizers.set(optimizer, OptimizerId(len(self.record.optimizers)))
@@ -158,9 +168,13 @@ class Registry:
             born = 0 if created is None else self.clock.tick()
             self.record.optimizers[key] = Optimizer(kind, kind, (), created, born)
             self.needs_names = True
-        held = self.own(held_by(optimizer))
-        self.record.optimizers[key].params = tuple(tracked.id for tracked in held)
-        return key, held
+        tensors = held_by(optimizer)
+        held = self._held.get(optimizer)
+        if held is None or held.addresses != list(map(id, tensors)):
+            params = self.live(tensors)
+            ids = self.record.optimizers[key].params = tuple(tracked.id for _, tracked in params)
+            held = self._held.set(optimizer, Held(key, params, ids, list(map(id, tensors))))
+        return held
 
 
 def held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -8,7 +8,8 @@ from collections import defaultdict
 import executing
 from torch import Tensor
 
-from gradlab._capture.graph import Generation, grad_fn, live_nodes
+from gradlab._capture.depth import Depth
+from gradlab._capture.graph import AutogradNode, Generation, grad_fn, live_nodes
 from gradlab._capture.namespace import Variable, is_a, variables
 from gradlab._capture.probe import Probe
 from gradlab._trace.events import Retention
@@ -16,14 +17,19 @@ from gradlab._trace.model import SiteId
 
 # `loss` holds the last step's graph, and a script may well keep a best or a first one too.
 _PILE = 4
+_MOST_REPORTS = 8
+_ROOT = "gradlab.generation"
 _SEARCH_DEPTH = 4
 _INDEX = re.compile(r"\[[^\]]*\]")
 _STORING_METHODS = ("append", "appendleft", "extend", "insert", "setdefault", "update", "add")
 
 
 class RetentionWatch:
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, probe: Probe, depth: Depth) -> None:
         self._probe = probe
+        self._depth = depth
+        self._search_from = 0  # the step by which enough graphs will have been traced
+        self._reports = 0
         self._finished: weakref.WeakSet[Generation] = weakref.WeakSet()
         self._next_search = _PILE
 
@@ -33,8 +39,18 @@ class RetentionWatch:
             self._finished.add(graph.generation)
             graph.generation = Generation(self._probe, step)
 
-    def check(self) -> None:
-        if len(self._finished) < self._next_search:
+    def check(self, tops: list[AutogradNode]) -> None:
+        probe = self._probe
+        if tops and tops[0] is not None:
+            tops[0].metadata[_ROOT] = probe.graph.generation  # all that an untraced step marks
+        if len(self._finished) < self._next_search or self._reports >= _MOST_REPORTS:
+            return
+        if not probe.deep:
+            if probe.record.steps > 2 * self._search_from:
+                self._depth.follow_up(_PILE + 4)
+                self._search_from = probe.record.steps + _PILE + 2
+            return
+        if probe.record.steps < self._search_from:
             return
         # Searching again as the pile grows shows that it does grow.
         self._next_search = len(self._finished) * 3 // 2
@@ -47,6 +63,7 @@ class RetentionWatch:
             if count >= _PILE:
                 chain = next((v for v in held if self._steps_held([v]) >= _PILE), None)
                 site = self._storing_line(held[0]) if chain is None else self._link(chain.value)
+                self._reports += 1
                 self._probe.emit(Retention, site, graphs=count, holder=name, chained=bool(chain))
 
     def _steps_held(self, held: list[Variable]) -> int:

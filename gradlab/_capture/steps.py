@@ -36,12 +36,15 @@ class StepCounter:
 
     def stop_if_done(self) -> None:
         """Stop once every optimizer that takes part in a step has made the last one."""
-        if self._at_limit():
-            expected = self._in_last_step
-            if expected is None:
-                expected = {key for _, key in self._probe.registry.optimizers.items()}
-            if len(self._in_this_step) >= len(expected):
-                raise StepLimitReached
+        if self._at_limit() and self.step_is_complete():
+            raise StepLimitReached
+
+    def step_is_complete(self) -> bool:
+        """Whether as many optimizers have stepped as did the last time."""
+        expected = self._in_last_step
+        if expected is None:
+            expected = {key for _, key in self._probe.registry.optimizers.items()}
+        return len(self._in_this_step) >= len(expected)
 
     def _at_limit(self) -> bool:
         return self._limit is not None and self._record.steps >= self._limit

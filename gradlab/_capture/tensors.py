@@ -32,12 +32,12 @@ def summarize(grad: Tensor, keep_values: bool = False, scale: float = 1.0) -> St
         values = grad.reshape(-1)
         head = values[:HEAD].tolist()
     if not values.is_complex():
-        return Stats(*_reduce(values), tuple(head), raw=raw)
+        return Stats(*_reduce(values), head=tuple(head), raw=raw)
     values = values.cpu().to(torch.complex128)
     total = values.sum().item()
     _, norm, absmax = _reduce(values.abs())
     real, imaginary = tuple(z.real for z in head), tuple(z.imag for z in head)
-    return Stats(total.real, norm, absmax, real, total.imag, imaginary, raw)
+    return Stats(total.real, norm, absmax, False, real, total.imag, imaginary, raw)
 
 
 def _reduce(values: Tensor) -> tuple[float, float, float]:

@@ -13,7 +13,7 @@ from gradlab._capture.calls import ESCAPES, Call, tensors_in
 from gradlab._capture.graph import Graph, grad_fn, shape_of
 from gradlab._capture.handling import Handling
 from gradlab._capture.host_flow import HostFlow
-from gradlab._capture.linear import coefficients
+from gradlab._capture.linear import coefficients, note_elements
 from gradlab._capture.marks import Marks
 from gradlab._capture.non_finite import origin_of
 from gradlab._capture.registry import Registry
@@ -156,6 +156,7 @@ class Tracer:
                 values.append((value, weight))
         node = graph.copy(live, site, module, call.name, tuple(value for value, _ in values))
         self._record.nodes[node].weights = (*weights, *(weight for _, weight in values))
+        note_elements(self._record.nodes[node], live, call.args)
         return node
 
     def _value_node(

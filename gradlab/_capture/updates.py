@@ -18,10 +18,10 @@ from torch.optim.optimizer import (
 from gradlab._capture.fingerprints import Fingerprint, fingerprints, update_ratios
 from gradlab._capture.linear import number
 from gradlab._capture.patches import never_compile
-from gradlab._capture.registry import Live, held_by
+from gradlab._capture.registry import Held
 from gradlab._capture.shards import moved_anywhere
 from gradlab._trace.events import Clip, Step, ZeroGrad
-from gradlab._trace.model import OptimizerId, ParamId, SiteId
+from gradlab._trace.model import ParamId, SiteId
 
 if TYPE_CHECKING:
     from gradlab._capture.recorder import Recorder
@@ -30,9 +30,8 @@ if TYPE_CHECKING:
 @dataclass
 class _OpenStep:
     frame: int  # the id of the frame that runs the hooks
-    optimizer: OptimizerId
+    held: Held
     site: SiteId | None
-    params: list[Live]
     before: dict[ParamId, Fingerprint]
     fields: dict[str, Any]
 
@@ -79,11 +78,16 @@ class Updates:
         # Name the models now, in case their variables are reused before training starts.
         probe.update_names()
         probe.registry.needs_names = True
+        if not probe.deep:
+            self._recorder.depth.follow_up()
 
     def _zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._probe.safely(self._catch_up)
-        with self._mode.absent():
+        muted, self._mode.muted = self._mode.muted, True
+        try:
             result = original(owner, *args, **kwargs)
+        finally:
+            self._mode.muted = muted
         self._probe.safely(self._record_zero_grad, owner)
         return result
 
@@ -92,17 +96,14 @@ class Updates:
         self._gradients.reconcile()
 
     def _record_zero_grad(self, owner: Any) -> None:
-        is_module = isinstance(owner, nn.Module)
-        params = self._probe.registry.live(
-            list(owner.parameters()) if is_module else held_by(owner)
-        )
-        self._probe.emit(
-            ZeroGrad,
-            self._probe.sites.here(),
-            params=tuple(tracked.id for _, tracked in params),
-            by="module" if is_module else "optimizer",
-            grads=self._gradients.measure(params),
-        )
+        probe, by = self._probe, "optimizer"
+        if isinstance(owner, nn.Module):
+            params, by = probe.registry.live(list(owner.parameters())), "module"
+            ids = tuple(tracked.id for _, tracked in params)
+        else:
+            _, params, ids, _ = probe.registry.optimizer(owner)
+        grads = self._gradients.measure(params)
+        probe.emit(ZeroGrad, probe.sites.here(), params=ids, by=by, grads=grads)
 
     def _clip_norm(
         self, original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kw: Any
@@ -131,15 +132,17 @@ class Updates:
             measured = max((stats.absmax * scale for stats, scale in held), default=0.0)
         else:
             measured = number(norm) or math.hypot(*(stats.norm * scale for stats, scale in held))
+        limit = number(limit) or 0.0
+        factor = min(1.0, limit / (measured + 1e-6)) if by == "norm" else math.nan
         self._probe.emit(
             Clip,
             self._probe.sites.here(),
             params=tuple(tracked.id for _, tracked in params),
             by=by,
-            limit=number(limit) or 0.0,
+            limit=limit,
             measured=measured,
             scaled=any(scale != 1 for _, scale in held),
-            grads=self._gradients.measure(params),
+            grads=self._gradients.rescaled(params, factor if math.isfinite(measured) else math.nan),
         )
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -162,20 +165,25 @@ class Updates:
         if self._open is not None:
             return False  # a subclass or a wrapper calls an inner step
         probe = self._probe
-        key, held = probe.registry.optimizer(optimizer)
-        params = list(zip(held_by(optimizer), held, strict=True))
-        for tracked in held:
+        held = probe.registry.optimizer(optimizer)
+        key, params, sharded = held.key, held.params, False
+        for _, tracked in params:
             tracked.stepped, tracked.by_hand, tracked.weights = True, False, None
+            sharded |= tracked.sharded
         self._gradients.reconcile()
         probe.update_names()
         site = probe.sites.here()
         self._counter.stop_before(key, site)
-        groups = [group for group in optimizer.param_groups if number(group.get("lr")) == 0]
-        paused = probe.registry.own(param for group in groups for param in group["params"])
-        fields: dict[str, Any] = {"paused": tuple(tracked.id for tracked in paused)}
+        # Ranks may differ in depth, and must not differ in what they exchange about shards.
+        fields: dict[str, Any] = {"measured": probe.deep or sharded}
+        if fields["measured"]:
+            groups = [group for group in optimizer.param_groups if number(group.get("lr")) == 0]
+            paused = probe.registry.own(param for group in groups for param in group["params"])
+            fields["paused"] = tuple(tracked.id for tracked in paused)
         for adapter in self._recorder.adapters.active:
             adapter.before_step(optimizer, params, fields)
-        self._open = _OpenStep(frame, key, site, params, fingerprints(params), fields)
+        before = fingerprints(params) if fields["measured"] else {}
+        self._open = _OpenStep(frame, held, site, before, fields)
         return True
 
     def _traced(self, closure: Any) -> Any:
@@ -199,23 +207,22 @@ class Updates:
             self._counter.stop_if_done()
 
     def _end_step(self, optimizer: Optimizer, step: _OpenStep) -> None:
-        ratios = update_ratios(step.params, step.before)
-        if sharded := [tracked for _, tracked in step.params if tracked.sharded]:
-            ratios = moved_anywhere(self._probe, sharded, ratios)
+        key, params, ids, _ = step.held
+        if step.fields["measured"]:
+            ratios = update_ratios(params, step.before)
+            if sharded := [tracked for _, tracked in params if tracked.sharded]:
+                ratios = moved_anywhere(self._probe, sharded, ratios)
+            step.fields |= {"moved": tuple(ratios), "update_ratios": ratios}
+        grads = self._gradients.measure(params)
         event = self._probe.emit(
-            Step,
-            step.site,
-            optimizer=step.optimizer,
-            params=tuple(tracked.id for _, tracked in step.params),
-            moved=tuple(ratios),
-            update_ratios=ratios,
-            grads=self._gradients.measure(step.params),
-            **step.fields,
+            Step, step.site, optimizer=key, params=ids, grads=grads, **step.fields
         )
         if event.effective:
-            self._recorder.count_step(event)
+            self._counter.count(event)
         for adapter in self._recorder.adapters.active:
-            adapter.after_step(optimizer, step.params, event)
+            adapter.after_step(optimizer, params, event)
+        if event.effective:
+            self._recorder.after_step(event)
 
 
 def _listed(parameters: Any) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, plural, related
-from gradlab._trace.events import Backward, Clip, Event, Read, Step, ZeroGrad
+from gradlab._trace.events import Backward, Clip, Event, Gap, Read, Step, ZeroGrad
 from gradlab._trace.findings import Finding
 
 Fate = Literal["used", "empty", "nothing new", "added to", "cleared", "open"]
@@ -31,6 +31,8 @@ def _fate(run: Run, clip: Clip, position: int) -> tuple[Fate, Event | None]:
         return "nothing new", None
     for event in islice(run.record.events, position + 1, None):
         match event:
+            case Gap():
+                break
             case Step(effective=True) | Read(whole=True) if fresh.intersection(event.params):
                 return "used", event
             case Backward() if fresh.intersection(event.reached):

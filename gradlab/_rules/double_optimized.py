@@ -14,11 +14,15 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     groups: dict[object, list[tuple[Step, Application]]] = defaultdict(list)
     for again in run.ledger.applications:
         first = again.repeated.applied_by if again.repeated else None
-        if first is not None and not again.fresh and again.param in again.step.moved:
+        if first is not None and not again.fresh and _moves(again):
             groups[first.optimizer, again.step.optimizer].append((first, again))
     for repeats in groups.values():
         yield _finding(run, repeats)
     yield from _also_by_hand(run)
+
+
+def _moves(use: Application) -> bool:
+    return use.param in use.step.moved if use.step.measured else not use.zero
 
 
 def _also_by_hand(run: Run) -> Iterator[Finding]:

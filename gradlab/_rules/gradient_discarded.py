@@ -39,6 +39,8 @@ def _harmful(
     ran = Counter(backward.site for backward in run.backwards)
     lost = Counter(discard.backward.site for discard, _ in group)
     traced = {backward.site for backward in run.backwards if backward.traced}
+    consuming = {b.site for b in run.backwards if b.traced and b.id in ledger.consumed}
+    inspecting = {b.site for b in run.backwards if b.id in ledger.inspected}
     trains = {backward.site for backward in run.backwards if ledger.applied_by[backward.id]}
 
     def harmful(discard: Discard, params: set[ParamId]) -> bool:
@@ -47,7 +49,11 @@ def _harmful(
             return True
         if site not in traced:
             return False  # the user's code may have read it unseen
-        if discard.backward.id in ledger.inspected:
+        if not discard.backward.traced and site in consuming:
+            return False
+        if discard.backward.id in ledger.inspected or (
+            not discard.backward.traced and site in inspecting
+        ):
             # Looking and then skipping now and again is a guard against spikes.
             return site in trains and lost[site] > 1 and 2 * lost[site] >= ran[site]
         # A single pass before training starts is a warm-up.

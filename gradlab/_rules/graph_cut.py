@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from gradlab._rules.cuts import manner
 from gradlab._rules.dead_terms import DeadTerm, dead_terms
+from gradlab._rules.lost_gradients import Lost, lost_gradients
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward
@@ -21,6 +22,7 @@ class _Fault:
     backward: Backward
     term: DeadTerm | None = None
     starved: set[ParamId] = field(default_factory=set)
+    since: int | None = None  # if they had gradients until then
 
 
 def check(run: Run) -> Iterator[Finding]:
@@ -41,6 +43,13 @@ def check(run: Run) -> Iterator[Finding]:
         for param in unexplained & blocked.keys():
             fault_at(blocked[param], backward).starved.add(param)
         unexplained -= blocked.keys()
+    for loss in lost_gradients(run):
+        if loss.cut is not None:
+            fault = fault_at(loss.cut, loss.traced)
+            fault.starved |= loss.params
+            fault.since = loss.first.step
+        else:
+            yield _unlocated(run, loss)
     yield from (_finding(run, fault) for fault in faults.values())
 
     crash = next((b for b in run.backwards if _NO_GRAPH_ERROR in (b.error or "")), None)
@@ -105,7 +114,9 @@ def _finding(run: Run, fault: _Fault) -> Finding:
             cure += f"; to keep {run.names(params)} frozen instead, use `requires_grad_(False)`"
     if term is not None:
         places += [(record.nodes[other].site, "also cut here") for other in term.cuts[1:3]]
-    if fault.starved:
+    if fault.since is not None:
+        evidence.append(f"{run.counted(fault.starved)} had gradients until step {fault.since}")
+    elif fault.starved:
         steps = range(record.steps)
         evidence.append(f"`.grad` of {run.counted(fault.starved)} is None {run.seen(steps)}")
     frozen_on_purpose = term is None and run.in_eval(params)
@@ -119,11 +130,38 @@ def _finding(run: Run, fault: _Fault) -> Finding:
         related=related(*(p for p in places if run.line(p[0]) != run.line(cut.site))),
         params=tuple(sorted(params)),
         evidence=tuple(evidence),
-        step=backward.step,
+        step=backward.step if fault.since is None else fault.since,
+    )
+
+
+def _unlocated(run: Run, loss: Lost) -> Finding:
+    first = loss.first
+    return Finding(
+        rule=RULE.name,
+        message=f"{run.loss(first)} is cut off from {run.names(loss.params)} in step {first.step}",
+        help=run.rerun(first.step),
+        site=first.site,
+        label="this step was not traced in full",
+        params=tuple(sorted(loss.params)),
+        evidence=(
+            f"{run.counted(loss.params)} had always had a gradient, and got none although the"
+            " forward pass did as much work as before",
+        ),
+        step=first.step,
     )
 
 
 def _nothing_trainable(run: Run, crash: Backward) -> Finding:
+    if not crash.traced:
+        return Finding(
+            rule=RULE.name,
+            severity="error",
+            message=f"{run.loss(crash)} has no graph in step {crash.step}",
+            help=run.rerun(crash.step),
+            site=crash.site,
+            label="raises here",
+            step=crash.step,
+        )
     params = [key for key, info in run.record.params.items() if not info.transient]
     frozen = [param for param in params if not run.record.params[param].trainable]
     made = run.record.nodes[crash.roots[0]].site if crash.roots else None

@@ -15,7 +15,8 @@ def check(run: Run) -> Iterator[Finding]:
             rule=RULE.name,
             severity="error",
             message=f"{run.loss(failed)} goes through a graph that an earlier backward freed",
-            help="detach whatever this loss shares with an earlier one, or compute it again",
+            help="detach whatever this loss shares with an earlier one, or compute it again; "
+            + run.rerun(failed.step),
             site=failed.site,
             label="raises here",
             evidence=("the backward pass that freed it was not recorded",),

@@ -18,7 +18,7 @@ def check(run: Run) -> Iterator[Finding]:
                 severity="error",
                 message=f"a tensor that {run.loss(failed)} needs for backward was overwritten",
                 help="look between the forward pass and this line for `+=`, an indexed assignment,"
-                " `inplace=True` or an optimizer step",
+                f" `inplace=True` or an optimizer step; {run.rerun(failed.step)}",
                 site=failed.site,
                 label="raises here",
                 evidence=("the overwritten tensor could not be identified",),

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from gradlab._trace.events import Backward, Clip, Edit, Event, Read, Step, Unscale, ZeroGrad
+from gradlab._trace.events import Backward, Clip, Edit, Event, Gap, Read, Step, Unscale, ZeroGrad
 from gradlab._trace.model import Grads, ParamId
 from gradlab._trace.record import Record
 
@@ -74,6 +74,9 @@ class Ledger:
                     s.backward.id: s.backward for s in shares if s.backward and not s.backward.scale
                 }
                 self.unscaled_in_error += plain.values()
+            case Gap():
+                for param, stats in event.grads.items():
+                    self.held[param] = [] if stats is None or stats.zero else [Share(None)]
             case Read():
                 passes = self._passes(event.params)
                 if not event.params and self._last_backward is not None:

@@ -88,8 +88,9 @@ def _finding(
         label = "finite going forward, NaN or Inf going back"
     else:
         site, operation, places = backward.site, "", []
-        message = f"the gradient of {names} is not finite"
+        message = f"the gradient of {names} is not finite in step {backward.step}"
         label = "the operation that made it was not seen"
+        cure = cure if backward.traced else run.rerun(backward.step)
     cure = next((c for words, c in _CURES.items() if any(w in operation for w in words)), cure)
     outcome = "a step applied it" if applied else "no step applied it"
     return Finding(

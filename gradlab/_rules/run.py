@@ -1,5 +1,6 @@
 """A record together with the facts that several rules derive from it."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
@@ -109,7 +110,24 @@ class Run:
         return f"{self.names(chosen)} ({plural(len(chosen), 'parameter')})"
 
     def loss(self, backward: Backward | None) -> str:
-        return f"`{loss_name(self.record, backward)}`" if backward else "an assigned gradient"
+        if backward is None:
+            return "an assigned gradient"
+        named = backward if backward.roots else self._traced_at.get(backward.site, backward)
+        return f"`{loss_name(self.record, named)}`"
+
+    @cached_property
+    def _traced_at(self) -> dict[SiteId | None, Backward]:
+        return {backward.site: backward for backward in self.backwards if backward.roots}
+
+    def rerun(self, step: int) -> str:
+        """How to get the lines of a step that was not traced in full."""
+        first, last = max(0, step - 1), step + 2
+        if not self.record.command:
+            return f"to find the line, run again under `gradlab.watch(deep=range({first}, {last}))`"
+        options = ("--deep", f"{first}:{last}", "--steps", str(last + 3))
+        return (
+            f"to find the line, run `gradlab check {shlex.join((*options, *self.record.command))}`"
+        )
 
     def updater(self, step: Step) -> str:
         if step.optimizer is None:
@@ -147,7 +165,10 @@ class Run:
         return next((n for n in nodes.values() if n.kind == "op" and leaves & set(n.inputs)), None)
 
     def seen(self, steps: Iterable[int]) -> str:
-        hit = set(steps)
+        hit, kept = set(steps), {update.step for update in self.updates}
+        if len(kept) < self.record.steps:
+            first = min(hit & kept or hit)
+            return f"in {len(hit & kept)} of the {len(kept)} steps kept, first in step {first}"
         return f"in {len(hit)} of {plural(max(self.record.steps, max(hit) + 1), 'step')}"
 
 

@@ -1,6 +1,6 @@
 """Derives Check1-4 from the events, whatever order the loop runs them in."""
 
-from gradlab._trace.events import Backward, Event, Step, ZeroGrad
+from gradlab._trace.events import Backward, Event, Gap, Step, ZeroGrad
 from gradlab._trace.model import Grads, OptimizerId, ParamId
 from gradlab._trace.record import Record
 
@@ -28,6 +28,11 @@ def grads_at(record: Record, check: int, step: int, optimizer: OptimizerId | Non
             result.update({p: grads[p] for p in update.params if p in grads})
         return result
 
+    if 0 <= step < record.steps and optimizer is None:
+        raise LookupError(
+            f"step {step} showed nothing new and was not kept; to keep it, watch with"
+            f" deep=range({step}, {step + 1}), or check with --deep {step}:{step + 1}"
+        )
     unfinished = [e for e in record.events if e.step == step and _accumulates(e)]
     if not unfinished or check == 4:
         raise LookupError(
@@ -52,7 +57,7 @@ def _moments(record: Record, update: Step) -> dict[int, int]:
         if event.id >= update.id:
             break
         earlier_update = isinstance(event, Step) and event.effective and event.step < update.step
-        if earlier_update and params.intersection(event.params):  # type: ignore[union-attr]
+        if isinstance(event, Gap) or (earlier_update and params.intersection(event.params)):  # type: ignore[union-attr]
             window.clear()
         else:
             window.append(event)

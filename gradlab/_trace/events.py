@@ -38,6 +38,10 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     reached: tuple[ParamId, ...] = ()  # parameters whose `.grad` it wrote
     value: float | None = None
     traced: bool = True  # False if the forward pass's calls were not seen
+    # Cheap to read at any depth: the kinds of node at the top of the graph, and how many nodes
+    # autograd made since the last pass.
+    outline: tuple[str, ...] = ()
+    operations: int = 0
     accumulates: bool = True  # False for autograd.grad
     targets: tuple[NodeId, ...] = ()  # the `inputs` argument
     retain_graph: bool = False
@@ -147,6 +151,12 @@ class Attribution(BaseEvent, kw_only=True, tag="attribution"):
     declined: str | None = None  # why there are no figures
 
 
+class Gap(BaseEvent, kw_only=True, tag="gap"):
+    """Stands for dropped events that showed nothing new. `grads` is their net effect."""
+
+    backwards: int = 0
+
+
 Event = (
     ZeroGrad
     | Backward
@@ -161,4 +171,5 @@ Event = (
     | UnfinishedReduction
     | Resume
     | Attribution
+    | Gap
 )

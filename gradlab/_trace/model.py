@@ -85,6 +85,7 @@ class Stats(Data):
     sum: float
     norm: float
     absmax: float
+    brief: bool = False  # only `norm` was measured; `absmax` repeats it
     head: tuple[float, ...] = ()
     imag_sum: float | None = None
     imag_head: tuple[float, ...] = ()

@@ -22,6 +22,7 @@ class Record(Data):
     steps: int = 0
     world_size: int = 1
     rank: int = 0
+    command: tuple[str, ...] = ()  # what followed `gradlab check`'s own options, if it ran this
     stopped_early: bool = False  # by a step limit, a signal or an exception
     failure: str | None = None  # the fault inside gradlab that ended the watching
     unseen: dict[str, SiteId | None] = {}  # kinds of code that ran out of sight, and where

@@ -182,6 +182,7 @@ def distinct_passes(record: Record, each: int = 1) -> list[Backward]:
             key = (
                 event.site,
                 event.reached,
+                event.outline,
                 event.error,
                 *(record.nodes[r].site for r in event.roots),
             )

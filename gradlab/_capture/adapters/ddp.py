@@ -18,6 +18,7 @@ from gradlab._trace.model import ParamId, SiteId
 
 _UNFINISHED = "Expected to have finished reduction"
 _AWAITED = 2  # later comparisons take whatever has arrived, and wait for nobody
+_EVERY = 100  # untraced steps between comparisons
 _KEPT = 64
 _TOLERANCE = 1e-6
 
@@ -74,7 +75,7 @@ class DataParallel(Adapter):
                 event.micro_step = True
 
     def before_step(self, optimizer: Any, params: list[Live], fields: dict[str, Any]) -> None:
-        if world()[1] > 1:
+        if (self.probe.deep or self.probe.record.steps % _EVERY == 0) and world()[1] > 1:
             self._before = {t.id: _print(weight) for weight, t in self._replicated(params)}
 
     def after_step(self, optimizer: Any, params: list[Live], event: Step) -> None:

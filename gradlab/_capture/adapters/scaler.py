@@ -81,7 +81,9 @@ class Scaler(Adapter):
     def _measure_unscaled(self, params: list[Live]) -> Any:
         for _, tracked in params:
             tracked.scale = 1.0
-        return self.recorder.gradients.measure(params, force=True)
+        if self.probe.deep or not all(t.stats is None or t.stats.brief for _, t in params):
+            return self.recorder.gradients.measure(params, force=True)
+        return self.recorder.gradients.rescaled(params, 1.0)  # snapshots are unscaled already
 
     def _emit_unscale(self, params: list[Live], grads: Any) -> None:
         held = tuple(tracked.id for _, tracked in params)
