@@ -167,6 +167,7 @@ def test_report_fits_80_columns_and_names_its_files(run):
     assert all(str(path) in result.text for path in files.values())
     assert b"<svg" in files["case-c-sum.svg"].read_bytes()
     assert "detach" in files["case-c-sum.dot"].read_text()
+    assert "at case_c.py:" in files["report.html"].read_text()
     for name in ("case-c-sum.png", "case-c-sum-checks.png"):
         assert files[name].read_bytes().startswith(b"\x89PNG")
 

@@ -146,7 +146,7 @@ def test_a_20000_operation_rnn_opens_down_to_one(page, show):
     find(page, "TanhBackward")
     assert page.inner_text("#graph-matches") == "1 of 10000"
     assert page.locator(".node.op.match").count() >= 1
-    assert page.locator(".node").count() <= 150
+    assert page.locator(".node").count() <= 100
 
 
 def test_hostile_names_stay_text(page, show, capsys):

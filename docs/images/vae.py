@@ -20,7 +20,7 @@ class VAE(nn.Module):
 torch.manual_seed(0)
 vae, patterns = VAE(), torch.randn(4, 64)
 optimizer = torch.optim.Adam(vae.parameters(), lr=1e-3)
-for _ in range(40):
+for _ in range(10):
     x = torch.randn(32, 4) @ patterns
     optimizer.zero_grad()
     output, mean, logvar = vae(x)

@@ -9,8 +9,10 @@ from gradlab._trace.record import Record
 from gradlab._views.summary import Summary
 
 
-def judged(record: Record, select: Names | None = None) -> tuple[Summary, list[Shared]]:
+def judged(
+    record: Record, select: Names | None = None, base: Path | None = None
+) -> tuple[Summary, list[Shared]]:
     """Raises SelectionError for a setting or an ignore comment that cannot be obeyed."""
-    ranks = [Judged(record.rank, record, verdict_on(record, select, None), Path.cwd())]
+    ranks = [Judged(record.rank, record, verdict_on(record, select, None), base or Path.cwd())]
     verdict, findings = merge(ranks)
     return Summary(ranks, verdict), findings

@@ -35,7 +35,7 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     experiment = _observe(plan, args.processes)
 
     files = _draw(experiment, shown, graphs, figure)
-    files[page] = _page(f"{case.name} --backward {shown}", experiment.runs[shown])
+    files[page] = _page(case, shown, experiment.runs[shown])
     if args.json:
         files[args.json] = strict_json(_document(case, args, experiment), indent=2)
     outputs.write(files)
@@ -107,13 +107,15 @@ def _draw(
     return files | {figure: image.getvalue()}
 
 
-def _page(title: str, run: Run) -> str:
+def _page(case: WiringCase, shown: str, run: Run) -> str:
     from gradlab._api.report import judged
     from gradlab._rules.catalogue import RULES
     from gradlab._views.report.page import report_html
 
     # Every rule, whatever a pyproject.toml above the installed case says.
-    return report_html(title, *judged(run.record, select=RULES))
+    return report_html(
+        f"{case.name} --backward {shown}", *judged(run.record, RULES, Path(case.script).parent)
+    )
 
 
 def _document(case: WiringCase, args: argparse.Namespace, experiment: Experiment) -> dict[str, Any]:

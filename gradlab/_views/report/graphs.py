@@ -94,7 +94,8 @@ def _place_of(shared: Shared, record: Record, picture: Diagram) -> dict[str, Any
             if positions[node.site] == wanted:
                 exact.append(index)
     cuts = [index for index in exact or on_line if picture.vertices[index].kind == "cut"]
-    return {"step": finding.step, "at": cuts or exact or on_line, "params": params}
+    at, fault = cuts or exact or on_line, finding.severity != "note"
+    return {"step": finding.step, "fault": fault, "at": at, "params": params}
 
 
 def _position(record: Record, key: SiteId | None) -> tuple[object, ...]:

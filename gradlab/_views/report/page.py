@@ -18,7 +18,7 @@ from gradlab._views.report.steps import curves, step_through
 from gradlab._views.summary import Summary, summary_text
 
 _ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "graph.js")
+_SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "layout.js", "graph.js")
 
 
 def report_html(title: str, summary: Summary, findings: Sequence[Shared]) -> str:

@@ -1,7 +1,7 @@
 "use strict";
 // The folded graph. Only what is open gets laid out, so the cost follows the picture, not the model.
 
-const CROWDED = 150; // visible nodes; beyond it, opening one box closes the others
+const CROWDED = 100; // visible nodes; beyond it, opening one box closes the others
 const LONGEST_TITLE = 46;
 
 /** A tree of items: first the vertices, then the folds that hold them. */
@@ -43,63 +43,6 @@ class FoldedGraph {
     if (new Set(this.vertices.map((vertex) => this.shown(vertex))).size <= CROWDED) return;
     for (const fold of this.folds) fold.open = folds.includes(fold);
   }
-
-  layOut() {
-    const layout = new dagre.graphlib.Graph({ compound: true });
-    layout.setGraph({ nodesep: 22, ranksep: 30, edgesep: 14, marginx: 16, marginy: 16 });
-    const shown = this.vertices.map((vertex) => this.shown(vertex));
-    for (const item of new Set(shown)) {
-      const [title, detail] = captions(item);
-      layout.setNode(item.id, { item, width: Math.max(7.3 * title.length, 6.1 * detail.length) + 24, height: detail ? 42 : 30 });
-      let child = item;
-      for (const fold of this.around(item).reverse()) {
-        if (!layout.hasNode(fold.id)) layout.setNode(fold.id, { item: fold });
-        layout.setParent(child.id, fold.id);
-        child = fold;
-      }
-    }
-    for (const vertex of this.vertices) {
-      for (const input of vertex.inputs) {
-        const [from, to] = [shown[input].id, shown[vertex.id].id];
-        if (from === to) continue;
-        // A merged arrow is dashed only if none of the arrows in it carries gradient.
-        const severed = [vertex, this.vertices[input]].some((end) => end.kind === "cut");
-        layout.setEdge(from, to, { severed: severed && layout.edge(from, to)?.severed !== false });
-      }
-    }
-    dagre.layout(layout);
-    tighten(layout);
-    return layout;
-  }
-}
-
-/** dagre leaves empty ranks for every level of nesting, and no room for a box's heading. */
-function tighten(layout) {
-  const boxes = layout.nodes().map((id) => layout.node(id));
-  const spanOf = ({ y, height }) => [y - height / 2, y + height / 2];
-  const levels = [...new Set(boxes.flatMap(spanOf))].sort((a, b) => a - b);
-  const nodes = boxes.filter((box) => !box.item.open).map(spanOf);
-  const folds = boxes.filter((box) => box.item.open).map(spanOf);
-  const moved = [14];
-  for (let i = 1; i < levels.length; i++) {
-    const [from, to] = [levels[i - 1], levels[i]];
-    let gap = 24;
-    if (nodes.some(([top, bottom]) => top <= from && to <= bottom)) gap = to - from;
-    else if (folds.some(([, bottom]) => bottom === to)) gap = 8;
-    moved.push(moved[i - 1] + gap);
-  }
-  function move(y) {
-    const i = Math.max(1, levels.findIndex((level) => level >= y - 1e-6));
-    return moved[i - 1] + ((moved[i] - moved[i - 1]) * (y - levels[i - 1])) / (levels[i] - levels[i - 1]);
-  }
-  for (const box of boxes) {
-    const [top, bottom] = spanOf(box).map(move);
-    Object.assign(box, { y: (top + bottom) / 2, height: bottom - top });
-  }
-  for (const edge of layout.edges()) {
-    for (const point of layout.edge(edge).points) point.y = move(point.y);
-  }
-  layout.graph().height = moved.at(-1) + 14;
 }
 
 const isFold = (item) => "opens" in item;
@@ -115,6 +58,11 @@ function shortName(item) {
 function captions(item) {
   const title = (isFold(item) ? "+ " : "") + clipped(shortName(item), LONGEST_TITLE);
   return [title, clipped(item.detail, LONGEST_TITLE) + (item.hasCut ? ", has a cut" : "")];
+}
+
+function sizeOf(item) {
+  const [title, detail] = captions(item);
+  return { width: Math.max(7.3 * title.length, 6.1 * detail.length) + 24, height: detail ? 42 : 30 };
 }
 
 /** Pans and zooms the scene, by pointer and by keyboard. */
@@ -233,17 +181,17 @@ function showGraph(graphs) {
   }
 
   function drawEdge(edge) {
-    const { points, severed } = layout.edge(edge);
-    const [from, to] = [layout.node(edge.v), layout.node(edge.w)];
+    const { points, severed } = edge;
+    const [from, to] = [layout.boxes.get(edge.from), layout.boxes.get(edge.to)];
     // Leave and enter a node vertically. An arrow points up only where a module is called twice.
     const down = Math.sign(to.y - from.y);
     const port = (box, towards, side) => ({
       x: Math.min(Math.max(towards.x, box.x - box.width / 3), box.x + box.width / 3),
       y: box.y + (side * box.height) / 2,
     });
-    const [start, end] = [port(from, points[1], down), port(to, points.at(-2), -down)];
+    const [start, end] = [port(from, points[0], down), port(to, points.at(-1), -down)];
     const clear = ({ y }) => Math.min(down * (y - start.y), down * (end.y - y)) > 16;
-    const route = [start, ...points.slice(1, -1).filter(clear), { x: end.x, y: end.y - 5 * down }];
+    const route = [start, ...points.filter(clear), { x: end.x, y: end.y - 5 * down }];
     const curves = route.slice(1).map(({ x, y }, i) => {
       const middle = (route[i].y + y) / 2;
       return `C${route[i].x} ${middle} ${x} ${middle} ${x} ${y}`;
@@ -254,23 +202,22 @@ function showGraph(graphs) {
   function paint() {
     const marked = Object.entries({ flagged, match: matches }).map(([name, items]) => [name, new Set(items.map((item) => graph.shown(item)))]);
     const draw = (box) => drawItem(box, marked.filter(([, items]) => items.has(box.item)).map(([name]) => name));
-    const boxes = layout.nodes().map((id) => layout.node(id));
+    const boxes = [...layout.boxes.values()];
     const clusters = boxes.filter((box) => box.item.open).sort((a, b) => a.item.id - b.item.id);
     const nodes = boxes.filter((box) => !box.item.open).sort((a, b) => a.y - b.y || a.x - b.x);
-    scene.replaceChildren(...clusters.map(draw), ...layout.edges().map(drawEdge), ...nodes.map(draw));
+    scene.replaceChildren(...clusters.map(draw), ...layout.edges.map(drawEdge), ...nodes.map(draw));
   }
 
   function fit() {
-    const size = layout.graph();
-    camera.centre({ x: size.width / 2, y: size.height / 2 }, camera.scaleToFit(size));
+    camera.centre({ x: layout.width / 2, y: layout.height / 2 }, camera.scaleToFit(layout));
   }
 
   /** Lay out again. Show everything if it stays legible, or else the item. */
   function redraw(item) {
-    layout = graph.layOut();
+    layout = layOut(graph, sizeOf);
     paint();
-    if (!item || camera.scaleToFit(layout.graph()) >= LEGIBLE) return fit();
-    const box = layout.node(item.id);
+    if (!item || camera.scaleToFit(layout) >= LEGIBLE) return fit();
+    const box = layout.boxes.get(item);
     camera.centre(box, Math.max(LEGIBLE, Math.min(1, camera.scaleToFit(box))));
   }
 
@@ -293,14 +240,14 @@ function showGraph(graphs) {
 
   function load(index) {
     graph = new FoldedGraph(graphs[index]);
-    [flagged, matches, search.value] = [graph.findings.flatMap(placeOf), [], ""];
+    [flagged, matches, search.value] = [graph.findings.filter(({ fault }) => fault).flatMap(placeOf), [], ""];
     byId("graph-matches").textContent = "";
     const keys = graph.reaching.map((loss) => [colourOf(loss), `gets gradient from ${graph.losses[loss]}`]);
     keys.push(["#d5d9df", "gets no gradient"]);
-    if (flagged.length) keys.push(["radial-gradient(#fff 35%, #e69f00)", "glow: part of a finding"]);
+    if (graph.findings.length) keys.push(["radial-gradient(#fff 35%, #e69f00)", "glow: part of a finding"]);
     byId("graph-legend").replaceChildren(...keys.map(([colour, text]) => html("span", {}, swatch(colour), text)));
     redraw();
-    view.style.height = `${Math.min(Math.max(layout.graph().height, 420), 860)}px`;
+    view.style.height = `${Math.min(Math.max(layout.height, 420), 860)}px`;
     fit();
   }
 
