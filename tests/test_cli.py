@@ -20,6 +20,8 @@ from gradlab._cli.main import main
         (["--help"], "gradlab run case-c"),
         (["run", "--help"], "--processes N"),
         (["list"], "retain-graph"),
+        (["explain"], "graph-cut"),
+        (["explain", "graph-cut"], "detach"),
     ],
 )
 def test_quick_commands_import_nothing_slow(args, expected):
@@ -29,6 +31,17 @@ def test_quick_commands_import_nothing_slow(args, expected):
     assert expected in done.stdout
     assert "argparse" in imported
     assert not imported & {"torch", "numpy", "matplotlib", "rich", "graphviz", "accelerate"}
+
+
+def test_report_imports_no_torch(tmp_path):
+    sample = Path(__file__).parent / "samples/format-1.json"
+    args = ["report", sample, "--html", tmp_path / "report.html"]
+    command = [sys.executable, "-X", "importtime", "-m", "gradlab", *args]
+    done = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "2 steps" in done.stdout
+    assert "jinja2" in imported
+    assert "torch" not in imported
 
 
 def test_list_names_every_case_within_80_columns(capsys):

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gradlab._trace import checks, storage
+from gradlab._trace.coverage import how_to_trace
 from gradlab._trace.model import OptimizerId, RawTensor, Stats
 from gradlab._trace.record import Record
 from gradlab._trace.timeline import timeline
+from gradlab._views.scalars import Scalars
 
 if TYPE_CHECKING:
     import graphviz
@@ -20,16 +22,37 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    """One parameter's `.grad` at one check. A `.grad` of None is None, not a snapshot."""
-
+class _Detail:
     sum: float | complex
-    norm: float
     absmax: float
     head: tuple[float | complex, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Snapshot:
+    """One parameter's `.grad` at one check. A `.grad` of None is None, not a snapshot.
+
+    `sum`, `absmax` and `head` raise ValueError unless the step was traced in full.
+    """
+
+    norm: float
     zero: bool
     finite: bool
-    _raw: RawTensor | None = field(default=None, repr=False)
+    _detail: _Detail | None
+    _raw: RawTensor | None
+    _step: int = field(compare=False)
+
+    @property
+    def sum(self) -> float | complex:
+        return self._measured("sum").sum
+
+    @property
+    def absmax(self) -> float:
+        return self._measured("absmax").absmax
+
+    @property
+    def head(self) -> tuple[float | complex, ...]:
+        return self._measured("head").head
 
     @property
     def tensor(self) -> "torch.Tensor":
@@ -40,6 +63,19 @@ class Snapshot:
 
         return from_raw(self._raw)
 
+    def __repr__(self) -> str:
+        names = ("sum", "norm", "absmax", "head") if self._detail else ("norm",)
+        fields = (f"{name}={getattr(self, name)!r}" for name in (*names, "zero", "finite"))
+        return f"Snapshot({', '.join(fields)})"
+
+    def _measured(self, name: str) -> _Detail:
+        if self._detail is None:
+            raise ValueError(
+                f"only the norm of this gradient was measured in step {self._step}, not its"
+                f" `{name}`; {how_to_trace(self._step)}"
+            )
+        return self._detail
+
 
 class Trace:
     """What `gradlab.watch` recorded. It can be read during the block and after it."""
@@ -47,6 +83,7 @@ class Trace:
     def __init__(self, record: Record, flush: Callable[[], None] | None = None) -> None:
         self._data = record
         self._flush = flush
+        self._scalars = Scalars()
 
     @property
     def _record(self) -> Record:
@@ -65,17 +102,26 @@ class Trace:
         """Each parameter's gradient at Check1-4 of a step; negative steps count from the end.
 
         `optimizer` is a variable name, and keeps only that optimizer's parameters.
-        Raises LookupError if the run did not get that far.
+        Raises LookupError if the run did not get that far, or the step was not kept.
         """
-        record = self._record
-        grads = checks.grads_at(record, check, self._index(step), self._optimizer(optimizer))
-        return {record.params[p].name: _snapshot(grads[p]) for p in sorted(grads)}
+        record, index = self._record, self._index(step)
+        grads = checks.grads_at(record, check, index, self._optimizer(optimizer))
+        return {record.params[p].name: _snapshot(grads[p], index) for p in sorted(grads)}
 
     def moved(self, step: int = 0) -> dict[str, bool]:
-        """Whether the step changed each parameter: the other half of Check4."""
+        """Whether the step changed each parameter: the other half of Check4.
+
+        Raises LookupError unless the step was traced in full.
+        """
         index = self._index(step)
         known = checks.grads_at(self._record, 4, index)
-        moved = {p for update in checks.updates(self._record, index) for p in update.moved}
+        updates = checks.updates(self._data, index)
+        if not all(update.measured for update in updates):
+            raise LookupError(
+                f"step {index} was not traced in full, so its weights were not compared;"
+                f" {how_to_trace(index)}"
+            )
+        moved = {p for update in updates for p in update.moved}
         return {self._data.params[p].name: p in moved for p in sorted(known)}
 
     def timeline(self) -> list[dict[str, object]]:
@@ -93,6 +139,16 @@ class Trace:
         from gradlab._views.history import history_records
 
         return history_records(self._record)
+
+    def scalars(self, depth: int = 2) -> dict[str, float]:
+        """The latest step's gradient norms and counts at Check3, flat, for a logger.
+
+        Modules get a norm of their own down to `depth` levels: 2 gives `model` and `model.fc`.
+        Empty before the first backward pass. The cost does not grow with the run.
+        """
+        if not isinstance(depth, int) or depth < 0:
+            raise ValueError(f"depth is a number of module levels from 0 up, not {depth!r}")
+        return self._scalars.latest(self._record, depth)
 
     def routes(self) -> list[dict[str, object]]:
         """A plain record for each loss and module: is it reached, cut (and where) or unused?"""
@@ -153,7 +209,10 @@ class Trace:
         return history_figure(self._record)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the trace as JSON. A failed write leaves an existing file as it was."""
+        """Write the trace as JSON. A failed write leaves an existing file as it was.
+
+        Raises ValueError for a trace that is too large for `load`.
+        """
         storage.save(self._record, path)
 
     def __repr__(self) -> str:
@@ -179,11 +238,11 @@ class Trace:
 
 
 def load(path: str | os.PathLike[str]) -> Trace:
-    """Open a saved trace. Raises ValueError if it is damaged or from a newer gradlab."""
+    """Open a saved trace. Raises ValueError if it is damaged, too large or too new."""
     return Trace(storage.load(path))
 
 
-def _snapshot(stats: Stats | None) -> Snapshot | None:
+def _snapshot(stats: Stats | None, step: int) -> Snapshot | None:
     if stats is None:
         return None
     total: float | complex = stats.sum
@@ -191,4 +250,5 @@ def _snapshot(stats: Stats | None) -> Snapshot | None:
     if stats.imag_sum is not None:
         total = complex(stats.sum, stats.imag_sum)
         head = tuple(map(complex, stats.head, stats.imag_head))
-    return Snapshot(total, stats.norm, stats.absmax, head, stats.zero, stats.finite, stats.raw)
+    detail = None if stats.brief else _Detail(total, stats.absmax, head)
+    return Snapshot(stats.norm, stats.zero, stats.finite, detail, stats.raw, step)

@@ -23,6 +23,13 @@ def register(commands: argparse._SubParsersAction) -> None:
     )
     add = parser.add_argument
     add("--steps", type=positive, metavar="N", help="stop after N training steps")
+    add(
+        "--deep",
+        type=_step_range,
+        default=(0, 0),
+        metavar="FROM:TO",
+        help="also trace steps FROM to TO-1 in full; leave out either end for no limit",
+    )
     add("--processes", type=positive, metavar="N", help="run as N local ranks, like torchrun")
     add(
         "--attribute",
@@ -49,8 +56,11 @@ def execute(args: argparse.Namespace) -> int:
     if not sys.flags.safe_path:
         sys.path[0] = os.devnull  # `python -m gradlab` put the working folder there
     from gradlab._cli import program as programs
+    from gradlab._cli.autosave import Autosave
     from gradlab._cli.check_report import Request, report
     from gradlab._cli.late_watch import LateWatch
+    from gradlab._cli.live import Herald, Lookout
+    from gradlab._cli.settings import Settings
     from gradlab._cli.supervise import supervised
     from gradlab._rules import selection
 
@@ -74,14 +84,34 @@ def execute(args: argparse.Namespace) -> int:
     # Absolute, because the script may change directory.
     json, save, html = (path and path.absolute() for path in files.values())
     request = Request(rules, Path.cwd(), json, save, tuple(args.why), html, program.file.name)
-    options = {"step_limit": args.steps} | ({"attribute": True} if args.attribute else {})
+    processes = max(size, args.processes or 1)
+    command = [*(("--processes", str(processes)) if processes > 1 else ()), *args.program]
+    settings = Settings(
+        command, list(rules), args.steps, args.deep, args.attribute, save and str(save)
+    )
 
     if size > 1:
-        return job.check_launched(request, args.program, options, rank, size)
-    if (args.processes or 1) > 1:
-        return job.check_local(request, args.program, options, args.processes)
-    watch = LateWatch(user_roots=program.roots, **options)
+        return job.check_launched(request, args.program, settings, rank, size)
+    if processes > 1:
+        return job.check_local(request, args.program, settings, processes)
+    herald = Herald()
+    saving = [Autosave(save, herald.say)] if save else []
+    watch = LateWatch(settings, program.roots, [*saving, Lookout(rules, herald.announce)])
     return supervised(program, watch, lambda *result: report(request, *result))
+
+
+def _step_range(text: str) -> tuple[int, int]:
+    first, colon, last = text.partition(":")
+    if not colon or not all(end.isdecimal() for end in (first, last) if end):
+        raise argparse.ArgumentTypeError(
+            f"expected steps as FROM:TO, such as 100:110, 100: or :50, not {text!r}"
+        )
+    start, stop = int(first or 0), min(int(last or sys.maxsize), sys.maxsize)
+    if start >= stop:
+        raise argparse.ArgumentTypeError(
+            f"{text} holds no step, since TO is left out: step {start} alone is {start}:{start + 1}"
+        )
+    return start, stop
 
 
 def _place_in_job() -> tuple[int, int]:

@@ -68,11 +68,11 @@ def _report(
     """A mistake that shows only now is told last, and costs none of the run's other results."""
     saved = traces[0][1] if traces else None
     # First, so that it survives whatever follows.
-    unsaved = _write(request.save, storage.dumps(saved)) if request.save and saved else []
+    unsaved = _save(request.save, saved) if request.save and saved else []
     ranks = [Judged(n, record, judge(record, request.rules), base) for n, record, base in traces]
     verdict, shared = merge(ranks) if ranks else (judge(Record(), request.rules), [])
     if request.save and shared and shared[0].source.record is not saved:
-        unsaved = _write(request.save, storage.dumps(shared[0].source.record))
+        unsaved = _save(request.save, shared[0].source.record)
     problems = [*problems, *unsaved, *verdict.bad_comments]
     blocks = [
         finding_text(s.source.record, s.finding, s.source.base, s.ranks if processes > 1 else ())
@@ -129,6 +129,13 @@ def _answer_text(answer: str) -> Text:
         margin = len(line) - len(line.lstrip(" "))
         lines.append(hanging(line[:margin], line[margin:], indent=margin + 2))
     return stacked(lines)
+
+
+def _save(path: Path, record: Record) -> list[str]:
+    try:
+        return _write(path, storage.loadable(record, str(path)))
+    except storage.TraceError as error:
+        return [str(error)]
 
 
 def _write(path: Path, content: str) -> list[str]:

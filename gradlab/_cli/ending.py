@@ -15,6 +15,14 @@ class Ending:
 
 
 @dataclass(frozen=True)
+class Notice:
+    """A finding that is told while the script still runs."""
+
+    key: str  # the same on every rank that has it
+    text: str  # with ANSI colours
+
+
+@dataclass(frozen=True)
 class Outcome:
     rank: int
     ending: Ending

@@ -19,8 +19,8 @@ from gradlab._cli.ending import Ending, Outcome
 from gradlab._cli.keeper import STOP_SECONDS, Keeper
 from gradlab._cli.launch import environments
 from gradlab._cli.links import Link, Message, meet
-
-Options = Mapping[str, object]  # of each rank's Recorder
+from gradlab._cli.live import Herald
+from gradlab._cli.settings import Settings
 
 # How long the other ranks get to end by themselves, after one has ended in this way.
 _PATIENCE = {"failed": 3.0, "signal": 3.0, "stopped": 3.0, "limit": 15.0}
@@ -30,14 +30,14 @@ _TICK = 0.02
 _LOST = Ending("failed", "gradlab's process was killed or cut off")
 
 
-def check_local(request: Request, program: Sequence[str], options: Options, size: int) -> int:
-    with _running(program, options, environments(size)) as (keepers, signals):
+def check_local(request: Request, program: Sequence[str], settings: Settings, size: int) -> int:
+    with _running(program, settings, environments(size)) as (keepers, signals):
         outcomes = _gather(keepers, {}, signals)
         return report_ranks(request, outcomes, size, _interruption(signals))
 
 
 def check_launched(
-    request: Request, program: Sequence[str], options: Options, rank: int, size: int
+    request: Request, program: Sequence[str], settings: Settings, rank: int, size: int
 ) -> int:
     """Be one rank under the user's launcher. Every rank exits with the report's code."""
     waiting = f"rank {rank} is waiting for the others, as WORLD_SIZE is {size}"
@@ -50,7 +50,7 @@ def check_launched(
         _tell(f"rank {rank} could not meet the others ({error}), so it will report alone")
     finally:
         notice.cancel()
-    with _running(program, options, [os.environ]) as (keepers, signals):
+    with _running(program, settings, [os.environ]) as (keepers, signals):
         if rank and links:
             outcome, status = _follow(keepers[0], links[0], signals)
             if status is not None:
@@ -71,12 +71,15 @@ def _gather(keepers: list[Keeper], links: dict[int, Link], signals: list[int]) -
     outcomes: dict[int, Outcome] = {}
     ranks = sorted([*(keeper.rank for keeper in keepers), *links])
     stop_at, give_up_at = math.inf, math.inf
+    herald = Herald()
     while len(outcomes) < len(ranks) and (now := time.monotonic()) < give_up_at:
         for keeper in keepers:
+            herald.announce(keeper.notices())
             if keeper.rank not in outcomes and (outcome := keeper.poll()):
                 outcomes[keeper.rank] = outcome
         for rank, link in links.items():
             message = link.take()
+            herald.announce(message.notices)
             if message.interrupted and not signals:
                 signals.append(message.interrupted)
             if message.outcome or link.lost:
@@ -109,6 +112,8 @@ def _follow(keeper: Keeper, link: Link, signals: list[int]) -> tuple[Outcome, in
             return outcome or Outcome(keeper.rank, Ending("stopped")), message.status
         if message.stop or link.lost or signals:
             keeper.stop()
+        if notices := keeper.notices():
+            link.send(Message(notices=tuple(notices)))
         if outcome is None and (outcome := keeper.poll()):
             link.send(Message(outcome))
         time.sleep(_TICK)
@@ -117,7 +122,7 @@ def _follow(keeper: Keeper, link: Link, signals: list[int]) -> tuple[Outcome, in
 
 @contextmanager
 def _running(
-    program: Sequence[str], options: Options, settings: Sequence[Mapping[str, str]]
+    program: Sequence[str], settings: Settings, envs: Sequence[Mapping[str, str]]
 ) -> Iterator[tuple[list[Keeper], list[int]]]:
     """The started ranks, and a list that receives each signal to stop."""
     keepers: list[Keeper] = []
@@ -139,8 +144,8 @@ def _running(
             number = getattr(signal, name, None)
             if number and signal.getsignal(number) is not signal.SIG_IGN:
                 stack.callback(signal.signal, number, signal.signal(number, handler))
-        for env in settings:
-            keepers.append(Keeper(program, options, env, stdin=not keepers))
+        for env in envs:
+            keepers.append(Keeper(program, settings, env, stdin=not keepers))
             stack.callback(keepers[-1].close)
         yield keepers, signals
 

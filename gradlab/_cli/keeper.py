@@ -9,13 +9,15 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import msgspec
 
-from gradlab._cli.ending import Ending, Outcome
+from gradlab._cli.ending import Ending, Notice, Outcome
 from gradlab._cli.launch import signal_group
-from gradlab._cli.rank import OUTCOME, STOP
+from gradlab._cli.rank import NOTICES, OUTCOME, STOP
+from gradlab._cli.settings import Settings
 
 STOP_SECONDS = 8.0  # from the request to stop, until the rank is killed
 
@@ -30,7 +32,7 @@ class Keeper:
     def __init__(
         self,
         program: Sequence[str],
-        options: Mapping[str, object],
+        settings: Settings,
         env: Mapping[str, str],
         stdin: bool,
     ) -> None:
@@ -39,10 +41,11 @@ class Keeper:
         self._folder = Path(self._temporary.name)
         self._kill_at: float | None = None
         self._killed = False
+        self._batches = 0
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         if getattr(sys.stdout, "write_through", False):
             flags.append("-u")  # as torchrun passes
-        arguments = [str(os.getpid()), str(self._folder), json.dumps(options), *program]
+        arguments = [str(os.getpid()), str(self._folder), json.dumps(asdict(settings)), *program]
         self._process = subprocess.Popen(
             [sys.executable, *flags, "-c", _START, *arguments],
             env=env,
@@ -61,6 +64,15 @@ class Keeper:
         with suppress(FileNotFoundError):
             return msgspec.json.decode((self._folder / OUTCOME).read_bytes(), type=Outcome)
         return Outcome(self.rank, self._unreported(status))
+
+    def notices(self) -> list[Notice]:
+        """The next batch that the rank has posted, if there is one."""
+        try:
+            batch = (self._folder / NOTICES.format(self._batches)).read_bytes()
+        except FileNotFoundError:
+            return []
+        self._batches += 1
+        return msgspec.json.decode(batch, type=list[Notice])
 
     def stop(self) -> None:
         if self._kill_at is None:

@@ -5,18 +5,28 @@ import, such as OMP_NUM_THREADS or CUDA_VISIBLE_DEVICES, would come too late.
 """
 
 import sys
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from gradlab._cli.settings import Settings
 from gradlab._trace.record import Record
 
 
 class LateWatch:
-    def __init__(self, **options: Any) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        roots: Iterable[Path],
+        listeners: Iterable[Callable[[Record, bool], None]],
+    ) -> None:
         self.record = Record()
-        self._options = options
+        self._settings = settings
+        self._roots = roots
+        self._listeners = list(listeners)
         self._watching = ExitStack()
         self._limit: tuple[type[BaseException], ...] = ()
 
@@ -54,6 +64,10 @@ class LateWatch:
         loader.exec_module = execute_then_watch
         return spec
 
+    def _progress(self, record: Record, settled: bool) -> None:
+        for listener in self._listeners:
+            listener(record, settled)
+
     def _disarm(self) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
@@ -64,6 +78,14 @@ class LateWatch:
             from gradlab._capture.steps import StepLimitReached
 
             self._limit = (StepLimitReached,)
-            self.record = self._watching.enter_context(watching(**self._options))._data
+            watch = watching(
+                attribute=self._settings.attribute,
+                deep=range(*self._settings.deep),
+                step_limit=self._settings.steps,
+                user_roots=self._roots,
+                on_progress=self._progress,
+            )
+            self.record = self._watching.enter_context(watch)._data
+            self.record.command = tuple(self._settings.command)
         except Exception as error:  # the script's import must succeed all the same
             self.record.failure = f"{type(error).__name__}: {error}"

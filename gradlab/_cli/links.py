@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from gradlab._cli.ending import Outcome
+from gradlab._cli.ending import Notice, Outcome
 
 _MEET_SECONDS = 120.0
 _HELLO_SECONDS = 5.0
@@ -28,6 +28,7 @@ _LENGTH = struct.Struct("!Q")
 
 class Message(msgspec.Struct, omit_defaults=True):
     outcome: Outcome | None = None  # to rank 0
+    notices: tuple[Notice, ...] = ()  # to rank 0
     interrupted: int = 0  # to rank 0: the signal that the sender's launcher sent
     stop: bool = False  # from rank 0
     status: int | None = None  # from rank 0: the report is out, and this is the exit code

@@ -14,21 +14,34 @@ from pathlib import Path
 import msgspec
 
 from gradlab._cli import program as programs
-from gradlab._cli.ending import Ending, Outcome
+from gradlab._cli.autosave import Autosave
+from gradlab._cli.ending import Ending, Notice, Outcome
 from gradlab._cli.late_watch import LateWatch
+from gradlab._cli.live import Herald, Lookout
+from gradlab._cli.settings import Settings
 from gradlab._cli.supervise import exit_now, supervised
 from gradlab._cli.tracebacks import user_place
 from gradlab._trace import storage
+from gradlab._trace.files import write_atomically
 from gradlab._trace.record import Record
 
-OUTCOME, STOP = "outcome", "stop"  # the files in the folder
+OUTCOME, STOP, NOTICES = "outcome", "stop", "notices-{}"  # the files in the folder
 _STUCK_SECONDS = 1.0
 
 
 def main() -> int:
     keeper, folder, options, *arguments = sys.argv[1:]
     program = programs.find(arguments)
-    watch = LateWatch(user_roots=program.roots, **json.loads(options))
+    settings, number = Settings(**json.loads(options)), int(os.environ["RANK"])
+    posted = 0
+
+    def post(notices: list[Notice]) -> None:
+        nonlocal posted
+        write_atomically(Path(folder, NOTICES.format(posted)), msgspec.json.encode(notices))
+        posted += 1
+
+    saving = [Autosave(Path(settings.save), Herald().say)] if settings.save and not number else []
+    watch = LateWatch(settings, program.roots, [*saving, Lookout(settings.rules, post, number)])
     rank = _Rank(int(keeper), Path(folder), program, watch)
     threading.Thread(target=rank.stand_by, name="gradlab", daemon=True).start()
     return supervised(program, watch, rank.finish, on_failure=rank.hand_in)

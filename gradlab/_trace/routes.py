@@ -132,7 +132,8 @@ def _caveats(record: Record, reaches: list[Reach], passes: list[Backward]) -> li
         " its parameters and inputs"
         for region in sorted({region for reach in reaches for region in reach.opaque})
     ]
-    if not all(backward.traced for backward in passes):
+    # A pass that was sampled out has no roots, and the traced ones stand for it.
+    if any(backward.roots and not backward.traced for backward in passes):
         caveats.append("backward passes whose forward pass was not seen are left out")
     written = {param for backward in passes for param in backward.reached}
     missed = sorted(written.difference(*(reach.reached for reach in reaches)))

@@ -2,7 +2,9 @@
 
 import codecs
 import os
-from pathlib import Path
+import re
+from array import array
+from itertools import accumulate
 
 import msgspec
 
@@ -12,6 +14,12 @@ from gradlab._trace.record import Record
 
 FORMAT = "gradlab-trace"
 VERSION = 1
+MAX_BYTES = 512 * 2**20
+MAX_NESTING = 32  # the format itself uses 8 levels
+
+_ESCAPES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..")
+_LEVELS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
 class TraceError(ValueError):
@@ -25,21 +33,43 @@ class _Envelope(msgspec.Struct):
 
 
 def dumps(record: Record) -> str:
-    return strict_json({"format": FORMAT, "version": VERSION, "trace": msgspec.to_builtins(record)})
+    text = strict_json({"format": FORMAT, "version": VERSION, "trace": msgspec.to_builtins(record)})
+    # A path or an argument that is not UTF-8 holds lone surrogates, which the decoder refuses.
+    return _ESCAPES.sub(lambda match: match[1] or r"\ufffd", text) if r"\ud" in text else text
+
+
+def loadable(record: Record, name: str) -> str:
+    """`dumps`, unless `load` would refuse the result."""
+    text = dumps(record)
+    if len(text) > MAX_BYTES:  # it is ASCII
+        raise TraceError(
+            f"{name} was not written, as it would be {_too_large()}:"
+            " trace fewer steps in full, or do without tensors=True"
+        )
+    return text
 
 
 def save(record: Record, path: str | os.PathLike[str]) -> None:
-    write_atomically(path, dumps(record))
+    write_atomically(path, loadable(record, os.fspath(path)))
 
 
 def load(path: str | os.PathLike[str]) -> Record:
-    return loads(Path(path).read_bytes(), os.fspath(path))
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > MAX_BYTES:
+            raise TraceError(f"{os.fspath(path)} is {_too_large()}")
+        data = file.read((size or MAX_BYTES) + 1)  # a pipe has no size, and may have no end
+    return loads(data, os.fspath(path))
 
 
 def loads(data: bytes, name: str) -> Record:
+    if len(data) > MAX_BYTES:
+        raise TraceError(f"{name} is {_too_large()}")
     try:
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             data = data.decode("utf-16").encode()  # as PowerShell's `>` writes it
+        if _too_deep(data):
+            raise ValueError(f"it nests deeper than the limit of {MAX_NESTING} levels")
         envelope = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Envelope)
     except msgspec.ValidationError:
         raise TraceError(f"{name} is JSON, but not a gradlab trace") from None
@@ -60,3 +90,14 @@ def loads(data: bytes, name: str) -> Record:
     if problem := broken_link(record):
         raise TraceError(f"{name} is damaged: {problem}")
     return record
+
+
+def _too_large() -> str:
+    return f"larger than the limit of {MAX_BYTES / 2**20:g} MiB for a trace"
+
+
+def _too_deep(data: bytes) -> bool:
+    """Counts the brackets outside strings, without parsing and without a Python loop."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_LEVELS, _NOT_STRUCTURE)
+    brackets = re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""))
+    return MAX_NESTING + 1 in accumulate(array("b", brackets))

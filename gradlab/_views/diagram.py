@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Literal
 
+from gradlab._trace.coverage import how_to_trace, traced_steps
 from gradlab._trace.events import Backward
 from gradlab._trace.graph import tensor_name, upstream
 from gradlab._trace.model import ModuleId, NodeId
@@ -94,6 +95,11 @@ def build(record: Record, losses: dict[str, NodeId], since: int = -1) -> Diagram
 def build_step(record: Record, step: int) -> Diagram:
     """The diagram of the loss terms that one step differentiated."""
     passes = [e for e in record.events if isinstance(e, Backward) and e.step == step]
+    sampled_out = passes or (0 <= step < record.steps and traced_steps(record) is not None)
+    if sampled_out and not any(event.roots for event in passes):
+        raise LookupError(
+            f"step {step} was not traced in full, so it has no graph; {how_to_trace(step)}"
+        )
     if not passes:
         raise LookupError(
             f"step {step} has no backward pass: the trace holds {record.steps} finished step(s)"

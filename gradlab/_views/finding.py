@@ -1,5 +1,6 @@
 """One finding, as terminal text and as JSON."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from gradlab._views.excerpt import FRAME, Mark, bar, excerpt
 from gradlab._views.prose import hanging, printable, short_path, stacked
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_COMMAND = re.compile(r"\s*`(gradlab check --deep .*)`", re.DOTALL)
 
 
 def finding_text(record: Record, finding: Finding, base: Path, ranks: Sequence[int] = ()) -> Text:
@@ -43,8 +45,20 @@ def finding_text(record: Record, finding: Finding, base: Path, ranks: Sequence[i
     ):
         if text:
             lead = Text.assemble((f"{'':{gutter}} = ", FRAME), (heading, "bold"), " ")
-            rows.append(hanging(lead, text))
+            rows += _paragraph(lead, text)
     return stacked(rows)
+
+
+def _paragraph(lead: Text, text: str) -> list[Text]:
+    """A command gets a line of its own, unfolded and without backticks, so it can be pasted."""
+    if (command := _COMMAND.search(text)) is None:
+        return [hanging(lead, text)]
+    margin, rest = " " * lead.cell_len, text[command.end() :].strip()
+    return [
+        hanging(lead, text[: command.start()]),
+        Text.assemble(margin, (printable(command[1]), "bold")),
+        *([hanging(margin, rest)] if rest else []),
+    ]
 
 
 def finding_json(record: Record, finding: Finding, base: Path) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """Gradient norms and update ratios over the steps that a trace holds, in one pass."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gradlab._trace.events import Backward, Step
+from gradlab._trace.events import Backward, Event, Step
 from gradlab._trace.model import Grads, ParamId
 from gradlab._trace.record import Record
 from gradlab._views.sizes import layer_of
@@ -28,11 +29,15 @@ class Layer:
 
 
 def history(record: Record) -> list[Moment]:
+    return replay(record.events, {})
+
+
+def replay(events: Iterable[Event], before: Grads) -> list[Moment]:
     moments: dict[int, Moment] = {}
-    current: Grads = {}
+    current = dict(before)
     after_backward: Grads = {}
     applied: set[ParamId] = set()
-    for event in record.events:
+    for event in events:
         current.update(event.grads)
         backward = isinstance(event, Backward) and event.accumulates
         if not backward and not (isinstance(event, Step) and event.effective):

@@ -11,7 +11,8 @@ from rich.text import Text
 from gradlab._rules.catalogue import RULES
 from gradlab._rules.merge import Judged, Shared, rank_names
 from gradlab._rules.selection import Verdict
-from gradlab._trace.events import Backward, Step
+from gradlab._trace.coverage import backward_count, traced_steps
+from gradlab._trace.events import Step
 from gradlab._trace.model import ModuleId
 from gradlab._trace.record import Record
 from gradlab._trace.route_table import route_table
@@ -46,6 +47,8 @@ class Summary:
 
 def summary_text(summary: Summary) -> Text:
     record, verdict, ending = summary.record, summary.verdict, summary.ending
+    if not ending and record.stopped_early and summary.processes == 1:  # a saved trace
+        ending = "early: the trace ends before the script did"
     rows = [("stopped", ending), ("waiting", summary.waiting), ("ranks", _ranks(summary))]
     if verdict.trained:
         silenced = Counter(finding.rule for finding in verdict.silenced)
@@ -134,7 +137,6 @@ def _ranks(summary: Summary) -> str:
 
 
 def _watched(record: Record) -> str:
-    backwards = sum(isinstance(event, Backward) for event in record.events)
     owners = Counter(
         param.name if param.module is None else _root(record, param.module)
         for param in record.params.values()
@@ -147,9 +149,10 @@ def _watched(record: Record) -> str:
     ]
     steppers = dict.fromkeys(e.optimizer for e in record.events if isinstance(e, Step))
     optimizers = ["hand" if key is None else f"`{record.optimizers[key].name}`" for key in steppers]
-    lines = [
-        f"{counted(record.steps, 'step')}, {counted(backwards, 'backward pass', 'backward passes')}"
-    ]
+    steps = counted(record.steps, "step")
+    if (traced := traced_steps(record)) is not None and record.steps:
+        steps += f" ({traced:,} traced in full)"
+    lines = [f"{steps}, {counted(backward_count(record), 'backward pass', 'backward passes')}"]
     if models:
         lines.append(_some(models) + (f", updated by {_some(optimizers)}" if optimizers else ""))
     return "\n".join(lines)

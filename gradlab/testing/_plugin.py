@@ -9,6 +9,6 @@ import gradlab
 
 @pytest.fixture
 def gradlab_trace() -> Iterator["gradlab.Trace"]:
-    """Watch the test, as `with gradlab.watch() as trace` would, and give the trace."""
-    with gradlab.watch() as trace:
+    """Watch the test, as `with gradlab.watch(deep=True) as trace` would, and give the trace."""
+    with gradlab.watch(deep=True) as trace:
         yield trace

@@ -30,7 +30,8 @@ def assert_grad_sums(
     gradient with NaN or Inf in it never passes. `check`, `step` and `optimizer` are those of
     `Trace.grads`.
 
-    Raises LookupError for a name that the trace lacks, or a check that the run never reached.
+    Raises LookupError for a name that the trace lacks, or a check that the run never reached,
+    and ValueError for a sum in a step that was not traced in full.
     """
     __tracebackhide__ = True
     from gradlab._api.trace import Trace
@@ -85,16 +86,20 @@ def _compare(
     name: str, expected: complex | None, grads: _Grads, rtol: float, atol: float
 ) -> Mismatch | None:
     present = {key: grad for key, grad in grads.items() if grad is not None}
-    observed = sum(grad.sum for grad in present.values()) if present else None
     label = name if name in grads else f"{name} (module, {len(grads)} parameter(s))"
 
     if expected is None:
-        if observed is None:
+        if not present:
             return None
         zero = all(grad.zero for grad in present.values())
         note = f"{_listing(list(present))}: .grad is {'all zero' if zero else 'set'}, not None"
-        return Mismatch(label, "None", number(observed), "exact", note)
+        try:
+            shown = number(sum(grad.sum for grad in present.values()))
+        except ValueError:  # only norms were measured, which is enough to tell
+            shown = "a gradient"
+        return Mismatch(label, "None", shown, "exact", note)
 
+    observed = sum(grad.sum for grad in present.values()) if present else None
     allowed = atol + rtol * abs(expected)
     if observed is None:
         note = ".grad is None, which is not the same as zero" if expected == 0 else ""

@@ -1,0 +1,106 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import gradlab
+from gradlab._trace.events import Backward, Step
+from gradlab._trace.model import Parameter, Stats
+from gradlab._trace.record import Record
+
+
+def norm(module):
+    return torch.cat([p.grad.flatten() for p in module.parameters()]).norm().item()
+
+
+@pytest.mark.parametrize("every", [1, 70])
+def test_scalars_are_the_latest_unclipped_norms_at_any_depth(every):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with gradlab.watch(model=model) as trace:
+        assert trace.scalars() == {}
+        for step in range(220):
+            model(torch.randn(4, 3)).square().mean().backward()
+            expected = norm(model), norm(model[1])
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+            optimizer.zero_grad()
+            if step % every == 0:
+                scalars = trace.scalars()
+                assert (scalars["grad/norm"], scalars["grad_norm/model.1"]) == pytest.approx(
+                    expected, rel=1e-4
+                )
+    assert [key for key in trace.scalars(depth=1) if "_norm/" in key] == ["grad_norm/model"]
+
+
+def test_none_zero_and_non_finite_are_counted_apart():
+    fine, dead, broken, unused = (nn.Parameter(torch.zeros(1)) for _ in range(4))
+    frozen = nn.Linear(1, 1).requires_grad_(False)
+    with gradlab.watch(fine=fine, dead=dead, broken=broken, unused=unused, frozen=frozen) as trace:
+        (2 * fine + 0 * dead + broken.sqrt()).sum().backward()
+    assert trace.scalars() == {
+        "grad/norm": math.inf,
+        "grad/parameters": 4,
+        "grad/none": 1,
+        "grad/zero": 1,
+        "grad/non_finite": 1,
+        "grad_norm/fine": 2,
+        "grad_norm/dead": 0,
+        "grad_norm/broken": math.inf,
+    }
+
+
+def test_each_optimizer_counts_with_the_gradient_that_it_applied():
+    critic, actor = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    first, second = torch.optim.SGD([critic], lr=0), torch.optim.SGD([actor], lr=0)
+    with gradlab.watch(critic=critic, actor=actor) as trace:
+        for _ in range(4):
+            first.zero_grad()
+            (3 * critic).sum().backward()
+            first.step()
+            second.zero_grad()
+            (4 * actor * critic).sum().backward()
+            trace.scalars()
+            second.step()
+            assert trace.scalars()["grad/norm"] == 5
+
+
+def test_a_call_reads_only_the_newest_events():
+    record = Record(params={0: Parameter("w", (1,), "float32", seen=0)}, steps=100)
+    for step in range(100):
+        # An unchanged gradient is stored once, however long ago.
+        grads = {} if step else {0: Stats(2.0, 2.0, 2.0)}
+        record.events += [
+            Backward(id=2 * step, step=step, grads=grads),
+            Step(id=2 * step + 1, step=step),
+        ]
+    trace = gradlab.Trace(record)
+    assert trace.scalars()["grad/norm"] == 2
+    for event in record.events[:-4]:
+        event.grads = None  # reading it would raise
+    assert trace.scalars()["grad/norm"] == 2
+
+
+def test_scalars_reach_tensorboard_through_accelerate(tmp_path, fresh_accelerate):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, log_with="tensorboard", project_dir=tmp_path)
+    accelerator.init_trackers("run")
+    model = nn.Linear(3, 1)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    expected = []
+    with gradlab.watch(model=model) as trace:
+        for step in range(25):
+            accelerator.backward(model(torch.randn(4, 3)).square().mean())
+            expected.append(norm(model))
+            optimizer.step()
+            optimizer.zero_grad()
+            accelerator.log(trace.scalars(), step=step)
+    accelerator.end_training()
+
+    logged = events.EventAccumulator(str(tmp_path / "run")).Reload()
+    assert set(logged.Tags()["scalars"]) == set(trace.scalars())
+    assert [e.value for e in logged.Scalars("grad_norm/model")] == pytest.approx(expected, rel=1e-4)
