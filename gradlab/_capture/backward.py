@@ -9,14 +9,14 @@ from torch import Tensor
 
 from gradlab._capture.flow import FlowWatch
 from gradlab._capture.gradients import grad_of
-from gradlab._capture.graph import grad_fn, outline
+from gradlab._capture.graph import grad_fn, live_nodes, outline
 from gradlab._capture.linear import number
 from gradlab._capture.namespace import is_a, variables
 from gradlab._capture.overwrites import IN_PLACE_ERROR, find_overwrite
 from gradlab._capture.registry import Live, describe
 from gradlab._capture.tensors import readable, rows_equal
 from gradlab._trace.events import Backward
-from gradlab._trace.model import NodeId, SiteId
+from gradlab._trace.model import NodeId, ParamId, SiteId
 
 if TYPE_CHECKING:
     from gradlab._capture.recorder import Recorder
@@ -39,7 +39,8 @@ class Backwards:
         self._probe = recorder.probe
         self._gradients = recorder.gradients
         self._listener = listener
-        self._counted = 0  # autograd's count of nodes at the last pass
+        self._routine = recorder.routine
+        self._reached: dict[SiteId | None, tuple[ParamId, ...]] = {}
 
     def install(self) -> None:
         self._probe.patches.around(torch.autograd, "_engine_run_backward", self._run)
@@ -49,6 +50,10 @@ class Backwards:
         if torch._C._current_graph_task_id() != -1:
             return engine(roots, *args, **kwargs)
         accumulates = kwargs.get("accumulate_grad", True)
+        if self._routine.listening and self._routine.expects(
+            Backward, (len(roots), args[1], len(args[3]), accumulates)
+        ):
+            return self._run_as_routine(engine, roots, args, kwargs)
         self._recorder.catch_up()
         opened = self._probe.safely(self._begin, roots, args, accumulates)
         if opened is None:
@@ -66,6 +71,17 @@ class Backwards:
                 opened.flow.remove()
             self._probe.safely(self._end, opened, failure)
 
+    def _run_as_routine(self, engine: Any, roots: Any, args: Any, kwargs: Any) -> Any:
+        failure = None
+        try:
+            return engine(roots, *args, **kwargs)
+        except BaseException as error:
+            failure = str(error) or type(error).__name__
+            raise
+        finally:
+            if failure is not None or not self._routine.followed_backward(roots[0]):
+                self._probe.safely(lambda: self._end(self._begin(roots, args, True), failure))
+
     def _begin(self, roots: Sequence[Any], args: Sequence[Any], accumulates: bool) -> _OpenPass:
         probe = self._probe
         seeds, retain_graph, _, inputs = args[:4]
@@ -82,9 +98,8 @@ class Backwards:
             "accumulates": accumulates,
         }
         if tops and tops[0] is not None:
-            count = tops[0]._sequence_nr()
-            fields |= {"outline": outline(tops[0]), "operations": max(0, count - self._counted)}
-            self._counted = count
+            made = recorder.counter.nodes_since(tops[0]._sequence_nr())
+            fields |= {"outline": outline(tops[0]), "operations": made}
         if has_graph:
             fields["roots"] = tuple(self._node(root, site) for root in roots)
             fields["targets"] = tuple(self._node(target, site) for target in inputs)
@@ -147,6 +162,10 @@ class Backwards:
             tracked.info.transient, tracked.info.trainable = False, True
         grads = self._gradients.snapshots(changes)
         reached = tuple([tracked.id for tracked, _ in changes])
+        if probe.deep or self._reached.get(opened.site) != reached:
+            self._reached[opened.site] = reached
+            opened.fields["graph_size"] = sum(1 for _ in live_nodes(opened.tops))
+        probe.tracer.handling.in_hand.update((t.id, w) for w, t in params if t.by_hand)
         if probe.deep:
             self._look_closer([(w, t) for w, t in params if t.passes and t.stats is not None])
         event = probe.emit(

@@ -2,11 +2,13 @@
 
 import math
 import sys
+import time
 from collections.abc import Callable
 
 from gradlab._capture.mode import TracingMode
 from gradlab._capture.novelty import Novelty
 from gradlab._capture.probe import Probe
+from gradlab._capture.routine import Routine
 from gradlab._trace.record import Record
 from gradlab._trace.thinning import drop_steps, drop_unused_nodes, shorten_step
 
@@ -18,6 +20,8 @@ _FOLLOW_UP_STEPS = 4
 _CONTEXT = 2  # steps kept either side of one that shows something new
 _RECENT = 16
 _HISTORY = 64  # evenly spaced steps, at most
+_ROUTINE_STEPS = 256
+_ROUTINE_SECONDS = 2.0
 _PASSES_A_STEP = 256  # after which a step that never ends is no longer traced
 _EVENTS_A_STEP = 4096
 
@@ -26,12 +30,22 @@ Progress = Callable[[Record, bool], None]  # the flag: a stretch of traced steps
 
 class Depth:
     def __init__(
-        self, probe: Probe, mode: TracingMode, asked: range, on_progress: Progress | None
+        self,
+        probe: Probe,
+        mode: TracingMode,
+        routine: Routine,
+        limit: int | None,
+        asked: range,
+        on_progress: Progress | None,
     ) -> None:
         self._probe = probe
         self._record = probe.record
         self._mode = mode
+        self._routine = routine
+        self._limit = limit
         self._asked = asked
+        self._next_thinning = 2 * _RECENT
+        self._last_step = (0, time.monotonic())
         self._on_progress = on_progress
         self._novelty = Novelty()
         self._until = FIRST_STEPS
@@ -78,10 +92,28 @@ class Depth:
         self._trace(now < self._until or now in self._asked)
         # A step made by hand is noticed only after the next forward pass.
         self.forward_was_seen = was_deep or not by_hand
-        if now % (2 * _RECENT) == 0 and self._asked != EVERY_STEP:
+        if now >= self._next_thinning and self._asked != EVERY_STEP:
             self._thin(now)
         if self._on_progress is not None:
             self._on_progress(record, was_deep and not probe.deep)
+        self._routine.after_step(
+            0 if by_hand or probe.deep else self._routine_steps(now), self._keeps
+        )
+
+    def _routine_steps(self, now: int) -> int:
+        """How long the record may go without being brought up to date."""
+        if self._mode.placed or self._record.world_size > 1:
+            return 0
+        (then, when), self._last_step = self._last_step, (now, time.monotonic())
+        pace = (now - then) / max(1e-9, self._last_step[1] - when)
+        starts = [self._next_sample, self._asked.start, self._limit or 0]
+        # The last step before each of these must run as usual, to act on it.
+        ahead = [start - now - 1 for start in starts if start > now]
+        stepped_range = self._asked.start < now < self._asked.stop
+        return 0 if stepped_range else min(_ROUTINE_STEPS, int(pace * _ROUTINE_SECONDS), *ahead)
+
+    def _keeps(self, step: int, now: int) -> bool:
+        return step >= now - _RECENT or step in self._kept or step % self._stride == 0
 
     def _trace(self, deep: bool) -> None:
         if deep or self._probe.deep or self._mode.placed:
@@ -96,8 +128,8 @@ class Depth:
         return new
 
     def _thin(self, now: int) -> None:
-        if now > self._stride * _HISTORY:
+        while now > self._stride * _HISTORY:
             self._stride *= 2
-        kept, stride, recent = self._kept, self._stride, now - _RECENT
-        drop_steps(self._record, lambda step: step >= recent or step in kept or step % stride == 0)
+        self._next_thinning = now + max(2 * _RECENT, len(self._record.events) // 2)
+        drop_steps(self._record, lambda step: self._keeps(step, now))
         self._looked_at = len(self._record.events)

@@ -22,37 +22,44 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 @dataclass
 class Fingerprint:
     sample: Tensor
-    checksum: int  # of the bits, for tensors larger than the sample
+    checksum: int | None  # of the bits, in case the sample misses a change
+    most_moved: bool = False  # set by `change_since`
 
     @classmethod
-    def of(cls, weight: Tensor) -> "Fingerprint":
-        flat = weight.detach().to_dense().reshape(-1)
+    def of(cls, weight: Tensor, checksum: bool = True) -> "Fingerprint":
+        flat = (weight.data if weight.layout is torch.strided else weight.data.to_dense()).reshape(
+            -1
+        )
         if flat.is_complex():
             flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
-        if len(flat) <= _SAMPLE:
-            return cls(flat.clone(), 0)
-        bits = flat.view(_BITS[flat.element_size()])
+        count = flat.numel()
+        if count <= _SAMPLE:
+            return cls(flat.clone(), None)
         # An odd stride visits every column of the usual even-width matrix.
-        stride = len(flat) // _SAMPLE | 1
-        return cls(flat[::stride].clone(), int(bits.sum(dtype=bits.dtype)))
+        sample = flat[:: count // _SAMPLE | 1].clone()
+        if not checksum:
+            return cls(sample, None)
+        bits = flat.view(_BITS[flat.element_size()])
+        return cls(sample, int(bits.sum(dtype=bits.dtype)))
 
     def change_since(self, before: "Fingerprint") -> float | None:
         """|change| / |weight| over the sample, or None if nothing moved."""
         if self.sample.shape != before.sample.shape:
             return math.nan
-        new, old = widen(self.sample).cpu(), widen(before.sample).cpu()
+        new, old = widen(self.sample), widen(before.sample.to(self.sample.device))
         change, size = torch.dist(new, old).item(), torch.linalg.vector_norm(old).item()
         if not math.isfinite(size):
             change = 0.0 if torch.equal(new.nan_to_num(), old.nan_to_num()) else math.nan
         if change == 0:
             return None if self.checksum == before.checksum else 0.0
+        self.most_moved = self.checksum is None or 2 * int((new != old).sum()) > len(new)
         return change / size if size else math.inf
 
 
 def fingerprints(params: Iterable["Live"]) -> dict[ParamId, Fingerprint]:
     """Of this rank's part of each parameter that a step could move."""
     return {
-        tracked.id: Fingerprint.of(local_part(tensor))
+        tracked.id: Fingerprint.of(local_part(tensor), not tracked.moves_throughout)
         for tensor, tracked in params
         if (tensor.requires_grad or tracked.stats is not None) and readable(local_part(tensor))
     }
@@ -62,9 +69,11 @@ def update_ratios(
     params: Iterable["Live"], before: dict[ParamId, Fingerprint]
 ) -> dict[ParamId, float]:
     """For the parameters that moved."""
-    ratios = {
-        tracked.id: Fingerprint.of(local_part(tensor)).change_since(before[tracked.id])
-        for tensor, tracked in params
-        if tracked.id in before
-    }
-    return {param: ratio for param, ratio in ratios.items() if ratio is not None}
+    ratios = {}
+    for tensor, tracked in params:
+        if tracked.id in before:
+            now = Fingerprint.of(local_part(tensor), not tracked.moves_throughout)
+            if (ratio := now.change_since(before[tracked.id])) is not None:
+                ratios[tracked.id] = ratio
+            tracked.moves_throughout = now.most_moved
+    return ratios

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradlab._capture.dtensors import is_dtensor, local_part, piece_of
 from gradlab._capture.fingerprints import Fingerprint
 from gradlab._capture.handling import Touch
-from gradlab._capture.norms import batched_norms
+from gradlab._capture.norms import SMALLEST, Norms
 from gradlab._capture.probe import Probe
 from gradlab._capture.registry import Live, Tracked
 from gradlab._capture.shards import whole_gradients
@@ -73,9 +73,10 @@ class Gradients:
                 pieces.append((tracked, piece))
             else:
                 self._probe.record.unseen.setdefault("gradients without plain values", None)
-        norms = batched_norms([grad for _, grad in plain]) if plain else ()
+        dense = [grad for _, grad in plain]
+        norms = Norms(dense)(dense) if dense else ()
         for (tracked, grad), norm in zip(plain, norms, strict=True):
-            if 1e-15 < norm < math.inf:
+            if SMALLEST < norm < math.inf:
                 norm /= tracked.scale
                 grads[tracked.id] = tracked.stats = Stats(0.0, norm, norm, True)
             else:
@@ -125,7 +126,8 @@ class Gradients:
         self._record_writes(params)
         touches = dict(handling.grads_edited)
         self._record_edits(self.changed(params), touches)
-        handling.clear()
+        if probe.deep or thorough:
+            handling.clear()
 
     def _suspect_data_writes(self, params: list[Live]) -> None:
         """Untraced, `grad.data.zero_()` leaves no sign but the values."""

@@ -48,15 +48,15 @@ class Handling:
         self.grads_edited: dict[ParamId, Touch] = {}
         self.weights_written: dict[ParamId, Touch] = {}
         self.recent_writes: deque[InPlaceWrite] = deque(maxlen=4096)
-        # A function's last hand-written update must be recorded before its weights are freed.
-        self._written: dict[ParamId, Tensor] = {}
+        # Weights being updated by hand, kept alive until that update is recorded.
+        self.in_hand: dict[ParamId, Tensor] = {}
 
     def clear(self) -> None:
         self.grads_read.clear()
         self.activation_read = None
         self.grads_edited.clear()
         self.weights_written.clear()
-        self._written.clear()
+        self.in_hand.clear()
 
     def attribute(self, call: Call) -> None:
         """`x.grad`, `x.grad = ...` or `x.data = ...`."""
@@ -121,7 +121,7 @@ class Handling:
         if (param := self._weights_in(tensor)) is not None:
             self.weights_written[param] = Touch(site)
             if param in self.grads_read:
-                self._written[param] = tensor
+                self.in_hand[param] = tensor
         if isinstance(tensor, torch.nn.Parameter):
             self._registry.marks_of(tensor).initialized = site
 

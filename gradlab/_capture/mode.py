@@ -23,7 +23,6 @@ class TracingMode(TorchFunctionMode):
     def __init__(self, probe: Probe) -> None:
         super().__init__()
         self._probe = probe
-        self.muted = False
         self.placed = False  # on the stack, but for a call or a region that has taken it off
         self.calls = 0  # since the last backward pass
         self._thread = threading.get_ident()
@@ -36,7 +35,7 @@ class TracingMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self.muted or not self._probe.deep:
+        if torch.compiler.is_compiling() or not self._probe.deep:
             return func(*args, **kwargs)
         name, access = getattr(func, "__name__", "call"), ""
         if name in ("__get__", "__set__"):
@@ -81,7 +80,7 @@ class TracingMode(TorchFunctionMode):
     def enter(self) -> None:
         """Go under the user's modes, so that they leave the stack as they would without it."""
         stack = _take_stack()
-        if self not in stack:
+        if self not in stack and self._probe.patches.enabled:
             stack.insert(sum(isinstance(mode, DeviceContext) for mode in stack), self)
         _put_stack(stack)
 
@@ -105,7 +104,7 @@ class TracingMode(TorchFunctionMode):
         def observer(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
             result = original(cls, *args, **kwargs)
             # A Parameter's line is worth having at any depth.
-            if not self.muted and (self in _stack() or (label == "Parameter" and not self.placed)):
+            if self in _stack() or (label == "Parameter" and not self.placed):
                 self._probe.safely(self._probe.tracer.observe, Call(label, args, kwargs, result))
             return result
 
@@ -117,7 +116,7 @@ class TracingMode(TorchFunctionMode):
             return forward(module, *args, **kwargs)
         with self.absent() as tracing:
             result = forward(module, *args, **kwargs)
-        if tracing and self._probe.deep and not self.muted:
+        if tracing and self._probe.deep:
             call = Call(type(module).__name__, (*args, list(module.parameters())), kwargs, result)
             self._probe.safely(self._probe.tracer.observe, call)
         return result

@@ -31,14 +31,18 @@ def is_a(value: object, kinds: Any) -> bool:
 def variables(frames: list[FrameType], depth: int) -> Iterator[Variable]:
     """Values reachable from the frames' variables: shortest paths first, then outer frames."""
     queue: deque[Variable] = deque()
-    for frame in reversed(frames):
-        queue.extend(Variable(name, value, frame, 0) for name, value in _locals(frame))
-    for frame in {id(frame.f_globals): frame for frame in frames}.values():
-        queue.extend(Variable(name, value, frame, 0) for name, value in [*frame.f_globals.items()])
+    scopes = [(frame, _locals(frame)) for frame in reversed(frames)]
+    scopes += [(f, [*f.f_globals.items()]) for f in {id(f.f_globals): f for f in frames}.values()]
+    for frame, items in scopes:
+        queue.extend(
+            Variable(name, value, frame, 0)
+            for name, value in items
+            if not issubclass(type(value), _OPAQUE) and type(name) is str and name[:1] != "_"
+        )
     seen: dict[int, object] = {}
     while queue and len(seen) < _MAX_OBJECTS:
         found = queue.popleft()
-        if is_a(found.value, _OPAQUE) or found.path.startswith("_"):
+        if is_a(found.value, _OPAQUE):
             continue
         yield found
         if id(found.value) in seen:

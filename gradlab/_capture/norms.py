@@ -1,36 +1,30 @@
 """The cheapest look at gradients that still tells zero, ordinary and non-finite apart."""
 
-import math
-
 import torch
 from torch import Tensor
 
-_LARGE = 1 << 14
-_CHUNK = 1 << 20  # longer float32 sums lose digits
+SMALLEST = 1e-15  # below this, float32 squares may have underflowed
 
 
-def batched_norms(grads: list[Tensor]) -> list[float]:
-    """Of dense real tensors, with one transfer from each device.
+class Norms:
+    """Norms of dense real tensors like the given ones, with one transfer from each device.
 
-    A norm that is zero or not finite may only have left its dtype's range.
+    One that is tiny or not finite may only have left its dtype's range.
     """
-    norms = [0.0] * len(grads)
-    batches: dict[tuple[int, torch.dtype], list[int]] = {}
-    for index, grad in enumerate(grads):
-        if (
-            grad.numel() > _LARGE
-            and grad.is_cpu
-            and grad.dtype == torch.float32
-            and grad.is_contiguous()
-        ):
-            # On a CPU, BLAS reads memory several times faster than the norm kernel.
-            parts = grad.detach().view(-1).split(_CHUNK)
-            norms[index] = math.sqrt(sum(torch.dot(part, part).item() for part in parts))
-        else:
-            batches.setdefault((grad.get_device(), grad.dtype), []).append(index)
-    for (_, dtype), indexes in batches.items():
-        wide = torch.float32 if dtype.itemsize < 4 else None
-        found = torch._foreach_norm([grads[index] for index in indexes], 2, wide)
-        for index, norm in zip(indexes, torch.stack(found).tolist(), strict=True):
-            norms[index] = norm
-    return norms
+
+    def __init__(self, like: list[Tensor]) -> None:
+        self._batches: dict[tuple[bool, int, torch.dtype | None], list[int]] = {}
+        for index, grad in enumerate(like):
+            wide = torch.float32 if grad.dtype.itemsize < 4 else None
+            self._batches.setdefault((grad.is_cpu, grad.get_device(), wide), []).append(index)
+        self._plain = list(self._batches) == [(True, -1, None)]
+
+    def __call__(self, grads: list[Tensor]) -> list[float]:
+        if self._plain:
+            return list(map(Tensor.item, torch._foreach_norm(grads)))  # type: ignore[arg-type]
+        norms = [0.0] * len(grads)
+        for (_, _, wide), indexes in self._batches.items():
+            found = torch._foreach_norm([grads[index] for index in indexes], 2, wide)
+            for index, norm in zip(indexes, torch.stack(found).tolist(), strict=True):
+                norms[index] = norm
+        return norms

@@ -39,6 +39,7 @@ class Probe:
         self.deep = True  # whether this step is traced in full
         self.exchange = Exchange()
         self.before_observing: Callable[[], None] = lambda: None
+        self.interrupt: Callable[[], None] | None = None  # ends a routine that is being followed
         self._looking = True
         self._lock = threading.RLock()
 
@@ -51,6 +52,8 @@ class Probe:
             return None
         try:
             with self._lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                if self.interrupt is not None:
+                    self.interrupt()
                 self.before_observing()
                 return action(*args)
         except Exception as error:

@@ -24,6 +24,7 @@ from gradlab._capture.gradients import Gradients
 from gradlab._capture.mode import TracingMode
 from gradlab._capture.probe import Probe
 from gradlab._capture.retention import RetentionWatch
+from gradlab._capture.routine import Routine
 from gradlab._capture.steps import StepCounter
 from gradlab._capture.updates import Updates
 from gradlab._trace.events import Step
@@ -59,7 +60,10 @@ class Recorder:
         self.record = probe.record
         self.mode = TracingMode(probe)
         self.counter = StepCounter(probe, step_limit)
-        self.depth = Depth(probe, self.mode, EVERY_STEP if tensors else deep, on_progress)
+        self.routine = Routine(probe, self.counter)
+        self.depth = Depth(
+            probe, self.mode, self.routine, step_limit, EVERY_STEP if tensors else deep, on_progress
+        )
         self.retention = RetentionWatch(probe, self.depth)
         self._completed = 0
         self.gradients = Gradients(probe, tensors, self.count_step)
@@ -90,6 +94,7 @@ class Recorder:
         probe = self.probe
         try:
             self.flush()
+            probe.safely(self.routine.end)
             for adapter in self.adapters.active:
                 probe.safely(adapter.before_stop)
         finally:
@@ -137,6 +142,7 @@ class Recorder:
 
     def _swap_tensors(self, swap: Any, t1: Tensor, t2: Tensor) -> None:
         registry = self.probe.registry
+        self.probe.safely(self.routine.end)
         with registry.marks.released(t1, t2), registry.params.released(t1, t2):
             swap(t1, t2)
 
@@ -145,7 +151,7 @@ def _stand_down_in_child() -> None:
     """A forked DataLoader worker inherits the hooks, but its work is not the training."""
     for recorder in list(_running):
         recorder.probe.patches.enabled = False
-        recorder.mode.muted = True
+        recorder.probe.deep = False
 
 
 if hasattr(os, "register_at_fork"):

@@ -53,6 +53,7 @@ class Tracked:
     named: bool = False
     symmetry_known: bool = False
     scale: float = 1.0  # the loss scale that `.grad` carries
+    moves_throughout: bool = False  # its last update showed in most of a sample of its weights
     sharded: bool = False
     engine_holds_grad: bool = False  # `.grad` says nothing; an adapter reports it
 

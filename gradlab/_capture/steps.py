@@ -13,7 +13,8 @@ class StepCounter:
     def __init__(self, probe: Probe, limit: int | None) -> None:
         self._probe = probe
         self._record = probe.record
-        self._limit = limit
+        self.limit = limit
+        self._nodes = 0
         self._in_this_step: dict[OptimizerId | None, Step] = {}
         self._in_last_step: set[OptimizerId | None] | None = None
 
@@ -29,6 +30,11 @@ class StepCounter:
             if event.step < record.steps:
                 break
             event.step = record.steps - 1
+
+    def nodes_since(self, count: int) -> int:
+        """How many nodes autograd has made since the last pass, given its running count."""
+        made, self._nodes = max(0, count - self._nodes), count
+        return made
 
     def stop_before(self, optimizer: OptimizerId, site: SiteId | None) -> None:
         if self._at_limit() and self._begins_step(optimizer, site):
@@ -47,7 +53,7 @@ class StepCounter:
         return len(self._in_this_step) >= len(expected)
 
     def _at_limit(self) -> bool:
-        return self._limit is not None and self._record.steps >= self._limit
+        return self.limit is not None and self._record.steps >= self.limit
 
     def _begins_step(self, optimizer: OptimizerId | None, site: SiteId | None) -> bool:
         earlier = self._in_this_step.get(optimizer)

@@ -15,7 +15,8 @@ _SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 def readable(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor with values in it."""
-    wrapped = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    subclass = type(tensor) not in (Tensor, torch.nn.Parameter)
+    wrapped = subclass and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
     return not (wrapped or tensor.is_meta or tensor.is_nested)
 
 
@@ -57,7 +58,7 @@ def _reduce(values: Tensor) -> tuple[float, float, float]:
         sums = torch.cat([blocks.sum(1), rest])
         values = torch.cat([torch.linalg.vector_norm(blocks, dim=1), rest])
     else:
-        sums = values
+        sums = values = widen(values)
     total, values = widen(sums).sum().item(), widen(values)
     unit = absmax if math.isfinite(absmax) and not 1e-100 < absmax < 1e100 else 1.0
     norm = torch.linalg.vector_norm(values if unit == 1 else values / unit).item() * unit
@@ -65,6 +66,8 @@ def _reduce(values: Tensor) -> tuple[float, float, float]:
 
 
 def widen(values: Tensor) -> Tensor:
+    if values.dtype is torch.float64:
+        return values
     return (values.cpu() if values.is_mps else values).double()  # MPS has no float64
 
 

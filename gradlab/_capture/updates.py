@@ -43,6 +43,8 @@ class Updates:
         self._mode = recorder.mode
         self._gradients = recorder.gradients
         self._counter = recorder.counter
+        self._routine = recorder.routine
+        self._in_routine = self._mode_left = False
         self._open: _OpenStep | None = None
 
     def install(self) -> None:
@@ -66,7 +68,19 @@ class Updates:
             if id(frame) == self._open.frame and "pre_hook" in frame.f_code.co_varnames:
                 return
             frame = frame.f_back
-        self._open, self._mode.muted, self._probe.in_closure = None, False, False
+        self._close()
+
+    def _close(self) -> None:
+        self._open, self._probe.in_closure = None, False
+        self._trace_calls(True)
+
+    def _trace_calls(self, wanted: bool) -> None:
+        """The optimizer's own calls are many, and say nothing."""
+        if wanted and self._mode_left:
+            self._mode.enter()
+        self._mode_left = not wanted and (
+            self._mode_left or (self._mode.placed and self._mode.leave())
+        )
 
     def _construct(self, original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -82,12 +96,14 @@ class Updates:
             self._recorder.depth.follow_up()
 
     def _zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._probe.safely(self._catch_up)
-        muted, self._mode.muted = self._mode.muted, True
-        try:
+        if self._routine.listening and self._routine.expects(ZeroGrad, (id(owner), args, kwargs)):
             result = original(owner, *args, **kwargs)
-        finally:
-            self._mode.muted = muted
+            if not self._routine.followed():
+                self._probe.safely(self._record_zero_grad, owner)
+            return result
+        self._probe.safely(self._catch_up)
+        with self._mode.absent():
+            result = original(owner, *args, **kwargs)
         self._probe.safely(self._record_zero_grad, owner)
         return result
 
@@ -109,9 +125,12 @@ class Updates:
         self, original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kw: Any
     ) -> Any:
         parameters = _listed(parameters)
-        self._probe.safely(self._catch_up)
+        routine = self._routine.listening and self._routine.expects(Clip, len(parameters))
+        if not routine:
+            self._probe.safely(self._catch_up)
         result = original(parameters, max_norm, total_norm, *args, **kw)
-        self._probe.safely(self._record_clip, parameters, "norm", max_norm, total_norm)
+        if not (routine and self._routine.followed((float(total_norm), float(max_norm)))):
+            self._probe.safely(self._record_clip, parameters, "norm", max_norm, total_norm)
         return result
 
     def _clip_value(
@@ -148,12 +167,15 @@ class Updates:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return None
+        self._in_routine = self._routine.listening and self._routine.expects(Step, id(optimizer))
+        if self._in_routine:
+            return None
         frame = id(sys._getframe(1))
         if self._open is not None and self._open.frame == frame:
-            self._open = None  # the last step raised, and this frame took its address
+            self._close()  # the last step raised, and this frame took its address
         if not self._probe.safely(self._begin_step, optimizer, frame):
             return None
-        self._mode.muted = True
+        self._trace_calls(False)
         if callable(kwargs.get("closure")):
             return args, {**kwargs, "closure": self._traced(kwargs["closure"])}
         if len(args) == 2 and callable(args[1]):
@@ -188,21 +210,29 @@ class Updates:
 
     def _traced(self, closure: Any) -> Any:
         def traced_closure(*args: Any, **kwargs: Any) -> Any:
-            self._mode.muted, self._probe.in_closure = False, True
+            self._probe.in_closure = True
+            self._trace_calls(True)
             try:
                 return closure(*args, **kwargs)
             finally:
                 self._probe.safely(self._gradients.reconcile)
-                self._mode.muted, self._probe.in_closure = self._open is not None, False
+                self._probe.in_closure = False
+                self._trace_calls(self._open is None)
 
         return traced_closure
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
+        if self._in_routine:
+            self._in_routine = False
+            if self._routine.followed():
+                return
+            # Something inside the step ended the routine, so its start is recorded late.
+            self._probe.safely(self._begin_step, optimizer, id(sys._getframe(1)))
         step = self._open
         if step is not None and step.frame == id(sys._getframe(1)):
-            self._open, self._mode.muted = None, False
+            self._close()
             self._probe.safely(self._end_step, optimizer, step)
             self._counter.stop_if_done()
 

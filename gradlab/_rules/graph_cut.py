@@ -144,8 +144,8 @@ def _unlocated(run: Run, loss: Lost) -> Finding:
         label="this step was not traced in full",
         params=tuple(sorted(loss.params)),
         evidence=(
-            f"{run.counted(loss.params)} had always had a gradient, and got none although the"
-            " forward pass did as much work as before",
+            f"{run.counted(loss.params)} had always had a gradient, and got none when the"
+            " forward pass left more of its graph unused than before",
         ),
         step=first.step,
     )

@@ -1,5 +1,6 @@
 """Finds parameters that a loss had trained for a long time, and then stopped reaching."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,17 +35,22 @@ def lost_gradients(run: Run) -> Iterator[Lost]:
             always -= missed
             missed -= {p for p in missed if any(b.step == first.step for b in run.passes[p])}
             if missed:
-                yield from _explain(run, missed, passes[index - 1], passes[index:])
+                yield from _explain(run, missed, passes[:index], passes[index:])
+
+
+def _unused(backward: Backward) -> int | None:
+    return None if backward.graph_size is None else backward.operations - backward.graph_size
 
 
 def _explain(
-    run: Run, missed: set[ParamId], previous: Backward, later: list[Backward]
+    run: Run, missed: set[ParamId], earlier: list[Backward], later: list[Backward]
 ) -> Iterator[Lost]:
     first, nodes = later[0], run.record.nodes
     traced = next((b for b in later if b.traced and missed.isdisjoint(b.reached)), None)
     if traced is None:
-        # A branch that was skipped or frozen builds fewer nodes; one that was cut builds them all.
-        if first.operations >= previous.operations - 1 > 0:
+        # A branch that was skipped or frozen builds no nodes; one that was cut leaves them unused.
+        usual = [count for backward in earlier if (count := _unused(backward)) is not None]
+        if usual and (_unused(first) or 0) > statistics.median(usual):
             yield Lost(missed, first, first, None)
         return
     blocked = blocking_cuts(run.record, upstream(run.record, traced.roots))

@@ -42,6 +42,7 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     # autograd made since the last pass.
     outline: tuple[str, ...] = ()
     operations: int = 0
+    graph_size: int | None = None  # counted when traced, or when other parameters were reached
     accumulates: bool = True  # False for autograd.grad
     targets: tuple[NodeId, ...] = ()  # the `inputs` argument
     retain_graph: bool = False

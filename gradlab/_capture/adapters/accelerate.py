@@ -29,15 +29,16 @@ class Accelerate(Adapter):
             self._calling = None
 
     def _step(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.probe.safely(self._note_swallowed, wrapper, Step)
+        if not wrapper.gradient_state.sync_gradients:
+            self.probe.safely(self._note_swallowed, wrapper, Step)
         return original(wrapper, *args, **kwargs)
 
     def _zero_grad(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.probe.safely(self._note_swallowed, wrapper, ZeroGrad)
+        if not wrapper.gradient_state.sync_gradients:
+            self.probe.safely(self._note_swallowed, wrapper, ZeroGrad)
         return original(wrapper, *args, **kwargs)
 
     def _note_swallowed(self, wrapper: Any, kind: type[Step | ZeroGrad]) -> None:
-        if not wrapper.gradient_state.sync_gradients:
-            key = self.probe.registry.optimizers.get(wrapper.optimizer)
-            fields = {"optimizer": key, "skipped": "accumulating"} if kind is Step else {}
-            self.probe.emit(kind, self.probe.sites.here(), effective=False, **fields)
+        key = self.probe.registry.optimizers.get(wrapper.optimizer)
+        fields = {"optimizer": key, "skipped": "accumulating"} if kind is Step else {}
+        self.probe.emit(kind, self.probe.sites.here(), effective=False, **fields)

@@ -132,7 +132,7 @@ class DataParallel(Adapter):
 
 
 def _print(weight: Any) -> Print:
-    sample = Fingerprint.of(weight).sample.cpu().double()
+    sample = Fingerprint.of(weight, checksum=False).sample.cpu().double()
     # Uneven factors, so that changes of opposite sign do not cancel.
     factors = sample.new_ones(len(sample)).cumsum(0).sin()
     return (sample @ factors).item(), sample.norm().item()
