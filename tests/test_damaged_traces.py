@@ -146,6 +146,13 @@ def test_changed_fields(sound, random):
     read_every_way(sound.path)
 
 
+@pytest.mark.parametrize("field", ["line", "step"])
+def test_a_number_out_of_range_is_refused(sound, field):
+    data = sound.data.replace(f'"{field}":'.encode(), f'"{field}":{10**80}'.encode())
+    with pytest.raises(storage.TraceError, match=r"is damaged: .* is out of range"):
+        storage.loads(data, "trace.json")
+
+
 def test_a_huge_file_is_refused_unread(tmp_path):
     with open(tmp_path / "huge.json", "wb") as file:
         file.truncate(storage.MAX_BYTES + 1)

@@ -20,6 +20,7 @@ _TABLES = {
     OptimizerId: "optimizers",
     NodeId: "nodes",
 }
+_INT32, _INT64 = 2**31, 2**63
 
 
 def broken_link(record: Record) -> str | None:
@@ -47,7 +48,25 @@ def broken_link(record: Record) -> str | None:
             return f"event {event.id} has not one product for each pair of terms"
     if any(a.id >= b.id for a, b in itertools.pairwise(record.events)):
         return "its events are out of order"
+    for what, number, end in _numbers(record):
+        if not 0 <= number < end:
+            return f"{what} is out of range"
     return None
+
+
+def _numbers(record: Record) -> Iterator[tuple[str, int, int]]:
+    """Those that readers count up to or lay text out by, each with its bound."""
+    yield "the number of steps", record.steps, _INT64
+    yield "the number of ranks", record.world_size, _INT32
+    yield "the rank", record.rank, _INT32
+    for site_id, site in record.sites.items():
+        for number in (site.line, site.column, site.end_column, *site.lines):
+            yield f"a position of site {site_id}", number, _INT32
+    for key, param in record.params.items():
+        for size in param.shape:
+            yield f"the shape of parameter {key}", size, _INT64
+    for event in record.events:
+        yield f"the step of event {event.id}", event.step, record.steps + 1
 
 
 def _is_square(event: Attribution) -> bool:

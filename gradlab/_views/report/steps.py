@@ -18,7 +18,8 @@ _STEPS, _POINTS = 200, 30_000  # in the curves; the second counts layers times s
 
 def step_through(record: Record, base: Path) -> list[dict[str, Any]]:
     traced = (e for e in record.events if isinstance(e, Backward) and e.accumulates and e.traced)
-    steps = sorted({event.step for event in traced})
+    whole = {e.step for e in record.events if isinstance(e, Step) and e.effective}
+    steps = sorted({e.step for e in traced if e.step in whole or e.step >= record.steps})
     # The second step is the first to show what the one before it left behind.
     return [_step(record, step, base) for step in steps[:1] + spread(steps[1:], _STEPPED - 1)]
 
