@@ -1,13 +1,17 @@
 """Collects what a script measured. `gradlab run` shows the script's variable `report`."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 
 @dataclass
 class Report:
+    folder: ClassVar[Path] = Path("gradlab-out")  # for figures; a lab's --out sets it
+
     sections: list[dict[str, Any]] = field(default_factory=list)
     claims: list[dict[str, Any]] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)  # for the JSON only
@@ -27,6 +31,18 @@ class Report:
         self.sections.append(
             {"title": title, "text": text, "quote": quote, "columns": [*columns], "rows": cells}
         )
+
+    def figure(self, figure: Any, name: str = "") -> None:
+        """Write a matplotlib Figure as a PNG named after the script. A second one needs `name`."""
+        stem = "-".join(filter(None, [Path(sys.argv[0]).stem.replace("_", "-"), name]))
+        path = self.folder / f"{stem}.png"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            figure.savefig(path, dpi=110)
+        except OSError as error:
+            print(f"error: cannot write to {path}: {error.strerror}", file=sys.stderr)
+            sys.exit(2)
+        self.files[name or "figure"] = str(path)
 
     def equal(self, claim: str, measured: float, expected: float) -> None:
         self._claim(claim, measured, "=", expected, measured == expected)

@@ -4,8 +4,10 @@ from importlib.util import find_spec
 
 _LABS = 'pip install "gradlab[labs]"'
 _INSTALL = {
+    "bitsandbytes": _LABS,
     "diffusers": _LABS,
     "tensorboard": _LABS,
+    "torchmetrics": _LABS,
     "transformers": _LABS,
     "deepspeed": "DS_BUILD_OPS=0 pip install --no-build-isolation deepspeed",
 }

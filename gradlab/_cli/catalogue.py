@@ -33,6 +33,11 @@ class WiringCase(Case):
     lesson: str = ""
 
 
+@dataclass(frozen=True)
+class Lab(Case):
+    """A script that declares its own options, which `gradlab run` passes on to it."""
+
+
 FOLDER = Path(options.__file__).parent
 
 _DETACHED = """\
@@ -109,6 +114,49 @@ optimizer updates model and model2""",
         flags=(*options.ZERO, "--steps", "--batch-size", "--data"),
         needs=("deepspeed",),
         ranks=2,
+    ),
+    Lab(
+        "accumulation",
+        "labs/accumulation.py",
+        "micro-batches equal one batch, and what breaks that",
+    ),
+    Lab(
+        "checkpointing",
+        "labs/checkpointing.py",
+        "recompute activations: equal gradients, less memory",
+    ),
+    Lab(
+        "mixed-precision",
+        "labs/mixed_precision.py",
+        "bf16 and fp16: underflow, loss scaling, master weights",
+    ),
+    Lab(
+        "adam-8bit",
+        "labs/adam_8bit.py",
+        "8-bit Adam beside Adam: state bytes and loss",
+        needs=("bitsandbytes",),
+    ),
+    Lab(
+        "memory-plan",
+        "labs/memory_plan.py",
+        "will this model fit, and with which techniques?",
+        needs=("transformers",),
+    ),
+    Lab(
+        "finetune",
+        "labs/finetune.py",
+        "GPT-2 with all four memory techniques together",
+        needs=("transformers", "bitsandbytes"),
+    ),
+    Lab("ensemble", "labs/ensemble.py", "many classifiers trained at once under vmap"),
+    Lab("per-sample", "labs/per_sample.py", "per-sample gradients, Jacobians, Hessians and MAML"),
+    Lab("resume", "labs/resume.py", "a killed run resumes bit for bit, if it saved everything"),
+    Lab(
+        "fit",
+        "labs/fit.py",
+        "a Keras-style fit loop on Accelerate, to copy",
+        flags=("--processes",),
+        needs=("torchmetrics",),
     ),
 )
 

@@ -1,4 +1,4 @@
-"""`gradlab list`: the cases, one a line."""
+"""`gradlab list`: the cases and labs, one a line."""
 
 import argparse
 
@@ -6,7 +6,7 @@ from gradlab._cli.catalogue import CASES
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    summary = "list the cases that `gradlab run` runs"
+    summary = "list the cases and labs that `gradlab run` runs"
     commands.add_parser("list", help=summary, description=summary).set_defaults(execute=execute)
 
 

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from gradlab import __version__
-from gradlab._cli import check, explain, list_cases, report, run
+from gradlab._cli import check, copy, explain, list_cases, report, run
 from gradlab._cli.errors import CommandError
 from gradlab._cli.parser import Parser
 
-COMMANDS = (check, explain, list_cases, report, run)
+COMMANDS = (check, copy, explain, list_cases, report, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

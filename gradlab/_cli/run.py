@@ -2,14 +2,17 @@
 
 import argparse
 import atexit
+import contextlib
 import gc
 from pathlib import Path
+from typing import Any
 
 import gradlab._cases.fashion_mnist as fashion_mnist
 import gradlab._cases.options as options
 import gradlab._cases.requirements as requirements
 from gradlab._cli import catalogue
 from gradlab._cli.errors import UsageError
+from gradlab._cli.parser import Parser
 
 _FLAGS = options.EVERY | {
     "--processes": {
@@ -25,16 +28,50 @@ _FLAGS = options.EVERY | {
     },
 }
 _COUNTS = ("--processes", "--steps", "--batch-size")
+_USAGE = "%(prog)s NAME [options]"
+_DESCRIPTION = (
+    "Run a case or a lab and show its gradients. Without --backward, case-a to case-d compare all"
+    " five ways to call backward. A lab has options of its own: see `gradlab run NAME --help`."
+)
 
 
 def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "run",
-        help="run a case and show its gradients",
-        description="Run a case and show its gradients. Without --backward, case-a to case-d"
-        " compare all five ways to call backward.",
+        help="run a case or a lab and show its gradients",
+        usage=_USAGE,
+        description=_DESCRIPTION,
     )
-    parser.add_argument("name", metavar="NAME", help="a case from `gradlab list`, such as case-c")
+    parser.add_argument(
+        "name",
+        nargs=argparse.PARSER,
+        action=_ReadRest,
+        metavar="NAME",
+        help="a case or a lab from `gradlab list`, such as case-c",
+    )
+    _add_options(parser)
+    parser.set_defaults(execute=execute)
+
+
+class _ReadRest(argparse.Action):
+    """NAME decides who reads the options after it: a lab's --steps or --help is its own."""
+
+    def __call__(self, parser: Any, args: Any, values: Any, option: str | None = None) -> None:
+        args.name, *rest = values
+        if isinstance(catalogue.find(args.name), catalogue.Lab):
+            reader = Parser(prog=parser.prog, add_help=False)
+            reader.allow_abbrev = False
+            reader.add_argument("--processes", type=options.positive)
+            reader.add_argument("--out", type=Path)
+            reader.add_argument("--json", type=Path)
+            _, args.lab_args = reader.parse_known_args(rest, args)
+        else:
+            reader = Parser(prog=parser.prog, usage=_USAGE, description=_DESCRIPTION)
+            _add_options(reader)
+            reader.parse_args(rest, args)
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
     groups: dict[str, argparse._ActionsContainer] = {}
     for name, flags in (
         ("latent-diffusion", options.DIFFUSION),
@@ -45,22 +82,20 @@ def register(commands: argparse._SubParsersAction) -> None:
         # A default of None shows that the user did not give the option.
         groups.get(flag, parser).add_argument(flag, **spec | {"default": None})
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
-    parser.set_defaults(execute=execute)
 
 
 def execute(args: argparse.Namespace) -> int:
     from gradlab._cli import outputs
 
     case = catalogue.find(args.name)
-    script_args = _settle_options(case, args)
+    is_lab = isinstance(case, catalogue.Lab)
+    script_args = _lab_options(case, args) if is_lab else _settle_options(case, args)
     if problem := requirements.missing(*case.needs):
         raise UsageError(problem)
-    try:
-        _, labels = fashion_mnist.read(args.data or fashion_mnist.BUNDLED)
-    except fashion_mnist.DataError as error:
-        raise UsageError(str(error)) from None
-    if problem := options.batch_problem(args.batch_size, args.processes, len(labels)):
-        raise UsageError(problem)
+    if not is_lab:
+        _require_data(args)
+    elif {"-h", "--help"} & {*script_args}:
+        return _show_help(case)
     outputs.require_folder(args.out)
     if args.json:
         outputs.require_file(args.json)
@@ -75,6 +110,36 @@ def execute(args: argparse.Namespace) -> int:
     from gradlab._cli.run_claims import run_claims
 
     return run_claims(case, args, script_args)
+
+
+def _require_data(args: argparse.Namespace) -> None:
+    try:
+        _, labels = fashion_mnist.read(args.data or fashion_mnist.BUNDLED)
+    except fashion_mnist.DataError as error:
+        raise UsageError(str(error)) from None
+    if problem := options.batch_problem(args.batch_size, args.processes, len(labels)):
+        raise UsageError(problem)
+
+
+def _show_help(lab: catalogue.Case) -> int:
+    from gradlab._cli.script import run_script
+
+    with contextlib.suppress(SystemExit):
+        run_script(lab.script, ["--help"], {})
+    ranks = " and --processes N" if "--processes" in lab.flags else ""
+    print(f"\n`gradlab run {lab.name}` takes these, and also --json FILE{ranks}.")
+    return 0
+
+
+def _lab_options(lab: catalogue.Case, args: argparse.Namespace) -> list[str]:
+    """Everything but --json and --processes, for the lab itself to accept or refuse."""
+    args.processes = args.processes or lab.ranks
+    args.out = args.out or _FLAGS["--out"]["default"]
+    if args.processes != lab.ranks and "--processes" not in lab.flags:
+        raise UsageError(f"{lab.name} has no --processes; see `gradlab run {lab.name} --help`")
+    given = {flag: getattr(args, options.destination(flag)) for flag in _FLAGS}
+    del given["--processes"]
+    return [f"{flag}={value}" for flag, value in given.items() if value is not None] + args.lab_args
 
 
 def _settle_options(case: catalogue.Case, args: argparse.Namespace) -> list[str]:

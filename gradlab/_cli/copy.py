@@ -1,0 +1,82 @@
+"""`gradlab copy`: a case or a lab, with all that it needs, as files of the user's own."""
+
+import argparse
+import ast
+import os
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+import gradlab._cases.requirements as requirements
+from gradlab._cli import catalogue
+from gradlab._cli.errors import UsageError
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "copy",
+        help="copy a case or a lab, to edit and run",
+        description="Copy a case or a lab, with the modules and data that it needs, as a script"
+        " that runs with plain python. Nothing is overwritten.",
+    )
+    parser.add_argument("name", metavar="NAME", help="a case or a lab from `gradlab list`")
+    parser.add_argument(
+        "folder", nargs="?", type=Path, metavar="DIR", help="where to put it (default ./NAME)"
+    )
+    parser.set_defaults(execute=execute)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from gradlab._cli import outputs
+
+    case = catalogue.find(args.name)
+    folder = args.folder or Path(case.name)
+    script = folder / case.script.name
+    files = {folder / name: source.read_bytes() for name, source in _needed(case.script).items()}
+    for parent in dict.fromkeys(path.parent for path in files):
+        outputs.require_folder(parent)
+    # Several copies can share a folder, as long as what they share is unedited.
+    shared = {path for path, content in files.items() if path != script and _holds(path, content)}
+    new = {path: content for path, content in files.items() if path not in shared}
+    if taken := [str(path) for path in new if os.path.lexists(path)]:
+        raise UsageError(
+            f"this would overwrite {', '.join(taken)}, so nothing was copied."
+            f" Name another folder: gradlab copy {case.name} DIR"
+        )
+    outputs.write(new)
+
+    print(*(f"wrote {path}" for path in new), sep="\n")
+    launcher = "python" if case.ranks == 1 else f"torchrun --nproc-per-node {case.ranks}"
+    print(f"\nRun it with: {launcher} {shlex.quote(str(script))}")
+    if problem := requirements.missing(*case.needs):
+        print(f"But first: {problem}")
+    return 0
+
+
+def _needed(script: Path) -> dict[str, Path]:
+    """The script, every module of cases/ that it imports at any remove, and their data."""
+    found, queue = {script.name: script}, [script]
+    while queue:
+        for name in _imports(queue.pop()):
+            for path in (script.with_name(f"{name}.py"), catalogue.FOLDER / f"{name}.py"):
+                if path.name not in found and path.is_file():
+                    found[path.name] = path
+                    queue.append(path)
+    if "fashion_mnist.py" in found:
+        found |= {f"data/{p.name}": p for p in sorted((catalogue.FOLDER / "data").iterdir())}
+    return found
+
+
+def _imports(module: Path) -> Iterator[str]:
+    for node in ast.walk(ast.parse(module.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    try:
+        return path.is_file() and path.read_bytes() == content
+    except OSError:
+        return False
