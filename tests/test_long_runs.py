@@ -65,7 +65,9 @@ def test_a_healthy_run_is_clean_bit_identical_and_true_at_every_kept_step(clip):
     for step in kept:
         assert trace.grads(2, step)["head.weight"] is None
         assert trace.grads(3, step)["head.weight"].norm == pytest.approx(norms[step], rel=1e-5)
-    assert trace.grads(4, -1)["head.weight"].norm == pytest.approx(plain[2].grad.norm(), rel=1e-4)
+    assert trace.grads(4, -1)["head.weight"].norm == pytest.approx(
+        plain[2].grad.norm().item(), rel=1e-4
+    )
     with pytest.raises(LookupError, match=r"deep=range\(1001, 1002\)"):
         trace.grads(3, 1001)
 
@@ -179,3 +181,17 @@ def test_irregular_healthy_loops_stay_clean_and_counted(loop):
     assert trace._record.failure is None
     assert trace.steps == 300
     assert not faults(trace), "\n".join(map(str, faults(trace)))
+
+
+def test_a_long_preparation_is_not_traced_and_the_training_after_it_is(monkeypatch):
+    monkeypatch.setattr("gradlab._capture.depth._MOST_CALLS", 500)
+    with gradlab.watch() as trace:
+        model = nn.Linear(2, 1)
+        with torch.no_grad():
+            for _ in range(2000):
+                model(torch.ones(2))
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+    assert len(trace._record.nodes) < 300
+    assert trace.grads()["model.weight"].sum == 2

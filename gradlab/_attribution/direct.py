@@ -13,7 +13,7 @@ from gradlab._attribution.hazards import (
     require_replayable,
     undisturbed,
 )
-from gradlab._attribution.products import attribution_fields, flat
+from gradlab._attribution.products import Flat, attribution_fields
 from gradlab._attribution.replay import is_leaf, ordered, propagate, seed
 from gradlab._capture.dtensors import is_dtensor
 from gradlab._capture.exchange import world
@@ -59,7 +59,7 @@ def attribute(losses: Mapping[str, Tensor], modules: Mapping[str, nn.Module]) ->
         # An input that requires grad is no part of the model.
         weights = [leaf for leaf in grads if isinstance(leaf, nn.Parameter) or not modules]
         by_param = {
-            tracked.id: {name: flat(grad) for name, grad in grads[leaf].items()}
+            tracked.id: {name: Flat.of(grad) for name, grad in grads[leaf].items()}
             for leaf, tracked in probe.registry.live(weights)
         }
         probe.registry.needs_names = True

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -9,38 +10,45 @@ from torch import Tensor
 from gradlab._capture.tensors import widen
 from gradlab._trace.model import ParamId
 
-_CHUNK = 1 << 18  # longer float32 sums lose digits
-TermGrads = Mapping[ParamId, Mapping[str, Tensor]]
+_CHUNK = 1 << 20  # longer float32 sums lose digits
 
 
-def flat(grad: Tensor) -> Tensor:
-    grad = grad.detach().to_dense()
-    grad = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
-    return grad.reshape(-1).to(torch.promote_types(grad.dtype, torch.float32))
+class Flat:
+    """A gradient as a real vector of at least float32."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+
+    @classmethod
+    def of(cls, grad: Tensor) -> "Flat":
+        grad = grad.data if grad.layout is torch.strided else grad.data.to_dense()
+        grad = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
+        return cls((grad.float() if grad.dtype.itemsize < 4 else grad).reshape(-1))
+
+    @cached_property
+    def norm(self) -> float:
+        return math.sqrt(self.dot(self))
+
+    def dot(self, other: "Flat") -> float:
+        chunks = [(self.values, other.values)]
+        if self.values.numel() > _CHUNK:
+            chunks = list(zip(self.values.split(_CHUNK), other.values.split(_CHUNK), strict=True))
+        total = sum(torch.dot(a, b).item() for a, b in chunks)
+        if not 1e-20 < abs(total) < math.inf:
+            total = sum(torch.dot(widen(a), widen(b)).item() for a, b in chunks)
+        return total
 
 
-def dot(first: Tensor, second: Tensor) -> float:
-    """Of two flat tensors."""
-    chunks = list(zip(first.split(_CHUNK), second.split(_CHUNK), strict=True))
-    total = sum(torch.dot(a, b).item() for a, b in chunks)
-    if not 1e-20 < abs(total) < math.inf:
-        total = sum(torch.dot(widen(a), widen(b)).item() for a, b in chunks)
-    return total
-
-
-def norm(grad: Tensor) -> float:
-    return math.sqrt(dot(grad, grad))
-
-
-def attribution_fields(terms: Sequence[str], grads: TermGrads) -> dict[str, object]:
-    """The figures of an `Attribution` event, from flat gradients."""
+def attribution_fields(
+    terms: Sequence[str], grads: Mapping[ParamId, Mapping[str, Flat]]
+) -> dict[str, object]:
+    """The figures of an `Attribution` event."""
     reach, products = {}, {}
     for param, by_term in grads.items():
         parts = list(by_term.values())
-        upper = {
-            (i, j): dot(a, b) for i, a in enumerate(parts) for j, b in enumerate(parts) if i <= j
-        }
         order = range(len(parts))
+        upper = {(i, i): parts[i].norm * parts[i].norm for i in order}
+        upper |= {(i, j): parts[i].dot(parts[j]) for i in order for j in order if i < j}
         reach[param] = tuple(terms.index(term) for term in by_term)
         products[param] = tuple(upper[min(i, j), max(i, j)] for i in order for j in order)
     return {"terms": tuple(terms), "reach": reach, "products": products}

@@ -99,7 +99,8 @@ def _deliver(incoming: Incoming, node: AutogradNode, slot: int, grad: Tensor) ->
         grad = grad.sum_to_size(expected.shape)
     if grad.is_complex() and not expected.dtype.is_complex:
         grad = grad.real
-    grad = grad.to(expected.dtype)
+    if grad.dtype != expected.dtype:
+        grad = grad.to(expected.dtype)
     received = incoming.setdefault(node, {})
     received[slot] = add(received[slot], grad) if slot in received else grad
 

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from gradlab._attribution.hazards import Declined, require_replayable, undisturbed
-from gradlab._attribution.products import flat, norm
+from gradlab._attribution.products import Flat
 from gradlab._attribution.replay import Incoming, is_leaf, ordered, propagate
+from gradlab._capture.exchange import world
 from gradlab._capture.graph import AutogradNode
 
 # A remainder is kept while it is at least this part of what was subtracted from the total.
@@ -20,7 +21,7 @@ _NOISE = 1e-5  # of the whole gradient; a bias before BatchNorm is nothing else
 _EXACT = 1e-6
 _ROUNDING = 0.05  # bfloat16 rounds each term's sum differently
 
-LeafGrads = dict[AutogradNode, dict[str, Tensor]]
+LeafGrads = dict[AutogradNode, dict[str, Flat]]
 
 
 class Split:
@@ -44,14 +45,19 @@ class Split:
         if self._shared:
             with undisturbed():
                 self._replay(start, terms)
-        self._handles = [leaf.register_prehook(self._keeper(leaf)) for leaf in counts]
+        # Holding on to an arriving gradient makes autograd copy it, so read `.grad` where that
+        # will hold this pass's gradient and nothing else.
+        self._from_grad = {leaf for leaf in self._shared if _starts_empty(leaf.variable)}
+        self._handles = [
+            leaf.register_prehook(self._keeper(leaf)) for leaf in counts.keys() - self._from_grad
+        ]
 
     def _replay(self, start: Incoming, terms: Mapping[str, AutogradNode]) -> None:
         weights = propagate(start, set(terms.values()))
         for name, top in terms.items():
             if name != self._derived and top in weights:
                 for leaf, received in propagate({top: weights[top]}, self._shared).items():
-                    self._replayed[leaf][name] = flat(received[0])
+                    self._replayed[leaf][name] = Flat.of(received[0])
 
     def _keeper(self, leaf: AutogradNode) -> object:
         def keep(grads: tuple[Tensor | None, ...]) -> None:
@@ -64,35 +70,41 @@ class Split:
         """None if the subtraction lost too many digits; the next pass then replays every term."""
         while self._handles:
             self._handles.pop().remove()
-        totals = {leaf: flat(grad) for leaf, grad in self._totals.items()}
+        arrived = self._totals | {leaf: leaf.variable.grad for leaf in self._from_grad}
+        totals = {leaf: Flat.of(grad) for leaf, grad in arrived.items() if grad is not None}
         grads: LeafGrads = {
             leaf: {name: totals[leaf]}
             for name, leaves in self._reach.items()
             for leaf in (leaves - self._shared) & totals.keys()
         }
         shared = {leaf: parts for leaf, parts in self._replayed.items() if leaf in totals}
-        sizes = {leaf: {n: norm(g) for n, g in parts.items()} for leaf, parts in shared.items()}
+        sizes = {leaf: {n: g.norm for n, g in parts.items()} for leaf, parts in shared.items()}
         rests = {leaf: _remainder(totals[leaf], parts) for leaf, parts in shared.items()}
         if self._derived is None:
-            self.next_by_subtraction = _verify(sizes, {k: norm(rest) for k, rest in rests.items()})
+            self.next_by_subtraction = _verify(sizes, {k: rest.norm for k, rest in rests.items()})
             return grads | shared
         for leaf in shared.keys() & self._reach[self._derived]:
             shared[leaf][self._derived] = rests[leaf]
-            sizes[leaf][self._derived] = norm(rests[leaf])
+            sizes[leaf][self._derived] = rests[leaf].norm
         if _margin(sizes, self._derived) < _SMALLEST_REMAINDER:
             return None
         self.next_by_subtraction = self._derived
         return grads | shared
 
 
+def _starts_empty(param: Tensor) -> bool:
+    return param.grad is None and not param._post_accumulate_grad_hooks and world()[1] == 1
+
+
 def _hides_reach(node: AutogradNode) -> bool:
     return type(node).__name__ in ("CheckpointFunctionBackward", "CompiledFunctionBackward")
 
 
-def _remainder(total: Tensor, parts: dict[str, Tensor]) -> Tensor:
+def _remainder(total: Flat, parts: dict[str, Flat]) -> Flat:
+    """Always a new tensor: `total` may be `.grad`, which clipping will change."""
     for part in parts.values():
-        total = total - part
-    return total
+        total = Flat(total.values - part.values)
+    return total if parts else Flat(total.values.clone())
 
 
 def _verify(

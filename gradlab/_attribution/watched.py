@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from gradlab._attribution.hazards import SHARDED, Declined
-from gradlab._attribution.products import attribution_fields
+from gradlab._attribution.products import Flat, attribution_fields
 from gradlab._attribution.replay import ordered, seed
 from gradlab._attribution.split import Split
 from gradlab._capture.adapters.base import Adapter
@@ -20,7 +20,7 @@ from gradlab._trace.terms import terms
 
 class Attributor(Adapter):
     def install(self, module: Any) -> None:
-        self._sums: dict[ParamId, dict[str, Tensor]] = defaultdict(dict)
+        self._sums: dict[ParamId, dict[str, Flat]] = defaultdict(dict)
         self._incomplete: set[ParamId] = set()  # hold gradient from a pass that was not split
         self._step = 0
         self._names: dict[tuple[str, SiteId | None], str] = {}
@@ -39,10 +39,7 @@ class Attributor(Adapter):
                 self._sums.pop(tracked.id, None)
                 self._incomplete.discard(tracked.id)
         has_graph = all(not isinstance(root, Tensor) or root.requires_grad for root in roots)
-        if (
-            not (coming.accumulates and has_graph)
-            or coming.site in self._declined
-        ):
+        if not (coming.accumulates and has_graph) or coming.site in self._declined:
             return
         try:
             if any(tracked.sharded for _, tracked in params):
@@ -87,8 +84,8 @@ class Attributor(Adapter):
             done.add(param)
             sums = self._sums[param]
             for name, grad in by_term.items():
-                grad = grad / event.scale if event.scale else grad
-                sums[name] = sums[name] + grad if name in sums else grad
+                grad = Flat(grad.values / event.scale) if event.scale else grad
+                sums[name] = Flat(sums[name].values + grad.values) if name in sums else grad
         self._incomplete.update(set(event.reached) - done)
 
     def before_step(self, optimizer: Any, params: list[Live], fields: dict[str, Any]) -> None:

@@ -119,7 +119,6 @@ class Backwards:
             coming = Backward(id=probe.clock.now, step=probe.record.steps, site=site, **fields)
             for adapter in recorder.adapters.active:
                 adapter.before_engine(roots, seeds, coming)
-        recorder.mode.calls = 0
         if accumulates:
             probe.tracer.host.escapes.clear()
         flow = FlowWatch(probe.graph, tops) if accumulates and has_graph else None

@@ -22,6 +22,7 @@ _RECENT = 16
 _HISTORY = 64  # evenly spaced steps, at most
 _ROUTINE_STEPS = 256
 _ROUTINE_SECONDS = 2.0
+_MOST_CALLS = 200_000  # with no backward pass: a long evaluation, which is not worth tracing
 _PASSES_A_STEP = 256  # after which a step that never ends is no longer traced
 _EVENTS_A_STEP = 4096
 
@@ -57,6 +58,7 @@ class Depth:
         self._passes = 0
         self._step_began = 0
         self.forward_was_seen = True  # False for the pass whose forward ran before tracing resumed
+        self._allow_calls()
 
     def follow_up(self, steps: int = _FOLLOW_UP_STEPS) -> None:
         """Trace the next steps. The allowance grows only with the logarithm of the run's length."""
@@ -66,9 +68,17 @@ class Depth:
             self._follow_ups += now + steps - max(now, self._until)
             self._until = now + steps
 
+    def before_training(self) -> None:
+        """An optimizer was built: trace what follows, even if a long preparation had ended that."""
+        if not self._probe.deep:
+            self.follow_up()
+            self._allow_calls()
+            self._trace(self._record.steps < self._until)
+
     def after_backward(self) -> None:
         self._passes += 1
         self.forward_was_seen = True
+        self._allow_calls()
         if self._passes % _PASSES_A_STEP == 0:
             # No step is coming, or one that only tracing can see, made by hand.
             new = self._look_for_novelty()
@@ -84,11 +94,12 @@ class Depth:
             self.follow_up()
         if was_deep:
             self._kept.update((now - 2, now - 1, now))
-            drop_unused_nodes(record, self._step_began)
+        drop_unused_nodes(record, self._step_began)
         if now >= self._next_sample:
             self._next_sample = int(now * _SAMPLE_GROWTH)
             self._until = max(self._until, now + _SAMPLE_STEPS)
         self._passes, self._step_began = 0, probe.clock.now
+        self._allow_calls()
         self._trace(now < self._until or now in self._asked)
         # A step made by hand is noticed only after the next forward pass.
         self.forward_was_seen = was_deep or not by_hand
@@ -111,6 +122,9 @@ class Depth:
         ahead = [start - now - 1 for start in starts if start > now]
         stepped_range = self._asked.start < now < self._asked.stop
         return 0 if stepped_range else min(_ROUTINE_STEPS, int(pace * _ROUTINE_SECONDS), *ahead)
+
+    def _allow_calls(self) -> None:
+        self._mode.calls_left = math.inf if self._record.steps in self._asked else _MOST_CALLS
 
     def _keeps(self, step: int, now: int) -> bool:
         return step >= now - _RECENT or step in self._kept or step % self._stride == 0

@@ -22,6 +22,10 @@ _TRANSPARENT = frozenset(
     )
 )
 
+# These only pick among the values that they receive: they can make zeros, but no NaN.
+_SELECTING = ("Relu", "Threshold", "MaxPool", "Slice", "Select", "MaskedFill", "Where", "Cat")
+_GLANCE = 4096
+
 
 class FlowWatch:
     """Hooks on one graph for the length of one backward pass."""
@@ -34,7 +38,8 @@ class FlowWatch:
             node = graph.id_of(live)
             if node is not None and type(live).__name__ not in _TRANSPARENT:
                 inputs = [None if e is None else graph.id_of(e) for e, _ in live.next_functions]
-                self._handles.append(live.register_hook(partial(self._look, node, inputs)))
+                selects = type(live).__name__.startswith(_SELECTING)
+                self._handles.append(live.register_hook(partial(self._look, node, inputs, selects)))
 
     def remove(self) -> None:
         while self._handles:
@@ -44,10 +49,13 @@ class FlowWatch:
         self,
         node: NodeId,
         inputs: list[NodeId | None],
+        selects: bool,
         sent: Sequence[Tensor | None],
         received: Sequence[Tensor | None],
     ) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            if selects and all(map(_begins_non_zero, sent)):
+                return
             states = [(i, _state(grad)) for i, grad in zip(inputs, sent, strict=False) if i]
             if all(state == "ordinary" for _, state in states):
                 return
@@ -62,6 +70,12 @@ class FlowWatch:
 
 
 never_compile(FlowWatch._look, nor_its_calls=True)
+
+
+def _begins_non_zero(grad: Tensor | None) -> bool:
+    if type(grad) is not Tensor or grad.layout is not torch.strided or grad.is_nested:
+        return False
+    return grad.is_contiguous() and bool(quick_sum(grad.view(-1)[:_GLANCE]))
 
 
 def _state(grad: Tensor | None) -> Literal["ordinary", "zero", "non-finite"]:

@@ -13,6 +13,7 @@ from gradlab._capture.calls import ESCAPES, Call
 from gradlab._capture.graph import grad_fn, storage_of
 from gradlab._capture.registry import Registry
 from gradlab._capture.sites import Sites
+from gradlab._capture.tensors import dtype_name
 from gradlab._trace.model import ParamId, SiteId
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -67,6 +68,9 @@ class Handling:
                 self._registry.marks_of(call.result).grad_of = tracked.id
             elif call.result is not None and not _housekeeping():
                 self.activation_read = Touch(self._sites.here(), True)
+        elif call.name == "data" and _housekeeping():  # `Module.to`, which keeps the values
+            if tracked is not None and tracked.info.dtype != dtype_name(tensor):
+                tracked.info.dtype, tracked.info.cast = dtype_name(tensor), self._sites.here()
         elif call.name == "data":
             self._note_write(tensor, self._sites.here(), replaces=False)
         elif call.name == "grad" and tracked is not None:

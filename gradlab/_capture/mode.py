@@ -1,5 +1,6 @@
 """The torch function mode that shows each call to the tracer, and keeps out of the way."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,15 +17,13 @@ from gradlab._capture.probe import Probe
 
 _BUILD_NO_GRAPH = frozenset({"shape", "dtype", "device", "requires_grad", "grad_fn", "size", "dim"})
 
-_MOST_CALLS = 200_000  # with no backward pass: a long evaluation, which is not worth tracing
-
 
 class TracingMode(TorchFunctionMode):
     def __init__(self, probe: Probe) -> None:
         super().__init__()
         self._probe = probe
         self.placed = False  # on the stack, but for a call or a region that has taken it off
-        self.calls = 0  # since the last backward pass
+        self.calls_left = math.inf  # before tracing gives up on this step
         self._thread = threading.get_ident()
 
     def present_here(self) -> bool:
@@ -44,8 +43,8 @@ class TracingMode(TorchFunctionMode):
         if name in _BUILD_NO_GRAPH:
             return func(*args, **kwargs)
         probe = self._probe
-        self.calls += 1
-        if self.calls > _MOST_CALLS:
+        self.calls_left -= 1
+        if self.calls_left < 0:
             probe.deep = False
         elif name == "_set_grad_enabled":
             probe.safely(probe.tracer.switch_grad, *args)

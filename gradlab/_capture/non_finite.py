@@ -10,6 +10,13 @@ from gradlab._capture.tensors import non_finite
 from gradlab._trace.model import Origin, SiteId
 
 _UNINITIALIZED = {"empty", "empty_like", "new_empty", "empty_strided", "resize_"}
+_SELECTING = ("relu", "max_pool", "dropout", "contiguous", "clone")
+
+
+def only_selects(call: str, operands: Sequence[tuple[Tensor, Marks | None]]) -> bool:
+    """Whether the call cannot make a NaN or Inf, and its operands are known to hold none."""
+    known = (m is not None and m.site is not None and m.non_finite is None for _, m in operands)
+    return call.startswith(_SELECTING) and all(known)
 
 
 def origin_of(

@@ -21,7 +21,7 @@ class Norms:
 
     def __call__(self, grads: list[Tensor]) -> list[float]:
         if self._plain:
-            return list(map(Tensor.item, torch._foreach_norm(grads)))  # type: ignore[arg-type]
+            return list(map(Tensor.item, torch._foreach_norm(grads)))
         norms = [0.0] * len(grads)
         for (_, _, wide), indexes in self._batches.items():
             found = torch._foreach_norm([grads[index] for index in indexes], 2, wide)

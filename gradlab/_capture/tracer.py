@@ -15,7 +15,7 @@ from gradlab._capture.handling import Handling
 from gradlab._capture.host_flow import HostFlow
 from gradlab._capture.linear import coefficients, note_elements
 from gradlab._capture.marks import Marks
-from gradlab._capture.non_finite import origin_of
+from gradlab._capture.non_finite import only_selects, origin_of
 from gradlab._capture.registry import Registry
 from gradlab._capture.sites import Sites, running
 from gradlab._trace.model import Node, NodeId, SiteId
@@ -88,7 +88,7 @@ class Tracer:
         in_place: bool,
     ) -> None:
         inputs = [tensor for tensor, _ in operands]
-        if output._base is None or in_place:
+        if (output._base is None or in_place) and not only_selects(call.name, operands):
             origin = origin_of(call.name, operands, call.arguments(), output, site)
         else:
             origin = next((m.non_finite for _, m in operands if m and m.non_finite), None)

@@ -92,8 +92,7 @@ class Updates:
         # Name the models now, in case their variables are reused before training starts.
         probe.update_names()
         probe.registry.needs_names = True
-        if not probe.deep:
-            self._recorder.depth.follow_up()
+        self._recorder.depth.before_training()
 
     def _zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._routine.listening and self._routine.expects(ZeroGrad, (id(owner), args, kwargs)):

@@ -36,7 +36,8 @@ def _explain(run: Run, failed: Backward) -> Finding | None:
     else:
         return None
 
-    name = f"`{describe(record, _named_twin(run, shared))}`"
+    carried = {node for node in needed if node < first.id}
+    name = f"`{describe(record, _named_twin(run, shared, carried))}`"
     made = record.nodes[shared].site
     site, label, cure = _cure(run, first, failed, shared, used, needed, name)
     message = f"{run.loss(failed)} needs the graph behind {name}, which an earlier backward freed"
@@ -52,13 +53,13 @@ def _explain(run: Run, failed: Backward) -> Finding | None:
         site=site,
         label=label,
         related=related(
-            (made, f"{name} is made here"),
+            (made if made != site else None, f"{name} is made here"),
             (run.apart(first.site, failed.site), "frees its graph"),
             (run.apart(failed.site, first.site), "needs it again, and raises"),
         )
         if first.site != failed.site
         else related(
-            (made, f"{name} is made here"),
+            (made if made != site else None, f"{name} is made here"),
             (failed.site, "frees its graph, and raises the next time round"),
         ),
         params=tuple(sorted(params_among(record, upstream(record, [shared])))),
@@ -67,13 +68,19 @@ def _explain(run: Run, failed: Backward) -> Finding | None:
     )
 
 
-def _named_twin(run: Run, key: NodeId) -> NodeId:
+def _named_twin(run: Run, key: NodeId, carried: set[NodeId]) -> NodeId:
     """A loop's variable has moved on to the next iteration's tensor, which gives its name."""
     nodes, node = run.record.nodes, run.record.nodes[key]
-    same = (
-        k for k, n in nodes.items() if (n.site, n.op, n.shape) == (node.site, node.op, node.shape)
+    if node.name:
+        return key
+    # One call, such as an LSTM's, has several outputs: only those carried over count.
+    kinds = {
+        (nodes[k].op, nodes[k].shape) for k in carried if k >= key and nodes[k].site == node.site
+    }
+    twins = (
+        k for k, n in nodes.items() if n.site == node.site and n.name and (n.op, n.shape) in kinds
     )
-    return key if node.name else next((twin for twin in same if nodes[twin].name), key)
+    return next(twins, key)
 
 
 def _meeting_point(

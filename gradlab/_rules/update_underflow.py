@@ -30,7 +30,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     for dtype, params in groups.items():
         info = record.params[params[0]]
         step = next(step for step in run.updates if params[0] in step.params)
-        made = (info.initialized, info.created, step.site)
+        made = (info.cast, info.created, step.site)
         yield Finding(
             rule=RULE.name,
             message=f"updates to {run.names(params)} round away in {dtype}",

@@ -56,6 +56,7 @@ class Parameter(Data):
     created: SiteId | None = None
     created_at: int = 0
     initialized: SiteId | None = None  # the last write before training
+    cast: SiteId | None = None  # the `.to()` or `.half()` that gave it its dtype
     wrapped: bool = False  # DistributedDataParallel averages its gradient
     wrapped_at: SiteId | None = None
     transient: bool = False  # made and dropped inside one pass, like an input
