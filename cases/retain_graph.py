@@ -6,9 +6,10 @@ import torch
 from claims import Report
 from fixture import Fixture
 from networks import Head, Net
-from saved_tensors import label, saved_bytes
 from torch import Tensor
 from torch.nn.functional import mse_loss
+
+from gradlab._measure.saved import label, saved_bytes
 
 run = Fixture(__doc__, ["--backend", "--batch-size", "--init", "--dtype", "--data"])
 report = Report()

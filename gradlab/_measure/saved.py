@@ -5,20 +5,20 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
+from gradlab._measure.memory import storages
+
 
 def saved_bytes(losses: Iterable[Tensor], parameters: Iterable[Tensor]) -> dict[Node, int]:
     """The bytes of each node that still holds saved tensors, in the order of the forward pass.
 
     A storage counts once, and a parameter's not at all: it would be in memory anyway.
     """
-    counted = {parameter.untyped_storage().data_ptr() for parameter in parameters}
+    counted = storages(parameters)
     held: dict[Node, int] = {}
     for node in _nodes(losses):
-        for tensor in _saved_by(node):
-            storage = tensor.untyped_storage()
-            size = 0 if storage.data_ptr() in counted else storage.nbytes()
-            held[node] = held.get(node, 0) + size
-            counted.add(storage.data_ptr())
+        if saved := storages(_saved_by(node)):
+            held[node] = sum(saved[key].nbytes() for key in saved.keys() - counted.keys())
+            counted |= saved
     return held
 
 

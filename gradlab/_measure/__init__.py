@@ -1,0 +1,1 @@
+"""Memory accounting for the cases and labs."""

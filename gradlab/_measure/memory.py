@@ -1,0 +1,123 @@
+"""Counts the bytes of live tensors, the same way on any device and for meta or fake tensors."""
+
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def tensor_bytes(*values: object) -> int:
+    """The bytes behind tensors, or nests of them. Views and tied weights count once."""
+    return sum(storage.nbytes() for storage in storages(values).values())
+
+
+def storages(values: Iterable[object]) -> dict[int, UntypedStorage]:
+    """By identity, since meta and fake storages have no address."""
+    found = {}
+    with torch._C.DisableTorchFunction():  # a watch must not take this for the user's code
+        for tensor in _tensors(values):
+            storage = tensor.untyped_storage()
+            found[id(storage)] = storage
+    return found
+
+
+def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.layout == torch.strided:
+                yield value
+            elif value.is_sparse:
+                with torch._C._DisableTorchDispatch():
+                    parts = value._indices(), value._values()
+                yield from parts
+        elif isinstance(value, dict):
+            yield from _tensors(value.values())
+        elif isinstance(value, list | tuple | Iterator):
+            yield from _tensors(value)
+
+
+@dataclass(eq=False)
+class _Block:
+    on_host: bool
+    alive: weakref.ref[UntypedStorage]
+    size: int = 0
+
+
+class Meter(TorchDispatchMode):
+    """Follows every tensor that an operation makes in a `with` block, until it is freed.
+
+    `held` are tensors that exist already and should count too. The meter keeps no tensor alive.
+    It does not see scratch space inside one operation, nor what an allocator rounds up or caches.
+    """
+
+    def __init__(self, *held: object) -> None:
+        super().__init__()
+        self._blocks: dict[int, _Block] = {}
+        self._changes: list[tuple[_Block, int]] = []
+        self._on_host = False
+        self.hold(*held)
+
+    @property
+    def live(self) -> int:
+        return self.timeline()[-1]
+
+    @property
+    def peak(self) -> int:
+        return max(self.timeline())
+
+    @property
+    def host_peak(self) -> int:
+        return max(self.timeline(host=True))
+
+    @property
+    def now(self) -> int:
+        """The present moment, as an index into any timeline."""
+        return len(self._changes)
+
+    def timeline(self, without: object = (), host: bool = False) -> list[int]:
+        """Live bytes after each allocation or release, leaving out these live tensors."""
+        left_out = {self._blocks.get(key) for key in storages([without])}
+        changes = (n * (b.on_host == host and b not in left_out) for b, n in self._changes)
+        return [*itertools.accumulate(changes, initial=0)]
+
+    def hold(self, *values: object) -> None:
+        for key, storage in storages(values).items():
+            self._count(key, storage)
+
+    @contextmanager
+    def host(self) -> Iterator[None]:
+        """Count what is made here apart, so that offloading shows where the device is a CPU too."""
+        before, self._on_host = self._on_host, True
+        try:
+            yield
+        finally:
+            self._on_host = before
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunction():
+            result = func(*args, **(kwargs or {}))
+        # `torch.tensor` allocates before it dispatches, and passes the result through lift_fresh.
+        given = {} if func is torch.ops.aten.lift_fresh.default else storages((args, kwargs))
+        for key, storage in storages([result]).items():
+            if key in self._blocks or key not in given:  # not a view of something older
+                self._count(key, storage)
+        return result
+
+    def _count(self, key: int, storage: UntypedStorage) -> None:
+        if key not in self._blocks:
+            alive = weakref.ref(storage, lambda _: self._resize(self._blocks.pop(key), 0))
+            self._blocks[key] = _Block(self._on_host, alive)
+        self._resize(self._blocks[key], storage.nbytes())
+
+    def _resize(self, block: _Block, size: int) -> None:
+        if size != block.size:
+            self._changes.append((block, size - block.size))
+            block.size = size
