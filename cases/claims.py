@@ -1,6 +1,7 @@
 """Collects what a script measured. `gradlab run` shows the script's variable `report`."""
 
 import math
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -32,9 +33,10 @@ class Report:
             {"title": title, "text": text, "quote": quote, "columns": [*columns], "rows": cells}
         )
 
-    def figure(self, figure: Any, name: str = "") -> None:
+    def figure(self, figure: Any, name: str = "", *, script: str = "") -> None:
         """Write a matplotlib Figure as a PNG named after the script. A second one needs `name`."""
-        stem = "-".join(filter(None, [Path(sys.argv[0]).stem.replace("_", "-"), name]))
+        script = script or sys.argv[0]  # which in a notebook is the kernel's launcher
+        stem = "-".join(filter(None, [Path(script).stem.replace("_", "-"), name]))
         path = self.folder / f"{stem}.png"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -55,6 +57,9 @@ class Report:
 
     def show(self) -> int:
         """Print as plain text, and return the exit status: 1 if a claim failed."""
+        failed = not all(claim["holds"] for claim in self.claims)
+        if not failed and os.environ.get("RANK", "0") != "0":
+            return 0  # rank 0 says the same
         for section in self.sections:
             print(*filter(None, (section[key] for key in ("title", "text", "quote"))), sep="\n")
             table = [section["columns"], *section["rows"]]
@@ -67,7 +72,7 @@ class Report:
             print(verdict, "{claim}: {measured:g} {relation} {expected:g}".format(**claim))
         for label, path in self.files.items():
             print(f"{label}: {path}")
-        return int(not all(claim["holds"] for claim in self.claims))
+        return int(failed)
 
     def _claim(
         self, claim: str, measured: float, relation: str, expected: float, holds: bool

@@ -84,7 +84,7 @@ def test_ensemble_fails_when_losses_are_averaged():
 
 def test_per_sample_claims_hold():
     run = run_lab("per-sample")
-    assert (run.status, len(run.claims)) == (0, 9), run
+    assert (run.status, len(run.claims)) == (0, 10), run
     assert run.figures["per-sample.png"].startswith(PNG)
     assert float(run.variables["share"].sum()) == pytest.approx(1)
 

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from gradlab._cli.launch import environments
 from gradlab._cli.main import main
+from gradlab._cli.script import run_script
 
 SHORT = ("--epochs", "1", "--variant", "correct")
 # What a notebook's cell does. Each rank leaves its report in a file.
@@ -52,11 +53,14 @@ def test_two_losses_and_two_optimizers_are_clean():
     assert logs["loss"] == pytest.approx(logs["cross_entropy"] + logs["z_loss"])
 
 
-def test_a_claim_fails_when_the_best_weights_are_not_the_ones_tested():
-    edit = ("    tested = trainer", "    trainer.step(train[:32])\n    tested = trainer")
-    run = run_lab("fit", *SHORT, replace=edit)
-    assert run.status == 1
-    assert "test loss equals a plain loop's" in run.failed
+def test_a_claim_fails_when_the_template_never_resets_its_metrics():
+    assert main(["copy", "fit", "."]) == 0
+    template, variables = Path("fit_loop.py"), {}
+    template.write_text(template.read_text().replace("metric.reset()", "pass"))
+    with pytest.raises(SystemExit, match="1"):
+        run_script(Path("fit.py").resolve(), SHORT, variables)
+    failed = [claim["claim"] for claim in variables["report"].claims if not claim["holds"]]
+    assert failed == ["test images right, as in a plain loop"]
 
 
 def test_two_processes_stop_early_together():
@@ -79,14 +83,15 @@ def test_a_copy_runs_from_notebook_launcher():
     (facts, claims), (other_facts, _) = (json.loads(Path(rank).read_text()) for rank in "01")
     assert (facts["ranks"], facts["wrapper"]) == (2, "DistributedDataParallel")
     assert facts == other_facts
+    assert Path("gradlab-out/fit.png").is_file()
     assert [claim["holds"] for claim in claims] == [True] * 9
 
 
 def regression(accelerator, **options):
     """A line, its optimizer, and the dtypes that it computed in."""
     torch.manual_seed(0)
-    model, dtypes = nn.Linear(1, 1), set()
-    model.register_forward_hook(lambda _, inputs, output: dtypes.add(output.dtype))
+    model, dtypes = nn.Sequential(nn.Linear(1, 1)), set()
+    model[0].register_forward_hook(lambda _, inputs, output: dtypes.add(output.dtype))
 
     def objective(model, batch):
         predictions = model(batch[0])

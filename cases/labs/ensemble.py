@@ -126,12 +126,12 @@ axes = figure.subplots(1, shown + (args.variant == "all"), squeeze=False)[0]
 side = torch.linspace(-1.2, 1.2, 120)
 with torch.no_grad():
     grid = torch.cartesian_prod(side, side).to(points)
-    chances = vmap(predict, in_dims=(0, None))(ensemble, grid)[..., 1].exp().cpu()
+    chances = vmap(predict, in_dims=(0, None))(ensemble, grid)[..., 1].exp().cpu().numpy()
 for member, axis in enumerate(axes[:shown]):
-    chance = chances[member].view(120, 120).T
+    chance = chances[member].reshape(120, 120).T
     axis.contourf(side, side, chance, levels=10, cmap="coolwarm", vmin=0, vmax=1, alpha=0.4)
     axis.contour(side, side, chance, levels=[0.5], colors="black", linewidths=1)
-    axis.scatter(*points.cpu().T, c=labels.cpu(), cmap="coolwarm", s=14)
+    axis.scatter(*points.T.tolist(), c=labels.tolist(), cmap="coolwarm", s=14)
     axis.set(title=f"Member {member + 1}: decision boundary", aspect="equal")
 
 if args.variant == "all":

@@ -231,7 +231,7 @@ def main(argv: Sequence[str] | None = None) -> Report:
         report.above("no zero_grad: gradlab's warnings", len(found), 0)
 
     if accelerator.is_main_process:
-        report.figure(draw(history, trainer.best_epoch))
+        report.figure(draw(history, trainer.best_epoch), script=__file__)
         report.files["best weights"] = str(checkpoint)
     return report
 

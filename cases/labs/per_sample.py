@@ -175,7 +175,7 @@ for row, chosen in zip(pictures, (ranked[:5], ranked[::-1][:5]), strict=True):
     for axis in row:
         axis.set_axis_off()
     for axis, index in zip(row, chosen, strict=False):
-        axis.imshow(images[index, 0].cpu(), cmap="gray_r")
+        axis.imshow(images[index, 0].cpu().numpy(), cmap="gray_r")
         axis.set_title(f"{CLASSES[labels[index]]}\n{share[index]:.1%}", fontsize=10)
 axis = right.subplots()
 axis.scatter(by_loop.cpu(), full.cpu(), s=10, label="vmap, second order", zorder=2)
@@ -189,21 +189,24 @@ if args.variant == "all":
     axis.scatter(by_loop.cpu(), shortcut.cpu(), s=14, marker="x", label="vmap, first order")
 
     # A learned correction to the support points acts on the loss only through the inner gradient.
-    relabel = nn.Linear(2, 2).to(images)
     snapshots = {}
     for first_order in (False, True):
+        torch.manual_seed(0)
+        relabel = nn.Linear(2, 2).to(images)
         meta = torch.optim.SGD([*learner.parameters(), *relabel.parameters()], lr=1e-3)
         with gradlab.watch(learner=learner, relabel=relabel) as trace:
             meta.zero_grad()
             meta_loss(support + 0.1 * relabel(support), first_order).backward()
             meta.step()
         snapshots[first_order] = trace.grads(check=3, step=0)
+    found = [finding for finding in trace.findings() if finding.severity != "note"]
     report.section(
         "What the first-order shortcut cuts",
         "Detaching the inner gradient drops the Hessian term. Here that changes the meta-gradient"
         f" by {gap(shortcut, full):.0%}, which is often accepted. The mistake is to learn"
         " something else that acts only through the inner gradient, such as `relabel`, a"
-        " correction to the support points. It never trains, as gradlab's snapshots show:",
+        " correction to the support points. It never trains, and gradlab reports:",
+        quote="\n".join(f"{f.severity}[{f.rule}]: {f.message}" for f in found),
         columns=["gradient norm", "second order", "first order"],
         rows=[
             [name, *(grads[name] and grads[name].norm for grads in snapshots.values())]
@@ -215,6 +218,8 @@ if args.variant == "all":
     for order, grads, expected in (("second", snapshots[False], 0), ("first", snapshots[True], 2)):
         starved = sum(snapshot is None for snapshot in grads.values())
         report.equal(f"{order} order: parameters with no gradient", starved, expected)
+    named = {name for finding in found for name in finding.parameters if "relabel" in name}
+    report.equal("relabel's parameters that gradlab reports", len(named), 2)
 
 axis.legend()
 report.figure(figure)
