@@ -3,7 +3,7 @@ import sys
 import pytest
 from labs import assert_clean, run_lab
 
-SMALL_PLAN = ("--model", "tiny-gpt2", "--batch-size", 1)
+SMALL_PLAN = ("--model", "tiny-gpt2", "--batch-size", 1, "--seq-len", 8, "--measure")
 CORRECT = ("--variant", "correct")
 LABS = {
     "accumulation": (),

@@ -64,7 +64,8 @@ def draw(
     for (name, trial), style in zip(trials.items(), ("-", "-", ":"), strict=True):
         megabytes = torch.tensor(trial.timeline) / 1e6
         memory.plot(torch.linspace(0, 100, len(megabytes)), megabytes, style, label=name)
-    memory.set(title="Live tensors, without weights and .grad", ylabel="MB")
+    note = "(small spikes: a gradient on its way into .grad)"
+    memory.set(title=f"Live tensors, without weights and .grad\n{note}", ylabel="MB")
     memory.set_xlabel("progress through the step, %")
     memory.legend()
     for label, values, color in (("broken", broken, "C3"), ("cured", cured, "C2")):

@@ -53,8 +53,8 @@ def typical_error(rounded: Tensor, exact: Tensor) -> float:
 def draw(losses: dict[str, list[float]], exact: Tensor, rounded: dict[str, Tensor]) -> Figure:
     figure, (curves, errors) = panels(2)
     for (name, curve), style in zip(losses.items(), ("-", "--", "C3-"), strict=False):
-        curves.semilogy(curve, style, label=name)
-    curves.set(title="Training loss", xlabel="step", ylabel="cross-entropy")
+        curves.plot(curve, style, label=name)
+    curves.set(title="Training loss", xlabel="step", ylabel="cross-entropy", ylim=(0, 4))
     curves.legend()
     shares = torch.linspace(0.01, 0.999, 200)
     for (name, values), style in zip(rounded.items(), ("C3-", "C3--", "C2-", "C2--"), strict=True):

@@ -51,7 +51,7 @@ def measure(forward: Callable[[nn.Sequential, Tensor], Tensor], depth: int) -> R
 
 
 def exponent(values: list[int]) -> float:
-    """The p of value = c * n ** p, between the two greatest depths, where constants matter least."""
+    """The p of value = c * n ** p, at the greatest depths, where constants matter least."""
     if not values[-2]:
         return 0.0
     return math.log(values[-1] / values[-2]) / math.log(DEPTHS[-1] / DEPTHS[-2])

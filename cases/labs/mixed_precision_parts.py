@@ -42,7 +42,7 @@ def operations() -> dict[str, tuple[Tensor, Tensor]]:
 
 def draw(exact: Tensor, small: dict[str, Tensor], moves: dict[str, list[float]]) -> Figure:
     figure, (sizes, drift) = panels(2)
-    bins = torch.logspace(-10, -3, 57).tolist()
+    bins = torch.logspace(-12, -4, 65).tolist()
     sizes.hist(exact.abs(), bins, color="lightgray", label="all, in float32")
     for name, color in (("fp16", "C3"), ("fp16, scaled", "C2")):
         gone = exact[small[name] == 0].abs()

@@ -39,7 +39,7 @@ def budget(text: str) -> int:
 
 
 def recipes(micro_batch: int | None) -> list[Recipe]:
-    """Every combination, least intrusive first: a technique comes in once milder ones fall short."""
+    """Every combination, least intrusive first: a technique comes in once milder ones fail."""
     sizes = dict.fromkeys([None, micro_batch])
     switches = itertools.product((False, True), (False, True), (False, True), sizes)
     return [Recipe(*reversed(chosen)) for chosen in switches]

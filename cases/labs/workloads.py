@@ -114,7 +114,7 @@ def _of_tokens(name: str, build: Any, config: Any, seq_len: int | None) -> Workl
     length = seq_len or min(limit or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
     if length < 2 or length > (limit or length):
         refuse(
-            f"--seq-len {length} is outside what {name} takes: 2 to {limit or 'any number of'} tokens"
+            f"--seq-len {length} does not suit {name}: use 2 to {limit or 'any number of'} tokens"
         )
     return Workload(name, build, (length,), text.vocab_size)
 
