@@ -22,7 +22,7 @@ from gradlab._trace.thinning import drop_steps
 EXAMPLES = int(os.environ.get("GRADLAB_FUZZ_EXAMPLES", 120))
 seeded = settings(max_examples=EXAMPLES, derandomize=True, database=None, deadline=None)
 
-NUMBERS = [0, 1, 2, 3, 7, -1, 10**6, 2**63, -(2**63), 10**400, 1e308, -0.5, "nan", "inf", "-inf"]
+NUMBERS = [0, 1, 2, 3, 7, -1, 10**9, 2**63, -(2**63), 10**400, 1e308, -0.5, "nan", "inf", "-inf"]
 TEXTS = [
     "",
     ".",

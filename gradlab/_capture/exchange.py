@@ -10,6 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from gradlab._stderr import filtered_stderr
+
 _PATIENCE_SECONDS = 10.0
 _CHUNK = 4 << 20  # the store refuses values of 8 MB
 _numbers = itertools.count()
@@ -26,6 +28,7 @@ class Exchange:
     def __init__(self) -> None:
         self.answered = True  # False once a rank has kept the others waiting in vain
         self._prefix: str | None = None
+        self._host_gone = False
         self._round = 0
         self._posted: dict[str, int] = {}
 
@@ -72,7 +75,12 @@ class Exchange:
 
     def _call(self, method: str, *args: Any) -> Any:
         """The store is fetched each time: holding it would keep its port after the group ends."""
-        try:
-            return getattr(dist.distributed_c10d._get_default_store(), method)(*args)
-        except (RuntimeError, ValueError):  # the group was destroyed, or its host has gone
+        if self._host_gone or not dist.is_initialized():
             return None
+        # c10d logs a native stack trace when its host has gone, which is the host's news to tell.
+        with filtered_stderr(lambda line: not self._host_gone):
+            try:
+                return getattr(dist.distributed_c10d._get_default_store(), method)(*args)
+            except (RuntimeError, ValueError):
+                self._host_gone = True
+                return None

@@ -117,7 +117,7 @@ def _finding(run: Run, fault: _Fault) -> Finding:
     if fault.since is not None:
         evidence.append(f"{run.counted(fault.starved)} had gradients until step {fault.since}")
     elif fault.starved:
-        steps = range(record.steps)
+        steps = [step.step for step in run.updates]
         evidence.append(f"`.grad` of {run.counted(fault.starved)} is None {run.seen(steps)}")
     frozen_on_purpose = term is None and run.in_eval(params)
     return Finding(

@@ -1,15 +1,13 @@
 """Renders DOT with the Graphviz that pygraphviz bundles, so that no `dot` is needed."""
 
-import contextlib
 import os
-import tempfile
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import graphviz
 
+from gradlab._stderr import filtered_stderr
 from gradlab._trace.files import write_atomically
 
 # Graphviz keeps global state, and so does the redirection of stderr.
@@ -59,7 +57,7 @@ def _device(format: str, options: dict[str, Any]) -> str:
 def _lay_out(source: str, engine: str, format: str) -> bytes:
     import pygraphviz
 
-    with _ONE_AT_A_TIME, _without_font_warnings():
+    with _ONE_AT_A_TIME, filtered_stderr(_is_not_about_fonts):
         graph = pygraphviz.AGraph(string=source)
         try:
             return graph.draw(format=format, prog=engine)
@@ -69,19 +67,6 @@ def _lay_out(source: str, engine: str, format: str) -> bytes:
             graph.close()
 
 
-@contextlib.contextmanager
-def _without_font_warnings() -> Iterator[None]:
+def _is_not_about_fonts(line: bytes) -> bool:
     """The bundled fontconfig is old, and complains from C about newer systems' settings."""
-    try:
-        stderr = os.dup(2)
-    except OSError:  # there is no stderr to keep clean
-        yield
-        return
-    with open(stderr, "wb") as original, tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr, 2)
-            held.seek(0)
-            original.writelines(line for line in held if not line.startswith(b"Fontconfig warning"))
+    return not line.startswith(b"Fontconfig warning")
