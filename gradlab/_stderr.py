@@ -21,4 +21,4 @@ def filtered_stderr(keep: Callable[[bytes], bool]) -> Iterator[None]:
         finally:
             os.dup2(stderr, 2)
             held.seek(0)
-            original.writelines(filter(keep, held))
+            original.writelines(line for line in held if keep(line))

@@ -158,3 +158,18 @@ def test_a_fault_in_gradlab_does_not_stop_training(monkeypatch, capsys):
         optimizer.step()
     assert weight.item() == 0.5
     assert capsys.readouterr().err.count("gradlab stopped watching") == 1
+
+
+def test_lazy_ragged_and_batched_tensors(tmp_path):
+    with gradlab.watch() as trace:
+        model = nn.LazyLinear(1)
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(3)).sum().backward()
+        optimizer.step()
+        rows = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=torch.jagged)
+        model(rows).values().sum().backward()
+        x = torch.ones(2, dtype=torch.float64, requires_grad=True)
+        assert torch.autograd.gradcheck(torch.sin, x, check_batched_grad=True)
+    assert trace._record.failure is None
+    trace.save(tmp_path / "trace.json")
+    assert gradlab.load(tmp_path / "trace.json").grads()["model.weight"].sum == 3

@@ -192,7 +192,15 @@ def raw_saved(live: AutogradNode) -> Iterator[tuple[str, Tensor]]:
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...] | None:
-    return None if tensor.is_nested else tuple(tensor.shape)
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested:
+        return None
+    return _fixed(tensor.shape)
+
+
+def _fixed(shape: Iterable[object]) -> tuple[int, ...] | None:
+    """None for a ragged or symbolic shape."""
+    sizes = tuple(shape)
+    return sizes if all(type(size) is int for size in sizes) else None  # type: ignore[return-value]
 
 
 def storage_of(tensor: Tensor) -> int | None:
@@ -201,6 +209,6 @@ def storage_of(tensor: Tensor) -> int | None:
 
 def _output_shape(live: AutogradNode) -> tuple[int, ...] | None:
     try:
-        return tuple(live._input_metadata[0].shape)
+        return _fixed(live._input_metadata[0].shape)
     except (RuntimeError, IndexError, AttributeError):  # nested tensors have no plain shape
         return None

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -15,13 +16,14 @@ from gradlab._capture.registry import Registry
 from gradlab._trace.model import ModuleId
 
 _SEARCH_DEPTH = 3
+_INSIDE_ACCELERATE = re.compile(r"\._(models|optimizers)\[")
 _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
 
 
 def assign_names(registry: Registry, given: Mapping[str, Any], frames: list[FrameType]) -> None:
     """Names in `given` win. Anything that no variable leads to keeps the name that it has."""
-    found = list(variables(frames, _SEARCH_DEPTH))
+    found = [v for v in variables(frames, _SEARCH_DEPTH) if not _INSIDE_ACCELERATE.search(v.path)]
     namer = _Namer(registry)
     for name, value in given.items():
         namer.name(value, name)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradlab._capture.marks import Marks
 from gradlab._capture.tensors import non_finite
@@ -35,7 +36,10 @@ def origin_of(
         if tensor is output:
             inherited += [known] if known is not None else []
         elif held := non_finite(tensor):
-            inherited.append(known or Origin(call, site, held, "given"))
+            in_weights = isinstance(tensor, Parameter)
+            inherited.append(
+                known or Origin(call, site, held, "weights" if in_weights else "given")
+            )
     for origin in inherited:
         # A mask's Inf is innocent: the fault is the operation that turns it into NaN.
         if origin.how != "asked":

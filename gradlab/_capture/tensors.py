@@ -17,7 +17,8 @@ def readable(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor with values in it."""
     subclass = type(tensor) not in (Tensor, torch.nn.Parameter)
     wrapped = subclass and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-    return not (wrapped or tensor.is_meta or tensor.is_nested)
+    batched = torch._C._functorch.is_legacy_batchedtensor(tensor)
+    return not (wrapped or batched or tensor.is_meta or tensor.is_nested)
 
 
 def summarize(grad: Tensor, keep_values: bool = False, scale: float = 1.0) -> Stats:

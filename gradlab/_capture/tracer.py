@@ -46,6 +46,8 @@ class Tracer:
     def observe(self, call: Call) -> None:
         if call.access == "__set__" or (call.access and call.name == "grad"):
             self.handling.attribute(call)
+            if call.name == "data" and grad_fn(call.args[1]) is not None:
+                self._cut_into_weights(*call.args)
             return
         written = call.written()
         outputs = written or tensors_in((call.result,))
@@ -53,6 +55,8 @@ class Tracer:
             return
         site = self._sites.here()
         inputs = call.inputs()
+        if any(map(nn.parameter.is_lazy, (*inputs, *outputs))):
+            return  # it has no values yet
         self.handling.call(call, inputs, written, outputs, site)
         if call.name in ESCAPES:
             cuts = self._cuts_through(inputs, self._cuts_in(inputs), ESCAPES[call.name], site)
@@ -71,6 +75,13 @@ class Tracer:
         if grad_fn(tensor) is not None:
             cuts = self._cuts_through([tensor], _NO_CUTS, "detach", self._sites.here())
             self._registry.marks_of(tensor).cuts = cuts
+
+    def _cut_into_weights(self, weight: Tensor, value: Tensor) -> None:
+        """`weight.data = value` takes the numbers, and leaves their graph behind."""
+        cuts = self._cuts_through([value], _NO_CUTS, "data", self._sites.here())
+        self._registry.marks_of(weight).cuts = cuts
+        if (tracked := self._registry.find(weight)) is not None:
+            tracked.leaf = None
 
     def _note_unchanged(self, call: Call, tensor: Tensor, site: SiteId | None) -> None:
         if call.name == "requires_grad_" and grad_fn(tensor) is None:

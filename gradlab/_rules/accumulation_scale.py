@@ -73,6 +73,13 @@ def _judge(
                 f"divides by `gradient_accumulation_steps`, which is {asked}",
                 "run the batch inside `with accelerator.accumulate(model):`",
             )
+        elif any(b.micro_step and run.ledger.applied_by[b.id] for b in run.backwards):
+            yield finding(
+                f"{loss} is divided by {asked}, but {run.updater(step)} steps on every micro-batch",
+                step.site,
+                "does not wait for the window to end",
+                "pass the optimizer to `accelerator.prepare`, and use the one that it returns",
+            )
     elif count > 1 and factor == 1 and base.reduction == "mean" and _repeats(run, window, sizes):
         kind = "" if step.optimizer is None else run.record.optimizers[step.optimizer].type
         yield finding(

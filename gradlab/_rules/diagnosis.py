@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gradlab._rules import no_gradient
 from gradlab._rules.catalogue import RULES
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run
@@ -21,7 +22,8 @@ class Diagnosis:
 def diagnose(record: Record) -> Diagnosis:
     run = Run(record)
     if not run.backwards:
-        return Diagnosis([], [NotChecked(name, "no backward pass ran") for name in RULES])
+        gaps = [NotChecked(name, "no backward pass ran") for name in RULES]
+        return Diagnosis(list(no_gradient.without_backward(run)), gaps)
     results = [result for rule in RULES.values() for result in _apply(rule, run)]
     found = [result for result in results if isinstance(result, Finding)]
     gaps = [result for result in results if isinstance(result, NotChecked)]

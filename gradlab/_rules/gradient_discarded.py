@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from gradlab._rules.ledger import Discard
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, plural, related
+from gradlab._trace.events import Backward
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.model import ParamId
 
@@ -19,6 +20,8 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         finite = all(stats is None or stats.finite for stats in backward.grads.values())
         if backward.error or not finite or backward.id in ledger.consumed:
             continue
+        if run.starved and _meant_for_starved(run, backward):
+            continue
         # A loss that some optimizer applied may leave by-products in another's parameters.
         lost = never_applied if ledger.applied_by[backward.id] else run.stepped
         if params := lost.intersection(discard.params):
@@ -30,6 +33,12 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         if not passes <= reported:
             reported |= passes
             yield _finding(run, harmful)
+
+
+def _meant_for_starved(run: Run, backward: Backward) -> bool:
+    """Whether its own step found nothing at all, which is another rule's fault to report."""
+    step = next((step for step in run.updates if step.id > backward.id), None)
+    return step is not None and run.starved.issuperset(step.params)
 
 
 def _harmful(

@@ -49,6 +49,7 @@ backward did not free. Memory climbs until the process is killed, hours in.""",
         "`torch.cuda.empty_cache()` or `gc.collect()`. The graphs are still referenced.",
         "`.cpu()` or `.clone()`. Both are differentiable, and keep the graph.",
     ),
-    quiet_on="Losses summed for one backward pass, and a few kept tensors such as the last loss.",
+    quiet_on="Losses summed for one backward pass, and a few kept tensors such as the last loss."
+    " Graphs that no backward pass goes through, as in validation, are seen only in traced steps.",
     check=check,
 )

@@ -23,6 +23,21 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         yield _finding(run, params)
 
 
+def without_backward(run: Run) -> Iterator[Finding]:
+    """For a run that steps again and again, and never computes a gradient."""
+    if len(run.updates) > 2 and not run.history and not any(step.moved for step in run.updates):
+        step = run.updates[0]
+        yield Finding(
+            rule=RULE.name,
+            message=f"{run.updater(step)} steps, but no backward pass ever runs",
+            help="call `loss.backward()`, with its parentheses, before the step",
+            site=step.site,
+            label="has no gradient to apply",
+            params=step.params,
+            evidence=(f"every `.grad` is None in all {plural(run.record.steps, 'step')}",),
+        )
+
+
 def _awaits_its_turn(run: Run, param: ParamId) -> bool:
     """Whether it sits in a list of branches, like experts, of which each pass uses only some."""
     for module in run.lineage(run.record.params[param].module):

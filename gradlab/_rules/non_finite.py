@@ -73,7 +73,16 @@ def _finding(
     names = run.names(params)
     places = [(backward.site, f"carries it to {names}")]
     cure = "check this operation's inputs; if they grow step by step, lower the learning rate"
-    if origin is not None and origin.how == "given":
+    if origin is not None and origin.how == "weights":
+        update = next((step for step in reversed(run.updates) if step.id < backward.id), None)
+        site, operation = origin.site if update is None else update.site, ""
+        message = f"{origin.value} in the weights reaches the gradient of {names}"
+        label = "the weights start that way" if update is None else "the last update before it"
+        cure = (
+            "check the initialization and the learning rate; keep the weights in float32, since"
+            " Adam's epsilon is zero in float16"
+        )
+    elif origin is not None and origin.how == "given":
         site, operation = origin.site, ""
         message = f"{origin.value} in an input reaches the gradient of {names}"
         label = f"an input already holds {origin.value}"

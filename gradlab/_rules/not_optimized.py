@@ -38,6 +38,34 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         _, site, optimizer = group[0]
         yield _left_out(run, [param for param, *_ in group], site, optimizer)
     yield from _never_moves(run)
+    yield from _made_in_forward(run, run.passes.keys() - run.owners.keys() - run.written - taken)
+
+
+def _made_in_forward(run: Run, candidates: set[ParamId]) -> Iterator[Finding]:
+    """Layers that each forward pass builds anew, so that none lives to be updated."""
+    record = run.record
+    rewrapped = {
+        node.param for node in record.nodes.values() if node.kind == "leaf" and node.inputs
+    }
+    by_line = defaultdict(list)
+    for param in sorted(candidates - run.stepped - rewrapped):
+        info = record.params[param]
+        in_forward = any(record.sites[s].function == "forward" for s in record.stack(info.created))
+        if in_forward and not info.plain and len(run.passes[param]) == 1:
+            by_line[run.line(info.created)].append(param)
+    for params in by_line.values():
+        steps = {run.passes[param][0].step for param in params}
+        if len(steps) >= _ENOUGH_PASSES:
+            yield Finding(
+                rule=RULE.name,
+                message="new parameters are made in every forward pass, and never updated",
+                help="build the layer once, in `__init__`, before the optimizer",
+                site=record.params[params[0]].created,
+                label="starts afresh at each call",
+                params=tuple(p for p in params if run.passes[p][0].step == min(steps)),
+                evidence=(f"a new set got gradients in each of {len(steps)} traced steps",),
+                step=min(steps),
+            )
 
 
 def _rebound(run: Run) -> Finding | None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from gradlab._rules.ledger import Ledger
-from gradlab._trace.events import Backward, Step, Write
+from gradlab._trace.events import Backward, Edit, Step, Write
 from gradlab._trace.findings import Related
 from gradlab._trace.model import ModuleId, Node, OptimizerId, ParamId, SiteId, Stats
 from gradlab._trace.record import Record
@@ -44,7 +44,9 @@ class Run:
     def history(self) -> dict[ParamId, list[tuple[int, Stats]]]:
         """Each parameter's gradients, with their steps, however it came by them."""
         history = defaultdict(list)
-        for event in self.record.events:
+        for position, event in enumerate(self.record.events):
+            if position == 0 and isinstance(event, Edit) and event.site is None:
+                continue  # left over from before the watch
             for param, stats in event.grads.items():
                 if stats is not None:
                     history[param].append((event.step, stats))

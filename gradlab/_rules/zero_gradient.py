@@ -9,14 +9,16 @@ from gradlab._trace.graph import params_among, upstream
 from gradlab._trace.model import NodeId, ParamId
 
 _ENOUGH_STEPS = 4
+_DEAD_STEPS = 16
 _CURES = {
     ("Round", "Floor", "Ceil", "Sign", "Trunc"): "pass the gradient straight through, as in"
     " `x + (x.round() - x).detach()`, or use a smooth function",
-    ("LogSoftmax",): "over one class the loss is constant: use two outputs, or"
+    ("LogSoftmax",): "over an axis of size one it is constant: check `dim`; for one output, use"
     " `binary_cross_entropy_with_logits`",
+    ("NllLoss",): "every label is the ignored index: check how the labels are masked",
     ("Softmax",): "check `dim`: over an axis of size one, softmax is constant",
-    ("Relu", "Threshold"): "every unit is inactive: check the initialization and the bias, or use"
-    " a leaky activation",
+    ("Relu", "Threshold"): "every unit is inactive: check the initialization and the learning"
+    " rate, or use a leaky activation",
     ("Clamp", "Hardtanh", "Sigmoid", "Tanh"): "every value is saturated: rescale the input, or"
     " widen the range",
     ("Mm", "Addmm", "Bmm", "Convolution"): "a factor of this product is all zero and cannot"
@@ -31,6 +33,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     }
     zero = {p for p in zero if p in run.history and 0 not in run.record.params[p].shape}
     if not zero:
+        yield from _died(run)
         return
     # Zero-initialized layers wake one another in turn, a step each.
     woke = [next((step for step, s in seen if not s.zero), 0) for seen in run.history.values()]
@@ -51,6 +54,21 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
             )
     for node, params in groups.values():
         yield _finding(run, node, params)
+
+
+def _died(run: Run) -> Iterator[Finding]:
+    """A model that did learn, and now gets only zeros although its loss is not zero."""
+    dead = []
+    for backward in reversed(run.backwards):
+        zeros = [stats is not None and stats.zero for stats in backward.grads.values()]
+        if not (backward.value and zeros and all(zeros)):
+            break
+        dead.append(backward)
+    traced = next((backward for backward in dead if backward.roots), None)
+    if traced is not None and len({backward.step for backward in dead}) >= _DEAD_STEPS:
+        params = run.stepped.intersection(traced.reached)
+        for node, _ in _blockers(run, traced, params)[:1]:
+            yield _finding(run, node, params, since=dead[-1].step)
 
 
 def _blockers(
@@ -88,7 +106,7 @@ def _is_bias(run: Run, consumer: NodeId, leaf: NodeId) -> bool:
     return adds and len(run.record.nodes[leaf].shape or ()) == 1
 
 
-def _finding(run: Run, key: NodeId, params: set[ParamId]) -> Finding:
+def _finding(run: Run, key: NodeId, params: set[ParamId], since: int = 0) -> Finding:
     record = run.record
     node = record.nodes[key]
     operation = f"`{(node.call or node.op).strip('_')}`"
@@ -108,8 +126,10 @@ def _finding(run: Run, key: NodeId, params: set[ParamId]) -> Finding:
         related=related(*starts)[:2] if product else (),
         params=tuple(sorted(params)),
         evidence=(
-            f"`.grad` of {run.counted(params)} is all zero in {plural(record.steps, 'step')}",
+            f"`.grad` of {run.counted(params)} is all zero"
+            + (f" from step {since} on" if since else f" in {plural(record.steps, 'step')}"),
         ),
+        step=since,
     )
 
 

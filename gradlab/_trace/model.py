@@ -80,7 +80,7 @@ class RawTensor(Data):
     data: bytes
 
 
-class Stats(Data):
+class Stats(Data, gc=False):  # one for each parameter and step; the collector need not visit
     """One gradient in a few numbers. For complex values `sum` and `head` are real parts."""
 
     sum: float
@@ -110,8 +110,9 @@ class Origin(Struct, frozen=True):
     op: str
     site: SiteId | None
     value: Literal["NaN", "Inf"]
-    # made: computed from finite inputs; given: already in an input; asked: a literal, as in a mask
-    how: Literal["made", "given", "asked"] = "made"
+    # made: computed from finite inputs; given: already in an input; asked: a literal, as in a mask;
+    # weights: already in a parameter
+    how: Literal["made", "given", "asked", "weights"] = "made"
 
 
 class Broadcast(Struct, frozen=True):

@@ -63,3 +63,15 @@ def test_mean_of_two_terms_in_a_window_of_two():
             accelerator.backward((F.mse_loss(model(x), y) + F.l1_loss(model(x), y)) / 2)
             optimizer.step()
             optimizer.zero_grad()
+
+
+@broken("accumulation-scale")
+def test_optimizer_left_out_of_prepare():
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+    model = accelerator.prepare(mlp())
+    optimizer = sgd(model)
+    for x, y in batches():
+        with accelerator.accumulate(model):
+            accelerator.backward(F.mse_loss(model(x), y))
+            optimizer.step()  # blame
+            optimizer.zero_grad()

@@ -200,3 +200,23 @@ def test_logsumexp_with_a_detached_maximum():
         logits = model(x)
         top = logits.max().detach()
         update(optimizer, top + (logits - top).exp().sum().log() - logits[:, 0].mean())
+
+
+@broken("graph-cut")
+def test_one_detach_serves_both_turns_of_a_gan():
+    generator, critic = mlp(4, 4), mlp()
+    g_opt, d_opt = sgd(generator), sgd(critic)
+    for x, _ in batches():
+        fake = generator(torch.randn(10, 4)).detach()  # blame
+        update(d_opt, F.softplus(critic(fake)).mean() + F.softplus(-critic(x)).mean())
+        update(g_opt, F.softplus(-critic(fake)).mean())
+
+
+@broken("graph-cut")
+def test_generated_weights_assigned_to_data():
+    layer, hyper = nn.Linear(4, 1), mlp(1, 4)
+    optimizer = torch.optim.SGD([*hyper.parameters(), layer.bias], lr=0.05)
+    for x, y in batches():
+        layer.weight.data = hyper(torch.ones(1, 1))  # blame
+        layer.zero_grad()
+        update(optimizer, F.mse_loss(layer(x), y))

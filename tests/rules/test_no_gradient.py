@@ -73,3 +73,13 @@ def test_adversary_joins_after_a_warm_up():
         if step >= 5:
             loss = loss + F.mse_loss(adversary(output), x)
         update(optimizer, loss)
+
+
+@broken("no-gradient")
+def test_backward_is_never_called():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y)
+        optimizer.step()  # blame

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from harness import batches, broken, healthy, mlp, sgd, update
+from torch import nn
 
 RULE = "non-finite"
 
@@ -94,3 +95,14 @@ def test_scaler_skips_its_overflows():
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
+
+
+@broken("non-finite")
+def test_adam_on_float16_weights():
+    model = nn.Linear(4, 1).half()
+    optimizer = torch.optim.Adam(model.parameters())
+    for x, y in batches():
+        x[:, 0] = 0  # a gradient of zero, over an epsilon that float16 rounds to zero
+        optimizer.zero_grad()
+        F.mse_loss(model(x.half()), y.half()).backward()
+        optimizer.step()  # blame

@@ -114,3 +114,19 @@ def test_optimizer_holds_the_original_of_a_copy():
         model.zero_grad()
         F.mse_loss(model(x), y).backward()
         optimizer.step()
+
+
+@broken("not-optimized")
+def test_layer_built_in_forward():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = mlp(4, 3)
+
+        def forward(self, x):
+            return nn.Linear(3, 1)(self.body(x))  # blame
+
+    model = Net()
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))

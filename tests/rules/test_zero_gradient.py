@@ -89,3 +89,12 @@ def test_bias_before_batch_norm():
     optimizer = sgd(model)
     for x, y in batches():
         update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken("zero-gradient")
+def test_output_relu_dies_after_a_huge_step():
+    model = nn.Linear(4, 1)
+    nn.init.constant_(model.bias, 5.0)
+    optimizer = sgd(model, lr=50.0)
+    for x, y in batches(30):
+        update(optimizer, F.mse_loss(model(0.01 * x).relu(), y.abs()))  # blame
