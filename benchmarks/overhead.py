@@ -116,16 +116,14 @@ def main() -> int:
         }
         results = compare(variants, rounds, steps)
         plain = results.pop("unwatched")
-        print(f"{workload}: {plain.seconds * 1000:.3g} ms a step unwatched")
+        print(f"{workload}: {plain.seconds * 1000:.4g} ms a step unwatched")
         goals = dict(zip((STEADY, FULL), targets, strict=True))
         for name, result in results.items():
-            goal, memory = goals.get(name), result.peak_memory / plain.peak_memory
+            goal = goals.get(name)
             verdict = (
                 f"  target {goal}: {'met' if result.ratio <= goal else 'MISSED'}" if goal else ""
             )
-            print(
-                f"  {name:22} {result.ratio:5.2f}x  peak memory {memory:.2f}x{verdict}", flush=True
-            )
+            print(f"  {name:22} {result.ratio:5.2f}x{verdict}", flush=True)
             missed |= bool(goal and result.ratio > goal)
     return int(missed)
 

@@ -22,6 +22,12 @@ def mlp(stack: ExitStack) -> Step:
     return workloads.mlp().step
 
 
+def distilgpt2(watched: bool, stack: ExitStack) -> Step:
+    if watched:
+        stack.enter_context(gradlab.watch())
+    return workloads.distilgpt2().step
+
+
 def many_tensors(count: int, watched: bool, stack: ExitStack) -> Step:
     model = torch.nn.ParameterList(torch.randn(8) for _ in range(count))
     if watched:
@@ -31,7 +37,7 @@ def many_tensors(count: int, watched: bool, stack: ExitStack) -> Step:
 
 def added_time(count: int) -> float:
     variants = {str(w): (partial(many_tensors, count, w), 30) for w in (False, True)}
-    plain, watched = compare(variants, rounds=41, steps=5000 // count).values()
+    plain, watched = compare(variants, rounds=20_000 // count + 41, steps=3).values()
     return plain.seconds * (watched.ratio - 1)
 
 
@@ -49,14 +55,17 @@ def start_up() -> dict[str, float]:
 
 def main() -> int:
     short, long = compare({str(n): (mlp, n) for n in (2_000, 20_000)}, rounds=1, steps=1).values()
+    variants = {str(w): (partial(distilgpt2, w), 22) for w in (False, True)}
+    plain, watched = compare(variants, rounds=1, steps=1).values()
     rows = [
+        ("peak memory, distilgpt2 over unwatched", watched.peak_memory / plain.peak_memory, 1.05),
         ("peak memory, 20,000 steps over 2,000", long.peak_memory / short.peak_memory, 1.05),
         ("added time, 5,000 tensors over 500", added_time(5000) / added_time(500), 12),
         *((f"`gradlab {name}` over importing torch", r, 0.25) for name, r in start_up().items()),
     ]
     for label, ratio, target in rows:
         print(
-            f"{label:42} {ratio:5.2f}x  target {target}: {'met' if ratio <= target else 'MISSED'}"
+            f"{label:42} {ratio:6.3f}x  target {target}: {'met' if ratio <= target else 'MISSED'}"
         )
     return int(any(ratio > target for _, ratio, target in rows))
 
