@@ -121,7 +121,9 @@ class Depth:
         # The last step before each of these must run as usual, to act on it.
         ahead = [start - now - 1 for start in starts if start > now]
         stepped_range = self._asked.start < now < self._asked.stop
-        return 0 if stepped_range else min(_ROUTINE_STEPS, int(pace * _ROUTINE_SECONDS), *ahead)
+        if self._on_progress is not None:  # it prints and saves as the run goes
+            ahead.append(int(pace * _ROUTINE_SECONDS))
+        return 0 if stepped_range else min([_ROUTINE_STEPS, *ahead])
 
     def _allow_calls(self) -> None:
         self._mode.calls_left = math.inf if self._record.steps in self._asked else _MOST_CALLS
