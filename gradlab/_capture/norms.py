@@ -4,6 +4,9 @@ import torch
 from torch import Tensor
 
 SMALLEST = 1e-15  # below this, float32 squares may have underflowed
+# Each norm is a tensor. A few at a time reuse the same memory, which stays in the CPU's cache;
+# thousands at once scatter over the heap, and set off garbage collections.
+_AT_ONCE = 32
 
 
 class Norms:
@@ -21,7 +24,10 @@ class Norms:
 
     def __call__(self, grads: list[Tensor]) -> list[float]:
         if self._plain:
-            return list(map(Tensor.item, torch._foreach_norm(grads)))
+            norms: list[float] = []
+            for start in range(0, len(grads), _AT_ONCE):
+                norms += map(Tensor.item, torch._foreach_norm(grads[start : start + _AT_ONCE]))
+            return norms
         norms = [0.0] * len(grads)
         for (_, _, wide), indexes in self._batches.items():
             found = torch._foreach_norm([grads[index] for index in indexes], 2, wide)
