@@ -22,6 +22,13 @@ _HOMES = {
 }
 
 
+def load_ipython_extension(shell: object) -> None:
+    """IPython calls this for `%load_ext gradlab`, which adds the `%%gradlab` cell magic."""
+    from gradlab._cli.magic import register
+
+    register(shell)
+
+
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'gradlab' has no attribute {name!r}")

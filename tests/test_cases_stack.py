@@ -198,7 +198,7 @@ def test_zero_3_never_updates_a_second_prepared_model(deepspeed, tmp_path):
 @pytest.mark.parametrize(
     ("case", "package", "command"),
     [
-        ("latent-diffusion", "diffusers", 'pip install "gradlab[labs]"'),
+        ("latent-diffusion", "diffusers", "pip install diffusers"),
         ("zero-multi-model", "deepspeed", "pip install --no-build-isolation deepspeed"),
     ],
 )

@@ -64,7 +64,7 @@ def test_bad_input_gets_one_line_and_writes_nothing(args, message, capsys):
 def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):
     monkeypatch.setattr(requirements, "find_spec", lambda name: None)
     assert main(["run", "fit"]) == 2
-    assert 'pip install "gradlab[labs]"' in capsys.readouterr().err
+    assert "pip install torchmetrics" in capsys.readouterr().err
 
 
 def test_ensemble_claims_hold():

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradlab._capture.ipython import shell_variables
+
 _MAX_ITEMS = 64
 _MAX_OBJECTS = 20_000
 _OPAQUE = (str, bytes, int, float, type, ModuleType, FunctionType, type(None))
@@ -33,11 +35,13 @@ def variables(frames: list[FrameType], depth: int) -> Iterator[Variable]:
     queue: deque[Variable] = deque()
     scopes = [(frame, _locals(frame)) for frame in reversed(frames)]
     scopes += [(f, [*f.f_globals.items()]) for f in {id(f.f_globals): f for f in frames}.values()]
+    not_the_users = shell_variables()
     for frame, items in scopes:
         queue.extend(
             Variable(name, value, frame, 0)
             for name, value in items
             if not issubclass(type(value), _OPAQUE) and type(name) is str and name[:1] != "_"
+            if not_the_users.get(name) is not value
         )
     seen: dict[int, object] = {}
     while queue and len(seen) < _MAX_OBJECTS:

@@ -14,6 +14,7 @@ from typing import Any
 import executing
 import torch
 
+from gradlab._capture.ipython import cell_name, only_calls_a_magic
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 
@@ -72,6 +73,8 @@ class Sites:
         return self._add(frame, node, _span(node), None)
 
     def _is_user_file(self, file: str) -> bool:
+        if only_calls_a_magic(file):
+            return False
         if file.startswith("<"):
             return not file.startswith(("<frozen", "<eval_with_key", "<@"))
         path = Path(os.path.abspath(file))
@@ -101,8 +104,7 @@ class Sites:
         line, end_line, column, end_column = span
         file = frame.f_code.co_filename
         text = linecache.getline(file, line, frame.f_globals).rstrip("\r\n")
-        if not file.startswith("<"):
-            file = os.path.abspath(file)
+        file = cell_name(file) or (file if file.startswith("<") else os.path.abspath(file))
         first, last = _statement_lines(node, line)
         self._record.sources.setdefault(file, {}).update(
             (n, linecache.getline(frame.f_code.co_filename, n).rstrip("\r\n"))

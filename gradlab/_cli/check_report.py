@@ -1,7 +1,8 @@
 """Turns records into the report, files and exit code of `gradlab check`. It runs no script."""
 
+import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from gradlab._views.finding import finding_text
 from gradlab._views.prose import hanging, stacked
 from gradlab._views.summary import Summary, report_json, summary_text
 
+Show = Callable[[list[Text]], None]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -33,15 +36,16 @@ class Request:
     html: Path | None = None
     title: str = ""  # of the HTML report
 
+    @classmethod
+    def of(cls, args: argparse.Namespace, rules: tuple[str, ...], title: str) -> "Request":
+        # Absolute, because the script may change directory.
+        json, save, html = (path and path.absolute() for path in (args.json, args.save, args.html))
+        return cls(rules, Path.cwd(), json, save, tuple(args.why), html, title)
 
-def report(request: Request, record: Record, ending: Ending) -> int:
-    return _report(
-        request,
-        [(0, record, request.base)],
-        1,
-        Blame(ending, (0,) if ending.kind == "failed" else ()),
-        [],
-    )
+
+def report(request: Request, record: Record, ending: Ending, show: Show | None = None) -> int:
+    cause = Blame(ending, (0,) if ending.kind == "failed" else ())
+    return _report(request, [(0, record, request.base)], 1, cause, [], show or _show)
 
 
 def report_ranks(
@@ -55,7 +59,7 @@ def report_ranks(
                 traces.append((outcome.rank, record, Path(outcome.base)))
             except storage.TraceError as error:
                 problems.append(str(error))
-    return _report(request, traces, processes, blame(outcomes, interruption), problems)
+    return _report(request, traces, processes, blame(outcomes, interruption), problems, _show)
 
 
 def _report(
@@ -64,6 +68,7 @@ def _report(
     processes: int,
     cause: Blame,
     problems: list[str],
+    show: Show,
 ) -> int:
     """A mistake that shows only now is told last, and costs none of the run's other results."""
     saved = traces[0][1] if traces else None
@@ -100,7 +105,7 @@ def _report(
     if ending.traceback:
         blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
     blocks.append(summary_text(summary))
-    _show([*blocks, *(hanging("gradlab: error: ", problem, indent=2) for problem in problems)])
+    show([*blocks, *(hanging("gradlab: error: ", problem, indent=2) for problem in problems)])
 
     if ending.kind == "signal":
         return 128 + ending.signal

@@ -36,7 +36,7 @@ def execute(args: argparse.Namespace) -> int:
     for parent in dict.fromkeys(path.parent for path in files):
         outputs.require_folder(parent)
     # Several copies can share a folder, as long as what they share is unedited.
-    shared = {path for path, content in files.items() if path != script and _holds(path, content)}
+    shared = {p for p, content in files.items() if p != script and outputs.holds(p, content)}
     new = {path: content for path, content in files.items() if path not in shared}
     if taken := [str(path) for path in new if os.path.lexists(path)]:
         raise UsageError(
@@ -73,10 +73,3 @@ def _imports(module: Path) -> Iterator[str]:
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:
             yield node.module
-
-
-def _holds(path: Path, content: bytes) -> bool:
-    try:
-        return path.is_file() and path.read_bytes() == content
-    except OSError:
-        return False

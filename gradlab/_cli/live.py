@@ -1,6 +1,5 @@
 """Tells of errors and warnings while the script still runs."""
 
-import io
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +15,7 @@ from gradlab._trace.findings import Finding
 from gradlab._trace.record import Record
 from gradlab._views.finding import finding_text
 from gradlab._views.prose import counted, hanging
+from gradlab._views.terminal import rendered
 
 _HOLD_SECONDS = 5.0  # a run that ends within them has only its report, and is judged only once
 _SHARE = 0.004  # of the run's time, beyond the allowance
@@ -60,7 +60,7 @@ class Lookout:
             hanging("gradlab: ", heading, "bold", 2),
             finding_text(record, finding, self._base),
         ]
-        return Notice(key, _rendered(Text("\n").join(lines), colour=True))
+        return Notice(key, rendered(Text("\n").join(lines), colour=True))
 
 
 class Herald:
@@ -76,7 +76,7 @@ class Herald:
         for notice in new:
             with suppress(AttributeError, ValueError):  # no stream, or a closed one
                 colour = Console(file=self._stream).color_system is not None
-                self.say(f"\n{_rendered(Text.from_ansi(notice.text), colour)}\n")
+                self.say(f"\n{rendered(Text.from_ansi(notice.text), colour)}\n")
 
     def say(self, text: str) -> None:
         # Not through rich, which answers a broken pipe by closing stdout and exiting.
@@ -90,10 +90,3 @@ def _key(record: Record, finding: Finding) -> str:
     site = None if finding.site is None else record.sites[finding.site]
     place = site and f"{Path(site.file).name}:{site.line}:{site.column}"
     return ascii((finding.rule, finding.severity, place))
-
-
-def _rendered(text: Text, colour: bool) -> str:
-    buffer = io.StringIO()
-    console = Console(file=buffer, color_system="standard" if colour else None, force_jupyter=False)
-    console.print(text, end="", soft_wrap=True)
-    return buffer.getvalue()

@@ -10,18 +10,18 @@ import sys
 from collections.abc import Sequence
 
 from gradlab import __version__
-from gradlab._cli import check, copy, explain, list_cases, report, run
+from gradlab._cli import check, copy, explain, lessons, list_cases, report, run
 from gradlab._cli.errors import CommandError
 from gradlab._cli.parser import Parser
 
-COMMANDS = (check, copy, explain, list_cases, report, run)
+COMMANDS = (check, copy, explain, lessons, list_cases, report, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(
         prog="gradlab",
         description="A gradient-flow debugger and teaching tool for PyTorch.",
-        epilog="Debug with: gradlab check train.py. Learn with: gradlab run case-c",
+        epilog="Debug with: gradlab check train.py. Learn with: gradlab lessons",
     )
     parser.add_argument("--version", action="version", version=f"gradlab {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")

@@ -31,6 +31,13 @@ def require_file(path: Path) -> None:
             require_folder(path.parent)
 
 
+def holds(path: Path, content: bytes) -> bool:
+    try:
+        return path.is_file() and path.read_bytes() == content
+    except OSError:
+        return False
+
+
 def write(files: Mapping[Path, str | bytes]) -> None:
     for path, content in files.items():
         with _explained(path):

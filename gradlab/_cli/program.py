@@ -4,6 +4,7 @@ import builtins
 import os
 import runpy
 import sys
+import tokenize
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -24,6 +25,14 @@ class Program:
     folder: Path  # first on sys.path
     roots: tuple[Path, ...]  # the user's own code, even if it is installed among libraries
     module: str | None = None
+
+    def source(self) -> str:
+        """Empty if it cannot be read: running it gives Python's own message."""
+        try:
+            with tokenize.open(self.file) as file:
+                return file.read()
+        except (OSError, SyntaxError, UnicodeError):
+            return ""
 
 
 def find(arguments: Sequence[str]) -> Program:
@@ -65,7 +74,9 @@ def _find_script(name: str, args: list[str]) -> Program:
     if os.path.isdir(file) and os.path.isfile(file / "__main__.py"):
         file /= "__main__.py"
     if file.suffix == ".ipynb":
-        raise UsageError(f"{name} is a notebook: there, train inside `with gradlab.watch():`")
+        raise UsageError(
+            f"{name} is a notebook: there, run `%load_ext gradlab`, then put `%%gradlab` on a cell"
+        )
     try:
         if os.path.exists(file) and not file.is_file():
             raise UsageError(f"{name} is not a script file; for a package, use -m")

@@ -10,7 +10,7 @@ from gradlab._rules.ledger import Ledger
 from gradlab._trace.events import Backward, Edit, Step, Write
 from gradlab._trace.findings import Related
 from gradlab._trace.model import ModuleId, Node, OptimizerId, ParamId, SiteId, Stats
-from gradlab._trace.record import Record
+from gradlab._trace.record import CELL_MAGIC, Record
 from gradlab._trace.terms import loss_name
 
 Kind = TypeVar("Kind")
@@ -126,6 +126,8 @@ class Run:
         first, last = max(0, step - 1), step + 2
         if not self.record.command:
             return f"to find the line, run again under `gradlab.watch(deep=range({first}, {last}))`"
+        if self.record.command == (CELL_MAGIC,):
+            return f"to find the line, train again under `{CELL_MAGIC} --deep {first}:{last}`"
         options = ("--deep", f"{first}:{last}", "--steps", str(last + 3))
         return (
             f"to find the line, run `gradlab check {shlex.join((*options, *self.record.command))}`"

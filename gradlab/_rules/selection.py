@@ -92,15 +92,10 @@ def unknown_rule(name: str) -> str:
     return f"there is no rule {name!r}. Did you mean {nearest[0]}? `gradlab explain` lists them."
 
 
-def require_valid_comments(script: Path) -> None:
+def require_valid_comments(source: str, file: str) -> None:
     """Find a mistyped comment before the training, rather than after it."""
-    try:
-        with tokenize.open(script) as file:
-            source = file.read()
-    except (OSError, SyntaxError, UnicodeError):
-        return  # running it gives Python's own message
     for line, comment in _comments(source):
-        _ignored_by(comment, f"{script}:{line}")
+        _ignored_by(comment, f"{file}:{line}")
 
 
 def _settings(folder: Path) -> dict[str, list[str]]:

@@ -17,6 +17,8 @@ from gradlab._trace.model import (
     SiteId,
 )
 
+CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
+
 
 class Record(Data):
     steps: int = 0

@@ -14,7 +14,7 @@ from gradlab._rules.selection import Verdict
 from gradlab._trace.coverage import backward_count, traced_steps
 from gradlab._trace.events import Step
 from gradlab._trace.model import ModuleId
-from gradlab._trace.record import Record
+from gradlab._trace.record import CELL_MAGIC, Record
 from gradlab._trace.route_table import route_table
 from gradlab._views.finding import STYLES, finding_json
 from gradlab._views.prose import counted, hanging, short_path, stacked
@@ -60,8 +60,13 @@ def summary_text(summary: Summary) -> Text:
             ("silenced", ", ".join(f"{count} {rule}" for rule, count in silenced.items())),
         ]
     elif summary.ranks and not ending and record.failure is None:
-        advice = "gradlab judges gradients, so run the script with the arguments that make it"
-        rows.append(("help", f"{advice} train. Processes that it starts are not watched."))
+        advice = (
+            f"put `{CELL_MAGIC}` on the cell that trains"
+            if record.command == (CELL_MAGIC,)
+            else "run the script with the arguments that make it train"
+        )
+        unwatched = "Processes that it starts are not watched."
+        rows.append(("help", f"gradlab judges gradients, so {advice}. {unwatched}"))
     lines = [hanging(Text(f"  {label:13}", "dim"), text) for label, text in rows if text]
     last = stacked([hanging("gradlab: ", *_headline(summary), indent=2), *lines])
     base = summary.ranks[0].base if summary.ranks else Path()

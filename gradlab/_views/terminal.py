@@ -1,5 +1,6 @@
 """The look that terminal views share."""
 
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +18,14 @@ def console() -> Console:
     result = Console(markup=False, highlight=False, emoji=False)
     result.width = min(result.width, WIDTH)
     return result
+
+
+def rendered(text: Text, colour: bool) -> str:
+    """Text that has been folded already, with ANSI colours or none."""
+    buffer = io.StringIO()
+    console = Console(file=buffer, color_system="standard" if colour else None, force_jupyter=False)
+    console.print(text, end="", soft_wrap=True)
+    return buffer.getvalue()
 
 
 def section(console: Console, title: str, text: str = "") -> None:

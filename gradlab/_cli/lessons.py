@@ -1,0 +1,87 @@
+"""`gradlab lessons`: copies the course out, and opens it in JupyterLab."""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import gradlab._cases.requirements as requirements
+import gradlab._notebooks as notebooks
+from gradlab._cli import catalogue
+from gradlab._cli.errors import UsageError
+
+_COURSE = Path(notebooks.__file__).parent
+_NOT_COPIED = ("__pycache__", "gradlab-out", "bugs")
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "lessons",
+        help="copy the Jupyter course and open it",
+        description="Copy the course to a folder and open it in JupyterLab. A file that is already"
+        " there is never overwritten, so run this again to go on, or delete a lesson first to get"
+        " a fresh copy of it.",
+    )
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path("gradlab-lessons"),
+        metavar="DIR",
+        help="where to put it (default ./gradlab-lessons)",
+    )
+    parser.add_argument("--no-open", action="store_true", help="only copy the files")
+    parser.set_defaults(execute=execute)
+
+
+def execute(args: argparse.Namespace) -> int:
+    from gradlab._cli import outputs
+
+    folder: Path = args.folder
+    files = _files(_COURSE, folder) | _files(catalogue.FOLDER, folder / "cases")
+    new = {path: content for path, content in files.items() if not os.path.lexists(path)}
+    for parent in dict.fromkeys((folder, *(path.parent for path in new))):
+        outputs.require_folder(parent)
+    outputs.write(new)
+
+    lessons = sorted(path for path in files if path.suffix == ".ipynb")
+    print(f"The course is in {folder}: copied {len(new)} of its {len(files)} files.")
+    if kept := [p for p in files if p not in new and not outputs.holds(p, files[p])]:
+        print("Kept as they are, though they differ from this version of the course:")
+        print(*(f"  {path.relative_to(folder)}" for path in kept), sep="\n")
+    problem = requirements.missing("jupyterlab", "ipywidgets", user="the course")
+    if args.no_open:
+        print(f"\nOpen it with: {shlex.join(['gradlab', 'lessons', str(folder)])}")
+        if problem:
+            print(f"But first: {problem}")
+        return 0
+    if problem:
+        raise UsageError(problem)
+    return _open(folder, lessons[0].name)
+
+
+def _files(source: Path, target: Path) -> dict[Path, bytes]:
+    names = (path.relative_to(source) for path in sorted(source.rglob("*")) if path.is_file())
+    return {
+        target / name: (source / name).read_bytes()
+        for name in names
+        if name != Path("__init__.py")
+        and not any(part in _NOT_COPIED or part.startswith(".") for part in name.parts)
+    }
+
+
+def _open(folder: Path, lesson: str) -> int:
+    # This Python's JupyterLab, so that its kernel is the one that has gradlab.
+    command = [
+        *(sys.executable, "-P", "-m", "jupyterlab"),
+        f"--ServerApp.root_dir={folder.absolute()}",
+        f"--LabApp.default_url=/lab/tree/{lesson}",
+    ]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in most containers
+        command.append("--allow-root")
+    print("Starting JupyterLab. Ctrl-C here stops it.", flush=True)
+    if sys.platform == "win32":
+        return subprocess.call(command)
+    os.execv(sys.executable, command)  # so that Ctrl-C and other signals reach it directly

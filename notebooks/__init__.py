@@ -1,0 +1,1 @@
+"""The course. `gradlab lessons` copies it out."""
