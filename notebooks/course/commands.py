@@ -1,0 +1,83 @@
+"""Runs gradlab's commands from a lesson, and shows the scripts behind them."""
+
+import ast
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import textwrap
+from importlib import import_module
+from pathlib import Path
+
+from IPython.display import Code, Image, display
+
+from course.output import Output
+from course.paths import CASES
+from course.tables import table
+
+
+def run(command: str) -> Output:
+    """What a terminal shows for a `gradlab ...` or `python ...` command."""
+    return Output(f"$ {command}\n\n{_execute(shlex.split(command)).strip()}")
+
+
+def lab(name: str, *options: str) -> None:
+    """`gradlab run NAME`, cut down to the claims that it measured and its figures."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder, "results.json")
+        said = _execute(["gradlab", "run", name, *options, "--out", folder, "--json", str(results)])
+        if not results.exists():
+            raise RuntimeError(said)
+        report = json.loads(results.read_text())
+        rows = [
+            (c["claim"], c["measured"], f"{c['relation']} {c['expected']:.4g}", c["holds"])
+            for c in report["claims"]
+        ]
+        caption = shlex.join(["gradlab", "run", name, *options])
+        display(table(["claim", "measured", "expected", "holds"], rows, caption))
+        for path in report["files"].values():
+            if path.endswith(".png"):
+                display(Image(Path(path).read_bytes(), alt=f"the figure of {name}"))
+
+
+def installed(*packages: str) -> bool:
+    """Whether an optional part of a lesson can run. If not, says what to install."""
+    problem = import_module("requirements").missing(*packages, user="Skipped: this cell")
+    if problem:
+        print(problem)
+    return not problem
+
+
+def source(file: str, name: str | None = None) -> Code:
+    """A script in cases/, or one function or class of it. The name "loop" is its training loop."""
+    text = (CASES / file).read_text(encoding="utf-8")
+    if name is not None:
+        nodes = ast.walk(ast.parse(text))
+        node = next(n for n in nodes if name == ("loop" if type(n) is ast.For else _name(n)))
+        text = textwrap.dedent(ast.get_source_segment(text, node, padded=True) or "")
+    return Code(text, language="python")
+
+
+def _name(node: ast.AST) -> str | None:
+    return node.name if isinstance(node, ast.FunctionDef | ast.ClassDef) else None
+
+
+def _execute(words: list[str]) -> str:
+    program, *arguments = words
+    launcher = [sys.executable] if program == "python" else [sys.executable, "-m", program]
+    # The kernel's own plotting backend means nothing in another process.
+    environment = os.environ | {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
+    environment.pop("MPLBACKEND", None)
+    done = subprocess.run(
+        [*launcher, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        env=environment,
+    )
+    if done.returncode not in ((0, 1) if program == "gradlab" else (0,)):  # 1: it has findings
+        raise RuntimeError(f"`{shlex.join(words)}` exited with {done.returncode}:\n{done.stdout}")
+    return done.stdout
