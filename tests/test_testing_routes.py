@@ -43,7 +43,7 @@ def test_with_a_watch_failures_show_the_source(gradlab_trace):
     text = failure(assert_reaches, forward(vae, unet, detach=True)[1], [vae, spare])
     assert "cut off by detach at" in text
     assert "test_testing_routes.py:15\n      noisy = latent.detach()" in text
-    assert "spare.weight, spare.bias\n  no path" in text
+    assert "spare.weight and spare.bias\n  no path" in text
 
 
 def test_names_in_a_trace_cover_every_step():

@@ -62,7 +62,7 @@ def execute(args: argparse.Namespace) -> int:
     processes = max(size, args.processes or 1)
     command = [*(("--processes", str(processes)) if processes > 1 else ()), *args.program]
     settings = Settings(
-        command, list(rules), args.steps, args.deep, args.attribute, save and str(save)
+        command, list(rules), args.steps, args.deep, args.attribute, str(save) if save else None
     )
 
     if size > 1:

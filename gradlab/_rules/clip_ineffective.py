@@ -5,9 +5,10 @@ from itertools import islice
 from typing import Literal
 
 from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, plural, related
+from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward, Clip, Event, Gap, Read, Step, ZeroGrad
 from gradlab._trace.findings import Finding
+from gradlab._trace.wording import counted
 
 Fate = Literal["used", "empty", "nothing new", "added to", "cleared", "open"]
 
@@ -89,7 +90,7 @@ def _judge(run: Run, clips: list[tuple[Clip, Fate, Event | None]]) -> Finding | 
         label=label,
         related=related(*places),
         params=params,
-        evidence=(f"in {wrong} of {plural(len(clips), 'call')}",),
+        evidence=(f"in {wrong} of {counted(len(clips), 'call')}",),
         step=clip.step,
     )
 

@@ -3,10 +3,11 @@ from collections.abc import Iterator
 
 from gradlab._rules.ledger import Discard
 from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, plural, related
+from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.model import ParamId
+from gradlab._trace.wording import counted
 
 
 def check(run: Run) -> Iterator[Finding | NotChecked]:
@@ -88,7 +89,7 @@ def _finding(run: Run, group: list[tuple[Discard, set[ParamId]]]) -> Finding:
             (first.backward.site, "computes it"), (step.site if step else None, "never sees it")
         ),
         params=tuple(params),
-        evidence=(f"{run.counted(params)} lost {lost} of {plural(ran, 'backward pass')}",),
+        evidence=(f"{run.counted(params)} lost {lost} of {counted(ran, 'backward pass')}",),
         step=first.clear.step,
     )
 

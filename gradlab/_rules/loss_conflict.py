@@ -2,9 +2,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, plural, related
+from gradlab._rules.run import Run, related
 from gradlab._rules.term_pairs import gaps, term_pairs, term_site
 from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.wording import counted
 
 _OPPOSED = -0.3
 
@@ -23,7 +24,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
                 related=related((term_site(run, first), f"`{first}`")),
                 params=tuple(sorted(samples.params)),
                 evidence=(
-                    f"a median cosine of {cosine:.2f} in {plural(len(samples.cosines), 'step')}",
+                    f"a median cosine of {cosine:.2f} in {counted(len(samples.cosines), 'step')}",
                 ),
             )
 

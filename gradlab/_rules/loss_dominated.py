@@ -2,9 +2,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, plural, related
+from gradlab._rules.run import Run, related
 from gradlab._rules.term_pairs import gaps, term_pairs, term_site
 from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.wording import counted
 
 _DWARFED = 100
 
@@ -27,7 +28,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
                 params=tuple(sorted(samples.params)),
                 evidence=(
                     f"its gradient is {ratio:.3g} times smaller, as the median of"
-                    f" {plural(len(samples.ratios), 'step')}",
+                    f" {counted(len(samples.ratios), 'step')}",
                 ),
             )
 

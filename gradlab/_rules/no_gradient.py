@@ -2,9 +2,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, plural, related
+from gradlab._rules.run import Run, related
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.model import ParamId
+from gradlab._trace.wording import counted
 
 
 def check(run: Run) -> Iterator[Finding | NotChecked]:
@@ -34,7 +35,7 @@ def without_backward(run: Run) -> Iterator[Finding]:
             site=step.site,
             label="has no gradient to apply",
             params=step.params,
-            evidence=(f"every `.grad` is None in all {plural(run.record.steps, 'step')}",),
+            evidence=(f"every `.grad` is None in all {counted(run.record.steps, 'step')}",),
         )
 
 
@@ -67,7 +68,7 @@ def _finding(run: Run, params: list[ParamId]) -> Finding:
         ),
         params=tuple(params),
         evidence=(
-            f"`.grad` of {run.counted(params)} is None in all {plural(record.steps, 'step')}",
+            f"`.grad` of {run.counted(params)} is None in all {counted(record.steps, 'step')}",
         ),
     )
 

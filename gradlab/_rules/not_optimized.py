@@ -3,11 +3,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._rules.rule import Rule
-from gradlab._rules.run import HALF_PRECISION, Run, plural, related
+from gradlab._rules.run import HALF_PRECISION, Run, related
 from gradlab._trace.events import Read, Step
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.graph import params_among
 from gradlab._trace.model import Optimizer, OptimizerId, ParamId, SiteId
+from gradlab._trace.wording import counted
 
 _ENOUGH_PASSES = 3
 _ENOUGH_STEPS = 5
@@ -85,7 +86,7 @@ def _rebound(run: Run) -> Finding | None:
         label="makes a new tensor, and leaves the parameter as it was",
         related=related((run.backwards[0].site, "computes gradients that nothing applies")),
         params=tuple(params),
-        evidence=(f"no weight changed in {plural(len(run.backwards), 'backward pass')}",),
+        evidence=(f"no weight changed in {counted(len(run.backwards), 'backward pass')}",),
     )
 
 
@@ -136,7 +137,7 @@ def _left_out(
     names, backward = run.names(params), run.passes[params[0]][0]
     evidence = [
         f"{run.loss(backward)} reached {run.counted(params)} in"
-        f" {plural(len(run.passes[params[0]]), 'backward pass')}, and it never changed"
+        f" {counted(len(run.passes[params[0]]), 'backward pass')}, and it never changed"
     ]
     replaced = []
     made = run.apart(first.created, site)
@@ -200,7 +201,7 @@ def _never_steps(run: Run, optimizer: Optimizer, params: list[ParamId]) -> Findi
         label="`step()` is never called on it",
         related=related((backward.site, "computes gradients that nothing applies")),
         params=tuple(params),
-        evidence=(f"{plural(len(run.passes[params[0]]), 'backward pass')}, and no step",),
+        evidence=(f"{counted(len(run.passes[params[0]]), 'backward pass')}, and no step",),
     )
 
 
@@ -220,7 +221,7 @@ def _never_moves(run: Run) -> Iterator[Finding]:
                 site=steps[0].site if optimizer.created is None else optimizer.created,
                 label="moves nothing",
                 params=tuple(params),
-                evidence=(f"no weight changed in {plural(len(steps), 'step')} with gradients",),
+                evidence=(f"no weight changed in {counted(len(steps), 'step')} with gradients",),
             )
 
 

@@ -12,10 +12,10 @@ from gradlab._trace.findings import Related
 from gradlab._trace.model import ModuleId, Node, OptimizerId, ParamId, SiteId, Stats
 from gradlab._trace.record import CELL_MAGIC, Record
 from gradlab._trace.terms import loss_name
+from gradlab._trace.wording import counted, listing
 
 Kind = TypeVar("Kind")
 HALF_PRECISION = ("float16", "bfloat16")
-_LISTED = 3
 
 
 class Run:
@@ -109,7 +109,7 @@ class Run:
 
     def counted(self, params: Iterable[ParamId]) -> str:
         chosen = set(params)
-        return f"{self.names(chosen)} ({plural(len(chosen), 'parameter')})"
+        return f"{self.names(chosen)} ({counted(len(chosen), 'parameter')})"
 
     def loss(self, backward: Backward | None) -> str:
         if backward is None:
@@ -173,20 +173,10 @@ class Run:
         if len(kept) < self.record.steps:
             first = min(hit & kept or hit)
             return f"in {len(hit & kept)} of the {len(kept)} steps kept, first in step {first}"
-        return f"in {len(hit)} of {plural(max(self.record.steps, max(hit) + 1), 'step')}"
+        return f"in {len(hit)} of {counted(max(self.record.steps, max(hit) + 1), 'step')}"
 
 
 def related(*places: tuple[SiteId | None, str]) -> tuple[Related, ...]:
     """The places that are known, each once."""
     labels = {site: label for site, label in reversed(places) if site is not None}
     return tuple(Related(site, label) for site, label in reversed(labels.items()))
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
-
-
-def listing(items: list[str]) -> str:
-    if len(items) > _LISTED + 1:
-        items = [*items[:_LISTED], f"{len(items) - _LISTED} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -4,11 +4,12 @@ import math
 from pathlib import Path
 
 from gradlab._rules.cuts import manner
-from gradlab._rules.run import Run, plural
+from gradlab._rules.run import Run
 from gradlab._trace.checks import grads_at
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._trace.routes import distinct_passes, routes
+from gradlab._trace.wording import counted
 
 
 def why(record: Record, name: str) -> str:
@@ -74,7 +75,7 @@ def _updates(run: Run, param: ParamId) -> str:
     updaters = " and ".join(dict.fromkeys(map(run.updater, steps)))
     steps = [step for step in steps if step.measured]
     moved = sum(param in step.moved for step in steps)
-    return f"{updaters} moved it in {moved} of {plural(len(steps), 'step')}"
+    return f"{updaters} moved it in {moved} of {counted(len(steps), 'step')}"
 
 
 def _place(record: Record, site: SiteId | None) -> str:

@@ -2,11 +2,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, plural, related
+from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.graph import params_among, upstream
 from gradlab._trace.model import NodeId, ParamId
+from gradlab._trace.wording import counted
 
 _ENOUGH_STEPS = 4
 _DEAD_STEPS = 16
@@ -127,7 +128,7 @@ def _finding(run: Run, key: NodeId, params: set[ParamId], since: int = 0) -> Fin
         params=tuple(sorted(params)),
         evidence=(
             f"`.grad` of {run.counted(params)} is all zero"
-            + (f" from step {since} on" if since else f" in {plural(record.steps, 'step')}"),
+            + (f" from step {since} on" if since else f" in {counted(record.steps, 'step')}"),
         ),
         step=since,
     )

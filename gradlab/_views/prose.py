@@ -36,10 +36,6 @@ def stacked(lines: list[Text]) -> Text:
     return Text("\n").join(lines)
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
 def short_path(file: str, base: Path) -> str:
     path = Path(file)
     return str(path.relative_to(base)) if path.is_relative_to(base) else file

@@ -12,7 +12,8 @@ from rich.text import Text
 from gradlab._trace.record import Record
 from gradlab._trace.route_table import Cell, Loss, Part, Row, route_table, split_modules
 from gradlab._trace.shares import Shares, attributed_steps, reasons_declined
-from gradlab._views.prose import counted, hanging, printable, short_path, stacked
+from gradlab._trace.wording import counted
+from gradlab._views.prose import hanging, printable, short_path, stacked
 from gradlab._views.terminal import WIDTH
 
 _STYLES = {"reached": "green", "partly": "cyan", "cut": "yellow", "unused": "dim"}
@@ -46,7 +47,7 @@ def routes_text(record: Record, base: Path) -> Text:
     places = dict.fromkeys(f"  {short_path(s.file, base)}:{s.line}  {s.code}" for s in cuts)
     notes += list(places)[:_MAX_CUTS]
     if hidden := len(table.losses) - len(losses):
-        notes.append(f"and {counted(hidden, 'more loss', 'more losses')}; `--json` has them all")
+        notes.append(f"and {counted(hidden, 'more loss')}; `--json` has them all")
     return stacked(
         [
             Text.assemble(("routes", "bold"), ": which loss sends gradient to which module"),

@@ -16,8 +16,9 @@ from gradlab._trace.events import Step
 from gradlab._trace.model import ModuleId
 from gradlab._trace.record import CELL_MAGIC, Record
 from gradlab._trace.route_table import route_table
+from gradlab._trace.wording import counted, listing
 from gradlab._views.finding import STYLES, finding_json
-from gradlab._views.prose import counted, hanging, short_path, stacked
+from gradlab._views.prose import hanging, short_path, stacked
 from gradlab._views.routes import attribution_json, attribution_text, routes_text
 
 _LISTED = 4
@@ -124,7 +125,7 @@ def _ungrouped(summary: Summary) -> bool:
 def _ranks(summary: Summary) -> str:
     if summary.processes == 1:
         return ""
-    lines = [counted(summary.processes, "process", "processes")]
+    lines = [counted(summary.processes, "process")]
     if _ungrouped(summary):
         lines[0] += (
             " that never formed a process group, so each trained a copy of its own. Call"
@@ -157,9 +158,12 @@ def _watched(record: Record) -> str:
     steps = counted(record.steps, "step")
     if (traced := traced_steps(record)) is not None and record.steps:
         steps += f" ({traced:,} traced in full)"
-    lines = [f"{steps}, {counted(backward_count(record), 'backward pass', 'backward passes')}"]
+    lines = [f"{steps}, {counted(backward_count(record), 'backward pass')}"]
     if models:
-        lines.append(_some(models) + (f", updated by {_some(optimizers)}" if optimizers else ""))
+        lines.append(
+            listing([*dict.fromkeys(models)], _LISTED)
+            + (f", updated by {listing(optimizers, _LISTED)}" if optimizers else "")
+        )
     return "\n".join(lines)
 
 
@@ -168,12 +172,6 @@ def _root(record: Record, key: ModuleId) -> str:
     while module.parent is not None:
         module = record.modules[module.parent]
     return module.name
-
-
-def _some(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more
 
 
 def _checked(verdict: Verdict) -> str:
@@ -190,7 +188,10 @@ def _gaps(verdict: Verdict) -> list[str]:
         by_reason.setdefault(gap.reason, []).append(gap.rule)
     if off := [rule for rule in RULES if rule not in verdict.rules]:
         by_reason["switched off"] = off
-    return [f"{_some(rules)}: {reason}" for reason, rules in by_reason.items()]
+    return [
+        f"{listing([*dict.fromkeys(rules)], _LISTED)}: {reason}"
+        for reason, rules in by_reason.items()
+    ]
 
 
 def _unseen(ranks: Sequence[Judged]) -> list[str]:

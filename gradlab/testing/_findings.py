@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gradlab._trace.wording import counted
+
 if TYPE_CHECKING:
     from gradlab._api.trace import Trace
 
@@ -23,7 +25,6 @@ def assert_no_findings(
     from gradlab._api.findings import verdict_on
     from gradlab._api.trace import Trace
     from gradlab._views.finding import finding_text
-    from gradlab._views.prose import counted
 
     if not isinstance(trace, Trace):
         raise TypeError(

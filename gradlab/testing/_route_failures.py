@@ -8,7 +8,8 @@ from gradlab._trace.graph import params_among, upstream
 from gradlab._trace.model import NodeId, ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._trace.routes import OPAQUE, blocking_cuts
-from gradlab._views.prose import counted, printable, short_path
+from gradlab._trace.wording import counted, listing
+from gradlab._views.prose import printable, short_path
 from gradlab.testing._route_question import Question
 
 _CHECKPOINT = "CheckpointFunctionBackward"
@@ -57,7 +58,7 @@ def unreached(asked: Question) -> str | None:
         by_cut.setdefault(None if cut is None else (cut.site, cut.op), []).append(name)
     lines = [f"{asked.loss} does not reach {_share(asked, len(lost))}"]
     for place, names in by_cut.items():
-        lines += ["", f"  {_some(names)}"]
+        lines += ["", f"  {listing(names, _LISTED)}"]
         if place is not None:
             lines.append(f"  cut off by {place[1]}" + (" at" if place[0] is not None else ""))
             lines += _source(record, place[0])
@@ -81,7 +82,7 @@ def leak(asked: Question) -> str | None:
         doubtful = [name for name, key in asked.params if routes.may_reach(key)]
         return _unknown(asked, routes, doubtful) if doubtful else None
     lines = [f"{asked.loss} reaches {_share(asked, len(reached))}"]
-    lines += ["", f"  {_some(list(reached.values()))}"]
+    lines += ["", f"  {listing(list(reached.values()), _LISTED)}"]
     for came_from in (routes.came_from, _walk(record, asked.roots, through_opaque=True)):
         leaves = (n for n in came_from if (p := record.nodes[n].param) is not None and p in reached)
         path = list(itertools.islice(leaves, 1))
@@ -138,7 +139,7 @@ def _source(record: Record, key: SiteId | None, ops: str = "") -> list[str]:
 
 def _unknown(asked: Question, routes: _Routes, names: list[str]) -> str:
     lines = [f"cannot tell whether {asked.loss} reaches {_share(asked, len(names))}"]
-    lines += ["", f"  {_some(names)}", ""]
+    lines += ["", f"  {listing(names, _LISTED)}", ""]
     lines += [f"  {OPAQUE[op]} hides its routes: {_REMEDIES[op]}" for op in routes.opaque]
     if not routes.opaque:
         lines.append("  they got gradient only in backward passes whose graph was not recorded")
@@ -147,11 +148,6 @@ def _unknown(asked: Question, routes: _Routes, names: list[str]) -> str:
 
 def _share(asked: Question, count: int) -> str:
     return f"{count} of {counted(len(asked.params), 'trainable parameter')} of {asked.target}"
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _LISTED} more" if names[_LISTED:] else ""
-    return ", ".join(names[:_LISTED]) + more
 
 
 def _joined(asked: Question, lines: list[str]) -> str:

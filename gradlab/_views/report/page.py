@@ -10,7 +10,8 @@ from markupsafe import Markup
 from gradlab._rules.merge import Shared
 from gradlab._trace.files import strict_json
 from gradlab._trace.route_table import route_table
-from gradlab._views.prose import counted, printable
+from gradlab._trace.wording import counted
+from gradlab._views.prose import printable
 from gradlab._views.report.findings import card
 from gradlab._views.report.graphs import graphs
 from gradlab._views.report.losses import heat_map, shares_over_time
