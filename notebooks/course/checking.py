@@ -2,14 +2,14 @@
 
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from html import escape
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from course.output import Output
 
@@ -48,6 +48,24 @@ def same(first: Tensor | None, second: Tensor | None, tolerance: float = 1e-5) -
     return bool((first - second).norm() <= tolerance * max(first.norm(), second.norm()))
 
 
+def gradient(loss: Tensor, model: nn.Module) -> Any:
+    """What the loss would give the model, as one vector, or None. It leaves `.grad` alone."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not (loss.requires_grad and trainable):
+        return None
+    return _joined(torch.autograd.grad(loss, trainable, retain_graph=True, allow_unused=True))
+
+
+def gradient_in(model: nn.Module) -> Tensor | None:
+    """Every `.grad` of the model, as one vector, or None."""
+    return _joined(parameter.grad for parameter in model.parameters())
+
+
+def _joined(grads: Iterable[Tensor | None]) -> Tensor | None:
+    present = [grad.flatten() for grad in grads if grad is not None]
+    return torch.cat(present) if present else None
+
+
 def is_number(answer: object, expected: float | Tensor) -> bool:
     """Whether a prediction is right. One that is no number at all is told so."""
     is_scalar = isinstance(answer, Tensor) and answer.numel() == 1
@@ -79,6 +97,8 @@ def check(number: str, answer: Any) -> Output:
             torch.manual_seed(0)
             return _verdict("Correct.", checker(answer))
     except Wrong as wrong:
+        if "Ellipsis" in str(wrong):
+            return unanswered
         return _verdict("Not yet.", str(wrong), wrong.hint or hint)
     except Exception as error:
         if "ellipsis" in str(error).lower():

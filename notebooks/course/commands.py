@@ -11,7 +11,7 @@ import textwrap
 from importlib import import_module
 from pathlib import Path
 
-from IPython.display import Code, Image, display
+from IPython.display import Image, Markdown, display
 
 from course.output import Output
 from course.paths import CASES
@@ -50,14 +50,14 @@ def installed(*packages: str) -> bool:
     return not problem
 
 
-def source(file: str, name: str | None = None) -> Code:
+def source(file: str, name: str | None = None) -> Markdown:
     """A script in cases/, or one function or class of it. The name "loop" is its training loop."""
     text = (CASES / file).read_text(encoding="utf-8")
     if name is not None:
         nodes = ast.walk(ast.parse(text))
         node = next(n for n in nodes if name == ("loop" if type(n) is ast.For else _name(n)))
         text = textwrap.dedent(ast.get_source_segment(text, node, padded=True) or "")
-    return Code(text, language="python")
+    return Markdown(f"```python\n{text.strip()}\n```")
 
 
 def _name(node: ast.AST) -> str | None:
