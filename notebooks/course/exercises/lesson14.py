@@ -1,0 +1,103 @@
+"""Lesson 14: a bug hunt.
+
+Each check rewinds the script's modules by one step, and works out that step's gradient from the
+script's last batch. So another seed, learning rate or optimizer does not fail a right answer.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, mse_loss
+
+from course.checking import exercise, require, same
+from course.hunt import Update, layers, run_script
+
+
+def _run(file: str, *names: str) -> tuple[list[Any], dict[Tensor, Update]]:
+    require(Path(file).is_file(), f"There is no `{file}`.", "Run the cell that writes it first.")
+    variables, updates = run_script(file)
+    for name in names:
+        require(name in variables, f"The script has no `{name}`.", "Keep its variable names.")
+    return [variables[name] for name in names], updates
+
+
+def _rewind(modules: Mapping[str, nn.Module], updates: Mapping[Tensor, Update]) -> None:
+    counts = set()
+    for name, module in modules.items():
+        for p in module.parameters():
+            require(p in updates, f"No optimizer ever updates `{name}`.")
+            require(not torch.equal(p, updates[p].weight), f"The last step did not move `{name}`.")
+            counts.add(updates[p].count)
+            p.data = updates[p].weight
+    require(len(counts) == 1, "Some parameters were updated more often than others.")
+    require(min(counts) > 1, "The script takes only one step.", "Keep its training loop.")
+
+
+def _gradient(loss: Tensor, module: nn.Module) -> Tensor:
+    grads = torch.autograd.grad(loss, [*module.parameters()], retain_graph=True)
+    return torch.cat([grad.flatten() for grad in grads])
+
+
+def _applied(module: nn.Module, updates: Mapping[Tensor, Update]) -> Tensor:
+    return torch.cat([updates[p].grad.flatten() for p in module.parameters()])
+
+
+def _compare(
+    loss: Tensor, modules: Mapping[str, nn.Module], updates: Mapping[Tensor, Update], hint: str = ""
+) -> None:
+    for name, module in modules.items():
+        applied, due = _applied(module, updates), _gradient(loss, module)
+        off = (applied - due).norm() / due.norm()
+        seen = f"In the last step, the gradient of `{name}` is {off:.1%} away from the right one."
+        require(same(applied, due, 1e-3), seen, hint)
+
+
+@exercise("14.1", hint="What does `model.parameters()` hold? It should hold all five layers.")
+def surface(file: str) -> str:
+    (model, x, y), updates = _run(file, "model", "x", "y")
+    require(len(model.blocks) >= 3, "The network has lost blocks.", "Keep all three.")
+    modules = layers(model)
+    _rewind(modules, updates)
+    stem, *blocks, head = modules.values()
+    hidden = stem(x)
+    for block in blocks:
+        hidden = hidden + block(hidden).relu()
+    hint = "Each step should apply the gradient of its own `mse_loss`, and nothing else."
+    _compare(mse_loss(head(hidden), y), modules, updates, hint)
+    return "Every layer moves, and by the right gradient."
+
+
+@exercise("14.2", hint="The encoder needs the gradient of `rebuild + alarm`. What do routes say?")
+def sensors(file: str) -> str:
+    names = "decoder", "classifier", "encoder"
+    (decoder, classifier, encoder, x, y), updates = _run(file, *names, "x", "y")
+    modules = dict(zip(names, (decoder, classifier, encoder), strict=True))
+    _rewind(modules, updates)
+    code = encoder(x)
+    _compare(mse_loss(decoder(code), x) + cross_entropy(classifier(code), y), modules, updates)
+    return "Both losses train the encoder, and each trains its own head."
+
+
+@exercise("14.3", hint="Each loss should train its own network, and only that one.")
+def agent(file: str) -> str:
+    names = "actor", "critic", "states", "actions", "rewards"
+    (actor, critic, states, actions, rewards), updates = _run(file, *names)
+    _rewind({"actor": actor, "critic": critic}, updates)
+    advantages = rewards.flatten() - critic(states).flatten()
+    surprise = cross_entropy(actor(states), actions.flatten(), reduction="none")
+    _compare(
+        (surprise * advantages).mean(),
+        {"actor": actor},
+        updates,
+        "Each action needs its own advantage: one reward less one estimate. Look at the shapes.",
+    )
+    _compare(
+        0.5 * advantages.square().mean(),
+        {"critic": critic},
+        updates,
+        "The actor's is right. The critic's should be that of `0.5 * critic_loss`. See the routes.",
+    )
+    return "Each action has its own advantage, and each loss trains only its own network."
