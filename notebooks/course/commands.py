@@ -17,6 +17,9 @@ from course.output import Output
 from course.paths import CASES
 from course.tables import table
 
+# Exit codes that come with a report worth reading: findings, or a learner's script that crashed.
+_REPORTS = {"gradlab check": (0, 1, 3), "gradlab run": (0, 1)}
+
 
 def run(command: str) -> Output:
     """What a terminal shows for a `gradlab ...` or `python ...` command."""
@@ -78,6 +81,6 @@ def _execute(words: list[str]) -> str:
         errors="replace",
         env=environment,
     )
-    if done.returncode not in ((0, 1) if program == "gradlab" else (0,)):  # 1: it has findings
+    if done.returncode not in _REPORTS.get(" ".join(words[:2]), (0,)):
         raise RuntimeError(f"`{shlex.join(words)}` exited with {done.returncode}:\n{done.stdout}")
     return done.stdout

@@ -41,7 +41,11 @@ def bars(
     """`limit` is a label and a value to draw a line at."""
     axes = _axes(title, height=1.1 + 0.36 * len(values))
     drawn = axes.barh(list(values), list(values.values()), color="#89CBF0", log=log)
-    axes.bar_label(drawn, fmt="{:.3g}", padding=3)
+    axes.bar_label(
+        drawn,
+        fmt=lambda value: f"{value:,.0f}" if 1e3 <= value < 1e7 else f"{value:.3g}",
+        padding=3,
+    )
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.set_xlabel(xlabel)
