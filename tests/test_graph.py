@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import gradlab
+from gradlab._capture.graph import leaves_behind, live_nodes
 from gradlab._capture.live import record_graph
 from gradlab._views import diagram
 
@@ -143,3 +144,10 @@ LOSS = torch.ones((), requires_grad=True)
 def test_bad_input(arguments, error, words):
     with pytest.raises(error, match=words):
         gradlab.graph(*arguments)
+
+
+def test_the_live_walk_visits_a_repeated_top_once():
+    weight = torch.ones(2, requires_grad=True)
+    tops = [(weight * weight).sum().grad_fn] * 2
+    assert [node.name() for node in live_nodes(tops)] == ["SumBackward0", "MulBackward0"]
+    assert [id(node.variable) for node in leaves_behind(tops)] == [id(weight)]

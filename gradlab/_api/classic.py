@@ -7,7 +7,7 @@ import warnings
 import graphviz
 from torch import Tensor
 
-from gradlab._api.autograd import nodes_behind
+from gradlab._capture.graph import live_nodes
 from gradlab._views.render import Digraph, literal
 
 # torchviz starts each statement with one memory address, or with two for an edge.
@@ -20,7 +20,7 @@ def torchviz_graph(losses: dict[str, Tensor], names: dict[Tensor, str]) -> graph
     limit = sys.getrecursionlimit()
     # torchviz recurses once for each node of a chain. Python-to-Python calls use no C stack,
     # so a higher limit is safe.
-    sys.setrecursionlimit(limit + len(nodes_behind(losses.values())))
+    sys.setrecursionlimit(limit + sum(1 for _ in live_nodes(t.grad_fn for t in losses.values())))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # it uses distutils

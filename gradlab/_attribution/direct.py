@@ -14,10 +14,10 @@ from gradlab._attribution.hazards import (
     undisturbed,
 )
 from gradlab._attribution.products import Flat, attribution_fields
-from gradlab._attribution.replay import is_leaf, ordered, propagate, seed
+from gradlab._attribution.replay import ordered, propagate, seed
 from gradlab._capture.dtensors import is_dtensor
 from gradlab._capture.exchange import world
-from gradlab._capture.graph import AutogradNode, grad_fn
+from gradlab._capture.graph import AutogradNode, grad_fn, leaves_behind
 from gradlab._capture.namespace import is_a, variables
 from gradlab._capture.probe import Probe
 from gradlab._trace.events import Attribution
@@ -35,7 +35,7 @@ def term_gradients(losses: Mapping[str, Tensor]) -> dict[Tensor, dict[str, Tenso
     for name, loss in losses.items():
         if loss.requires_grad:
             start = seed([(loss, torch.ones_like(loss))])
-            leaves = {node for node in ordered(start) if is_leaf(node)}
+            leaves = set(leaves_behind(start))
             with undisturbed():
                 for leaf, received in propagate(start, leaves).items():
                     grads[leaf.variable][name] = received[0]

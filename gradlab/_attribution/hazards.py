@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from gradlab._attribution.replay import PASS_THROUGH, is_leaf
+from gradlab._attribution.replay import PASS_THROUGH
 from gradlab._capture.exchange import world
-from gradlab._capture.graph import AutogradNode, saved_attributes
+from gradlab._capture.graph import AutogradNode, is_leaf, saved_slots
 from gradlab._capture.tensors import readable
 
 _CHECKPOINT = "an activation checkpoint would run its forward again, and update its buffers twice"
@@ -41,16 +41,8 @@ def require_replayable(nodes: Iterable[AutogradNode]) -> None:
 
 
 def _unpack_hook(node: AutogradNode) -> object:
-    kind: type = type(node)
-    for name in saved_attributes(kind):
-        try:
-            saved = getattr(node, f"_raw_saved_{name}")
-        except RuntimeError:  # already freed; running the node says so
-            continue
-        for slot in saved if isinstance(saved, tuple) else (saved,):
-            if slot is not None and slot.unpack_hook is not None:
-                return slot.unpack_hook
-    return None
+    hooks = (slot.unpack_hook for _, slot in saved_slots(node))
+    return next((hook for hook in hooks if hook is not None), None)
 
 
 def has_hooks(node: AutogradNode) -> bool:

@@ -28,10 +28,6 @@ def seed(roots: Iterable[tuple[Any, Tensor]]) -> Incoming:
     return incoming
 
 
-def is_leaf(node: AutogradNode) -> bool:
-    return type(node).__name__ == "AccumulateGrad"
-
-
 def ordered(
     tops: Iterable[AutogradNode], ends: Collection[AutogradNode] = ()
 ) -> list[AutogradNode]:
@@ -102,8 +98,7 @@ def _deliver(incoming: Incoming, node: AutogradNode, slot: int, grad: Tensor) ->
     if grad.dtype != expected.dtype:
         grad = grad.to(expected.dtype)
     received = incoming.setdefault(node, {})
-    received[slot] = add(received[slot], grad) if slot in received else grad
-
-
-def add(first: Tensor, second: Tensor) -> Tensor:
-    return second + first if first.is_sparse else first + second  # sparse + dense is not defined
+    if (earlier := received.get(slot)) is not None:
+        # sparse + dense is not defined
+        grad = grad + earlier if earlier.is_sparse else earlier + grad
+    received[slot] = grad

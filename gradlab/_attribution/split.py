@@ -11,9 +11,10 @@ from torch import Tensor
 
 from gradlab._attribution.hazards import Declined, require_replayable, undisturbed
 from gradlab._attribution.products import Flat
-from gradlab._attribution.replay import Incoming, is_leaf, ordered, propagate
+from gradlab._attribution.replay import Incoming, ordered, propagate
 from gradlab._capture.exchange import world
-from gradlab._capture.graph import AutogradNode
+from gradlab._capture.graph import AutogradNode, leaves_behind
+from gradlab._trace.routes import OPAQUE
 
 # A remainder is kept while it is at least this part of what was subtracted from the total.
 _SMALLEST_REMAINDER = 0.02
@@ -30,9 +31,7 @@ class Split:
     def __init__(
         self, start: Incoming, terms: Mapping[str, AutogradNode], by_subtraction: str | None
     ) -> None:
-        self._reach = {
-            name: {node for node in ordered([top]) if is_leaf(node)} for name, top in terms.items()
-        }
+        self._reach = {name: set(leaves_behind([top])) for name, top in terms.items()}
         counts = Counter(leaf for leaves in self._reach.values() for leaf in leaves)
         self._shared = {leaf for leaf, count in counts.items() if count > 1}
         self._derived = by_subtraction if by_subtraction in terms else None
@@ -97,7 +96,7 @@ def _starts_empty(param: Tensor) -> bool:
 
 
 def _hides_reach(node: AutogradNode) -> bool:
-    return type(node).__name__ in ("CheckpointFunctionBackward", "CompiledFunctionBackward")
+    return type(node).__name__ in OPAQUE
 
 
 def _remainder(total: Flat, parts: dict[str, Flat]) -> Flat:

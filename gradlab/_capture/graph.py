@@ -158,18 +158,26 @@ def outline(top: AutogradNode) -> tuple[str, ...]:
     return tuple(kinds[:_OUTLINE])
 
 
-def live_nodes(tops: Iterable[AutogradNode]) -> Iterator[AutogradNode]:
-    """Every operation behind the given ones, each once."""
-    pending = [top for top in tops if top is not None]
+def is_leaf(live: AutogradNode) -> bool:
+    return type(live) is _ACCUMULATE
+
+
+def live_nodes(tops: Iterable[AutogradNode], leaves: bool = False) -> Iterator[AutogradNode]:
+    """Every operation behind the given ones, each once; with `leaves`, the parameters' too."""
+    pending = [top for top in dict.fromkeys(tops) if top is not None]
     seen = set(pending)
     while pending:
         live = pending.pop()
-        if type(live) is not _ACCUMULATE:
+        if leaves or type(live) is not _ACCUMULATE:
             yield live
         for edge, _ in live.next_functions:
             if edge is not None and edge not in seen:
                 seen.add(edge)
                 pending.append(edge)
+
+
+def leaves_behind(tops: Iterable[AutogradNode]) -> list[AutogradNode]:
+    return [live for live in live_nodes(tops, leaves=True) if is_leaf(live)]
 
 
 @functools.cache
@@ -178,8 +186,8 @@ def saved_attributes(kind: type) -> tuple[str, ...]:
     return tuple(a.removeprefix("_raw_saved_") for a in dir(kind) if a.startswith("_raw_saved_"))
 
 
-def raw_saved(live: AutogradNode) -> Iterator[tuple[str, Tensor]]:
-    """The node's saved tensors, without unpacking: that would rerun a checkpointed forward."""
+def saved_slots(live: AutogradNode) -> Iterator[tuple[str, Any]]:
+    """What the node saved, still packed: unpacking would rerun a checkpointed forward."""
     kind: type = type(live)
     for name in saved_attributes(kind):
         try:
@@ -187,8 +195,15 @@ def raw_saved(live: AutogradNode) -> Iterator[tuple[str, Tensor]]:
         except RuntimeError:  # already freed
             continue
         for slot in saved if isinstance(saved, tuple) else (saved,):
-            if slot is not None and slot.unpack_hook is None and isinstance(slot.data, Tensor):
-                yield name, slot.data
+            if slot is not None:
+                yield name, slot
+
+
+def raw_saved(live: AutogradNode) -> Iterator[tuple[str, Tensor]]:
+    """The node's saved tensors that no hook has packed."""
+    for name, slot in saved_slots(live):
+        if slot.unpack_hook is None and isinstance(slot.data, Tensor):
+            yield name, slot.data
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...] | None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradlab._api.autograd import leaves_behind
+from gradlab._capture.graph import leaves_behind
 from gradlab.testing._failure import Mismatch, number, tolerance
 
 # By a dtype's bits: the default rtol, and the default atol as a share of the largest gradient
@@ -20,7 +20,7 @@ def compare(
 ) -> tuple[list[Mismatch], int]:
     """The parameters that differ, and how many were compared."""
     total = _checked_total(terms, total)
-    reached = dict.fromkeys(leaves_behind([*terms.values(), total]))
+    reached = dict.fromkeys(_leaves([*terms.values(), total]))
     if not reached:
         raise ValueError("no loss requires grad, so nothing would be checked")
     leaves = [p for p in names if p in reached] + [p for p in reached if p not in names]
@@ -72,6 +72,12 @@ def _checked_total(terms: dict[str, Tensor], total: Tensor | None) -> Tensor:
     if total.numel() != 1:
         raise ValueError(f"total must be one number, not shape {tuple(total.shape)}")
     return total
+
+
+def _leaves(losses: list[Tensor]) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from these would write."""
+    own = [loss for loss in losses if loss.is_leaf and loss.requires_grad]
+    return own + [node.variable for node in leaves_behind(loss.grad_fn for loss in losses)]
 
 
 def _gradients(loss: Tensor, leaves: list[Tensor]) -> dict[Tensor, Tensor]:
