@@ -15,15 +15,15 @@ CLASSES = (
 
 
 class DataError(ValueError):
-    """The folder does not hold a usable training set."""
+    """The folder does not hold usable images and labels."""
 
 
-def read(folder: Path = BUNDLED) -> tuple[bytes, bytes]:
-    """The training set: one byte for each pixel, and one for each label."""
-    pixels = _read_idx(folder, "train-images-idx3-ubyte", (SIDE, SIDE))
-    labels = _read_idx(folder, "train-labels-idx1-ubyte", ())
+def read(folder: Path = BUNDLED, part: str = "train") -> tuple[bytes, bytes]:
+    """One byte for each pixel, and one for each label. The test set's `part` is "t10k"."""
+    pixels = _read_idx(folder, f"{part}-images-idx3-ubyte", (SIDE, SIDE))
+    labels = _read_idx(folder, f"{part}-labels-idx1-ubyte", ())
     if (images := len(pixels) // SIDE**2) != len(labels):
-        raise DataError(f"{folder} holds {images} images but {len(labels)} labels")
+        raise DataError(f"{folder} holds {images} {part} images but {len(labels)} labels")
     return pixels, labels
 
 

@@ -67,3 +67,9 @@ def test_missing_file_is_named(folder):
     (folder / LABELS).unlink()
     with pytest.raises(DataError, match=LABELS):
         read(folder)
+
+
+def test_the_test_set_is_read_from_its_own_files(folder):
+    for name in (IMAGES, LABELS):
+        (folder / name).rename(folder / name.replace("train", "t10k"))
+    assert read(folder, "t10k") == read()

@@ -19,13 +19,10 @@ def test_set(folder: Path) -> tuple[Tensor, Tensor]:
 
 def _load(folder: Path, part: str) -> tuple[Tensor, Tensor]:
     try:
-        pixels = fashion_mnist._read_idx(folder, f"{part}-images-idx3-ubyte", (SIDE, SIDE))
-        labels = fashion_mnist._read_idx(folder, f"{part}-labels-idx1-ubyte", ())
+        pixels, labels = fashion_mnist.read(folder, part)
     except fashion_mnist.DataError as error:
         options.refuse(str(error))
     images = torch.frombuffer(bytearray(pixels), dtype=torch.uint8).view(-1, 1, SIDE, SIDE)
-    if len(images) != len(labels):
-        options.refuse(f"{folder} holds {len(images)} {part} images but {len(labels)} labels")
     if max(labels) >= len(fashion_mnist.CLASSES):
         options.refuse(f"{folder} holds the label {max(labels)}; the classes are 0 to 9")
     return images.float().div_(127.5).sub_(1), torch.tensor([*labels])
