@@ -112,12 +112,12 @@ def attribute(
                 f" {tuple(loss.shape)}: reduce it with .mean() or .sum()"
             )
     try:
-        return from_trace(direct.attribute(tensors, named_modules(modules)), None)
+        return attribution_in(direct.attribute(tensors, named_modules(modules)), None)
     except Declined as reason:
         raise RuntimeError(f"gradlab declines to attribute: {reason}") from reason.__cause__
 
 
-def from_trace(record: Record, step: int | None) -> Attribution:
+def attribution_in(record: Record, step: int | None) -> Attribution:
     steps = {shares.step: shares for shares in attributed_steps(record)}
     if not steps:
         reasons = "; ".join(reasons_declined(record))

@@ -2,79 +2,22 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from gradlab._api.snapshot import Snapshot, snapshot_of
 from gradlab._trace import checks, storage
 from gradlab._trace.coverage import how_to_trace
-from gradlab._trace.model import OptimizerId, RawTensor, Stats
+from gradlab._trace.model import OptimizerId
 from gradlab._trace.record import Record
 from gradlab._trace.timeline import timeline
 from gradlab._views.scalars import Scalars
 
 if TYPE_CHECKING:
     import graphviz
-    import torch
     from matplotlib.figure import Figure
 
     from gradlab._api.attribution import Attribution
     from gradlab._api.findings import Finding
-
-
-@dataclass(frozen=True)
-class _Detail:
-    sum: float | complex
-    absmax: float
-    head: tuple[float | complex, ...]
-
-
-@dataclass(frozen=True, repr=False)
-class Snapshot:
-    """One parameter's `.grad` at one check. A `.grad` of None is None, not a snapshot.
-
-    `sum`, `absmax` and `head` raise ValueError unless the step was traced in full.
-    """
-
-    norm: float
-    zero: bool
-    finite: bool
-    _detail: _Detail | None
-    _raw: RawTensor | None
-    _step: int = field(compare=False)
-
-    @property
-    def sum(self) -> float | complex:
-        return self._measured("sum").sum
-
-    @property
-    def absmax(self) -> float:
-        return self._measured("absmax").absmax
-
-    @property
-    def head(self) -> tuple[float | complex, ...]:
-        return self._measured("head").head
-
-    @property
-    def tensor(self) -> "torch.Tensor":
-        """The whole gradient, dense and on the CPU. Needs `watch(tensors=True)`."""
-        if self._raw is None:
-            raise ValueError("whole gradients were not kept: use gradlab.watch(tensors=True)")
-        from gradlab._capture.tensors import from_raw
-
-        return from_raw(self._raw)
-
-    def __repr__(self) -> str:
-        names = ("sum", "norm", "absmax", "head") if self._detail else ("norm",)
-        fields = (f"{name}={getattr(self, name)!r}" for name in (*names, "zero", "finite"))
-        return f"Snapshot({', '.join(fields)})"
-
-    def _measured(self, name: str) -> _Detail:
-        if self._detail is None:
-            raise ValueError(
-                f"only the norm of this gradient was measured in step {self._step}, not its"
-                f" `{name}`; {how_to_trace(self._step)}"
-            )
-        return self._detail
 
 
 class Trace:
@@ -106,7 +49,7 @@ class Trace:
         """
         record, index = self._record, self._index(step)
         grads = checks.grads_at(record, check, index, self._optimizer(optimizer))
-        return {record.params[p].name: _snapshot(grads[p], index) for p in sorted(grads)}
+        return {record.params[p].name: snapshot_of(grads[p], index) for p in sorted(grads)}
 
     def moved(self, step: int = 0) -> dict[str, bool]:
         """Whether the step changed each parameter: the other half of Check4.
@@ -162,9 +105,9 @@ class Trace:
 
         Raises LookupError unless the trace is from `watch(attribute=True)` or `check --attribute`.
         """
-        from gradlab._api.attribution import from_trace
+        from gradlab._api.attribution import attribution_in
 
-        return from_trace(self._record, None if step is None else self._index(step))
+        return attribution_in(self._record, None if step is None else self._index(step))
 
     def findings(
         self, select: str | Iterable[str] | None = None, ignore: str | Iterable[str] | None = None
@@ -240,15 +183,3 @@ class Trace:
 def load(path: str | os.PathLike[str]) -> Trace:
     """Open a saved trace. Raises ValueError if it is damaged, too large or too new."""
     return Trace(storage.load(path))
-
-
-def _snapshot(stats: Stats | None, step: int) -> Snapshot | None:
-    if stats is None:
-        return None
-    total: float | complex = stats.sum
-    head: tuple[float | complex, ...] = stats.head
-    if stats.imag_sum is not None:
-        total = complex(stats.sum, stats.imag_sum)
-        head = tuple(map(complex, stats.head, stats.imag_head))
-    detail = None if stats.brief else _Detail(total, stats.absmax, head)
-    return Snapshot(stats.norm, stats.zero, stats.finite, detail, stats.raw, step)

@@ -1,0 +1,78 @@
+"""The gradient that `Trace.grads` gives for one parameter."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gradlab._trace.coverage import how_to_trace
+from gradlab._trace.model import RawTensor, Stats
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class _Detail:
+    sum: float | complex
+    absmax: float
+    head: tuple[float | complex, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Snapshot:
+    """One parameter's `.grad` at one check. A `.grad` of None is None, not a snapshot.
+
+    `sum`, `absmax` and `head` raise ValueError unless the step was traced in full.
+    """
+
+    norm: float
+    zero: bool
+    finite: bool
+    _detail: _Detail | None
+    _raw: RawTensor | None
+    _step: int = field(compare=False)
+
+    @property
+    def sum(self) -> float | complex:
+        return self._measured("sum").sum
+
+    @property
+    def absmax(self) -> float:
+        return self._measured("absmax").absmax
+
+    @property
+    def head(self) -> tuple[float | complex, ...]:
+        return self._measured("head").head
+
+    @property
+    def tensor(self) -> "torch.Tensor":
+        """The whole gradient, dense and on the CPU. Needs `watch(tensors=True)`."""
+        if self._raw is None:
+            raise ValueError("whole gradients were not kept: use gradlab.watch(tensors=True)")
+        from gradlab._capture.tensors import from_raw
+
+        return from_raw(self._raw)
+
+    def __repr__(self) -> str:
+        names = ("sum", "norm", "absmax", "head") if self._detail else ("norm",)
+        fields = (f"{name}={getattr(self, name)!r}" for name in (*names, "zero", "finite"))
+        return f"Snapshot({', '.join(fields)})"
+
+    def _measured(self, name: str) -> _Detail:
+        if self._detail is None:
+            raise ValueError(
+                f"only the norm of this gradient was measured in step {self._step}, not its"
+                f" `{name}`; {how_to_trace(self._step)}"
+            )
+        return self._detail
+
+
+def snapshot_of(stats: Stats | None, step: int) -> Snapshot | None:
+    if stats is None:
+        return None
+    total: float | complex = stats.sum
+    head: tuple[float | complex, ...] = stats.head
+    if stats.imag_sum is not None:
+        total = complex(stats.sum, stats.imag_sum)
+        head = tuple(map(complex, stats.head, stats.imag_head))
+    detail = None if stats.brief else _Detail(total, stats.absmax, head)
+    return Snapshot(stats.norm, stats.zero, stats.finite, detail, stats.raw, step)
