@@ -51,7 +51,7 @@ def test_a_failure_gives_parameter_expected_observed_and_tolerance():
     [
         (0.0, {"model.fc": None}, "all zero, not None"),
         (1.0, {"model.fc2": 0}, "not the same as zero"),
-        (1.0, {"model": None}, "model.fc.weight and 1 more"),
+        (1.0, {"model": None}, "model.fc.weight and model.fc.bias"),
         (math.nan, {"model.fc": 4}, "never passes"),
         (math.nan, {"model.fc": math.nan}, "never passes"),
         (math.inf, {"model.fc": math.inf}, "never passes"),

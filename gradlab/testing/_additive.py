@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from gradlab.testing._failure import check_tolerances, message
+from gradlab.testing._arguments import check_tolerances
+from gradlab.testing._failure import message
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -1,6 +1,5 @@
 """How a failed assertion reads."""
 
-import math
 from dataclasses import dataclass
 
 _SHOWN = 20
@@ -38,9 +37,3 @@ def number(value: complex | None) -> str:
 
 def tolerance(allowed: float, rtol: float, atol: float) -> str:
     return f"{allowed:.3g} (rtol={rtol:.3g}, atol={atol:.3g})"
-
-
-def check_tolerances(**tolerances: float | None) -> None:
-    for name, value in tolerances.items():
-        if value is not None and not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradlab._trace.wording import counted
+from gradlab.testing._arguments import checked_trace
 
 if TYPE_CHECKING:
     from gradlab._api.trace import Trace
@@ -23,15 +24,9 @@ def assert_no_findings(
     """
     __tracebackhide__ = True
     from gradlab._api.findings import verdict_on
-    from gradlab._api.trace import Trace
     from gradlab._views.finding import finding_text
 
-    if not isinstance(trace, Trace):
-        raise TypeError(
-            "trace must come from gradlab.watch() or the gradlab_trace fixture,"
-            f" not be a {type(trace).__name__}"
-        )
-    record = trace._record
+    record = checked_trace(trace)._record
     verdict = verdict_on(record, select, ignore)
     if faults := verdict.faults:
         rules = ", ".join(dict.fromkeys(fault.rule for fault in faults))

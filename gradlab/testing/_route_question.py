@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from gradlab._api.trace import Trace
 from gradlab._capture.dtensors import is_dtensor
 from gradlab._capture.live import record_loss
 from gradlab._trace.events import Backward
@@ -13,6 +12,7 @@ from gradlab._trace.model import NodeId, ParamId
 from gradlab._trace.record import Record
 from gradlab._trace.routes import reach_of_run
 from gradlab._trace.terms import loss_name, terms
+from gradlab.testing._arguments import checked_trace
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,10 @@ def _live(loss: object, targets: list[object]) -> Question:
 
 
 def _recorded(loss: object, targets: list[object], trace: object) -> Question:
-    if not isinstance(trace, Trace):
-        raise TypeError(
-            "trace must come from gradlab.watch() or the gradlab_trace fixture,"
-            f" not be a {type(trace).__name__}"
-        )
+    record = checked_trace(trace)._record
     names = [target for target in targets if isinstance(target, str)]
     if not isinstance(loss, str) or len(names) < len(targets):
         raise TypeError('with a trace, pass names such as "kl" and "vae.encoder"; or drop trace=')
-    record = trace._record
     reaches, _ = reach_of_run(record)
     roots = {node for reach in reaches if reach.name == loss for node in reach.nodes}
     passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]

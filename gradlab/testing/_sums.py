@@ -5,10 +5,13 @@ import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gradlab.testing._failure import Mismatch, check_tolerances, message, number, tolerance
+from gradlab._trace.wording import listing
+from gradlab.testing._arguments import check_tolerances, checked_trace
+from gradlab.testing._failure import Mismatch, message, number, tolerance
 
 if TYPE_CHECKING:
-    from gradlab._api.trace import Snapshot, Trace
+    from gradlab._api.snapshot import Snapshot
+    from gradlab._api.trace import Trace
 
 _Grads = dict[str, "Snapshot | None"]
 
@@ -34,13 +37,7 @@ def assert_grad_sums(
     and ValueError for a sum in a step that was not traced in full.
     """
     __tracebackhide__ = True
-    from gradlab._api.trace import Trace
-
-    if not isinstance(trace, Trace):
-        raise TypeError(
-            "trace must come from gradlab.watch() or the gradlab_trace fixture,"
-            f" not be a {type(trace).__name__}"
-        )
+    checked_trace(trace)
     if not isinstance(expected, Mapping):
         raise TypeError('expected must be a dict such as {"model.fc.weight": 1.5, "head": None}')
     if not expected:
@@ -92,7 +89,7 @@ def _compare(
         if not present:
             return None
         zero = all(grad.zero for grad in present.values())
-        note = f"{_listing(list(present))}: .grad is {'all zero' if zero else 'set'}, not None"
+        note = f"{listing(list(present), 1)}: .grad is {'all zero' if zero else 'set'}, not None"
         try:
             shown = number(sum(grad.sum for grad in present.values()))
         except ValueError:  # only norms were measured, which is enough to tell
@@ -104,7 +101,7 @@ def _compare(
     if observed is None:
         note = ".grad is None, which is not the same as zero" if expected == 0 else ""
     elif spoiled := [key for key, grad in present.items() if not grad.finite]:
-        note = f"{_listing(spoiled)}: NaN or Inf never passes"
+        note = f"{listing(spoiled, 1)}: NaN or Inf never passes"
     elif not cmath.isfinite(expected):
         note = "NaN or Inf never passes"
     elif abs(observed - expected) <= allowed:
@@ -114,7 +111,3 @@ def _compare(
     else:
         note = f"off by {abs(observed - expected):.3g}"
     return Mismatch(label, number(expected), number(observed), tolerance(allowed, rtol, atol), note)
-
-
-def _listing(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
