@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import gradlab
 from gradlab._trace.events import Attribution
 from gradlab._trace.route_table import route_table
-from gradlab._views.routes import attribution_json, attribution_text, routes_text
+from gradlab._views.attribution import attribution_json, attribution_text
+from gradlab._views.routes import routes_text
 
 X = torch.ones(3, 2)
 HERE = Path(__file__).parent

@@ -19,9 +19,10 @@ from gradlab._rules.why import why
 from gradlab._trace import storage
 from gradlab._trace.files import strict_json
 from gradlab._trace.record import Record
+from gradlab._views.check_json import check_json
 from gradlab._views.finding import finding_text
 from gradlab._views.prose import hanging, stacked
-from gradlab._views.summary import Summary, report_json, summary_text
+from gradlab._views.summary import Summary, summary_text
 
 Show = Callable[[list[Text]], None]
 
@@ -95,7 +96,7 @@ def _report(
         except LookupError as error:
             problems.append(f"--why: {error.args[0]}")
     if request.json:
-        content = report_json(summary, shared)
+        content = check_json(summary, shared)
         content |= {"ended": ending.kind, "failed_ranks": cause.culprits, "why": answers}
         problems += _write(request.json, strict_json(content, indent=2))
     if request.html:

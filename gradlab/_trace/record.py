@@ -44,6 +44,14 @@ class Record(Data):
             site = self.sites[site].caller
         return stack
 
+    def lineage(self, module: ModuleId | None) -> tuple[ModuleId, ...]:
+        """The module's ancestors, outermost first, and then the module."""
+        path = []
+        while module is not None:
+            path.append(module)
+            module = self.modules[module].parent
+        return tuple(reversed(path))
+
     def params_called(self, name: str) -> list[ParamId]:
         """A parameter by its name, or all of a module's. Raises LookupError if there is none."""
         known = {key: info.name for key, info in self.params.items() if not info.transient}

@@ -134,11 +134,9 @@ def _fold(
 
 def _path(record: Record, param: ParamId) -> list[str]:
     """The names of its modules, outermost first, and then its own."""
-    names, key = [record.params[param].name], record.params[param].module
-    while key is not None:
-        names.append(record.modules[key].name or record.modules[key].type)
-        key = record.modules[key].parent
-    return names[::-1]
+    info = record.params[param]
+    modules = (record.modules[key] for key in record.lineage(info.module))
+    return [*(module.name or module.type for module in modules), info.name]
 
 
 def _trainable(record: Record, params: Iterable[ParamId]) -> list[ParamId]:

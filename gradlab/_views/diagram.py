@@ -11,7 +11,7 @@ from gradlab._trace.graph import tensor_name, upstream
 from gradlab._trace.model import ModuleId, NodeId
 from gradlab._trace.record import Record
 from gradlab._trace.terms import terms
-from gradlab._views.grouping import lineage, modules_of
+from gradlab._views.grouping import modules_of
 
 _CUTS = {
     "detach": ".detach()",
@@ -65,7 +65,7 @@ def build(record: Record, losses: dict[str, NodeId], since: int = -1) -> Diagram
     homes = modules_of(record, inputs)
     groups: dict[ModuleId | None, int] = {}
     for node in inputs:
-        for module in lineage(record, homes[node]):
+        for module in record.lineage(homes[node]):
             groups.setdefault(module, len(groups))
 
     vertices = []

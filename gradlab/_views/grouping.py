@@ -11,15 +11,6 @@ _REARRANGES = ("TBackward", "TransposeBackward", "PermuteBackward", "ToCopyBackw
 _Path = tuple[ModuleId, ...]
 
 
-def lineage(record: Record, module: ModuleId | None) -> _Path:
-    """The module's ancestors, outermost first, and then the module."""
-    path = []
-    while module is not None:
-        path.append(module)
-        module = record.modules[module].parent
-    return tuple(reversed(path))
-
-
 def modules_of(record: Record, inputs: dict[NodeId, list[NodeId]]) -> dict[NodeId, ModuleId | None]:
     """The module of each node. `inputs` lists a node after those that it consumes.
 
@@ -48,11 +39,11 @@ def _anchors(record: Record, inputs: dict[NodeId, list[NodeId]]) -> dict[NodeId,
         info = record.nodes[node]
         consumed = [known[source] for source in sources if source in weights]
         if info.param is not None:
-            known[node] = lineage(record, record.params[info.param].module)
+            known[node] = record.lineage(record.params[info.param].module)
             if known[node]:
                 weights.add(node)
         elif info.module is not None or info.site is not None or info.kind != "op":
-            known[node] = lineage(record, info.module)
+            known[node] = record.lineage(info.module)
         elif consumed:
             known[node] = _shared(consumed)
             if info.op.startswith(_REARRANGES):

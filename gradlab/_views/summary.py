@@ -4,22 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rich.text import Text
 
 from gradlab._rules.catalogue import RULES
-from gradlab._rules.merge import Judged, Shared, rank_names
+from gradlab._rules.merge import Judged, rank_names
 from gradlab._rules.selection import Verdict
 from gradlab._trace.coverage import backward_count, traced_steps
 from gradlab._trace.events import Step
-from gradlab._trace.model import ModuleId
 from gradlab._trace.record import CELL_MAGIC, Record
-from gradlab._trace.route_table import route_table
 from gradlab._trace.wording import counted, listing
-from gradlab._views.finding import STYLES, finding_json
+from gradlab._views.attribution import attribution_text
+from gradlab._views.finding import STYLES
 from gradlab._views.prose import hanging, short_path, stacked
-from gradlab._views.routes import attribution_json, attribution_text, routes_text
+from gradlab._views.routes import routes_text
 
 _LISTED = 4
 
@@ -45,8 +43,26 @@ class Summary:
     def missing(self) -> list[int]:
         return sorted(set(range(self.processes)) - {rank.rank for rank in self.ranks})
 
+    @property
+    def unseen(self) -> list[str]:
+        """Each kind of code that ran out of sight, with the first place where it did."""
+        lines: dict[str, str] = {}
+        for rank in self.ranks:
+            for kind, key in rank.record.unseen.items():
+                site = None if key is None else rank.record.sites[key]
+                place = f" ({short_path(site.file, rank.base)}:{site.line})" if site else ""
+                lines.setdefault(kind, kind + place)
+        return list(lines.values())
+
 
 def summary_text(summary: Summary) -> Text:
+    """The tables of routes and attribution, and then the closing lines."""
+    base = summary.ranks[0].base if summary.ranks else Path()
+    tables = [routes_text(summary.record, base), attribution_text(summary.record)]
+    return Text("\n\n").join(block for block in (*tables, closing_text(summary)) if block)
+
+
+def closing_text(summary: Summary) -> Text:
     record, verdict, ending = summary.record, summary.verdict, summary.ending
     if not ending and record.stopped_early and summary.processes == 1:  # a saved trace
         ending = "early: the trace ends before the script did"
@@ -57,7 +73,7 @@ def summary_text(summary: Summary) -> Text:
             ("watched", _watched(record)),
             ("checked", _checked(verdict)),
             ("not checked", "\n".join(_gaps(verdict))),
-            ("not seen", "\n".join(_unseen(summary.ranks))),
+            ("not seen", "\n".join(summary.unseen)),
             ("silenced", ", ".join(f"{count} {rule}" for rule, count in silenced.items())),
         ]
     elif summary.ranks and not ending and record.failure is None:
@@ -69,37 +85,11 @@ def summary_text(summary: Summary) -> Text:
         unwatched = "Processes that it starts are not watched."
         rows.append(("help", f"gradlab judges gradients, so {advice}. {unwatched}"))
     lines = [hanging(Text(f"  {label:13}", "dim"), text) for label, text in rows if text]
-    last = stacked([hanging("gradlab: ", *_headline(summary), indent=2), *lines])
-    base = summary.ranks[0].base if summary.ranks else Path()
-    blocks = [routes_text(record, base), attribution_text(record), last]
-    return Text("\n\n").join(block for block in blocks if block)
+    return stacked([hanging("gradlab: ", *headline(summary), indent=2), *lines])
 
 
-def report_json(summary: Summary, findings: Sequence[Shared]) -> dict[str, Any]:
-    verdict, table = summary.verdict, route_table(summary.record)
-    routes = table.records(summary.record)
-    for cell in routes:
-        cell["file"] = cell["file"] and short_path(cell["file"], summary.ranks[0].base)
-    return {
-        "steps": summary.record.steps,
-        "world_size": summary.world_size,
-        "processes": summary.processes,
-        "missing_ranks": summary.missing,
-        "findings": [
-            finding_json(s.source.record, s.finding, s.source.base)
-            | ({"ranks": s.ranks} if summary.processes > 1 else {})
-            for s in findings
-        ],
-        "not_checked": [{"rule": gap.rule, "reason": gap.reason} for gap in verdict.not_checked],
-        "not_seen": _unseen(summary.ranks),
-        "silenced": len(verdict.silenced),
-        "routes": routes,
-        "route_caveats": table.caveats,
-        "attribution": attribution_json(summary.record),
-    }
-
-
-def _headline(summary: Summary) -> tuple[str, str]:
+def headline(summary: Summary) -> tuple[str, str]:
+    """The verdict in a few words, and its style."""
     verdict, records = summary.verdict, [rank.record for rank in summary.ranks]
     counts = Counter(finding.severity for finding in verdict.findings)
     found = [counted(counts[kind], kind) for kind in ("error", "warning", "note") if counts[kind]]
@@ -144,7 +134,7 @@ def _ranks(summary: Summary) -> str:
 
 def _watched(record: Record) -> str:
     owners = Counter(
-        param.name if param.module is None else _root(record, param.module)
+        param.name if param.module is None else record.modules[record.lineage(param.module)[0]].name
         for param in record.params.values()
         if not param.transient
     )
@@ -167,13 +157,6 @@ def _watched(record: Record) -> str:
     return "\n".join(lines)
 
 
-def _root(record: Record, key: ModuleId) -> str:
-    module = record.modules[key]
-    while module.parent is not None:
-        module = record.modules[module.parent]
-    return module.name
-
-
 def _checked(verdict: Verdict) -> str:
     checked = verdict.checked
     if 0 < len(checked) <= _LISTED:
@@ -192,13 +175,3 @@ def _gaps(verdict: Verdict) -> list[str]:
         f"{listing([*dict.fromkeys(rules)], _LISTED)}: {reason}"
         for reason, rules in by_reason.items()
     ]
-
-
-def _unseen(ranks: Sequence[Judged]) -> list[str]:
-    lines: dict[str, str] = {}
-    for rank in ranks:
-        for kind, key in rank.record.unseen.items():
-            site = None if key is None else rank.record.sites[key]
-            place = f" ({short_path(site.file, rank.base)}:{site.line})" if site else ""
-            lines.setdefault(kind, kind + place)
-    return list(lines.values())

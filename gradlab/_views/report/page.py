@@ -16,7 +16,7 @@ from gradlab._views.report.findings import card
 from gradlab._views.report.graphs import graphs
 from gradlab._views.report.losses import heat_map, shares_over_time
 from gradlab._views.report.steps import curves, step_through
-from gradlab._views.summary import Summary, summary_text
+from gradlab._views.summary import Summary, closing_text, headline
 
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "layout.js", "graph.js")
@@ -33,8 +33,6 @@ def report_html(title: str, summary: Summary, findings: Sequence[Shared]) -> str
         "shares": shares_over_time(record, table),
         "graphs": graphs(record, base, findings),
     }
-    text = summary_text(summary).plain.rpartition("\n\n")[2]  # the tables have a section above
-    headline = text.partition("\n")[0].removeprefix("gradlab: ")
     severities = [shared.finding.severity for shared in findings]
     facts = [
         counted(record.steps, "step"),
@@ -50,11 +48,11 @@ def report_html(title: str, summary: Summary, findings: Sequence[Shared]) -> str
     environment.filters.update(prose=_prose, printable=printable)
     return environment.from_string(_asset("page.html")).render(
         title=title,
-        headline=headline,
+        headline=headline(summary)[0],
         tone=severities[0] if severities else "note",
         facts=facts,
         ending=summary.ending,
-        summary=text,
+        summary=closing_text(summary).plain,
         findings=[card(shared, summary.processes > 1) for shared in findings],
         heat=heat_map(record, table, base),
         data=data,

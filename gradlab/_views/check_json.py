@@ -1,0 +1,35 @@
+"""What `gradlab check --json` writes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradlab._rules.merge import Shared
+from gradlab._trace.route_table import route_table
+from gradlab._views.attribution import attribution_json
+from gradlab._views.finding import finding_json
+from gradlab._views.prose import short_path
+from gradlab._views.summary import Summary
+
+
+def check_json(summary: Summary, findings: Sequence[Shared]) -> dict[str, Any]:
+    verdict, table = summary.verdict, route_table(summary.record)
+    routes = table.records(summary.record)
+    for cell in routes:
+        cell["file"] = cell["file"] and short_path(cell["file"], summary.ranks[0].base)
+    return {
+        "steps": summary.record.steps,
+        "world_size": summary.world_size,
+        "processes": summary.processes,
+        "missing_ranks": summary.missing,
+        "findings": [
+            finding_json(s.source.record, s.finding, s.source.base)
+            | ({"ranks": s.ranks} if summary.processes > 1 else {})
+            for s in findings
+        ],
+        "not_checked": [{"rule": gap.rule, "reason": gap.reason} for gap in verdict.not_checked],
+        "not_seen": summary.unseen,
+        "silenced": len(verdict.silenced),
+        "routes": routes,
+        "route_caveats": table.caveats,
+        "attribution": attribution_json(summary.record),
+    }
