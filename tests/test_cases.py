@@ -191,6 +191,14 @@ def test_steps_train_on_and_the_checks_stay_the_first_steps(run):
     assert "100%" in trained.text
 
 
+def test_a_long_run_has_the_loss_of_every_step(run):
+    losses = run("case-d --backward twice --init xavier --steps 150").json["runs"]["twice"][
+        "losses"
+    ]
+    assert len(losses) == 150
+    assert min(losses) > 0
+
+
 def test_overflow_is_reported_in_strict_json(run):
     result = run("case-c --dtype float16")
     assert result.json["runs"]["sum"]["checks"]["3"]["model.fc2.weight"]["norm"] in ("nan", "inf")

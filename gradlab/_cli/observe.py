@@ -1,21 +1,23 @@
 """Watches a wiring case once for each backward option. As `-m`, this is one rank of a launch."""
 
-import math
 import os
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradlab._api.graph import graph
 from gradlab._api.trace import Trace
 from gradlab._api.watch import watching
 from gradlab._cli.errors import ScriptError
 from gradlab._cli.script import failure, run_script
-from gradlab._trace.events import Backward
 from gradlab._trace.experiment import Additivity, Experiment, Plan, Run
+
+_LOSSES = ["loss1", "loss2"]  # variables of every wiring case
 
 
 def observe(plan: Plan) -> Experiment:
@@ -36,7 +38,7 @@ def _first_step(plan: Plan, option: str, experiment: Experiment) -> Trace:
     def draw(roots: object) -> None:
         # torchviz reads live tensors, so it has to draw before the first backward frees them.
         if experiment.torchviz is None:
-            losses = {name: variables[name] for name in ("loss1", "loss2")}
+            losses = {name: variables[name] for name in _LOSSES}
             modules = {n: v for n, v in variables.items() if isinstance(v, torch.nn.Module)}
             drawn = {option: losses[option]} if option in losses else losses
             experiment.torchviz = graph(drawn, modules=modules, style="torchviz").source
@@ -63,17 +65,20 @@ def _first_step(plan: Plan, option: str, experiment: Experiment) -> Trace:
 
 
 def _train(plan: Plan, option: str) -> list[float]:
-    """Each step's loss. A run of its own: whole gradients for every step would fill the memory."""
-    with watching(tensors=False) as trace:
+    """Each step's loss. Unwatched, since a watch drops the steps that show nothing new."""
+    variables: dict[str, Any] = {}
+    names = [option] if option in _LOSSES else _LOSSES
+    curves: dict[int, list[float]] = defaultdict(list)  # by optimizer: a case may have two
+
+    def note(optimizer: object, *_: object) -> None:
+        curves[id(optimizer)].append(sum(variables[name].item() for name in names))
+
+    with register_optimizer_step_pre_hook(note):
         try:
-            run_script(Path(plan.script), _arguments(plan, option, plan.steps), {})
+            run_script(Path(plan.script), _arguments(plan, option, plan.steps), variables)
         except Exception as raised:
             raise failure(Path(plan.script), raised) from None
-    losses = [0.0] * trace.steps
-    for event in trace._record.events:
-        if isinstance(event, Backward):
-            losses[event.step] += math.nan if event.value is None else event.value
-    return losses
+    return next(iter(curves.values()))
 
 
 def _arguments(plan: Plan, option: str, steps: int) -> list[str]:
