@@ -102,6 +102,7 @@ def test_report_reads_a_saved_trace_without_torch(tmp_path):
         ("report train.py", "not a gradlab trace"),
         ("report trace.json --html trace.json", "will not write over"),
         ("report trace.json --html train.py", "will not write over"),
+        ("report trace.json --html train.ipynb", "will not write over"),
         ("report trace.json --html .", "it is a folder"),
         ("check --html train.py train.py", "name an .html file"),
         ("check --html a --json a train.py", "--json and --html both name"),

@@ -38,7 +38,8 @@ def execute(args: argparse.Namespace) -> int:
         from gradlab._views.report.page import report_html
 
         outputs.require_file(args.html)
-        if args.html.suffix == ".py" or (args.html.exists() and args.html.samefile(args.trace)):
+        is_trace = args.html.exists() and args.html.samefile(args.trace)
+        if is_trace or args.html.suffix in (".py", ".ipynb"):
             raise UsageError(f"will not write over {args.html}: name an .html file")
         outputs.write({args.html: report_html(args.trace.name, summary, findings)})
 
