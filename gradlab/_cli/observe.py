@@ -1,7 +1,5 @@
 """Watches a wiring case once for each backward option. As `-m`, this is one rank of a launch."""
 
-import os
-import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradlab._api.graph import graph
 from gradlab._api.trace import Trace
 from gradlab._api.watch import watching
-from gradlab._cli.errors import ScriptError
+from gradlab._cli.rank_results import be_a_rank
 from gradlab._cli.script import failure, run_script
 from gradlab._trace.experiment import Additivity, Experiment, Plan, Run
 
@@ -105,14 +103,4 @@ def _additivity(loss1: Trace, loss2: Trace, total: Trace) -> Additivity:
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    try:
-        result = observe(msgspec.msgpack.decode((folder / "plan").read_bytes(), type=Plan))
-    except ScriptError as error:
-        sys.exit(str(error))
-    (folder / os.environ["RANK"]).write_bytes(msgspec.msgpack.encode(result))
-    torch.distributed.barrier()  # no rank leaves while another still needs it
-    # A gloo thread that drops its last tensor while Python shuts down aborts the process.
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
+    be_a_rank(lambda plan: observe(msgspec.json.decode(plan, type=Plan)))

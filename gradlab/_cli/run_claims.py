@@ -3,9 +3,7 @@
 import argparse
 import contextlib
 import io
-import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,9 @@ import msgspec
 
 from gradlab._cli import outputs
 from gradlab._cli.catalogue import Case
-from gradlab._cli.errors import ScriptError, UsageError
-from gradlab._cli.launch import RankError, launch
+from gradlab._cli.errors import UsageError
+from gradlab._cli.launch import RankError
+from gradlab._cli.rank_results import be_a_rank, gather
 from gradlab._cli.script import failure, run_script
 from gradlab._trace.files import strict_json
 from gradlab._views.claims import Report, show_report
@@ -55,40 +54,22 @@ def _measure(script: Path, script_args: list[str]) -> Report | None:
 
 def _measure_on_ranks(script: Path, script_args: list[str], processes: int) -> Report:
     """Rank 0's report, in which a claim that fails on any rank fails."""
-    with tempfile.TemporaryDirectory(prefix="gradlab-") as folder:
-        # -P: a file in the user's folder must not shadow a library.
-        command = [sys.executable, "-P", "-m", __name__, folder, str(script), *script_args]
-        try:
-            launch(command, processes)
-        except RankError as error:
-            if error.status == UsageError.exit_code:
-                raise UsageError(str(error).rpartition("\nerror: ")[2]) from None
-            raise
-        reports = [
-            msgspec.msgpack.decode(Path(folder, str(rank)).read_bytes(), type=Report)
-            for rank in range(processes)
-        ]
+    try:
+        reports = gather(__name__, [str(script), *script_args], processes, Report)
+    except RankError as error:
+        if error.status == UsageError.exit_code:
+            raise UsageError(str(error).rpartition("\nerror: ")[2]) from None
+        raise
     by_claim = zip(*(report.claims for report in reports), strict=True)
     reports[0].claims = [min(claims, key=lambda claim: claim.holds) for claims in by_claim]
     return reports[0]
 
 
-def _be_a_rank(folder: str, script: str, *script_args: str) -> None:
-    import torch.distributed as dist
-
-    try:
-        report = _measure(Path(script), [*script_args])
-    except ScriptError as error:
-        sys.exit(str(error))
-    if report is None:
+def _measure_or_exit(script: str, *script_args: str) -> Report:
+    if (report := _measure(Path(script), [*script_args])) is None:
         sys.exit(UsageError.exit_code)
-    Path(folder, os.environ["RANK"]).write_bytes(msgspec.msgpack.encode(report))
-    if dist.is_initialized():
-        dist.barrier()  # no rank leaves while another still needs it
-    # A gloo thread that drops its last tensor while Python shuts down aborts the process.
-    sys.stderr.flush()
-    os._exit(0)
+    return report
 
 
 if __name__ == "__main__":
-    _be_a_rank(*sys.argv[1:])
+    be_a_rank(_measure_or_exit)

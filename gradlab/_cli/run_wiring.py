@@ -2,8 +2,6 @@
 
 import argparse
 import io
-import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ import msgspec
 import gradlab._cases.options as options
 from gradlab._cli import outputs
 from gradlab._cli.catalogue import WiringCase
-from gradlab._cli.launch import launch
+from gradlab._cli.rank_results import gather
 from gradlab._trace.checks import CHECKS
 from gradlab._trace.experiment import Experiment, Plan, Run
 from gradlab._trace.files import strict_json
@@ -66,14 +64,8 @@ def _observe(plan: Plan, processes: int) -> Experiment:
         from gradlab._cli.observe import observe
 
         return observe(plan)
-    with tempfile.TemporaryDirectory(prefix="gradlab-") as folder:
-        Path(folder, "plan").write_bytes(msgspec.msgpack.encode(plan))
-        # -P: a file in the user's folder must not shadow a library.
-        launch([sys.executable, "-P", "-m", "gradlab._cli.observe", folder], processes)
-        first, *others = (
-            msgspec.msgpack.decode(Path(folder, str(rank)).read_bytes(), type=Experiment)
-            for rank in range(processes)
-        )
+    request = [msgspec.json.encode(plan).decode()]
+    first, *others = gather("gradlab._cli.observe", request, processes, Experiment)
     first.ranks_agree = all(_whole_gradients(other) == _whole_gradients(first) for other in others)
     for option, run in first.runs.items():
         shares = [run.losses, *(other.runs[option].losses for other in others)]
