@@ -15,8 +15,8 @@ import psutil
 import pytest
 
 import gradlab
-from gradlab._cli.blame import blame
 from gradlab._cli.ending import Ending, Outcome
+from gradlab._cli.processes.blame import blame
 from gradlab._rules.merge import rank_names
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")

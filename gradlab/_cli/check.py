@@ -32,20 +32,20 @@ def execute(args: argparse.Namespace) -> int:
     # All before the script runs: its folder may hold modules named like those that these need.
     if not sys.flags.safe_path:
         sys.path[0] = os.devnull  # `python -m gradlab` put the working folder there
-    from gradlab._cli import program as programs
     from gradlab._cli.autosave import Autosave
     from gradlab._cli.check_report import Request, report
-    from gradlab._cli.late_watch import LateWatch
     from gradlab._cli.live import Herald, Lookout
-    from gradlab._cli.settings import Settings
-    from gradlab._cli.supervise import supervised
+    from gradlab._cli.processes import program as programs
+    from gradlab._cli.processes.late_watch import LateWatch
+    from gradlab._cli.processes.settings import Settings
+    from gradlab._cli.processes.supervise import supervised
     from gradlab._rules import selection
 
     rank, size = _place_in_job()
     if size > 1 and args.processes:
         raise UsageError(f"a launcher has already started {size} ranks: leave out --processes")
     if size > 1 or (args.processes or 1) > 1:
-        from gradlab._cli import job
+        from gradlab._cli.processes import job
     if args.html:
         import gradlab._views.report.page  # noqa: F401
 

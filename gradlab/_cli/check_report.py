@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from gradlab._cli import outputs
-from gradlab._cli.blame import Blame, blame
 from gradlab._cli.ending import Ending, Outcome
 from gradlab._cli.errors import ScriptError, UsageError
+from gradlab._cli.processes.blame import Blame, blame
 from gradlab._rules.merge import Judged, merge
 from gradlab._rules.selection import Verdict, judge
 from gradlab._rules.why import why

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType, TracebackType
 
-from gradlab._cli.program import Program
+from gradlab._cli.processes.program import Program
 
 _PACKAGE = Path(__file__).parent.parent
 _OWN = (_PACKAGE / "_cli", _PACKAGE / "_capture")

@@ -14,9 +14,9 @@ from contextlib import redirect_stderr, suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from gradlab._cli import program as programs
 from gradlab._cli.ending import Ending
-from gradlab._cli.late_watch import LateWatch
+from gradlab._cli.processes import program as programs
+from gradlab._cli.processes.late_watch import LateWatch
 from gradlab._cli.tracebacks import remove_own_frames, user_place
 from gradlab._trace.record import Record
 

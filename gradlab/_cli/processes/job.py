@@ -16,11 +16,11 @@ from dataclasses import replace
 
 from gradlab._cli.check_report import Request, report_ranks
 from gradlab._cli.ending import Ending, Outcome
-from gradlab._cli.keeper import STOP_SECONDS, Keeper
 from gradlab._cli.launch import environments
-from gradlab._cli.links import Link, Message, meet
 from gradlab._cli.live import Herald
-from gradlab._cli.settings import Settings
+from gradlab._cli.processes.keeper import STOP_SECONDS, Keeper
+from gradlab._cli.processes.links import Link, Message, meet
+from gradlab._cli.processes.settings import Settings
 
 # How long the other ranks get to end by themselves, after one has ended in this way.
 _PATIENCE = {"failed": 3.0, "signal": 3.0, "stopped": 3.0, "limit": 15.0}

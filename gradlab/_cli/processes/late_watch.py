@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gradlab._cli.settings import Settings
+from gradlab._cli.processes.settings import Settings
 from gradlab._trace.record import Record
 
 

@@ -16,15 +16,15 @@ import msgspec
 
 from gradlab._cli.ending import Ending, Notice, Outcome
 from gradlab._cli.launch import signal_group
-from gradlab._cli.rank import NOTICES, OUTCOME, STOP
-from gradlab._cli.settings import Settings
+from gradlab._cli.processes.rank import NOTICES, OUTCOME, STOP
+from gradlab._cli.processes.settings import Settings
 
 STOP_SECONDS = 8.0  # from the request to stop, until the rank is killed
 
 # Not `-m`, under which files in the working folder would shadow the modules that gradlab needs.
 _START = """import os, sys
 if not sys.flags.safe_path: sys.path[0] = os.devnull
-from gradlab._cli.rank import main
+from gradlab._cli.processes.rank import main
 sys.exit(main())"""
 
 

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import msgspec
 
-from gradlab._cli import program as programs
 from gradlab._cli.autosave import Autosave
 from gradlab._cli.ending import Ending, Notice, Outcome
-from gradlab._cli.late_watch import LateWatch
 from gradlab._cli.live import Herald, Lookout
-from gradlab._cli.settings import Settings
-from gradlab._cli.supervise import exit_now, supervised
+from gradlab._cli.processes import program as programs
+from gradlab._cli.processes.late_watch import LateWatch
+from gradlab._cli.processes.settings import Settings
+from gradlab._cli.processes.supervise import exit_now, supervised
 from gradlab._cli.tracebacks import user_place
 from gradlab._trace import storage
 from gradlab._trace.files import write_atomically
