@@ -12,6 +12,8 @@ import gradlab
 from gradlab._trace.events import Attribution
 from gradlab._trace.route_table import route_table
 from gradlab._views.attribution import attribution_json, attribution_text
+from gradlab._views.diagram import build_step
+from gradlab._views.report.losses import heat_map
 from gradlab._views.routes import routes_text
 
 X = torch.ones(3, 2)
@@ -71,6 +73,36 @@ def test_micro_batches_merge_and_namesakes_get_their_lines():
         "net.a": ["reached", "unused"],
         "net.b": ["unused", "reached"],
     }
+
+
+def test_every_view_calls_namesakes_the_same(tmp_path):
+    net = layers("a", "b")
+    with gradlab.watch(net=net, attribute=True) as trace:
+        for _ in range(2):
+            loss = net.a(X).mean()
+            loss.backward()
+        loss = net.b(net.a(X)).mean()
+        loss.backward()
+    trace.save(tmp_path / "trace.json")
+    trace = gradlab.load(tmp_path / "trace.json")
+    record = trace._record
+    first, second = names = [loss.name for loss in route_table(record).losses]
+    assert trace.attribution().losses == names
+    assert list(heat_map(record, route_table(record), HERE).losses) == names
+    assert build_step(record, 0).losses == (f"{first} (1 of 2)", f"{first} (2 of 2)", second)
+
+
+def test_repeats_that_share_a_column_are_attributed_together():
+    net = nn.Linear(2, 2)
+    with gradlab.watch(net=net, attribute=True) as trace:
+        total = 0
+        for scale in (1, -2, 5):
+            part = net(X * scale).mean()
+            total = total + part
+        total.backward()
+    assert trace.attribution().losses == ["part"]
+    expected = net.weight.grad.norm().item()
+    assert trace.attribution().norm("part", "net.weight") == pytest.approx(expected)
 
 
 def test_alike_siblings_fold_and_a_uniform_model_is_one_row():

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from gradlab._attribution.hazards import SHARDED, Declined
 from gradlab._attribution.products import Flat, attribution_fields
-from gradlab._attribution.replay import ordered, seed
+from gradlab._attribution.replay import seed
 from gradlab._attribution.split import Split
 from gradlab._capture.adapters.base import Adapter
 from gradlab._capture.exchange import world
+from gradlab._capture.graph import live_nodes
 from gradlab._capture.registry import Live
 from gradlab._trace.events import Attribution, Backward
-from gradlab._trace.model import ParamId, SiteId
-from gradlab._trace.terms import terms
+from gradlab._trace.model import ParamId, SiteId, TermKey
+from gradlab._trace.terms import keyed_terms
 
 
 class Attributor(Adapter):
@@ -23,7 +24,7 @@ class Attributor(Adapter):
         self._sums: dict[ParamId, dict[str, Flat]] = defaultdict(dict)
         self._incomplete: set[ParamId] = set()  # hold gradient from a pass that was not split
         self._step = 0
-        self._names: dict[tuple[str, SiteId | None], str] = {}
+        self._names: dict[TermKey, str] = {}
         self._by_subtraction: dict[SiteId | None, str | None] = {}
         self._split: Split | None = None
         self._declined: dict[SiteId | None, str] = {}
@@ -53,19 +54,14 @@ class Attributor(Adapter):
     def _terms(self, coming: Backward, start: Any) -> dict[str, Any]:
         """The live node of each term that has one, under a name that no other term has."""
         record = self.probe.record
-        live = {self.probe.graph.id_of(node): node for node in ordered(start)}
+        live = {self.probe.graph.id_of(node): node for node in live_nodes(start, leaves=True)}
         found = {}
-        for term in terms(record, coming):
-            key = (term.name, record.nodes[term.node].site)
+        for key, term in keyed_terms(record, coming).items():
             if key not in self._names:
-                taken = sum(name == term.name for name, _ in self._names)
+                taken = sum(name == term.name for name, *_ in self._names)
                 self._names[key] = f"{term.name}#{taken + 1}" if taken else term.name
-            name = self._names[key]
-            while name in found:  # one line made several, in a loop
-                key = (name, None)
-                name = self._names.setdefault(key, f"{name}'")
             if term.node in live:
-                found[name] = live[term.node]
+                found[self._names[key]] = live[term.node]
         return found
 
     def after_backward(self, event: Backward) -> None:
@@ -103,6 +99,7 @@ class Attributor(Adapter):
         grads = {param: self._sums.pop(param) for param in params if param in self._sums}
         if grads and self._incomplete.isdisjoint(params):
             fields = attribution_fields(list(self._names.values()), grads)
+            fields["keys"] = tuple(self._names)
             event = self.probe.emit(Attribution, None, rank_local=world()[1] > 1, **fields)
             event.step = event.step if step is None else step
 

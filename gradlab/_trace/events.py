@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from gradlab._trace.model import Data, Grads, NodeId, OptimizerId, ParamId, SiteId
+from gradlab._trace.model import Data, Grads, NodeId, OptimizerId, ParamId, SiteId, TermKey
 
 
 class BaseEvent(Data, kw_only=True, tag_field="event"):
@@ -144,6 +144,7 @@ class Attribution(BaseEvent, kw_only=True, tag="attribution"):
     """The gradient that the next step applies, split by loss term."""
 
     terms: tuple[str, ...] = ()
+    keys: tuple[TermKey, ...] = ()  # one for each term, to find it in the routes
     # For each parameter, the terms that reach it, as indexes into `terms`, and the inner products
     # of their weighted gradients, row by row. Any module's norms and cosines follow from these.
     reach: dict[ParamId, tuple[int, ...]] = {}

@@ -46,6 +46,8 @@ def broken_link(record: Record) -> str | None:
     for event in record.events:
         if isinstance(event, Attribution) and not _is_square(event):
             return f"event {event.id} has not one product for each pair of terms"
+        if isinstance(event, Attribution) and len(event.keys) not in (0, len(event.terms)):
+            return f"event {event.id} has not one key for each term"
     if any(a.id >= b.id for a, b in itertools.pairwise(record.events)):
         return "its events are out of order"
     for what, number, end in _numbers(record):

@@ -14,6 +14,8 @@ ModuleId = NewType("ModuleId", int)
 OptimizerId = NewType("OptimizerId", int)
 # Nodes and events take their ids from one clock, so ids also say what came first.
 NodeId = NewType("NodeId", int)
+# What a loss term keeps from pass to pass: its name, its site, and its number among those alike.
+TermKey = tuple[str, SiteId | None, int]
 
 
 class Data(Struct, omit_defaults=True):

@@ -1,16 +1,16 @@
 """Which loss term reaches which parameter, and which cut stops the others."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from gradlab._trace.events import Backward
 from gradlab._trace.graph import behind, cuts_feeding, params_among, upstream
-from gradlab._trace.model import NodeId, ParamId, SiteId
+from gradlab._trace.model import NodeId, ParamId, SiteId, TermKey
 from gradlab._trace.record import Record
-from gradlab._trace.terms import Term, terms
+from gradlab._trace.terms import Term, keyed_terms, terms
 
 # One autograd node stands for a whole region, so each output seems to depend on all that is in it.
 OPAQUE = {
@@ -34,6 +34,7 @@ class Reach:
     name: str
     stack: list[SiteId]  # where it was made, from the line that names it outwards
     weight: float
+    keys: list[TermKey]
     varies: bool = False
     reached: set[ParamId] = field(default_factory=set)  # in any pass
     cut: dict[ParamId, NodeId] = field(default_factory=dict)  # and never reached
@@ -43,18 +44,14 @@ class Reach:
 
 def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
     """Every different term, uniquely named, and the reasons to doubt their routes."""
-    found: dict[Hashable, Reach] = {}
-    at_site: dict[SiteId | None, set[Hashable]] = defaultdict(set)
+    found: dict[TermKey, Reach] = {}
+    at_site: dict[SiteId | None, set[TermKey]] = defaultdict(set)
     passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
     for backward in (event for event in passes if event.traced and event.roots):
         allowed = params_among(record, backward.targets) if backward.targets else None
-        repeats: Counter[Hashable] = Counter()
-        for term in terms(record, backward):
-            made = (term.name, record.nodes[term.node].site)
-            repeats[made] += 1
-            key = (*made, repeats[made])
+        for key, term in keyed_terms(record, backward).items():
             if key not in found:
-                found[key] = Reach(term.name, _naming_stack(record, term), term.weight)
+                found[key] = Reach(term.name, _naming_stack(record, term), term.weight, [key])
             at_site[backward.site].add(key)
             _extend(record, found[key], term, allowed)
 
@@ -67,6 +64,11 @@ def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
     reaches = _merged(record, found.values())
     _name_apart(record, reaches)
     return reaches, _caveats(record, reaches, passes)
+
+
+def run_names(record: Record) -> dict[TermKey, str]:
+    """What the routes call each term, for other views to call it the same."""
+    return {key: reach.name for reach in reach_of_run(record)[0] for key in reach.keys}
 
 
 def _naming_stack(record: Record, term: Term) -> list[SiteId]:
@@ -97,6 +99,7 @@ def _merged(record: Record, reaches: Iterable[Reach]) -> list[Reach]:
         first = merged.setdefault(key, reach)
         if first is reach:
             continue
+        first.keys += reach.keys
         first.nodes += reach.nodes
         first.opaque |= reach.opaque
         first.varies |= reach.varies or not (

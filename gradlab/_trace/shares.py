@@ -2,27 +2,37 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from gradlab._trace.events import Attribution
-from gradlab._trace.model import ParamId
+from gradlab._trace.model import ParamId, TermKey
 from gradlab._trace.record import Record
+from gradlab._trace.routes import run_names
 
 
 class Shares:
     """One step's attribution. A figure is None where a term does not reach the parameters."""
 
-    def __init__(self, step: int, events: Iterable[Attribution]) -> None:
+    def __init__(
+        self, step: int, events: Iterable[Attribution], names: Mapping[TermKey, str] | None = None
+    ) -> None:
+        """Terms that `names` calls the same become one, whose gradient is their sum."""
         self.step = step
         self.terms: list[str] = []
         self.rank_local = False
         self._products: dict[ParamId, dict[tuple[str, str], float]] = defaultdict(dict)
         for event in events:
-            self.terms += [term for term in event.terms if term not in self.terms]
+            terms = list(event.terms)
+            if names and event.keys:
+                terms = [names.get(key, term) for key, term in zip(event.keys, terms, strict=True)]
+            self.terms = list(dict.fromkeys(self.terms + terms))
             self.rank_local |= event.rank_local
             for param, reach in event.reach.items():
-                pairs = [(event.terms[a], event.terms[b]) for a in reach for b in reach]
-                self._products[param].update(zip(pairs, event.products[param], strict=True))
+                pairs = [(terms[a], terms[b]) for a in reach for b in reach]
+                sums: dict[tuple[str, str], float] = defaultdict(float)
+                for pair, product in zip(pairs, event.products[param], strict=True):
+                    sums[pair] += product
+                self._products[param].update(sums)
 
     def norm(self, term: str, params: Iterable[ParamId]) -> float | None:
         square = self._product(term, term, params)
@@ -57,7 +67,10 @@ def attributed_steps(record: Record) -> list[Shares]:
     for event in record.events:
         if isinstance(event, Attribution) and event.declined is None:
             by_step[event.step].append(event)
-    return [Shares(step, events) for step, events in by_step.items()]
+    keys = {key for events in by_step.values() for event in events for key in event.keys}
+    # Only namesakes need the routes, which take a walk over every recorded graph.
+    names = run_names(record) if len({name for name, *_ in keys}) < len(keys) else None
+    return [Shares(step, events, names) for step, events in by_step.items()]
 
 
 def reasons_declined(record: Record) -> list[str]:

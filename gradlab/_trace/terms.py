@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from gradlab._trace.events import Backward
 from gradlab._trace.graph import describe
-from gradlab._trace.model import Node, NodeId
+from gradlab._trace.model import Node, NodeId, SiteId, TermKey
 from gradlab._trace.record import Record
 
 _SCALES = ("Mul", "Div", "Neg", "Dot")
@@ -33,6 +34,16 @@ def loss_name(record: Record, backward: Backward) -> str:
 def terms(record: Record, backward: Backward) -> list[Term]:
     """The terms in source order. One that no gradient leaves has a node of kind "value"."""
     return [term for root in backward.roots for term in _split(record, root, backward)]
+
+
+def keyed_terms(record: Record, backward: Backward) -> dict[TermKey, Term]:
+    keyed: dict[TermKey, Term] = {}
+    repeats: Counter[tuple[str, SiteId | None]] = Counter()
+    for term in terms(record, backward):
+        made = (term.name, record.nodes[term.node].site)
+        repeats[made] += 1
+        keyed[*made, repeats[made]] = term
+    return keyed
 
 
 def given_name(record: Record, node_id: NodeId, key_first: bool = False) -> str | None:

@@ -8,9 +8,10 @@ from typing import Literal
 from gradlab._trace.coverage import how_to_trace, traced_steps
 from gradlab._trace.events import Backward
 from gradlab._trace.graph import tensor_name, upstream
-from gradlab._trace.model import ModuleId, NodeId
+from gradlab._trace.model import ModuleId, NodeId, TermKey
 from gradlab._trace.record import Record
-from gradlab._trace.terms import terms
+from gradlab._trace.routes import run_names
+from gradlab._trace.terms import keyed_terms
 from gradlab._views.grouping import modules_of
 
 _CUTS = {
@@ -105,18 +106,27 @@ def build_step(record: Record, step: int) -> Diagram:
             f"step {step} has no backward pass: the trace holds {record.steps} finished step(s)"
         )
     passes = [event for event in passes if event.accumulates] or passes
-    found = {term.node: term.name for event in passes for term in terms(record, event)}
+    found = {t.node: key for event in passes for key, t in keyed_terms(record, event).items()}
     if not found:
         raise LookupError(f"the trace holds no graph for step {step}")
-    # Micro-batches repeat a name.
-    seen: Counter[str] = Counter()
-    losses = {}
-    for node, name in found.items():
-        seen[name] += 1
-        losses[name if seen[name] == 1 else f"{name} #{seen[name]}"] = node
     # A detached hidden state would otherwise pull in every earlier step.
     earlier = [e.id for e in record.events if isinstance(e, Backward) and e.step < step]
-    return build(record, losses, since=max(earlier, default=-1))
+    return build(record, _labelled(record, found), since=max(earlier, default=-1))
+
+
+def _labelled(record: Record, keys: dict[NodeId, TermKey]) -> dict[str, NodeId]:
+    """Namesakes are called as in the routes. Repeats of one term, as in micro-batches, count up."""
+    names = {node: key[0] for node, key in keys.items()}
+    if len(set(names.values())) < len(names):
+        apart = run_names(record)
+        names = {node: apart.get(key, names[node]) for node, key in keys.items()}
+    totals = Counter(names.values())
+    seen: Counter[str] = Counter()
+    losses = {}
+    for node, name in names.items():
+        seen[name] += 1
+        losses[name if totals[name] == 1 else f"{name} ({seen[name]} of {totals[name]})"] = node
+    return losses
 
 
 def _walk(record: Record, roots: list[NodeId], since: int) -> dict[NodeId, list[NodeId]]:
