@@ -9,12 +9,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlab
+from gradlab._api.report import judged
+from gradlab._trace.checks import grads_at
 from gradlab._trace.events import Attribution
 from gradlab._trace.route_table import route_table
 from gradlab._views.attribution import attribution_json, attribution_text
 from gradlab._views.diagram import build_step
+from gradlab._views.history import by_layer, history
 from gradlab._views.report.losses import heat_map
 from gradlab._views.routes import routes_text
+from gradlab._views.sizes import layer_sizes
+from gradlab._views.summary import closing_text
 
 X = torch.ones(3, 2)
 HERE = Path(__file__).parent
@@ -103,6 +108,57 @@ def test_repeats_that_share_a_column_are_attributed_together():
     assert trace.attribution().losses == ["part"]
     expected = net.weight.grad.norm().item()
     assert trace.attribution().norm("part", "net.weight") == pytest.approx(expected)
+
+
+def fit_a_new_model(cut=False):
+    model = layers("a", "b")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    hidden = model.a(X)
+    loss = model.b(hidden.detach() if cut else hidden).mean()
+    loss.backward()
+    optimizer.step()
+    return torch.cat([p.grad.flatten() for p in model.b.parameters()]).norm().item()
+
+
+def test_models_built_one_after_another_count_as_one():
+    with gradlab.watch() as trace:
+        norms = [fit_a_new_model() for _ in range(3)]
+    record = trace._record
+    assert [(cell["loss"], cell["module"], cell["status"]) for cell in trace.routes()] == [
+        ("loss", "model", "reached")
+    ]
+    assert (
+        "`model` (4 parameters), updated by `optimizer`\n" in closing_text(judged(record)[0]).plain
+    )
+    scalars = trace.scalars()
+    assert scalars["grad/parameters"] == 4
+    assert scalars["grad_norm/model.b"] == pytest.approx(norms[-1])
+    assert by_layer(record, history(record))[1].norms[-1] == pytest.approx(norms[-1])
+    last = grads_at(record, 3, record.steps - 1)
+    assert layer_sizes(record, last)["model.b"].norm == pytest.approx(norms[-1])
+
+
+def test_namesake_models_with_different_routes_keep_whole_cells():
+    with gradlab.watch() as trace:
+        fit_a_new_model()
+        fit_a_new_model(cut=True)
+    expected = {"model.a": ["reached", "cut"], "model.b": ["reached", "reached"]}
+    assert statuses(trace._record) == expected
+
+
+def test_master_weights_are_not_called_unused():
+    net, idle = nn.Linear(2, 2), nn.Linear(2, 2)
+    idle(X).sum().backward()  # a gradient from before the watch was not set by hand
+    masters = [nn.Parameter(param.detach().clone()) for param in net.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.1)
+    with gradlab.watch(net=net, idle=idle) as trace:
+        for _ in range(2):
+            net(X).mean().backward()
+            for master, param in zip(masters, net.parameters(), strict=True):
+                master.grad = param.grad.clone()
+            optimizer.step()
+    assert statuses(trace._record) == {"net": ["reached"], "idle": ["unused"]}
+    assert "no row for `masters[0]` and `masters[1]`" in route_table(trace._record).caveats[0]
 
 
 def test_alike_siblings_fold_and_a_uniform_model_is_one_row():

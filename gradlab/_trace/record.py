@@ -1,6 +1,7 @@
 """The whole of a trace as plain data."""
 
 import difflib
+from collections.abc import Iterable
 
 from gradlab._trace.events import Event
 from gradlab._trace.model import (
@@ -51,6 +52,10 @@ class Record(Data):
             path.append(module)
             module = self.modules[module].parent
         return tuple(reversed(path))
+
+    def by_name(self, params: Iterable[ParamId]) -> dict[str, ParamId]:
+        """The newest of each name: a model that is built anew has the old one's names."""
+        return {self.params[param].name: param for param in sorted(params)}
 
     def params_called(self, name: str) -> list[ParamId]:
         """A parameter by its name, or all of a module's. Raises LookupError if there is none."""

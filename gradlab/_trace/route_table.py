@@ -1,13 +1,14 @@
 """Every loss against every part of the model: reached, cut or unused."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gradlab._trace.events import Backward, Edit
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
-from gradlab._trace.routes import Reach, reach_of_run
+from gradlab._trace.routes import Reach, few_names, reach_of_run
 
 Status = Literal["reached", "partly", "cut", "unused"]
 Part = tuple[str, tuple[ParamId, ...]]
@@ -64,17 +65,24 @@ def route_table(record: Record) -> RouteTable:
     if not reaches:
         return RouteTable(caveats=caveats)
 
+    if assigned := _assigned(record, reaches):
+        caveats.append(
+            f"no row for {few_names(record, assigned)}, whose `.grad` your code sets by hand"
+        )
+    # By name, so that the models which a loop builds one after another count as one.
+    ends = [(record.by_name(reach.reached), record.by_name(reach.cut)) for reach in reaches]
+
     def pattern(params: Iterable[ParamId]) -> frozenset[Hashable]:
         return frozenset(
-            tuple((p in reach.reached, p in reach.cut) for reach in reaches)
-            for p in _trainable(record, params)
+            tuple((name in reached, name in cut) for reached, cut in ends)
+            for name in record.by_name(_trainable(record, params))
         )
 
     def mixed(params: tuple[ParamId, ...], parts: list[Part]) -> bool:
         return len(pattern(params)) > 1 or len({bool(pattern(p)) for _, p in parts}) > 1
 
     rows = []
-    for name, params in split_modules(record, mixed, pattern):
+    for name, params in split_modules(record, mixed, pattern, without=assigned):
         trainable = _trainable(record, params)
         cells = [_cell(record, reach, trainable) for reach in reaches]
         rows.append(Row(name, params, cells, frozen=not trainable))
@@ -86,12 +94,14 @@ def split_modules(
     record: Record,
     wanted: Callable[[tuple[ParamId, ...], list[Part]], bool],
     pattern: Callable[[Iterable[ParamId]], Hashable],
+    without: Container[ParamId] = (),
 ) -> list[Part]:
     """The module tree, opened from the top wherever that is `wanted` and there is room.
 
     Where there is too little, the most siblings that share a `pattern` become one part.
     """
-    paths = {key: _path(record, key) for key, info in record.params.items() if not info.transient}
+    shown = (key for key, info in record.params.items() if not (info.transient or key in without))
+    paths = {key: _path(record, key) for key in shown}
     pending = deque([("", tuple(paths), 0)])
     done: list[Part] = []
     while pending:
@@ -143,10 +153,21 @@ def _trainable(record: Record, params: Iterable[ParamId]) -> list[ParamId]:
     return [param for param in params if record.params[param].trainable]
 
 
+def _assigned(record: Record, reaches: list[Reach]) -> set[ParamId]:
+    """Parameters outside every loss's graph whose `.grad` the user sets, such as master weights."""
+    edits = (e for e in record.events if isinstance(e, Edit) and e.replaced and e.site is not None)
+    given = {
+        param for edit in edits for param, grad in edit.grads.items() if grad and not grad.zero
+    }
+    in_graphs = (params for reach in reaches for params in (reach.reached, reach.cut))
+    written = (event.reached for event in record.events if isinstance(event, Backward))
+    return given.difference(*in_graphs, *written)
+
+
 def _cell(record: Record, reach: Reach, params: list[ParamId]) -> Cell:
-    reached = sum(param in reach.reached for param in params)
+    reached = record.by_name(reach.reached.intersection(params))
     cut = next((record.nodes[reach.cut[p]] for p in params if p in reach.cut), None)
     site = None if cut is None else cut.site
     if reached:
-        return Cell("reached" if reached == len(params) else "partly", site)
+        return Cell("reached" if len(reached) == len(record.by_name(params)) else "partly", site)
     return Cell("unused" if cut is None else "cut", site)

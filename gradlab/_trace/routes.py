@@ -11,6 +11,7 @@ from gradlab._trace.graph import behind, cuts_feeding, params_among, upstream
 from gradlab._trace.model import NodeId, ParamId, SiteId, TermKey
 from gradlab._trace.record import Record
 from gradlab._trace.terms import Term, keyed_terms, terms
+from gradlab._trace.wording import listing
 
 # One autograd node stands for a whole region, so each output seems to depend on all that is in it.
 OPAQUE = {
@@ -91,16 +92,19 @@ def _extend(record: Record, reach: Reach, term: Term, allowed: set[ParamId] | No
 
 
 def _merged(record: Record, reaches: Iterable[Reach]) -> list[Reach]:
-    """Micro-batches and time steps repeat one expression, with the same routes."""
+    """Micro-batches, time steps and folds repeat one expression, with the same routes."""
     merged: dict[Hashable, Reach] = {}
     for reach in reaches:
         place = [(record.sites[s].file, record.sites[s].line) for s in reach.stack[:1]]
-        key: Hashable = (reach.name, tuple(place), frozenset(reach.reached), frozenset(reach.cut))
+        reached, cut = (frozenset(record.by_name(params)) for params in (reach.reached, reach.cut))
+        key: Hashable = (reach.name, tuple(place), reached, cut)
         first = merged.setdefault(key, reach)
         if first is reach:
             continue
         first.keys += reach.keys
         first.nodes += reach.nodes
+        first.reached |= reach.reached
+        first.cut |= reach.cut
         first.opaque |= reach.opaque
         first.varies |= reach.varies or not (
             math.isnan(reach.weight) or math.isclose(first.weight, reach.weight, rel_tol=1e-6)
@@ -141,11 +145,12 @@ def _caveats(record: Record, reaches: list[Reach], passes: list[Backward]) -> li
     written = {param for backward in passes for param in backward.reached}
     missed = sorted(written.difference(*(reach.reached for reach in reaches)))
     if reaches and (missed := [p for p in missed if not record.params[p].transient]):
-        more = f" and {len(missed) - 1} more" if missed[1:] else ""
-        caveats.append(
-            f"`{record.params[missed[0]].name}`{more} got gradient by a route that was not recorded"
-        )
+        caveats.append(f"{few_names(record, missed)} got gradient by a route that was not recorded")
     return caveats
+
+
+def few_names(record: Record, params: Iterable[ParamId]) -> str:
+    return listing([f"`{name}`" for name in record.by_name(params)], 1)
 
 
 def routes(record: Record, backward: Backward) -> list[Route]:

@@ -79,8 +79,13 @@ def by_layer(record: Record, moments: list[Moment]) -> list[Layer]:
             members.setdefault(layer_of(record, key), []).append(key)
     layers = []
     for name, params in members.items():
-        largest = max(params, key=lambda key: math.prod(record.params[key].shape))
-        parts = [[s.norm for key in params if (s := m.grads.get(key))] for m in moments]
-        norms = [math.hypot(*part) if part else None for part in parts]
-        layers.append(Layer(name, norms, [moment.ratios.get(largest) for moment in moments]))
+        largest = max((record.params[key] for key in params), key=lambda p: math.prod(p.shape)).name
+        norms, ratios = [], []
+        for moment in moments:
+            # An older namesake still has the gradient that it was dropped with.
+            newest = record.by_name(p for p in params if p in moment.grads or p in moment.ratios)
+            parts = [stats.norm for key in newest.values() if (stats := moment.grads.get(key))]
+            norms.append(math.hypot(*parts) if parts else None)
+            ratios.append(moment.ratios.get(newest[largest]) if largest in newest else None)
+        layers.append(Layer(name, norms, ratios))
     return layers

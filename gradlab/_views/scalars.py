@@ -21,12 +21,10 @@ class Scalars:
         grads = self._check3(record.events)
         if grads is None:
             return {}
-        params = [
-            (info.name, grads.get(key))
-            for key, info in record.params.items()
-            if info.trainable and not info.transient
-        ]
-        present = [(name, stats) for name, stats in params if stats is not None]
+        kept = {key for key, info in record.params.items() if info.trainable and not info.transient}
+        # An older namesake still has the gradient that it was dropped with.
+        params = record.by_name(kept) | record.by_name(kept & grads.keys())
+        present = [(name, stats) for name, key in params.items() if (stats := grads.get(key))]
         norms = defaultdict(list)
         for name, stats in present:
             path = name.split(".")[:-1] or [name]

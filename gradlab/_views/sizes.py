@@ -23,7 +23,7 @@ def layer_of(record: Record, param: ParamId) -> str:
 
 def layer_sizes(record: Record, grads: Grads) -> dict[str, Size]:
     layers: dict[str, list[Stats | None]] = {}
-    for param in sorted(grads):
+    for param in record.by_name(grads).values():
         layers.setdefault(layer_of(record, param), []).append(grads[param])
     return {layer: _size(members) for layer, members in layers.items()}
 

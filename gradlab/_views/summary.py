@@ -133,10 +133,10 @@ def _ranks(summary: Summary) -> str:
 
 
 def _watched(record: Record) -> str:
+    lasting = record.by_name(key for key, info in record.params.items() if not info.transient)
     owners = Counter(
         param.name if param.module is None else record.modules[record.lineage(param.module)[0]].name
-        for param in record.params.values()
-        if not param.transient
+        for param in (record.params[key] for key in lasting.values())
     )
     roots = {module.name for module in record.modules.values() if module.parent is None}
     models = [
@@ -150,10 +150,8 @@ def _watched(record: Record) -> str:
         steps += f" ({traced:,} traced in full)"
     lines = [f"{steps}, {counted(backward_count(record), 'backward pass')}"]
     if models:
-        lines.append(
-            listing([*dict.fromkeys(models)], _LISTED)
-            + (f", updated by {listing(optimizers, _LISTED)}" if optimizers else "")
-        )
+        updaters = listing([*dict.fromkeys(optimizers)], _LISTED)
+        lines.append(listing(models, _LISTED) + (f", updated by {updaters}" if updaters else ""))
     return "\n".join(lines)
 
 
