@@ -118,6 +118,13 @@ def test_wrong_input_is_exit_2(args, complaint, tmp_path, monkeypatch, capsys):
     assert gradlab.load("trace.json").steps == 1 and Path("train.py").read_text() == "pass\n"
 
 
+def test_the_headline_is_whole_however_long():
+    trace = train(1)
+    trace._record.failure = "RuntimeError: " + "very " * 30 + "long"
+    page = html.unescape(trace._repr_html_())
+    assert f"{trace._record.failure}</span>" in page
+
+
 def test_history_is_check3_before_clipping():
     trace = train()
     rows = trace.history()

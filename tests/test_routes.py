@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradlab
 from gradlab._api.report import judged
+from gradlab._trace import storage
 from gradlab._trace.checks import grads_at
 from gradlab._trace.events import Attribution
 from gradlab._trace.route_table import route_table
@@ -207,3 +208,9 @@ def test_attribution_keeps_unreached_apart_from_zero(record):
     assert "a hook would refire" in text
     norms = {(n["loss"], n["module"]): n["norm"] for n in attribution_json(record)["norms"]}
     assert (norms["fit", "net.head"], norms["aux", "net.head"]) == (0, None)
+
+
+def test_a_saved_attribution_needs_a_key_for_each_term(record):
+    record.events.append(Attribution(id=10**6, step=0, terms=("a", "b"), keys=(("a", None, 1),)))
+    with pytest.raises(ValueError, match="one key for each term"):
+        storage.loads(storage.dumps(record).encode(), "trace.json")
