@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-
 from gradlab._cases.fashion_mnist import BUNDLED
+
 from gradlab._cli import catalogue
 from gradlab._cli.main import main
 

@@ -5,7 +5,6 @@ import struct
 from pathlib import Path
 
 import pytest
-
 from gradlab._cases.fashion_mnist import BUNDLED, DataError, read
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"

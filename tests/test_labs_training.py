@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from gradlab._cases import requirements
 from labs import assert_clean, run_lab
 
-from gradlab._cases import requirements
 from gradlab._cli.main import main
 
 PNG = b"\x89PNG"

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from accelerate import Accelerator
+from gradlab._cases.labs.fit_loop import Result, Trainer
 from labs import assert_clean, run_lab
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gradlab._cases.labs.fit_loop import Result, Trainer
 from gradlab._cli.launch import environments
 from gradlab._cli.main import main
 from gradlab._cli.script import run_script

@@ -14,7 +14,7 @@ from gradlab._cli import catalogue
 from gradlab._cli.errors import UsageError
 from gradlab._cli.parser import Parser
 
-_FLAGS: dict[str, dict[str, Any]] = options.EVERY | {
+_FLAGS = options.EVERY | {
     "--processes": {
         "type": options.positive,
         "default": 1,

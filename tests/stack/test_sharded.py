@@ -8,14 +8,14 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from gradlab._cases import fashion_mnist
+from gradlab._cases.networks import Head, Net
 from ranks import assert_forms_pass, serve
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
 import gradlab
-from gradlab._cases import fashion_mnist
-from gradlab._cases.networks import Head, Net
 
 
 def build(ones=True):
