@@ -15,6 +15,7 @@ from torch import nn
 
 import gradlab
 from gradlab._cli.main import main
+from gradlab._trace.record import Record
 from gradlab._trace.events import Backward, Step
 
 REPO = Path(__file__).parents[1]
@@ -119,10 +120,8 @@ def test_wrong_input_is_exit_2(args, complaint, tmp_path, monkeypatch, capsys):
 
 
 def test_the_headline_is_whole_however_long():
-    trace = train(1)
-    trace._record.failure = "RuntimeError: " + "very " * 30 + "long"
-    page = html.unescape(trace._repr_html_())
-    assert f"{trace._record.failure}</span>" in page
+    failure = "RuntimeError: " + "very " * 30 + "long"
+    assert f"{failure}</span>" in page_of(gradlab.Trace(Record(failure=failure)))
 
 
 def test_history_is_check3_before_clipping():
