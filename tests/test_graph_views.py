@@ -1,5 +1,6 @@
 """The graph views on hand-built records, with no torch involved."""
 
+import os
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -124,6 +125,18 @@ def test_rendering_is_quiet():
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_label_with_an_empty_first_line_does_not_crash():
+    code = (
+        "from gradlab._views.render import Digraph\n"
+        "dot = Digraph()\n"
+        "dot.node('a', '\\n (2, 3)')\n"
+        "assert b'(2, 3)' in dot.pipe(format='svg')"
+    )
+    # glibc then fills new memory with garbage, which makes the crash certain.
+    garbage = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    assert subprocess.run([sys.executable, "-c", code], env=os.environ | garbage).returncode == 0
 
 
 def test_views_import_neither_torch_nor_pyplot():

@@ -1,6 +1,7 @@
 """Renders DOT with the Graphviz that pygraphviz bundles, so that no `dot` is needed."""
 
 import os
+import re
 import threading
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from gradlab._trace.files import write_atomically
 
 # Graphviz keeps global state, and so does the redirection of stderr.
 _ONE_AT_A_TIME = threading.Lock()
+# Graphviz 14.1 frees an uninitialised pointer for a label whose first line is empty, as torchviz
+# writes for an unnamed tensor. A space there looks the same.
+_EMPTY_FIRST_LINE = re.compile(r'(?<=label=")(?=\n|\\[nlr])')
 
 
 def render(digraph: graphviz.Digraph, format: str) -> bytes:
@@ -58,7 +62,7 @@ def _lay_out(source: str, engine: str, format: str) -> bytes:
     import pygraphviz
 
     with _ONE_AT_A_TIME, filtered_stderr(_is_not_about_fonts):
-        graph = pygraphviz.AGraph(string=source)
+        graph = pygraphviz.AGraph(string=_EMPTY_FIRST_LINE.sub(" ", source))
         try:
             return graph.draw(format=format, prog=engine)
         except ValueError as error:
