@@ -95,7 +95,7 @@ def test_a_healthy_script_keeps_its_environment_and_workers(tmp_path):
     assert (done.returncode, done.stdout) == (0, "1\n")
     assert (result["steps"], result["findings"]) == (2, [])
     assert "no gradient faults found" in done.stderr
-    assert "`model` (2 parameters), `head` (2 parameters)" in done.stderr
+    assert "`model` (2 parameters) and `head` (2 parameters)" in done.stderr
 
 
 def test_an_unexplained_crash_keeps_the_findings_and_the_users_traceback(tmp_path):

@@ -91,7 +91,7 @@ def test_an_unknown_why_name_costs_no_other_result(tmp_path):
         ("missing.py", "cannot read missing.py"),
         ("python train", "leave out `python`"),
         (".", "not a script file"),
-        ("lesson.ipynb", "gradlab.watch()"),
+        ("lesson.ipynb", "%%gradlab"),
         ("-m no_such_module", "no module 'no_such_module'"),
         ("-m email", "no __main__.py"),
         ("--steps 0 train", "--steps"),

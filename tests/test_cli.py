@@ -17,7 +17,7 @@ from gradlab._cli.main import main
     ("args", "expected"),
     [
         (["--version"], f"gradlab {gradlab.__version__}"),
-        (["--help"], "gradlab run case-c"),
+        (["--help"], "gradlab lessons"),
         (["run", "--help"], "--processes N"),
         (["list"], "retain-graph"),
         (["explain"], "graph-cut"),
