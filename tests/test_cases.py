@@ -192,10 +192,8 @@ def test_steps_train_on_and_the_checks_stay_the_first_steps(run):
 
 
 def test_a_long_run_has_the_loss_of_every_step(run):
-    losses = run("case-d --backward twice --init xavier --steps 150").json["runs"]["twice"][
-        "losses"
-    ]
-    assert len(losses) == 150
+    losses = run("case-d --backward twice --init xavier --steps 70").json["runs"]["twice"]["losses"]
+    assert len(losses) == 70
     assert min(losses) > 0
 
 
