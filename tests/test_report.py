@@ -15,8 +15,8 @@ from torch import nn
 
 import gradlab
 from gradlab._cli.main import main
-from gradlab._trace.record import Record
 from gradlab._trace.events import Backward, Step
+from gradlab._trace.record import Record
 
 REPO = Path(__file__).parents[1]
 RANKS = """\
