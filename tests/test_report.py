@@ -16,6 +16,7 @@ from torch import nn
 import gradlab
 from gradlab._cli.main import main
 from gradlab._trace.events import Backward, Step
+from gradlab._trace.record import Record
 
 REPO = Path(__file__).parents[1]
 RANKS = """\
@@ -102,6 +103,7 @@ def test_report_reads_a_saved_trace_without_torch(tmp_path):
         ("report train.py", "not a gradlab trace"),
         ("report trace.json --html trace.json", "will not write over"),
         ("report trace.json --html train.py", "will not write over"),
+        ("report trace.json --html train.ipynb", "will not write over"),
         ("report trace.json --html .", "it is a folder"),
         ("check --html train.py train.py", "name an .html file"),
         ("check --html a --json a train.py", "--json and --html both name"),
@@ -115,6 +117,11 @@ def test_wrong_input_is_exit_2(args, complaint, tmp_path, monkeypatch, capsys):
     assert main(args.split()) == 2
     assert complaint in capsys.readouterr().err
     assert gradlab.load("trace.json").steps == 1 and Path("train.py").read_text() == "pass\n"
+
+
+def test_the_headline_is_whole_however_long():
+    failure = "RuntimeError: " + "very " * 30 + "long"
+    assert f"{failure}</span>" in page_of(gradlab.Trace(Record(failure=failure)))
 
 
 def test_history_is_check3_before_clipping():

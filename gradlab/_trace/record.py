@@ -1,6 +1,7 @@
 """The whole of a trace as plain data."""
 
 import difflib
+from collections.abc import Iterable
 
 from gradlab._trace.events import Event
 from gradlab._trace.model import (
@@ -43,6 +44,18 @@ class Record(Data):
             stack.append(site)
             site = self.sites[site].caller
         return stack
+
+    def lineage(self, module: ModuleId | None) -> tuple[ModuleId, ...]:
+        """The module's ancestors, outermost first, and then the module."""
+        path = []
+        while module is not None:
+            path.append(module)
+            module = self.modules[module].parent
+        return tuple(reversed(path))
+
+    def by_name(self, params: Iterable[ParamId]) -> dict[str, ParamId]:
+        """The newest of each name: a model that is built anew has the old one's names."""
+        return {self.params[param].name: param for param in sorted(params)}
 
     def params_called(self, name: str) -> list[ParamId]:
         """A parameter by its name, or all of a module's. Raises LookupError if there is none."""

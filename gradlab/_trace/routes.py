@@ -1,16 +1,17 @@
 """Which loss term reaches which parameter, and which cut stops the others."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from gradlab._trace.events import Backward
 from gradlab._trace.graph import behind, cuts_feeding, params_among, upstream
-from gradlab._trace.model import NodeId, ParamId, SiteId
+from gradlab._trace.model import NodeId, ParamId, SiteId, TermKey
 from gradlab._trace.record import Record
-from gradlab._trace.terms import Term, terms
+from gradlab._trace.terms import Term, keyed_terms, terms
+from gradlab._trace.wording import listing
 
 # One autograd node stands for a whole region, so each output seems to depend on all that is in it.
 OPAQUE = {
@@ -34,6 +35,7 @@ class Reach:
     name: str
     stack: list[SiteId]  # where it was made, from the line that names it outwards
     weight: float
+    keys: list[TermKey]
     varies: bool = False
     reached: set[ParamId] = field(default_factory=set)  # in any pass
     cut: dict[ParamId, NodeId] = field(default_factory=dict)  # and never reached
@@ -43,18 +45,14 @@ class Reach:
 
 def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
     """Every different term, uniquely named, and the reasons to doubt their routes."""
-    found: dict[Hashable, Reach] = {}
-    at_site: dict[SiteId | None, set[Hashable]] = defaultdict(set)
+    found: dict[TermKey, Reach] = {}
+    at_site: dict[SiteId | None, set[TermKey]] = defaultdict(set)
     passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
     for backward in (event for event in passes if event.traced and event.roots):
         allowed = params_among(record, backward.targets) if backward.targets else None
-        repeats: Counter[Hashable] = Counter()
-        for term in terms(record, backward):
-            made = (term.name, record.nodes[term.node].site)
-            repeats[made] += 1
-            key = (*made, repeats[made])
+        for key, term in keyed_terms(record, backward).items():
             if key not in found:
-                found[key] = Reach(term.name, _naming_stack(record, term), term.weight)
+                found[key] = Reach(term.name, _naming_stack(record, term), term.weight, [key])
             at_site[backward.site].add(key)
             _extend(record, found[key], term, allowed)
 
@@ -67,6 +65,11 @@ def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
     reaches = _merged(record, found.values())
     _name_apart(record, reaches)
     return reaches, _caveats(record, reaches, passes)
+
+
+def run_names(record: Record) -> dict[TermKey, str]:
+    """What the routes call each term, for other views to call it the same."""
+    return {key: reach.name for reach in reach_of_run(record)[0] for key in reach.keys}
 
 
 def _naming_stack(record: Record, term: Term) -> list[SiteId]:
@@ -89,15 +92,19 @@ def _extend(record: Record, reach: Reach, term: Term, allowed: set[ParamId] | No
 
 
 def _merged(record: Record, reaches: Iterable[Reach]) -> list[Reach]:
-    """Micro-batches and time steps repeat one expression, with the same routes."""
+    """Micro-batches, time steps and folds repeat one expression, with the same routes."""
     merged: dict[Hashable, Reach] = {}
     for reach in reaches:
         place = [(record.sites[s].file, record.sites[s].line) for s in reach.stack[:1]]
-        key: Hashable = (reach.name, tuple(place), frozenset(reach.reached), frozenset(reach.cut))
+        reached, cut = (frozenset(record.by_name(params)) for params in (reach.reached, reach.cut))
+        key: Hashable = (reach.name, tuple(place), reached, cut)
         first = merged.setdefault(key, reach)
         if first is reach:
             continue
+        first.keys += reach.keys
         first.nodes += reach.nodes
+        first.reached |= reach.reached
+        first.cut |= reach.cut
         first.opaque |= reach.opaque
         first.varies |= reach.varies or not (
             math.isnan(reach.weight) or math.isclose(first.weight, reach.weight, rel_tol=1e-6)
@@ -138,11 +145,12 @@ def _caveats(record: Record, reaches: list[Reach], passes: list[Backward]) -> li
     written = {param for backward in passes for param in backward.reached}
     missed = sorted(written.difference(*(reach.reached for reach in reaches)))
     if reaches and (missed := [p for p in missed if not record.params[p].transient]):
-        more = f" and {len(missed) - 1} more" if missed[1:] else ""
-        caveats.append(
-            f"`{record.params[missed[0]].name}`{more} got gradient by a route that was not recorded"
-        )
+        caveats.append(f"{few_names(record, missed)} got gradient by a route that was not recorded")
     return caveats
+
+
+def few_names(record: Record, params: Iterable[ParamId]) -> str:
+    return listing([f"`{name}`" for name in record.by_name(params)], 1)
 
 
 def routes(record: Record, backward: Backward) -> list[Route]:
