@@ -1,7 +1,5 @@
 """The report in real headless Chromium, offline."""
 
-import os
-import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -12,17 +10,6 @@ import gradlab
 from gradlab._cli.main import main
 
 HOSTILE = ["<script>", "</script><img src=x onerror=alert(1)>", 'a"b\\']
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    if chromium is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs chromium on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

@@ -21,8 +21,9 @@ def grads_at(record: Record, check: int, step: int, optimizer: OptimizerId | Non
     steps = [s for s in updates(record, step) if optimizer in (None, s.optimizer)]
     if steps:
         result: Grads = {}
-        if optimizer is None:
-            result = _grads_before(record, _moments(record, steps[-1])[check], steps[-1].id)
+        if optimizer is None:  # a parameter that no optimizer holds goes by every backward pass
+            whole = Step(id=steps[-1].id, step=step, params=tuple(record.params))
+            result = _grads_before(record, _moments(record, whole)[check], whole.id)
         for update in reversed(steps):
             grads = _grads_before(record, _moments(record, update)[check], update.id)
             result.update({p: grads[p] for p in update.params if p in grads})

@@ -11,7 +11,7 @@ from gradlab._trace.wording import counted
 from gradlab._views.grid import MAX_LOSSES, grid
 from gradlab._views.prose import hanging, printable, short_path, stacked
 
-_STYLES = {"reached": "green", "partly": "cyan", "cut": "yellow", "unused": "dim"}
+_STYLES = {"reached": "green", "partly": "cyan", "cut": "bold yellow", "unused": "dim"}
 _MEANINGS = {
     "partly": "partly: it reaches only some of the module's parameters",
     "cut": "cut: the module shapes the loss's value, but gets no gradient from it",

@@ -143,7 +143,8 @@ def _watched(record: Record) -> str:
         f"`{name}` ({counted(count, 'parameter')})" if name in roots else f"`{name}`"
         for name, count in owners.items()
     ]
-    steppers = dict.fromkeys(e.optimizer for e in record.events if isinstance(e, Step))
+    updates = [event for event in record.events if isinstance(event, Step)]
+    steppers = dict.fromkeys(update.optimizer for update in updates)
     optimizers = ["hand" if key is None else f"`{record.optimizers[key].name}`" for key in steppers]
     steps = counted(record.steps, "step")
     if (traced := traced_steps(record)) is not None and record.steps:
@@ -151,7 +152,9 @@ def _watched(record: Record) -> str:
     lines = [f"{steps}, {counted(backward_count(record), 'backward pass')}"]
     if models:
         updaters = listing([*dict.fromkeys(optimizers)], _LISTED)
-        lines.append(listing(models, _LISTED) + (f", updated by {updaters}" if updaters else ""))
+        held = {record.params[key].name for update in updates for key in update.params}
+        verb = "updated" if held >= lasting.keys() else "updated in part"
+        lines.append(listing(models, _LISTED) + (f", {verb} by {updaters}" if updaters else ""))
     return "\n".join(lines)
 
 
