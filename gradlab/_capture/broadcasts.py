@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradlab._capture.marks import Marks
+from gradlab._capture.marks import Operand
 from gradlab._trace.model import Broadcast, SiteId
 from gradlab._trace.record import Record
 
@@ -18,8 +18,6 @@ _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "minimum", "maximu
 _ELEMENTWISE_LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"}
 _TOTALS = {"sum", "mean", "nanmean", "norm", "linalg_norm", "linalg_vector_norm"}
 _BY_ROW = {"softmax", "log_softmax", "triu", "tril", "cumsum", "sort", "fill_diagonal_"}
-
-Operand = tuple[Tensor, Marks | None]
 
 
 def crossing(

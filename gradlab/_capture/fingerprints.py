@@ -27,9 +27,8 @@ class Fingerprint:
 
     @classmethod
     def of(cls, weight: Tensor, checksum: bool = True) -> "Fingerprint":
-        flat = (weight.data if weight.layout is torch.strided else weight.data.to_dense()).reshape(
-            -1
-        )
+        dense = weight.data if weight.layout is torch.strided else weight.data.to_dense()
+        flat = dense.reshape(-1)
         if flat.is_complex():
             flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
         count = flat.numel()

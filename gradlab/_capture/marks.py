@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from gradlab._trace.model import Broadcast, NodeId, Origin, ParamId, SiteId
 
 
@@ -17,3 +19,6 @@ class Marks:
     axis_added: bool = False  # made by unsqueeze or the like
     grad_of: ParamId | None = None  # it is, or is a view of, this parameter's `.grad`
     weights_of: ParamId | None = None  # it shares this parameter's memory
+
+
+Operand = tuple[Tensor, Marks | None]

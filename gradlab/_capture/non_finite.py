@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradlab._capture.marks import Marks
+from gradlab._capture.marks import Operand
 from gradlab._capture.tensors import non_finite
 from gradlab._trace.model import Origin, SiteId
 
@@ -14,7 +14,7 @@ _UNINITIALIZED = {"empty", "empty_like", "new_empty", "empty_strided", "resize_"
 _SELECTING = ("relu", "max_pool", "dropout", "contiguous", "clone")
 
 
-def only_selects(call: str, operands: Sequence[tuple[Tensor, Marks | None]]) -> bool:
+def only_selects(call: str, operands: Sequence[Operand]) -> bool:
     """Whether the call cannot make a NaN or Inf, and its operands are known to hold none."""
     known = (m is not None and m.site is not None and m.non_finite is None for _, m in operands)
     return call.startswith(_SELECTING) and all(known)
@@ -22,7 +22,7 @@ def only_selects(call: str, operands: Sequence[tuple[Tensor, Marks | None]]) -> 
 
 def origin_of(
     call: str,
-    operands: Sequence[tuple[Tensor, Marks | None]],
+    operands: Sequence[Operand],
     arguments: Iterable[object],
     output: Tensor,
     site: SiteId | None,

@@ -14,7 +14,7 @@ from gradlab._capture.graph import Graph, grad_fn, shape_of
 from gradlab._capture.handling import Handling
 from gradlab._capture.host_flow import HostFlow
 from gradlab._capture.linear import coefficients, note_elements
-from gradlab._capture.marks import Marks
+from gradlab._capture.marks import Marks, Operand
 from gradlab._capture.non_finite import only_selects, origin_of
 from gradlab._capture.registry import Registry
 from gradlab._capture.sites import Sites, running
@@ -93,7 +93,7 @@ class Tracer:
     def _follow(
         self,
         call: Call,
-        operands: list[broadcasts.Operand],
+        operands: list[Operand],
         output: Tensor,
         site: SiteId | None,
         in_place: bool,

@@ -46,7 +46,7 @@ def _fate(run: Run, clip: Clip, position: int) -> tuple[Fate, Event | None]:
 def _judge(run: Run, clips: list[tuple[Clip, Fate, Event | None]]) -> Finding | None:
     counts = Counter(fate for _, fate, _ in clips)
     clip = clips[0][0]
-    step = next((s for s in run.updates if s.id > clip.id), run.updates[-1])
+    step = run.next_update(clip.id) or run.updates[-1]
     early = [(c, e) for c, fate, e in clips if fate == "added to" and c.measured > c.limit]
     places = [(step.site, "applies gradients that were not clipped")]
     cure = "clip after the last backward pass, just before the step"

@@ -1,16 +1,16 @@
 """Runs every rule on a record, and leaves one finding for each fault."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 from gradlab._rules import no_gradient
 from gradlab._rules.catalogue import RULES
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run
-from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.findings import Finding, NotChecked, Severity
 from gradlab._trace.record import Record
 
 RULE_FAULT = "the rule itself failed"
-_ORDER = {"error": 0, "warning": 1, "note": 2}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,12 @@ def diagnose(record: Record) -> Diagnosis:
         reason = f"gradlab stopped watching after {record.steps} step(s): {record.failure}"
         gaps += [NotChecked(name, reason) for name in RULES]
     findings = [finding for finding in found if not _is_consequence(run, finding, found)]
-    return Diagnosis(sorted(findings, key=lambda f: (_ORDER[f.severity], f.step)), gaps)
+    return Diagnosis(sorted(findings, key=urgency), gaps)
+
+
+def urgency(finding: Finding) -> tuple[int, int]:
+    """The key that findings are sorted by."""
+    return get_args(Severity).index(finding.severity), finding.step
 
 
 def _apply(rule: Rule, run: Run) -> list[Finding | NotChecked]:

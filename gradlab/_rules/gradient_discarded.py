@@ -38,7 +38,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
 
 def _meant_for_starved(run: Run, backward: Backward) -> bool:
     """Whether its own step found nothing at all, which is another rule's fault to report."""
-    step = next((step for step in run.updates if step.id > backward.id), None)
+    step = run.next_update(backward.id)
     return step is not None and run.starved.issuperset(step.params)
 
 

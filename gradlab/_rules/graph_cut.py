@@ -77,7 +77,7 @@ def _nearest_their_step(run: Run, passes: list[Backward], params: set[ParamId]) 
     """First the losses that the parameters' own optimizer steps on; others cut them on purpose."""
 
     def feeds_other_optimizer(backward: Backward) -> bool:
-        step = next((step for step in run.updates if step.id > backward.id), None)
+        step = run.next_update(backward.id)
         return step is None or not params.intersection(step.params)
 
     return sorted(passes, key=feeds_other_optimizer)

@@ -9,8 +9,7 @@ from gradlab._trace.model import NodeId, SiteId
 
 
 def check(run: Run) -> Iterator[Finding]:
-    failures = [b for b in run.backwards if b.error and "graph a second time" in b.error]
-    for failed in {run.line(b.site): b for b in reversed(failures)}.values():
+    for failed in run.failures("graph a second time"):
         yield _explain(run, failed) or Finding(
             rule=RULE.name,
             severity="error",

@@ -8,8 +8,7 @@ from gradlab._trace.graph import describe, upstream
 
 
 def check(run: Run) -> Iterator[Finding]:
-    failures = [b for b in run.backwards if b.error and "by an inplace operation" in b.error]
-    for failed in {run.line(b.site): b for b in reversed(failures)}.values():
+    for failed in run.failures("by an inplace operation"):
         if failed.overwrite is not None:
             yield _explain(run, failed, failed.overwrite)
         else:

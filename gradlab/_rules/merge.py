@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
 
+from gradlab._rules.diagnosis import urgency
 from gradlab._rules.selection import Verdict
-from gradlab._trace.findings import Finding, NotChecked, Severity
+from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.record import Record
 
 
@@ -61,8 +61,7 @@ def _distinct(ranks: Sequence[Judged], pick: Callable[[Verdict], list[Finding]])
             key = _identity(rank, finding)
             repeats[key] += 1
             found.setdefault((key, repeats[key]), Shared(finding, rank, [])).ranks.append(rank.rank)
-    order = get_args(Severity)
-    return sorted(found.values(), key=lambda s: (order.index(s.finding.severity), s.finding.step))
+    return sorted(found.values(), key=lambda shared: urgency(shared.finding))
 
 
 def _identity(rank: Judged, finding: Finding) -> Hashable:

@@ -5,7 +5,6 @@ from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward, Comparison, UnfinishedReduction
 from gradlab._trace.findings import Finding, NotChecked
-from gradlab._trace.graph import upstream
 from gradlab._trace.model import ParamId, SiteId
 
 
@@ -50,28 +49,16 @@ def _cause(run: Run, param: ParamId, first: Comparison, comparisons: list[Compar
     passes = _passes(run, param, first.of_step)
     if passes and passes[-1].micro_step:
         return "no sync"
-    if (
-        len(passes) > 1
-        and passes[-1].roots
-        and _first_use(run, passes[-1], {param}) < passes[-2].id
-    ):
-        return "second backward"
-    return "bypassed"
-
-
-def _first_use(run: Run, backward: Backward, params: set[ParamId]) -> int:
-    nodes = run.record.nodes
-    graph = upstream(run.record, backward.roots)
-    uses = (n for n in graph if any(nodes[i].param in params for i in nodes[n].inputs))
-    return min(uses, default=backward.id)
+    use = run.entry(passes[-1], {param}) if len(passes) > 1 else None
+    return "second backward" if use is not None and use < passes[-2].id else "bypassed"
 
 
 def _model_call(run: Run, backward: Backward, params: list[ParamId]) -> SiteId | None:
     """The call that enters the model: the last line on the way to it that is not a method of it."""
     record = run.record
-    use = record.nodes.get(_first_use(run, backward, set(params)))  # type: ignore[call-overload]
+    use = run.entry(backward, set(params))
     callers = {record.sites[site].caller for site in record.stack(backward.site)}
-    stack = record.stack(use.site) if use is not None else []
+    stack = record.stack(record.nodes[use].site) if use is not None else []
     return next((site for site in stack if record.sites[site].caller in callers), backward.site)
 
 

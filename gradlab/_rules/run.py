@@ -1,6 +1,7 @@
 """A record together with the facts that several rules derive from it."""
 
 import shlex
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,7 +10,8 @@ from typing import TypeVar
 from gradlab._rules.ledger import Ledger
 from gradlab._trace.events import Backward, Edit, Step, Write
 from gradlab._trace.findings import Related
-from gradlab._trace.model import ModuleId, Node, OptimizerId, ParamId, SiteId, Stats
+from gradlab._trace.graph import upstream
+from gradlab._trace.model import ModuleId, Node, NodeId, OptimizerId, ParamId, SiteId, Stats
 from gradlab._trace.record import CELL_MAGIC, Record
 from gradlab._trace.terms import loss_name
 from gradlab._trace.wording import counted, listing
@@ -26,6 +28,15 @@ class Run:
 
     def events(self, kind: type[Kind]) -> list[Kind]:
         return [event for event in self.record.events if isinstance(event, kind)]
+
+    def failures(self, words: str) -> list[Backward]:
+        """The first pass on each line that raised an error with these words."""
+        failed = [backward for backward in self.backwards if words in (backward.error or "")]
+        return list({self.line(b.site): b for b in reversed(failed)}.values())
+
+    def next_update(self, after: int) -> Step | None:
+        index = bisect_right(self.updates, after, key=lambda step: step.id)
+        return self.updates[index] if index < len(self.updates) else None
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -114,8 +125,11 @@ class Run:
     def loss(self, backward: Backward | None) -> str:
         if backward is None:
             return "an assigned gradient"
-        named = backward if backward.roots else self._traced_at.get(backward.site, backward)
-        return f"`{loss_name(self.record, named)}`"
+        return f"`{loss_name(self.record, self.with_graph(backward))}`"
+
+    def with_graph(self, backward: Backward) -> Backward:
+        """The pass itself or, if it was not traced, one from the same call that was."""
+        return backward if backward.roots else self._traced_at.get(backward.site, backward)
 
     @cached_property
     def _traced_at(self) -> dict[SiteId | None, Backward]:
@@ -167,6 +181,13 @@ class Run:
         nodes = self.record.nodes
         leaves = {key for key, node in nodes.items() if node.param in params}
         return next((n for n in nodes.values() if n.kind == "op" and leaves & set(n.inputs)), None)
+
+    def entry(self, backward: Backward, params: set[ParamId]) -> NodeId | None:
+        """The first operation of this pass's graph that uses one of the parameters."""
+        nodes = self.record.nodes
+        graph = upstream(self.record, backward.roots)
+        uses = (n for n in graph if any(nodes[i].param in params for i in nodes[n].inputs))
+        return min(uses, default=None)
 
     def seen(self, steps: Iterable[int]) -> str:
         hit, kept = set(steps), {update.step for update in self.updates}

@@ -7,7 +7,6 @@ from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.graph import upstream
-from gradlab._trace.model import ParamId
 
 Leak = tuple[Application, Backward | None]  # an update, and the pass that it should not include
 
@@ -59,13 +58,7 @@ def _rivals(run: Run, foreign: Backward, own: Backward, step: Step, other: Step)
     used = {record.nodes[node].module for node in upstream(record, own.roots)}
     if theirs.intersection(own.reached) or their_modules & used:
         return True
-    graph = upstream(record, foreign.roots)
-
-    def first_use(params: set[ParamId]) -> int:
-        leaves = {node for node in graph if record.nodes[node].param in params}
-        return min((n for n in graph if leaves.intersection(record.nodes[n].inputs)), default=0)
-
-    return first_use(ours) > first_use(theirs)
+    return (run.entry(foreign, ours) or 0) > (run.entry(foreign, theirs) or 0)
 
 
 def _whose(run: Run, use: Application, stale: Backward | None) -> str:

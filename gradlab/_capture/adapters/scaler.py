@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gradlab._capture.adapters.base import Adapter
 from gradlab._capture.calls import tensors_in
@@ -110,5 +109,4 @@ class Scaler(Adapter):
         )
 
     def _live(self, optimizer: Any) -> list[Live]:
-        tensors: list[Tensor] = held_by(optimizer)
-        return self.probe.registry.live(tensors)
+        return self.probe.registry.live(held_by(optimizer))
