@@ -104,6 +104,7 @@ class Backwards:
             fields["roots"] = tuple(self._node(root, site) for root in roots)
             fields["targets"] = tuple(self._node(target, site) for target in inputs)
             self._name_tensors()
+            probe.registry.settle_modes()
             probe.update_names()
             self._gradients.reconcile()
         recorder.retention.check(tops)

@@ -80,6 +80,7 @@ class Registry:
         self.modules: WeakTable[ModuleId] = WeakTable()
         self.optimizers: WeakTable[OptimizerId] = WeakTable()
         self._held: WeakTable[Held] = WeakTable()
+        self._modes: dict[ModuleId, bool] = {}  # `training`, as each module last ran
         self.needs_names = False
 
     def forget_tensors(self) -> None:
@@ -157,9 +158,15 @@ class Registry:
                         self.adopt(outer)
             key = self.modules.get(module)
             if key is not None:
-                self.record.modules[key].training = module.training
+                self._modes[key] = module.training
                 return key
         return None
+
+    def settle_modes(self) -> None:
+        """Called at a backward pass or a step, so that an evaluation alone changes no mode."""
+        for key, training in self._modes.items():
+            self.record.modules[key].training = training
+        self._modes.clear()
 
     def optimizer(self, optimizer: torch.optim.Optimizer, created: SiteId | None = None) -> Held:
         key = self.optimizers.get(optimizer)

@@ -198,6 +198,7 @@ class Updates:
         # Ranks may differ in depth, and must not differ in what they exchange about shards.
         fields: dict[str, Any] = {"measured": probe.deep or sharded}
         if fields["measured"]:
+            probe.registry.settle_modes()
             groups = [group for group in optimizer.param_groups if number(group.get("lr")) == 0]
             paused = probe.registry.own(param for group in groups for param in group["params"])
             fields["paused"] = tuple(tracked.id for tracked in paused)

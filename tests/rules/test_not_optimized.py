@@ -130,3 +130,13 @@ def test_layer_built_in_forward():
     optimizer = sgd(model)
     for x, y in batches():
         update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken(RULE)
+def test_a_final_evaluation_does_not_make_it_a_note():
+    model = mlp()
+    optimizer = torch.optim.SGD(model[2].parameters())  # blame
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))
+    with torch.no_grad():
+        model.eval()(x)
