@@ -1,6 +1,8 @@
 """Check1-4 snapshots, against plain autograd."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -163,6 +165,20 @@ def test_a_subclass_that_calls_super_steps_once():
     with gradlab.watch() as trace:
         one_step(model, torch.ones(1, 2), Logged(model.parameters(), lr=0.1))
     assert trace.steps == 1
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda parts: pickle.loads(pickle.dumps(parts))])
+def test_a_copied_optimizer_goes_on_counting_steps(clone):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    with gradlab.watch() as trace:
+        for step in range(6):
+            snapshot = clone((model, optimizer))
+            if step == 3:
+                model, optimizer = snapshot
+            one_step(model, torch.ones(1, 2), optimizer)
+    assert trace.steps == 6
+    assert len(trace._record.optimizers) == 2
 
 
 def test_one_changed_element_of_a_large_tensor_counts_as_moved():

@@ -80,6 +80,7 @@ class Registry:
         self.modules: WeakTable[ModuleId] = WeakTable()
         self.optimizers: WeakTable[OptimizerId] = WeakTable()
         self._held: WeakTable[Held] = WeakTable()
+        self._copies: WeakTable[tuple[SiteId | None, int]] = WeakTable()  # where and when made
         self._modes: dict[ModuleId, bool] = {}  # `training`, as each module last ran
         self.needs_names = False
 
@@ -168,12 +169,17 @@ class Registry:
             self.record.modules[key].training = training
         self._modes.clear()
 
+    def note_copy(self, optimizer: torch.optim.Optimizer, site: SiteId | None) -> None:
+        """An unpickled or copied optimizer may be a mere snapshot, so it counts only once used."""
+        self._copies.set(optimizer, (site, self.clock.tick()))
+
     def optimizer(self, optimizer: torch.optim.Optimizer, created: SiteId | None = None) -> Held:
         key = self.optimizers.get(optimizer)
         if key is None:
             key = self.optimizers.set(optimizer, OptimizerId(len(self.record.optimizers)))
             kind = type(optimizer).__name__
             born = 0 if created is None else self.clock.tick()
+            created, born = self._copies.get(optimizer) or (created, born)
             self.record.optimizers[key] = Optimizer(kind, kind, (), created, born)
             self.needs_names = True
         tensors = held_by(optimizer)

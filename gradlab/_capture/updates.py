@@ -50,6 +50,7 @@ class Updates:
     def install(self) -> None:
         patches = self._probe.patches
         patches.around(Optimizer, "__init__", self._construct)
+        patches.around(Optimizer, "__setstate__", self._set_state)
         patches.around(Optimizer, "zero_grad", self._zero_grad)
         patches.around(nn.Module, "zero_grad", self._zero_grad)
         patches.inside(clip_grad._clip_grads_with_norm_, self._clip_norm)
@@ -85,6 +86,12 @@ class Updates:
     def _construct(self, original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._probe.safely(self._register, optimizer)
+
+    def _set_state(self, original: Any, optimizer: Optimizer, /, *args: Any) -> None:
+        probe = self._probe
+        if "param_groups" not in vars(optimizer):  # `load_state_dict` comes here too
+            probe.safely(lambda: probe.registry.note_copy(optimizer, probe.sites.here()))
+        original(optimizer, *args)
 
     def _register(self, optimizer: Optimizer) -> None:
         probe = self._probe
