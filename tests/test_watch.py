@@ -197,6 +197,42 @@ def test_names_given_win_and_wrappers_leave_no_prefix():
     assert set(trace.grads()) == {"wrapped.weight", "wrapped.bias", "head.weight"}
 
 
+def test_plain_tensors_are_named_after_the_module_that_holds_them():
+    def gain():
+        return torch.ones(1, requires_grad=True)
+
+    class Net(nn.Linear):
+        shared = gain()
+
+        def __init__(self):
+            super().__init__(1, 1, bias=False)
+            self.listed, self.keyed = [gain()], {"k": gain()}
+            self.register_buffer("buffer", gain())
+
+        def forward(self, x):
+            return super().forward(x) * self.shared * self.listed[0] * self.keyed["k"] * self.buffer
+
+    _hidden = Net()
+    with gradlab.watch() as trace:
+        _hidden(torch.ones(1)).backward()
+    parts = ("weight", "shared", "listed[0]", "keyed['k']", "buffer")
+    assert set(trace.grads()) == {f"Net.{part}" for part in parts}
+
+
+def test_a_tensor_from_a_helper_is_named_after_its_assignment():
+    def gain():
+        return torch.ones(1, requires_grad=True)
+
+    class Slotted:
+        __slots__ = ("gain",)
+
+    with gradlab.watch() as trace:
+        holder = Slotted()
+        holder.gain = gain()
+        holder.gain.exp().backward()
+    assert set(trace.grads()) == {"holder.gain"}
+
+
 def test_clear_errors():
     model = nn.Linear(2, 1)
     with pytest.raises(TypeError, match="model is a list"):

@@ -2,8 +2,9 @@
 
 import ast
 import functools
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -16,6 +17,7 @@ from gradlab._capture.registry import Registry
 from gradlab._trace.model import ModuleId
 
 _SEARCH_DEPTH = 3
+_MAX_ITEMS = 64
 _INSIDE_ACCELERATE = re.compile(r"\._(models|optimizers)\[")
 _WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
@@ -33,6 +35,7 @@ def assign_names(registry: Registry, given: Mapping[str, Any], frames: list[Fram
         info = registry.record.modules[key]
         if info.parent is None:
             namer.name(module, info.name or type(_unwrapped(module)).__name__)
+    namer.name_held_tensors()
     for variable in sorted(found, key=_is_alias):
         if is_a(variable.value, Optimizer):
             namer.name(variable.value, _short(variable))
@@ -64,6 +67,21 @@ class _Namer:
             self._name_param(value, name, None)
         elif (key := self._registry.optimizers.get(value)) is not None and self._first(value):
             self._registry.record.optimizers[key].name = self._unique(name)
+
+    def name_held_tensors(self) -> None:
+        """Plain tensors that a module keeps as buffers, on its class or in a container."""
+        registry = self._registry
+        nameless = {
+            id(tensor)
+            for tensor, tracked in registry.params.items()
+            # An input is new at each step, and is not worth a search.
+            if tracked.info.plain and id(tensor) not in self._done
+            if tracked.owned or tracked.passes or not registry.record.steps
+        }
+        for module, key in registry.modules.items() if nameless else ():
+            for path, value in _holdings(module):
+                if id(value) in nameless:
+                    self._name_param(value, f"{registry.record.modules[key].name}.{path}", None)
 
     def _name_tree(self, root: nn.Module, root_name: str) -> None:
         self._registry.adopt(root)
@@ -106,6 +124,18 @@ class _Namer:
             unique = f"{name}#{count}"
         self._taken.add(unique)
         return unique
+
+
+def _holdings(module: nn.Module) -> Iterator[tuple[str, object]]:
+    """Its buffers, its class's attributes, and the items of its lists and dicts."""
+    yield from module._buffers.items()
+    yield from vars(type(module)).items()
+    for name, value in vars(module).items():
+        if type(value) in (list, tuple):
+            yield from ((f"{name}[{i}]", item) for i, item in enumerate(value[:_MAX_ITEMS]))
+        elif type(value) is dict and name not in ("_buffers", "_parameters", "_modules"):
+            items = itertools.islice(value.items(), _MAX_ITEMS)
+            yield from ((f"{name}[{k!r}]", item) for k, item in items if type(k) in (str, int))
 
 
 def _outermost_modules(registry: Registry, found: list[Variable]) -> list[Variable]:

@@ -105,9 +105,8 @@ class Registry:
         if tracked is None:
             marks = self.marks.get(tensor) or Marks()
             param = ParamId(len(self.record.params))
-            target = None if marks.site is None else self.record.sites[marks.site].target
             info = self.record.params[param] = Parameter(
-                name=target or f"tensor#{param}",
+                name=self._target(marks.site) or f"tensor#{param}",
                 shape=(),
                 dtype="",
                 seen=self.clock.now,
@@ -122,6 +121,15 @@ class Registry:
             describe(tensor, info)
             self.needs_names = True
         return tracked
+
+    def _target(self, site: SiteId | None) -> str | None:
+        """The name that a new tensor was assigned to, also where a helper returned it."""
+        target = None
+        for info in map(self.record.sites.__getitem__, self.record.stack(site)):
+            target = info.target or target
+            if not info.returned:
+                break
+        return target
 
     def own(self, tensors: Iterable[Tensor]) -> list[Tracked]:
         owned = [self.track(tensor) for tensor in tensors]
