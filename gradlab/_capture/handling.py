@@ -23,6 +23,8 @@ _HOUSEKEEPING = tuple(
     _TORCH + os.path.join(*part.split("/"))
     for part in ("nn/utils/clip_grad", "nn/modules/module", "amp", "optim", "utils/_foreach")
 )
+# A parameter is tracked from these on, to see its weights written or its dtype changed.
+_HANDS_OUT_WEIGHTS = {"data", "detach", "to", "half", "bfloat16"}
 _REPLACES = {"copy_", "zero_", "fill_", "_foreach_zero_", "_foreach_copy_"}
 
 
@@ -93,7 +95,7 @@ class Handling:
             marks = registry.marks.get(tensor)
             grad_of = marks.grad_of if marks is not None else None
             if len(outputs) == 1 and grad_fn(outputs[0]) is None and not written:
-                if isinstance(tensor, torch.nn.Parameter) and call.name in ("data", "detach"):
+                if isinstance(tensor, torch.nn.Parameter) and call.name in _HANDS_OUT_WEIGHTS:
                     registry.track(tensor)
                 weights_of = self._weights_in(tensor)
                 if (grad_of, weights_of) != (None, None) and _shares_memory(tensor, outputs[0]):

@@ -30,15 +30,19 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     for dtype, params in groups.items():
         info = record.params[params[0]]
         step = next(step for step in run.updates if params[0] in step.params)
-        made = (info.cast, info.created, step.site)
+        places = related(
+            (info.cast, f"casts the weights to {dtype}"),
+            (info.created if info.cast is None else None, f"these weights are in {dtype}"),
+            (step.site, "adds less than the gap to the next number"),
+        )
         yield Finding(
             rule=RULE.name,
             message=f"updates to {run.names(params)} round away in {dtype}",
             help="keep the weights in float32 and compute under `torch.autocast`, or keep float32"
             " master weights",
-            site=next((site for site in made if site is not None), None),
-            label=f"leaves the weights in {dtype}",
-            related=related((step.site, "adds less than the gap to the next number")),
+            site=places[0].site if places else None,
+            label=places[0].label if places else "",
+            related=places[1:],
             params=tuple(params),
             evidence=(
                 f"`{info.name}` had a gradient in {asked[params[0]]} steps, and changed in"

@@ -1,7 +1,13 @@
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, update
+from harness import batches, broken, healthy, mlp, observe, update
 from torch import nn
+
+
+def fine_tune(norm):
+    optimizer = torch.optim.SGD(norm.parameters(), lr=1e-5)
+    for x, _ in batches():
+        update(optimizer, (norm(x.bfloat16()) - 1).square().mean())
 
 
 @broken("update-underflow")
@@ -19,6 +25,19 @@ def test_fine_tuning_rate_on_a_bfloat16_embedding():
     optimizer = torch.optim.AdamW(table.parameters(), lr=1e-5)
     for _ in range(8):
         update(optimizer, table(torch.arange(5)).square().mean())
+
+
+@broken("update-underflow")
+def test_cast_on_a_line_of_its_own():
+    norm = nn.LayerNorm(4)
+    norm.bfloat16()  # blame
+    fine_tune(norm)
+
+
+def test_cast_before_the_watch_is_not_laid_on_the_step():
+    norm = nn.LayerNorm(4).bfloat16()
+    (finding,) = observe(lambda: fine_tune(norm)).faults
+    assert (finding.label, finding.related) == ("adds less than the gap to the next number", ())
 
 
 @healthy
