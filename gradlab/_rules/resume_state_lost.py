@@ -4,6 +4,7 @@ from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Resume
 from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.model import Optimizer
 
 # These read the rate from the optimizer, so its restored state is all that they need.
 _POSITION_FREE = ("ExponentialLR", "ReduceLROnPlateau")
@@ -20,6 +21,8 @@ def _judge(run: Run, resume: Resume) -> Finding | NotChecked | None:
         return None
     optimizer = run.record.optimizers[resume.optimizer]
     name = f"`{optimizer.name}`"
+    if resume.state_restored_at is not None and not resume.had_state:
+        return _rebuilt(run, resume, optimizer)
     if resume.state_restored_at is not None:
         if resume.scheduler in (None, *_POSITION_FREE) or resume.schedule_position > 0:
             return None
@@ -55,6 +58,31 @@ def _judge(run: Run, resume: Resume) -> Finding | NotChecked | None:
             if saved
             else f"its scheduler resumes at position {resume.schedule_position}",
         ),
+        step=resume.step,
+    )
+
+
+def _rebuilt(run: Run, resume: Resume, optimizer: Optimizer) -> Finding | None:
+    """The state was loaded, and is gone. Clearing it, or changing the algorithm, is deliberate."""
+    replaces = any(
+        other.created_at < optimizer.created_at
+        and other.type == optimizer.type
+        and set(other.params) == set(optimizer.params)
+        and not any(step.optimizer == key for step in run.updates)
+        for key, other in run.record.optimizers.items()
+    )
+    if not (replaces and resume.keeps_state):
+        return None
+    return Finding(
+        rule=RULE.name,
+        message=f"`{optimizer.name}` replaces the restored optimizer, and starts from nothing",
+        help="load the state after the last optimizer is built; to change a setting, keep the"
+        " optimizer and write to its `param_groups`",
+        site=resume.site if optimizer.created is None else optimizer.created,
+        label="has no moments at its first step",
+        related=related((resume.state_restored_at, "restores an optimizer that never steps")),
+        params=resume.params,
+        evidence=(f"its state was empty in step {resume.step}",),
         step=resume.step,
     )
 

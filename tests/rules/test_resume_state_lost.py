@@ -74,3 +74,30 @@ def test_fine_tuning_with_a_new_head():
     model.load_state_dict(checkpoint()[0])
     model[2] = nn.Linear(6, 1)
     train(model, torch.optim.Adam(model.parameters()))
+
+
+@broken("resume-state-lost")
+def test_optimizer_rebuilt_after_its_state_was_loaded():
+    weights, state, _ = checkpoint()
+    model, optimizer, _ = parts()
+    model.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)  # blame
+    train(model, optimizer)
+
+
+@healthy
+def test_a_new_phase_after_a_full_resume():
+    fresh = parts()
+    for part, state in zip(fresh, checkpoint(), strict=True):
+        part.load_state_dict(state)
+    train(*fresh)
+    train(fresh[0], torch.optim.SGD(fresh[0].parameters(), lr=0.01, momentum=0.9))
+
+
+@healthy
+def test_another_algorithm_takes_over_from_a_full_resume():
+    fresh = parts()
+    for part, state in zip(fresh, checkpoint(), strict=True):
+        part.load_state_dict(state)
+    train(fresh[0], torch.optim.Adam(fresh[0].parameters()))

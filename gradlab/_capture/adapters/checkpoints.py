@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradlab._capture.adapters.base import Adapter
-from gradlab._capture.registry import Live
+from gradlab._capture.registry import Live, held_by
 from gradlab._capture.weak import WeakTable
 from gradlab._trace.events import Resume, Step
 from gradlab._trace.model import ParamId, SiteId
@@ -38,6 +38,7 @@ class Checkpoints(Adapter):
     def install(self, module: Any) -> None:
         self._read: WeakTable[_Loaded] = WeakTable()  # by tensor read from a file
         self._restored: dict[ParamId, _Loaded] = {}
+        self._state_loaded: dict[ParamId, SiteId | None] = {}  # by any optimizer, since a step
         self._optimizers: WeakTable[_OptimizerHistory] = WeakTable()
         self._opened: Resume | None = None
         patches = self.probe.patches
@@ -99,6 +100,8 @@ class Checkpoints(Adapter):
         # Accelerate's `prepare` loads an optimizer's own state back, which is no resume.
         if history.restored is None and any(optimizer.state.values()):
             history.restored = self.probe.sites.here()
+            held = self.probe.registry.own(held_by(optimizer))
+            self._state_loaded |= {tracked.id: history.restored for tracked in held}
 
     def _schedule(self, original: Any, scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
         original(scheduler, *args, **kwargs)
@@ -112,17 +115,20 @@ class Checkpoints(Adapter):
         if history.stepped:
             return
         history.stepped = True
-        restored = [tracked.id for _, tracked in params if tracked.id in self._restored]
+        restored = sorted(self._restored.keys() & {tracked.id for _, tracked in params})
         if not restored:
             return
-        loaded = self._restored[restored[0]]
+        loaded, state_loaded = self._restored[restored[0]], self._state_loaded.get(restored[0])
+        for param in restored:  # once they have trained, a new optimizer begins a new phase
+            del self._restored[param]
+            self._state_loaded.pop(param, None)
         self._opened = event = self.probe.emit(
             Resume,
             loaded.site,
             optimizer=self.probe.registry.optimizers.get(optimizer),
             params=tuple(restored),
             saved_state=loaded.saved_state,
-            state_restored_at=history.restored,
+            state_restored_at=state_loaded if history.restored is None else history.restored,
             had_state=any(optimizer.state.values()),
         )
         if schedulers := history.schedulers.items():
