@@ -1,7 +1,9 @@
 """Turns torch calls into graph nodes, and follows values across the places that cut the graph."""
 
+import os
 import sys
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +19,21 @@ from gradlab._capture.linear import coefficients, note_elements
 from gradlab._capture.marks import Marks, Operand
 from gradlab._capture.non_finite import only_selects, origin_of
 from gradlab._capture.registry import Registry
-from gradlab._capture.sites import Sites, running
+from gradlab._capture.sites import Sites
 from gradlab._trace.model import Node, NodeId, SiteId
 
 _MAX_CUTS = 32
 _NO_CUTS: frozenset[NodeId] = frozenset()
 _CHECKPOINT_FORWARD = CheckpointFunction.forward.__code__
+_DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__)
+
+
+class _Block(NamedTuple):
+    """A stretch of code that runs with grad disabled."""
+
+    manner: str
+    site: SiteId | None
+    call: str | None = None  # the torch function that disabled it, if the user's code did not
 
 
 class Tracer:
@@ -33,15 +44,14 @@ class Tracer:
         self._graph = graph
         self.handling = Handling(registry, sites)
         self.host = HostFlow(self._record, sites)
-        self._no_grad: tuple[str, SiteId | None] | None = None  # the block that is open
+        self._no_grad: _Block | None = None  # the one that is open
 
     def switch_grad(self, enabled: bool) -> None:
         """Called just before grad mode is set."""
         if enabled or torch.is_grad_enabled():
             self._no_grad = None
         if not enabled and self._no_grad is None:
-            manner = "checkpoint" if running(_CHECKPOINT_FORWARD) else "no_grad"
-            self._no_grad = (manner, self._sites.here())
+            self._no_grad = _open_block(self._sites.here())
 
     def observe(self, call: Call) -> None:
         if call.access == "__set__" or (call.access and call.name == "grad"):
@@ -229,13 +239,26 @@ class Tracer:
             module = self._registry.current_module()
             behind = tuple(self._graph.node_of(tensor, site) for tensor in sources)
             if not torch.is_grad_enabled():
-                manner, site = self._no_grad or ("no_grad", site)
+                manner, site, opener = self._no_grad or ("no_grad", site, None)
+                call = opener or call
                 block = {c for c in cuts if c in nodes and nodes[c].op == manner}
                 block = {c for c in block if self._no_grad is None or nodes[c].site == site}
                 behind, cuts = behind + tuple(sorted(block)), cuts - block
             shape = shape_of(sources[0])
             cuts |= {self._graph.add(Node("cut", manner, behind, site, module, shape, call=call))}
         return cuts if len(cuts) <= _MAX_CUTS else frozenset(sorted(cuts)[-_MAX_CUTS:])
+
+
+def _open_block(site: SiteId | None) -> _Block:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code is _CHECKPOINT_FORWARD:
+            return _Block("checkpoint", site)
+        if code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS):
+            return _Block("no_grad", site, "sample")
+        frame = frame.f_back
+    return _Block("no_grad", site)
 
 
 def _is_ungraphed_view(tensor: Tensor) -> bool:

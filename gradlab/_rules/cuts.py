@@ -1,7 +1,10 @@
 """Words for the ways in which a graph is cut."""
 
+from gradlab._trace.model import Node
+from gradlab._trace.record import Record
+
 # How: (what happens there, what to do about it).
-MANNERS = {
+_MANNERS = {
     "detach": (
         "detached from the graph here",
         "keep the graph: no `detach`, and only torch operations (no NumPy) up to the loss",
@@ -30,7 +33,22 @@ MANNERS = {
     "grad": ("returns gradients with no graph of their own", "pass `create_graph=True`"),
     "opaque": ("has no derivative", "use a differentiable operation"),
 }
+_SAMPLED = (
+    "a random sample carries no gradient",
+    "draw it with `rsample()`; a discrete distribution has none, so use `F.gumbel_softmax`, or put"
+    " the sample's `log_prob` in the loss",
+)
+_DETACHED_WEIGHTS = (
+    "takes the weights without their graph",
+    "use the tensors of `parameters()` or `named_parameters()` as they are: `state_dict()` and"
+    " `detach()` give only their values",
+)
 
 
-def manner(how: str) -> tuple[str, str]:
-    return MANNERS.get(how, MANNERS["opaque"])
+def manner(record: Record, cut: Node) -> tuple[str, str]:
+    if (cut.op, cut.call) in (("no_grad", "sample"), ("integer", "multinomial")):
+        return _SAMPLED
+    sources = (record.nodes[source].param for source in cut.inputs)
+    if cut.op == "detach" and any(p is not None and not record.params[p].plain for p in sources):
+        return _DETACHED_WEIGHTS
+    return _MANNERS.get(cut.op, _MANNERS["opaque"])

@@ -50,7 +50,7 @@ def _reason(
         return wrapped_at, "wrapped while it was still trainable", "freeze it before wrapping"
     blocked = blocking_cuts(record, upstream(record, backward.roots))
     if cut := next((record.nodes[blocked[p]] for p in missing if p in blocked), None):
-        return cut.site, *manner(cut.op)
+        return cut.site, *manner(record, cut)
     if any(param in run.passes for param in missing):
         return (
             run.own_line(missing[0]),

@@ -86,7 +86,7 @@ def _nearest_their_step(run: Run, passes: list[Backward], params: set[ParamId]) 
 def _finding(run: Run, fault: _Fault) -> Finding:
     record, term, backward = run.record, fault.term, fault.backward
     cut = record.nodes[fault.cut]
-    label, cure = manner(cut.op)
+    label, cure = manner(record, cut)
     loss = run.loss(backward)
     places = [
         (backward.site, "raises: there is no graph" if backward.error else "stops at the cut")

@@ -18,6 +18,15 @@ _CURES = {
     ("exp",): "clamp the exponent, or use `logsumexp` or `softplus`",
     ("acos", "asin", "atanh", "arccos"): "clamp the argument strictly inside (-1, 1)",
 }
+# Going forward, these make NaN from finite numbers only when they are given too few.
+_TOO_FEW = {
+    **dict.fromkeys(
+        ("std", "var", "std_mean", "var_mean"),
+        "the spread of a single value is NaN, and no epsilon mends that: check `dim`, drop a last"
+        " batch of one, or pass `correction=0` to `var` and add an epsilon before the root",
+    ),
+    "mean": "the mean of no values is NaN: skip the term when its selection is empty",
+}
 
 
 def check(run: Run) -> Iterator[Finding]:
@@ -101,6 +110,8 @@ def _finding(
         label = "the operation that made it was not seen"
         cure = cure if backward.traced else run.rerun(backward.step)
     cure = next((c for words, c in _CURES.items() if any(w in operation for w in words)), cure)
+    if origin is not None and origin.value == "NaN":
+        cure = _TOO_FEW.get(operation, cure)
     outcome = "a step applied it" if applied else "no step applied it"
     return Finding(
         rule=RULE.name,

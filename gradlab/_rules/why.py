@@ -61,7 +61,8 @@ def _losses(run: Run, params: list[ParamId]) -> dict[ParamId, list[str]]:
                     line = f"{loss} leads to it, but its backward left it no gradient"
                 elif param in route.cut:
                     cut = record.nodes[route.cut[param]]
-                    line = f"{loss} is cut off at {_place(record, cut.site)}: {manner(cut.op)[0]}"
+                    how, _ = manner(record, cut)
+                    line = f"{loss} is cut off at {_place(record, cut.site)}: {how}"
                 else:
                     line = f"{loss} does not depend on it"
                 lines[param][line] = None

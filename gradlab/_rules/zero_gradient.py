@@ -24,6 +24,10 @@ _CURES = {
     " widen the range",
     ("Mm", "Addmm", "Bmm", "Convolution"): "a factor of this product is all zero and cannot"
     " move: initialize at most one of the factors with zeros",
+    ("Normal",): "a random draw has no slope: write `mean + std * torch.randn_like(mean)`, or use"
+    " `Normal(mean, std).rsample()`",
+    ("Bernoulli", "Poisson"): "a random draw has no slope: use a relaxed distribution's"
+    " `rsample()`, or put the draw's `log_prob` in the loss",
     ("Mul",): "the other factor is always zero: check the mask or the weight",
 }
 
