@@ -7,6 +7,7 @@ from gradlab._rules.dead_terms import DeadTerm, dead_terms
 from gradlab._rules.lost_gradients import Lost, lost_gradients
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
+from gradlab._rules.stalls import frozen_since_last_pass, frozen_turns
 from gradlab._trace.events import Backward
 from gradlab._trace.findings import Finding
 from gradlab._trace.graph import describe, upstream
@@ -27,7 +28,15 @@ class _Fault:
 
 def check(run: Run) -> Iterator[Finding]:
     faults: dict[object, _Fault] = {}
-    passes = distinct_passes(run.record, each=3)
+    crash = next((b for b in run.backwards if _NO_GRAPH_ERROR in (b.error or "")), None)
+    frozen = set() if crash is None else frozen_since_last_pass(run, crash)
+    # In a frozen critic's loss, the cut that keeps the generator out is as it should be.
+    excused = {turn.backward.id for turn in frozen_turns(run)}
+    passes = [
+        backward
+        for backward in distinct_passes(run.record, each=3)
+        if backward.id not in excused and not (frozen and backward is crash)
+    ]
 
     def fault_at(cut: NodeId, backward: Backward) -> _Fault:
         return faults.setdefault(run.line(run.record.nodes[cut].site), _Fault(cut, backward))
@@ -52,8 +61,9 @@ def check(run: Run) -> Iterator[Finding]:
             yield _unlocated(run, loss)
     yield from (_finding(run, fault) for fault in faults.values())
 
-    crash = next((b for b in run.backwards if _NO_GRAPH_ERROR in (b.error or "")), None)
-    if crash is not None and not any(f.backward.error for f in faults.values()):
+    if crash is not None and frozen:
+        yield _left_frozen(run, crash, frozen)
+    elif crash is not None and not any(f.backward.error for f in faults.values()):
         yield _nothing_trainable(run, crash)
 
 
@@ -148,6 +158,21 @@ def _unlocated(run: Run, loss: Lost) -> Finding:
             " forward pass left more of its graph unused than before",
         ),
         step=first.step,
+    )
+
+
+def _left_frozen(run: Run, crash: Backward, params: set[ParamId]) -> Finding:
+    names = run.names(params)
+    return Finding(
+        rule=RULE.name,
+        severity="error",
+        message=f"{run.loss(crash)} has no graph: {names} is still frozen",
+        help=f"call `requires_grad_(True)` on {names} before it computes this loss",
+        site=crash.site,
+        label="raises here",
+        params=tuple(sorted(params)),
+        evidence=(f"this loss trained {run.counted(params)}, until it was frozen for another",),
+        step=crash.step,
     )
 
 

@@ -41,6 +41,7 @@ class Ledger:
         self.applications: list[Application] = []
         self.discards: list[Discard] = []
         self.applied_by: dict[int, list[Step]] = defaultdict(list)  # by backward id
+        self.fed: set[int] = set()  # steps that found some gradient
         self.consumed: set[int] = set()  # passes whose gradient the user's own code took over
         self.inspected: set[int] = set()  # passes whose gradient was measured or clipped
         self.fresh_at_clip: dict[int, set[ParamId]] = {}
@@ -113,6 +114,7 @@ class Ledger:
             shares, stats = self.held.get(param), self._grads.get(param)
             if not shares or stats is None:
                 continue
+            self.fed.add(step.id)
             fresh = self._fresh(param)
             old = [share for share in shares if share.applied_by is not None]
             self.applications.append(

@@ -3,9 +3,13 @@ from collections.abc import Iterator
 
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
+from gradlab._rules.stalls import FrozenTurn, frozen_turns, steps_after_the_last_backward
+from gradlab._trace.events import Step
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.model import ParamId
 from gradlab._trace.wording import counted
+
+_ENOUGH_TURNS = 3
 
 
 def check(run: Run) -> Iterator[Finding | NotChecked]:
@@ -22,6 +26,8 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         groups[run.line(run.own_line(param))].append(param)
     for params in groups.values():
         yield _finding(run, params)
+    yield from _left_frozen(run)
+    yield from (_backward_stops(run, idle) for idle in [*steps_after_the_last_backward(run)][:1])
 
 
 def without_backward(run: Run) -> Iterator[Finding]:
@@ -73,6 +79,53 @@ def _finding(run: Run, params: list[ParamId]) -> Finding:
     )
 
 
+def _left_frozen(run: Run) -> Iterator[Finding]:
+    last_fed = {step.optimizer: step.id for step in run.updates if step.id in run.ledger.fed}
+    lasting: dict[object, list[FrozenTurn]] = defaultdict(list)
+    for turn in frozen_turns(run):
+        if turn.step.id > last_fed.get(turn.step.optimizer, 0):
+            lasting[turn.step.optimizer].append(turn)
+    for key, turns in lasting.items():
+        first, steps = turns[0], {turn.step.id for turn in turns}
+        if len(steps) < _ENOUGH_TURNS:
+            continue
+        may_be_warming_up = run.record.stopped_early and key not in last_fed
+        names, loss = run.names(first.params), run.loss(first.backward)
+        yield Finding(
+            rule=RULE.name,
+            severity="note" if may_be_warming_up else "warning",
+            message=f"{names} is still frozen for its own loss, so {loss} trains nothing",
+            help=f"call `requires_grad_(True)` on {names} before it computes this loss; if it"
+            " should stay frozen, skip this loss and its step",
+            site=first.backward.site,
+            label=f"passes through {names}, and leaves it no gradient",
+            related=related((first.step.site, f"{run.updater(first.step)} has nothing to apply")),
+            params=tuple(sorted(first.params)),
+            evidence=(
+                f"{run.counted(first.params)} has had no gradient from step {first.step.step} on",
+            ),
+            step=first.step.step,
+        )
+
+
+def _backward_stops(run: Run, idle: list[Step]) -> Finding:
+    first, last = idle[0], run.backwards[-1]
+    return Finding(
+        rule=RULE.name,
+        message=f"{run.updater(first)} goes on stepping, but no backward pass runs any more",
+        help="check the condition around this call: every step needs a backward pass before it",
+        site=last.site,
+        label=f"last runs in step {last.step}",
+        related=related((first.site, "has no gradient to apply")),
+        params=first.params,
+        evidence=(
+            f"the forward pass still ran in the {counted(run.record.steps - first.step, 'step')}"
+            " after that",
+        ),
+        step=first.step,
+    )
+
+
 RULE = Rule(
     name="no-gradient",
     summary="an optimizer's parameter takes no part in any loss",
@@ -80,13 +133,17 @@ RULE = Rule(
     cause="""\
 An optimizer skips every parameter whose `.grad` is None, without a word. A layer that `forward` \
 never calls, or whose output never joins a loss, keeps its random weights for the whole run, and \
-is saved with the trained ones.""",
+is saved with the trained ones.
+
+Learning can also stop part of the way: a critic that is frozen for the generator's turn and never \
+unfrozen, or a `backward` under a condition that stops being true while `step` goes on.""",
     wrong_fixes=(
         "Adding `0 * layer.weight.sum()` to the loss. The layer gets a gradient of zero, and "
         "still learns nothing.",
     ),
-    quiet_on="Frozen parameters, ones that your code sets itself, and branches that are used on "
-    "some steps. A branch that first runs after the watched steps looks unused.",
+    quiet_on="Frozen parameters, unless a loss is computed for them alone; ones that your code "
+    "sets itself; branches that are used on some steps; and loops that skip backward now and "
+    "again. A branch that first runs after the watched steps looks unused.",
     check=check,
     consequence_of=("graph-cut", "not-optimized", "ddp-unused-parameter"),
 )

@@ -1,8 +1,9 @@
 """A parameter of an optimizer that takes no part in any loss."""
 
+import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, sgd, update
+from harness import assert_clean, assert_found, batches, broken, healthy, mlp, observe, sgd, update
 from torch import nn
 
 RULE = "no-gradient"
@@ -83,3 +84,89 @@ def test_backward_is_never_called():
         optimizer.zero_grad()
         F.mse_loss(model(x), y)
         optimizer.step()  # blame
+
+
+def attached(critic, real, fake):
+    return critic(fake).mean() - critic(real).mean()
+
+
+def detached(critic, real, fake):
+    return attached(critic, real, fake.detach())
+
+
+def penalized(critic, real, fake):
+    (slope,) = torch.autograd.grad(critic(real.requires_grad_()).sum(), real, create_graph=True)
+    return detached(critic, real, fake) + slope.square().mean()
+
+
+def gan(critic_loss, thaws, steps=8):
+    generator, critic = mlp(4, 4), mlp()
+    generator_optimizer, critic_optimizer = sgd(generator, lr=1e-3), sgd(critic, lr=1e-3)
+    for step, (real, noise) in enumerate(batches(steps, outputs=4)):
+        if thaws(step):
+            critic.requires_grad_(True)
+        update(critic_optimizer, critic_loss(critic, real, generator(noise)))
+        critic.requires_grad_(False)
+        update(generator_optimizer, -critic(generator(noise)).mean())
+
+
+@pytest.mark.parametrize("steps", [8, 200])
+@pytest.mark.parametrize("critic_loss", [attached, penalized, detached])
+def test_critic_is_never_unfrozen(critic_loss, steps):
+    outcome = observe(lambda: gan(critic_loss, lambda step: False, steps))
+    crashes = critic_loss is detached
+    assert_found(outcome, "graph-cut" if crashes else RULE, crashes=crashes)
+    assert "`critic` is still frozen" in outcome.faults[0].message
+    assert_clean(observe(lambda: gan(critic_loss, lambda step: True, steps)))
+
+
+@healthy
+def test_critic_rests_for_a_while():
+    gan(attached, lambda step: step > 5, steps=10)
+
+
+@healthy
+def test_backbone_with_its_own_optimizer_is_frozen_for_good():
+    backbone, head = mlp(4, 3), nn.Linear(3, 1)
+    optimizers = sgd(backbone), sgd(head)
+    for step, (x, y) in enumerate(batches(10)):
+        backbone.requires_grad_(step < 3)
+        F.mse_loss(head(backbone(x)), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def train_while(learns, steps, evaluates=False, set_to_none=True):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    for step, (x, y) in enumerate(batches(steps)):
+        model.train(learns(step) or not evaluates)
+        optimizer.zero_grad(set_to_none)
+        loss = F.mse_loss(model(x), y)
+        if learns(step):
+            loss.backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("last", [4, 200])
+def test_backward_stops_being_called(last, set_to_none):
+    outcome = observe(lambda: train_while(lambda step: step <= last, 3 * last, False, set_to_none))
+    assert_found(outcome, RULE)
+    assert outcome.faults[0].label == f"last runs in step {last}"
+
+
+@healthy
+def test_backward_is_skipped_now_and_again():
+    train_while(lambda step: step % 10 < 4, 20)
+
+
+@healthy
+def test_backward_waits_for_a_buffer_to_fill():
+    train_while(lambda step: step > 8, 12)
+
+
+@healthy
+def test_the_test_epoch_goes_through_the_training_loop():
+    train_while(lambda step: step < 6, 14, evaluates=True)
