@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
+from gradlab._rules.strays import strays
 from gradlab._trace.events import Backward, Edit, Step
 from gradlab._trace.findings import Finding, Severity
 from gradlab._trace.model import Node, SiteId
@@ -20,6 +21,8 @@ def check(run: Run) -> Iterator[Finding]:
         for step in run.ledger.applied_by[backward.id][:1]:
             windows[backward.site].setdefault(step.id, []).append(backward)
             steps[backward.site] = step
+    for site in strays(run):  # no micro-batches
+        del windows[site]
     for site, by_step in windows.items():
         full = max(by_step.values(), key=len)
         traced = [

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from gradlab._rules.ledger import Discard
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
+from gradlab._rules.stalls import frozen_turns
+from gradlab._rules.strays import is_evaluation
 from gradlab._trace.events import Backward
 from gradlab._trace.findings import Finding, NotChecked
-from gradlab._trace.model import ParamId
+from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.wording import counted
 
 
@@ -15,13 +17,14 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         yield NotChecked(RULE.name, "no optimizer stepped")
     ledger = run.ledger
     never_applied = run.stepped - {use.param for use in ledger.applications}
+    for_frozen = {turn.backward.id for turn in frozen_turns(run)}
     groups: dict[object, list[tuple[Discard, set[ParamId]]]] = defaultdict(list)
     for discard in ledger.discards:
         backward = discard.backward
         finite = all(stats is None or stats.finite for stats in backward.grads.values())
         if backward.error or not finite or backward.id in ledger.consumed:
             continue
-        if run.starved and _meant_for_starved(run, backward):
+        if backward.id in for_frozen or (run.starved and _meant_for_starved(run, backward)):
             continue
         # A loss that some optimizer applied may leave by-products in another's parameters.
         lost = never_applied if ledger.applied_by[backward.id] else run.stepped
@@ -53,10 +56,14 @@ def _harmful(
     inspecting = {b.site for b in run.backwards if b.id in ledger.inspected}
     trains = {backward.site for backward in run.backwards if ledger.applied_by[backward.id]}
 
+    evaluating = _evaluations(run, trains)
+
     def harmful(discard: Discard, params: set[ParamId]) -> bool:
         site = discard.backward.site
         if params <= never_applied:
             return True
+        if site in evaluating:
+            return False
         if site not in traced:
             return False  # the user's code may have read it unseen
         if not discard.backward.traced and site in consuming:
@@ -70,6 +77,16 @@ def _harmful(
         return lost[site] > 1 or (site in trains and discard.backward.step > 0)
 
     return [pair for pair in group if harmful(*pair)]
+
+
+def _evaluations(run: Run, trains: set[SiteId | None]) -> set[SiteId | None]:
+    """A validation that calls backward wastes time, and clearing up after it is right."""
+    last = run.backwards[-1]
+    own = next((b for b in reversed(run.backwards) if b.site in trains), None)
+    if own is None or last.site in trains or not is_evaluation(run, last, own):
+        return set()
+    steps = {backward.step for backward in run.backwards if backward.site == last.site}
+    return {last.site} if 2 * len(steps) <= len({step.step for step in run.updates}) else set()
 
 
 def _finding(run: Run, group: list[tuple[Discard, set[ParamId]]]) -> Finding:
@@ -106,6 +123,7 @@ the top of an epoch, it drops the batches that did not fill the last window.""",
         "Removing `zero_grad` altogether. Old gradients are then applied again: move it instead.",
     ),
     quiet_on="What a generator's loss leaves in the critic, gradients that your code reads before "
-    "clearing them, steps skipped on an overflow or a spike, and a single warm-up pass.",
+    "clearing them, steps skipped on an overflow or a spike, a single warm-up pass, and a "
+    "validation's passes if the run ends on them.",
     check=check,
 )

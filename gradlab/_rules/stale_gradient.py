@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from gradlab._rules.ledger import Application
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
+from gradlab._rules.strays import Stray, is_evaluation, same_kind, strays
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.graph import upstream
@@ -26,6 +27,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     never_cleared = {use.step.optimizer for group in repeats.values() for use, _ in group}
     yield from (_left_by_step(run, group) for group in repeats.values())
     yield from (_leaked(run, group) for key, group in leaks.items() if key not in never_cleared)
+    yield from filter(None, (_between_steps(run, group) for group in strays(run).values()))
 
 
 def _foreign_pass(run: Run, use: Application, verdicts: dict[object, bool]) -> Backward | None:
@@ -119,6 +121,30 @@ def _leaked(run: Run, group: list[Leak]) -> Finding:
     )
 
 
+def _between_steps(run: Run, group: list[Stray]) -> Finding | None:
+    stray, own, step = group[0].backward, group[0].own, group[0].step
+    params = sorted(set(stray.reached).intersection(step.params))
+    sure = is_evaluation(run, stray, own)
+    if not (sure or same_kind(stray, own)):
+        return None
+    return Finding(
+        rule=RULE.name,
+        severity="warning" if sure else "note",
+        message=f"this update of {run.names(params)} includes gradient from between the steps",
+        help="if this is an evaluation, drop its backward and run it under `torch.no_grad()`; if it"
+        f" needs gradients, {_clear_call(run, step)} after it",
+        site=run.apart(stray.site, own.site),
+        label="leaves its gradient in `.grad`",
+        related=related((step.site, "applies it along with the next batch's")),
+        params=tuple(params),
+        evidence=(
+            f"{run.counted(params)} took it {run.seen(s.step.step for s in group)}"
+            + ("; no step followed its last run" if sure else ""),
+        ),
+        step=step.step,
+    )
+
+
 RULE = Rule(
     name="stale-gradient",
     summary="a step uses gradient left by an earlier step, or by another optimizer's loss",
@@ -129,13 +155,15 @@ sum of all gradients so far.
 
 With two optimizers the leftover can be someone else's. A generator's loss flows through the \
 critic and fills the critic's `.grad`. If that was cleared before the generator's turn and not \
-after it, the critic is also trained to be fooled.""",
+after it, the critic is also trained to be fooled. In the same way, a backward pass during \
+validation trains the next step on the validation set, unless something clears it.""",
     wrong_fixes=(
         "Clipping, or a lower learning rate. The update gets smaller, and still points the wrong "
         "way.",
         "Calling `zero_grad` between backward and `step`. That discards the new gradient too.",
     ),
     quiet_on="Accumulation over micro-batches, and a shared trunk that collects the gradients of "
-    "several heads before its own step.",
+    "several heads before its own step. Extra batches before some steps may be a replay, and are "
+    "only a note unless the run ends on them with no step.",
     check=check,
 )

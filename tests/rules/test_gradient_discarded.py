@@ -87,3 +87,14 @@ def test_accumulation_flushed_at_the_end_of_each_epoch():
             if index % 2 == 0 or index == 5:
                 optimizer.step()
                 optimizer.zero_grad()
+
+
+@broken(RULE)
+def test_a_frozen_layer_does_not_take_the_blame():
+    model = mlp()
+    model[2].requires_grad_(False)
+    optimizer = sgd(model)
+    for x, y in batches():
+        F.mse_loss(model(x), y).backward()
+        optimizer.zero_grad()  # blame
+        optimizer.step()

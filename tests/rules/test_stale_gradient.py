@@ -1,8 +1,9 @@
 """A step that uses gradient left by an earlier step or by another loss."""
 
+import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, sgd
+from harness import assert_clean, assert_found, batches, broken, healthy, mlp, observe, sgd
 from torch import nn
 
 RULE = "stale-gradient"
@@ -100,3 +101,72 @@ def test_one_backward_for_each_task_then_one_step():
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
+
+
+def validate(model, optimizer):
+    for x, y in batches(2):
+        F.mse_loss(model(x), y).backward()
+
+
+def validate_with_saliency(model, optimizer):
+    model.eval()
+    for x, _ in batches(2):
+        model(x.requires_grad_()).sum().backward()
+
+
+def validate_and_clear(model, optimizer):
+    validate(model, optimizer)
+    optimizer.zero_grad()
+
+
+def epochs(after_each, steps=4, after_the_last=True):
+    model = mlp()
+    optimizer = sgd(model)
+    for epoch in range(3):
+        model.train()
+        for x, y in batches(steps):
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if epoch < 2 or after_the_last:
+            after_each(model, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("validation", "steps"), [(validate, 4), (validate, 100), (validate_with_saliency, 4)]
+)
+def test_validation_leaks_into_the_next_step(validation, steps):
+    outcome = observe(lambda: epochs(validation, steps))
+    assert_found(outcome, RULE)
+    assert outcome.record.sites[outcome.faults[0].site].function == validation.__name__
+    assert outcome.faults[0].step == steps
+
+
+def test_extra_batches_that_always_get_a_step_are_a_note():
+    outcome = observe(lambda: epochs(validate, after_the_last=False))
+    assert_clean(outcome)
+    assert outcome.notes == [RULE]
+
+
+@healthy
+def test_validation_clears_what_it_computed():
+    epochs(validate_and_clear)
+
+
+@healthy
+def test_penalty_once_an_epoch():
+    epochs(lambda model, _: model[0].weight.square().sum().backward())
+
+
+@healthy
+def test_micro_batches_on_two_lines_with_a_remainder():
+    model = mlp()
+    optimizer = sgd(model)
+    for index, (x, y) in enumerate(batches(11), 1):
+        loss = F.mse_loss(model(x), y) / 3
+        if index % 3:
+            loss.backward()
+            continue
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
