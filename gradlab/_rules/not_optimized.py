@@ -1,6 +1,6 @@
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import HALF_PRECISION, Run, related
@@ -22,14 +22,20 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         return
     taken = {param for read in run.events(Read) if read.whole for param in read.params}
     taken |= params_among(record, (node for b in run.backwards for node in b.targets))
+    unchanged = {
+        param
+        for param in run.passes.keys() - run.stepped - run.written
+        if len(run.passes[param]) >= _ENOUGH_PASSES
+    }
+    for finding in _never_copied_back(run, unchanged - run.owners.keys()):
+        unchanged.difference_update(finding.params)
+        yield finding
     idle: dict[OptimizerId, list[ParamId]] = defaultdict(list)
     loose = defaultdict(list)
-    for param in sorted(run.passes.keys() - run.stepped - run.written - taken):
-        if len(run.passes[param]) < _ENOUGH_PASSES:
-            continue
+    for param in sorted(unchanged - taken):
         if param in run.owners:
             idle[run.owners[param]].append(param)
-        elif _is_weight(run, param):
+        elif _is_weight(run, param) and _during_training(run, param):
             optimizer = _nearest_optimizer(run, param)
             site = _line_to_change(run, param, optimizer)
             loose[run.line(site), run.in_eval([param])].append((param, site, optimizer))
@@ -40,6 +46,52 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         yield _left_out(run, [param for param, *_ in group], site, optimizer)
     yield from _never_moves(run)
     yield from _made_in_forward(run, run.passes.keys() - run.owners.keys() - run.written - taken)
+
+
+def _during_training(run: Run, param: ParamId) -> bool:
+    """Gradients that come only before or after the steps are an experiment of their own."""
+    passes = run.passes[param]
+    step = run.next_update(passes[0].id)
+    applied = any(run.ledger.applied_by[backward.id] for backward in passes)
+    return not run.updates or applied or (step is not None and step.id < passes[-1].id)
+
+
+def _never_copied_back(run: Run, unchanged: set[ParamId]) -> Iterator[Finding]:
+    """An optimizer moves master weights that no forward pass uses, and their twins stay put."""
+    record = run.record
+
+    def size(params: Iterable[ParamId]) -> int:
+        return sum(math.prod(record.params[param].shape) for param in params)
+
+    for key, optimizer in record.optimizers.items() if unchanged else ():
+        masters = [p for p in optimizer.params if p in run.history and p not in run.passes]
+        steps = [s for s in run.updates if s.optimizer == key and set(s.moved) & set(masters)]
+        if len(steps) < _ENOUGH_STEPS or run.first_use(masters):
+            continue
+        shapes = {record.params[param].shape for param in masters}
+        # The masters may also be one flat tensor.
+        twins = sorted(
+            p for p in unchanged if record.params[p].shape in shapes or len(masters) == 1
+        )
+        if size(twins) != size(masters):
+            continue
+        names = run.names(twins)
+        widened = record.params[twins[0]].dtype != record.params[masters[0]].dtype
+        # A worker's copy in the same precision may be refreshed only now and again.
+        seen = steps[-1].step + 1
+        lasting = not record.stopped_early and 3 * seen >= 2 * record.steps
+        yield Finding(
+            rule=RULE.name,
+            severity="warning" if widened or lasting else "note",
+            message=f"`{optimizer.name}` updates copies of {names}, which are never copied back",
+            help="after each step, under `torch.no_grad()`: `weight.copy_(master)` for every pair",
+            site=steps[0].site,
+            label=f"moves only {run.names(masters)}",
+            related=related((run.passes[twins[0]][0].site, "still runs on the first weights")),
+            params=tuple(twins),
+            evidence=(f"{run.counted(twins)} never changed in {counted(seen, 'step')}",),
+            step=steps[0].step,
+        )
 
 
 def _made_in_forward(run: Run, candidates: set[ParamId]) -> Iterator[Finding]:
@@ -232,15 +284,17 @@ RULE = Rule(
     cause="""\
 An optimizer updates the tensors that it was given when it was built, and no others. It misses \
 layers kept in a plain list or dict, a module left out of its arguments, and anything that was \
-created or replaced afterwards: a new head, a resized embedding, a model loaded again.
+created or replaced afterwards: a new head, a resized embedding, a model loaded again. Given \
+master copies of the weights, it updates those, and your code has to copy them back.
 
 The rest of the model learns around the stuck part, so the loss still falls.""",
     wrong_fixes=(
         "Raising the learning rate. The optimizer does not know that the parameter exists.",
         "`requires_grad = True`. It already is: the gradient arrives, and is never applied.",
     ),
-    quiet_on="Hand-written updates, targets that are copied or averaged into, and inputs that "
-    "require grad. A module in eval mode is only a note.",
+    quiet_on="Hand-written updates, targets that are copied or averaged into, inputs that require "
+    "grad, and models that get gradients only before or after the training. A module in eval mode "
+    "is only a note.",
     check=check,
     consequence_of=("scaler-misuse",),
 )

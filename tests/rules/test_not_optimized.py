@@ -140,3 +140,59 @@ def test_a_final_evaluation_does_not_make_it_a_note():
         update(optimizer, F.mse_loss(model(x), y))
     with torch.no_grad():
         model.eval()(x)
+
+
+def hand_over(model, masters):
+    for master, working in zip(masters, model.parameters(), strict=True):
+        master.grad = working.grad.float()
+
+
+@broken(RULE)
+def test_master_weights_are_never_copied_back():
+    model = mlp().bfloat16()
+    masters = [nn.Parameter(p.detach().float()) for p in model.parameters()]
+    optimizer = torch.optim.Adam(masters)
+    for x, y in batches():
+        model.zero_grad()
+        F.mse_loss(model(x.bfloat16()), y.bfloat16()).backward()
+        hand_over(model, masters)
+        optimizer.step()  # blame
+
+
+@broken(RULE)
+def test_flat_master_is_never_copied_back():
+    model = mlp()
+    master = nn.Parameter(nn.utils.parameters_to_vector(model.parameters()).detach())
+    optimizer = torch.optim.Adam([master])
+    for x, y in batches():
+        model.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        master.grad = torch.cat([p.grad.flatten() for p in model.parameters()])
+        optimizer.step()  # blame
+
+
+@healthy
+def test_worker_is_refreshed_now_and_again():
+    shared = mlp()
+    worker, optimizer = copy.deepcopy(shared), sgd(shared)
+    for step, (x, y) in enumerate(batches(50)):
+        if step % 30 == 29:
+            worker.load_state_dict(shared.state_dict())
+        worker.zero_grad()
+        F.mse_loss(worker(x), y).backward()
+        hand_over(worker, shared.parameters())
+        optimizer.step()
+
+
+@healthy
+def test_other_models_are_probed_before_and_after_the_training():
+    def probe(model):
+        for x, y in batches(4):
+            F.mse_loss(model(x), y).backward()
+
+    before, model, after = mlp(), mlp(), mlp()
+    probe(before)
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))
+    probe(after)
