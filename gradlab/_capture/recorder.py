@@ -18,6 +18,7 @@ from gradlab._capture.adapters.deepspeed import DeepSpeed
 from gradlab._capture.adapters.fsdp import FullySharded
 from gradlab._capture.adapters.scaler import Scaler
 from gradlab._capture.backward import Backwards, Listener
+from gradlab._capture.clipping import Clipping
 from gradlab._capture.depth import EVERY_STEP, Depth, Progress
 from gradlab._capture.exchange import world
 from gradlab._capture.gradients import Gradients
@@ -70,6 +71,7 @@ class Recorder:
         self.adapters = Adapters(self, (*_ADAPTERS, *adapters))
         self._given = [*unnamed, *probe.names.values()]
         self._updates = Updates(self)
+        self._clipping = Clipping(self, self._updates.catch_up)
         self._backwards = Backwards(self, on_backward)
 
     def start(self) -> None:
@@ -77,6 +79,7 @@ class Recorder:
         try:
             probe.patches.around(torch.utils, "swap_tensors", self._swap_tensors)
             self._updates.install()
+            self._clipping.install()
             self._backwards.install()
             self.mode.install()
         except BaseException:

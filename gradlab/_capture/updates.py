@@ -1,14 +1,12 @@
-"""Observes optimizers: their construction, `zero_grad`, clipping and `step`."""
+"""Observes optimizers: their construction, `zero_grad` and `step`."""
 
-import math
 import sys
 from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import clip_grad
+from torch import nn
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -20,7 +18,7 @@ from gradlab._capture.linear import number
 from gradlab._capture.patches import never_compile
 from gradlab._capture.registry import Held
 from gradlab._capture.shards import moved_anywhere
-from gradlab._trace.events import Clip, Step, ZeroGrad
+from gradlab._trace.events import Step, ZeroGrad
 from gradlab._trace.model import ParamId, SiteId
 
 if TYPE_CHECKING:
@@ -53,8 +51,6 @@ class Updates:
         patches.around(Optimizer, "__setstate__", self._set_state)
         patches.around(Optimizer, "zero_grad", self._zero_grad)
         patches.around(nn.Module, "zero_grad", self._zero_grad)
-        patches.inside(clip_grad._clip_grads_with_norm_, self._clip_norm)
-        patches.inside(clip_grad.clip_grad_value_, self._clip_value)
         never_compile(self._before_step)
         never_compile(self._after_step)
         patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -107,13 +103,13 @@ class Updates:
             if not self._routine.followed():
                 self._probe.safely(self._record_zero_grad, owner)
             return result
-        self._probe.safely(self._catch_up)
+        self._probe.safely(self.catch_up)
         with self._mode.absent():
             result = original(owner, *args, **kwargs)
         self._probe.safely(self._record_zero_grad, owner)
         return result
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         self.forget_failed_step()
         self._gradients.reconcile()
 
@@ -126,49 +122,6 @@ class Updates:
             _, params, ids, _ = probe.registry.optimizer(owner)
         grads = self._gradients.measure(params)
         probe.emit(ZeroGrad, probe.sites.here(), params=ids, by=by, grads=grads)
-
-    def _clip_norm(
-        self, original: Any, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kw: Any
-    ) -> Any:
-        parameters = _listed(parameters)
-        routine = self._routine.listening and self._routine.expects(Clip, len(parameters))
-        if not routine:
-            self._probe.safely(self._catch_up)
-        result = original(parameters, max_norm, total_norm, *args, **kw)
-        if not (routine and self._routine.followed((float(total_norm), float(max_norm)))):
-            self._probe.safely(self._record_clip, parameters, "norm", max_norm, total_norm)
-        return result
-
-    def _clip_value(
-        self, original: Any, parameters: Any, clip_value: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        parameters = _listed(parameters)
-        self._probe.safely(self._catch_up)
-        result = original(parameters, clip_value, *args, **kwargs)
-        self._probe.safely(self._record_clip, parameters, "value", clip_value, None)
-        return result
-
-    def _record_clip(
-        self, tensors: list[Tensor], by: Literal["norm", "value"], limit: Any, norm: Any
-    ) -> None:
-        params = self._probe.registry.live(tensors)
-        held = [(t.stats, t.scale) for _, t in params if t.stats is not None]
-        if by == "value":
-            measured = max((stats.absmax * scale for stats, scale in held), default=0.0)
-        else:
-            measured = number(norm) or math.hypot(*(stats.norm * scale for stats, scale in held))
-        limit = number(limit) or 0.0
-        factor = min(1.0, limit / (measured + 1e-6)) if by == "norm" else math.nan
-        self._probe.emit(
-            Clip,
-            self._probe.sites.here(),
-            params=tuple(tracked.id for _, tracked in params),
-            by=by,
-            limit=limit,
-            measured=measured,
-            scaled=any(scale != 1 for _, scale in held),
-            grads=self._gradients.rescaled(params, factor if math.isfinite(measured) else math.nan),
-        )
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -260,7 +213,3 @@ class Updates:
             adapter.after_step(optimizer, params, event)
         if event.effective:
             self._recorder.after_step(event)
-
-
-def _listed(parameters: Any) -> list[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
