@@ -126,7 +126,7 @@ class _Namer:
         return unique
 
 
-def _holdings(module: nn.Module) -> Iterator[tuple[str, object]]:
+def _holdings(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """Its buffers, its class's attributes, and the items of its lists and dicts."""
     yield from module._buffers.items()
     yield from vars(type(module)).items()

@@ -25,7 +25,7 @@ def strays(run: Run) -> dict[SiteId | None, list[Stray]]:
             windows[step.id].append(backward)
     usual = Counter(tuple(b.site for b in window) for window in windows.values())
     found: dict[SiteId | None, list[Stray]] = defaultdict(list)
-    regular = set()
+    regular: set[SiteId | None] = set()
     for key, window in windows.items():
         sites = tuple(backward.site for backward in window)
         rest = sites[sites.count(sites[0]) :]
