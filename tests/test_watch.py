@@ -1,6 +1,8 @@
 """Check1-4 snapshots, against plain autograd."""
 
+import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -165,6 +167,20 @@ def test_a_subclass_that_calls_super_steps_once():
     assert trace.steps == 1
 
 
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda parts: pickle.loads(pickle.dumps(parts))])
+def test_a_copied_optimizer_goes_on_counting_steps(clone):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    with gradlab.watch() as trace:
+        for step in range(6):
+            snapshot = clone((model, optimizer))
+            if step == 3:
+                model, optimizer = snapshot
+            one_step(model, torch.ones(1, 2), optimizer)
+    assert trace.steps == 6
+    assert len(trace._record.optimizers) == 2
+
+
 def test_one_changed_element_of_a_large_tensor_counts_as_moved():
     weight = nn.Parameter(torch.ones(100_000))
     with gradlab.watch() as trace:
@@ -179,6 +195,42 @@ def test_names_given_win_and_wrappers_leave_no_prefix():
     with gradlab.watch(head=other) as trace:
         other(wrapped(torch.ones(1, 2))).sum().backward()
     assert set(trace.grads()) == {"wrapped.weight", "wrapped.bias", "head.weight"}
+
+
+def test_plain_tensors_are_named_after_the_module_that_holds_them():
+    def gain():
+        return torch.ones(1, requires_grad=True)
+
+    class Net(nn.Linear):
+        shared = gain()
+
+        def __init__(self):
+            super().__init__(1, 1, bias=False)
+            self.listed, self.keyed = [gain()], {"k": gain()}
+            self.register_buffer("buffer", gain())
+
+        def forward(self, x):
+            return super().forward(x) * self.shared * self.listed[0] * self.keyed["k"] * self.buffer
+
+    _hidden = Net()
+    with gradlab.watch() as trace:
+        _hidden(torch.ones(1)).backward()
+    parts = ("weight", "shared", "listed[0]", "keyed['k']", "buffer")
+    assert set(trace.grads()) == {f"Net.{part}" for part in parts}
+
+
+def test_a_tensor_from_a_helper_is_named_after_its_assignment():
+    def gain():
+        return torch.ones(1, requires_grad=True)
+
+    class Slotted:
+        __slots__ = ("gain",)
+
+    with gradlab.watch() as trace:
+        holder = Slotted()
+        holder.gain = gain()
+        holder.gain.exp().backward()
+    assert set(trace.grads()) == {"holder.gain"}
 
 
 def test_clear_errors():

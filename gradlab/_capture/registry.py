@@ -80,6 +80,8 @@ class Registry:
         self.modules: WeakTable[ModuleId] = WeakTable()
         self.optimizers: WeakTable[OptimizerId] = WeakTable()
         self._held: WeakTable[Held] = WeakTable()
+        self._copies: WeakTable[tuple[SiteId | None, int]] = WeakTable()  # where and when made
+        self._modes: dict[ModuleId, bool] = {}  # `training`, as each module last ran
         self.needs_names = False
 
     def forget_tensors(self) -> None:
@@ -103,9 +105,8 @@ class Registry:
         if tracked is None:
             marks = self.marks.get(tensor) or Marks()
             param = ParamId(len(self.record.params))
-            target = None if marks.site is None else self.record.sites[marks.site].target
             info = self.record.params[param] = Parameter(
-                name=target or f"tensor#{param}",
+                name=self._target(marks.site) or f"tensor#{param}",
                 shape=(),
                 dtype="",
                 seen=self.clock.now,
@@ -120,6 +121,15 @@ class Registry:
             describe(tensor, info)
             self.needs_names = True
         return tracked
+
+    def _target(self, site: SiteId | None) -> str | None:
+        """The name that a new tensor was assigned to, also where a helper returned it."""
+        target = None
+        for info in map(self.record.sites.__getitem__, self.record.stack(site)):
+            target = info.target or target
+            if not info.returned:
+                break
+        return target
 
     def own(self, tensors: Iterable[Tensor]) -> list[Tracked]:
         owned = [self.track(tensor) for tensor in tensors]
@@ -157,9 +167,19 @@ class Registry:
                         self.adopt(outer)
             key = self.modules.get(module)
             if key is not None:
-                self.record.modules[key].training = module.training
+                self._modes[key] = module.training
                 return key
         return None
+
+    def settle_modes(self) -> None:
+        """Called at a backward pass or a step, so that an evaluation alone changes no mode."""
+        for key, training in self._modes.items():
+            self.record.modules[key].training = training
+        self._modes.clear()
+
+    def note_copy(self, optimizer: torch.optim.Optimizer, site: SiteId | None) -> None:
+        """An unpickled or copied optimizer may be a mere snapshot, so it counts only once used."""
+        self._copies.set(optimizer, (site, self.clock.tick()))
 
     def optimizer(self, optimizer: torch.optim.Optimizer, created: SiteId | None = None) -> Held:
         key = self.optimizers.get(optimizer)
@@ -167,6 +187,7 @@ class Registry:
             key = self.optimizers.set(optimizer, OptimizerId(len(self.record.optimizers)))
             kind = type(optimizer).__name__
             born = 0 if created is None else self.clock.tick()
+            created, born = self._copies.get(optimizer) or (created, born)
             self.record.optimizers[key] = Optimizer(kind, kind, (), created, born)
             self.needs_names = True
         tensors = held_by(optimizer)
