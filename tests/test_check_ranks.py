@@ -201,6 +201,30 @@ def test_a_rank_that_leaves_the_loop_early_is_named(tmp_path):
     assert f"rank 0 at train.py:{line}" in stderr and "by peer" not in stderr
 
 
+@pytest.mark.parametrize("seed", ["0", "int(os.environ['RANK'])"])
+def test_an_accelerator_that_ignores_the_group_is_named(seed, tmp_path):
+    (tmp_path / "train.py").write_text(f"""\
+import os, torch
+from accelerate import Accelerator
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+accelerator = Accelerator()
+torch.manual_seed({seed})
+model = torch.nn.Linear(2, 1)
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+print(torch.distributed.get_world_size(), accelerator.num_processes, type(model).__name__)
+for _ in range(4):
+    optimizer.zero_grad()
+    accelerator.backward(model(torch.randn(2)).square().sum())
+    optimizer.step()
+""")
+    status, stdout, stderr = finish(start(tmp_path, *TWO, "train.py"))
+    assert stdout == "2 1 Linear\n" * 2
+    assert "Accelerator(cpu=True)" in stderr
+    # With one seed the ranks only repeat each other's work, and their gradients are right.
+    rules = [finding["rule"] for finding in result(tmp_path)["findings"]]
+    assert (status, rules) == ((0, []) if seed == "0" else (1, ["rank-desync"]))
+
+
 def test_ranks_that_form_no_group_are_told_so(tmp_path):
     source = "import torch\ntorch.nn.Linear(2, 1)(torch.ones(2)).backward()\n"
     (tmp_path / "train.py").write_text(source)

@@ -245,3 +245,28 @@ def test_clear_errors():
         trace.grads(step=1)
     with pytest.raises(ValueError, match="tensors=True"):
         _ = trace.grads()["model.weight"].tensor
+
+
+def test_check3_of_a_parameter_in_no_optimizer_follows_the_last_backward():
+    held, loose = nn.Linear(1, 1), nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(held.parameters(), lr=0.1)
+    with gradlab.watch() as trace:
+        for _ in range(2):
+            optimizer.zero_grad()
+            held(torch.ones(1)).backward()
+            loose(torch.ones(1)).backward()
+            optimizer.step()
+    assert trace.grads(3, step=0)["loose.bias"].sum == 1
+    assert [trace.grads(check, step=1)["loose.bias"].sum for check in (1, 2, 3, 4)] == [1, 1, 2, 2]
+
+
+def test_counts_from_a_long_run_say_that_they_are_partial():
+    held, loose = nn.Linear(1, 1), nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(held.parameters(), lr=0.001)
+    with gradlab.watch() as trace:
+        for _ in range(200):
+            optimizer.zero_grad()
+            held(loose(torch.ones(1))).backward()
+            optimizer.step()
+    assert trace.why("held").endswith("traced steps")
+    assert "in at least" in trace.findings()[0].evidence[0]

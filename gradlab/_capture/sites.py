@@ -142,13 +142,6 @@ def calling_modules() -> Iterator[torch.nn.Module]:
         frame = frame.f_back
 
 
-def running(code: CodeType) -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
-    return frame is not None
-
-
 def _span(node: ast.expr | ast.stmt) -> tuple[int, int, int, int | None]:
     return node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset
 

@@ -90,7 +90,9 @@ def _judge(run: Run, clips: list[tuple[Clip, Fate, Event | None]]) -> Finding | 
         label=label,
         related=related(*places),
         params=params,
-        evidence=(f"in {wrong} of {counted(len(clips), 'call')}",),
+        evidence=(
+            f"in {wrong} of {counted(len(clips), 'recorded call' if run.thinned else 'call')}",
+        ),
         step=clip.step,
     )
 

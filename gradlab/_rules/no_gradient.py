@@ -47,7 +47,7 @@ def without_backward(run: Run) -> Iterator[Finding]:
 
 def _awaits_its_turn(run: Run, param: ParamId) -> bool:
     """Whether it sits in a list of branches, like experts, of which each pass uses only some."""
-    for module in run.lineage(run.record.params[param].module):
+    for module in reversed(run.record.lineage(run.record.params[param].module)):
         if run.record.modules[module].type in ("ModuleList", "ModuleDict"):
             siblings = run.contents[module]
             patterns = {frozenset(siblings.intersection(b.reached)) for b in run.backwards}

@@ -138,7 +138,7 @@ def _rebound(run: Run) -> Finding | None:
         label="makes a new tensor, and leaves the parameter as it was",
         related=related((run.backwards[0].site, "computes gradients that nothing applies")),
         params=tuple(params),
-        evidence=(f"no weight changed in {counted(len(run.backwards), 'backward pass')}",),
+        evidence=(f"no weight changed in {run.kept(len(run.backwards), 'backward pass')}",),
     )
 
 
@@ -166,11 +166,11 @@ def _unregistered(run: Run, param: ParamId, optimizer: Optimizer | None) -> bool
         return info.module is not None
     stack = record.stack(info.created)
     builders = {record.sites[s].caller for s in stack if record.sites[s].function == "__init__"}
-    root = run.lineage(info.module)[-1:]
+    root = record.lineage(info.module)[:1]
     return any(
         builders.intersection(record.stack(other.created))
-        and run.lineage(other.module)[-1:] not in ([], root)
-        and info.name.startswith(record.modules[run.lineage(other.module)[-1]].name + ".")
+        and record.lineage(other.module)[:1] not in ((), root)
+        and info.name.startswith(record.modules[record.lineage(other.module)[0]].name + ".")
         for other in (record.params[p] for p in (optimizer.params if optimizer else ()))
     )
 
@@ -189,7 +189,7 @@ def _left_out(
     names, backward = run.names(params), run.passes[params[0]][0]
     evidence = [
         f"{run.loss(backward)} reached {run.counted(params)} in"
-        f" {counted(len(run.passes[params[0]]), 'backward pass')}, and it never changed"
+        f" {run.kept(len(run.passes[params[0]]), 'backward pass')}, and it never changed"
     ]
     replaced = []
     made = run.apart(first.created, site)
@@ -253,7 +253,7 @@ def _never_steps(run: Run, optimizer: Optimizer, params: list[ParamId]) -> Findi
         label="`step()` is never called on it",
         related=related((backward.site, "computes gradients that nothing applies")),
         params=tuple(params),
-        evidence=(f"{counted(len(run.passes[params[0]]), 'backward pass')}, and no step",),
+        evidence=(f"{run.kept(len(run.passes[params[0]]), 'backward pass')}, and no step",),
     )
 
 

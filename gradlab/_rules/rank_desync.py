@@ -7,6 +7,8 @@ from gradlab._trace.events import Backward, Comparison, UnfinishedReduction
 from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.model import ParamId, SiteId
 
+_ON_CPU = "on CPU ranks, use `Accelerator(cpu=True)` or set ACCELERATE_USE_CPU=1"
+
 
 def check(run: Run) -> Iterator[Finding | NotChecked]:
     if run.record.world_size == 1:
@@ -14,6 +16,8 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     comparisons = sorted(run.events(Comparison), key=lambda comparison: comparison.of_step)
     if not comparisons:
         yield NotChecked(RULE.name, "no step of unsharded weights could be compared across ranks")
+    if _accelerate_alone(run) and not any(c.apart_after for c in comparisons):
+        yield NotChecked(RULE.name, f"Accelerate ran each rank as the only process; {_ON_CPU}")
     first: dict[ParamId, Comparison] = {}
     rejoined = set()
     for comparison in comparisons:
@@ -34,6 +38,12 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
             yield _finding(run, cause, params, first[params[0]])
 
 
+def _accelerate_alone(run: Run) -> bool:
+    """It can join a group of ranks and then ignore it, so that `prepare` wraps nothing."""
+    wrapped = any(info.wrapped for info in run.record.params.values())
+    return not wrapped and any(backward.alone for backward in run.backwards)
+
+
 def _passes(run: Run, param: ParamId, step: int) -> list[Backward]:
     """Those that the step applied."""
     uses = (u for u in run.ledger.applications if u.param == param and u.step.step == step)
@@ -41,6 +51,8 @@ def _passes(run: Run, param: ParamId, step: int) -> list[Backward]:
 
 
 def _cause(run: Run, param: ParamId, first: Comparison, comparisons: list[Comparison]) -> str:
+    if _accelerate_alone(run):
+        return "alone"
     if not any(param in comparison.grads_apart for comparison in comparisons):
         return "start" if param in first.apart_before else "update"
     if not run.record.params[param].wrapped:
@@ -79,6 +91,11 @@ def _finding(run: Run, cause: str, params: list[ParamId], first: Comparison) -> 
             "is in no DDP wrapper, so nothing averages its gradients",
             "wrap it in `DistributedDataParallel`, or pass it to `accelerator.prepare`, once it has"
             " all its parameters",
+        ),
+        "alone": (
+            backward,
+            "Accelerate takes this rank for the only process, and averages nothing",
+            _ON_CPU,
         ),
         "no sync": (
             first.site,

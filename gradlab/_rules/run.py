@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from gradlab._rules.ledger import Ledger
-from gradlab._trace.events import Backward, Edit, Step, Write
+from gradlab._trace.events import Backward, Edit, Gap, Step, Write
 from gradlab._trace.findings import Related
 from gradlab._trace.graph import upstream
 from gradlab._trace.model import ModuleId, Node, NodeId, OptimizerId, ParamId, SiteId, Stats
@@ -92,20 +92,12 @@ class Run:
         modules = [self.record.params[param].module for param in params]
         return all(m is not None and not self.record.modules[m].training for m in modules)
 
-    def lineage(self, module: ModuleId | None) -> list[ModuleId]:
-        """The module, then those that contain it."""
-        lineage = []
-        while module is not None:
-            lineage.append(module)
-            module = self.record.modules[module].parent
-        return lineage
-
     @cached_property
     def contents(self) -> dict[ModuleId, set[ParamId]]:
         """The trainable parameters under each module."""
         contents = defaultdict(set)
         for param, info in self.record.params.items():
-            for module in self.lineage(info.module) if info.trainable else ():
+            for module in self.record.lineage(info.module) if info.trainable else ():
                 contents[module].add(param)
         return contents
 
@@ -114,13 +106,21 @@ class Run:
         chosen, names = set(params), []
         for param in sorted(chosen):
             info = self.record.params[param]
-            whole = [m for m in self.lineage(info.module) if self.contents[m] <= chosen]
-            names.append(self.record.modules[whole[-1]].name if whole else info.name)
+            whole = [m for m in self.record.lineage(info.module) if self.contents[m] <= chosen]
+            names.append(self.record.modules[whole[0]].name if whole else info.name)
         return listing([f"`{name}`" for name in dict.fromkeys(names)])
 
     def counted(self, params: Iterable[ParamId]) -> str:
         chosen = set(params)
         return f"{self.names(chosen)} ({counted(len(chosen), 'parameter')})"
+
+    @cached_property
+    def thinned(self) -> bool:
+        return any(isinstance(event, Gap) for event in self.record.events)
+
+    def kept(self, count: int, noun: str) -> str:
+        """A count of events, of which a long run has dropped some."""
+        return "at least " * self.thinned + counted(count, noun)
 
     def loss(self, backward: Backward | None) -> str:
         if backward is None:

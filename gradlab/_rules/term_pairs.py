@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gradlab._rules.run import Run
 from gradlab._trace.findings import NotChecked
 from gradlab._trace.model import ParamId, SiteId
-from gradlab._trace.routes import distinct_passes
+from gradlab._trace.routes import distinct_passes, reach_of_run
 from gradlab._trace.shares import attributed_steps, reasons_declined
 from gradlab._trace.terms import terms
 
@@ -39,7 +39,7 @@ def gaps(run: Run, rule: str) -> Iterator[NotChecked]:
     declined = reasons_declined(run.record)
     yield from (NotChecked(rule, f"attribution was declined: {reason}") for reason in declined)
     if not declined and not attributed_steps(run.record) and _several_losses(run):
-        yield NotChecked(rule, "it needs `--attribute`")
+        yield NotChecked(rule, "`--attribute` was not given")
 
 
 def _several_losses(run: Run) -> bool:
@@ -49,7 +49,6 @@ def _several_losses(run: Run) -> bool:
 
 
 def term_site(run: Run, name: str) -> SiteId | None:
-    passes = distinct_passes(run.record)
-    found = (term for backward in passes for term in terms(run.record, backward))
-    node = next((term.node for term in found if term.name == name), None)
+    reaches, _ = reach_of_run(run.record)
+    node = next((reach.nodes[0] for reach in reaches if reach.name == name), None)
     return run.backwards[0].site if node is None else run.record.nodes[node].site

@@ -74,9 +74,10 @@ def _updates(run: Run, param: ParamId) -> str:
     if not steps:
         return "your code sets it" if param in run.written else "nothing updates it"
     updaters = " and ".join(dict.fromkeys(map(run.updater, steps)))
-    steps = [step for step in steps if step.measured]
-    moved = sum(param in step.moved for step in steps)
-    return f"{updaters} moved it in {moved} of {counted(len(steps), 'step')}"
+    measured = [step for step in steps if step.measured]
+    moved = sum(param in step.moved for step in measured)
+    noun = "traced step" if run.thinned or len(measured) < len(steps) else "step"
+    return f"{updaters} moved it in {moved} of {counted(len(measured), noun)}"
 
 
 def _place(record: Record, site: SiteId | None) -> str:

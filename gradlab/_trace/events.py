@@ -49,6 +49,7 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     scale: float | None = None  # a scaler's factor, already divided out of `value` and `grads`
     micro_step: bool = False  # a wrapper was still accumulating, and did not sync
     window: int | None = None  # the accumulation count that Accelerate was given
+    alone: bool = False  # Accelerate ran it as the only process
     error: str | None = None
     overwrite: Overwrite | None = None
     # Edges (node, input) that carried only zeros although the node received some gradient.

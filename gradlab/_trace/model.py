@@ -42,7 +42,7 @@ class Module(Data):
     name: str  # the user's dotted name, without wrapper prefixes
     type: str
     parent: ModuleId | None = None
-    training: bool = True
+    training: bool = True  # at its last traced backward pass or step
 
 
 class Parameter(Data):

@@ -87,6 +87,8 @@ def history_figure(record: Record) -> Figure:
     figure = _InlineFigure(figsize=(10, 3.8))
     figure.subplots_adjust(0.07, 0.14, 0.8, 0.9, wspace=0.22)
     norms, ratios = figure.subplots(1, 2, subplot_kw={"yscale": "log", "xlabel": "step"})
+    for axes in (norms, ratios):
+        axes.locator_params(axis="x", integer=True)
     norms.set_title("Gradient norm at Check3")
     ratios.set_title("Update-to-weight ratio")
     ratios.axhline(HEALTHY_RATIO, color="#767676", linestyle="--", linewidth=1)

@@ -119,8 +119,7 @@ def _ranks(summary: Summary) -> str:
     if _ungrouped(summary):
         lines[0] += (
             " that never formed a process group, so each trained a copy of its own. Call"
-            " `init_process_group`; on CPU, Accelerate needs `Accelerator(cpu=True)` or"
-            " ACCELERATE_USE_CPU=1"
+            " `init_process_group`, or make an `Accelerator`: on CPU, with `cpu=True`"
         )
     by_steps: dict[int, list[int]] = {}
     for rank in summary.ranks:

@@ -20,6 +20,7 @@ class Accelerate(Adapter):
         if self._calling is not None:
             fields["window"] = self._calling.gradient_accumulation_steps
             fields["micro_step"] = not self._calling.sync_gradients
+            fields["alone"] = self._calling.num_processes == 1
 
     def _backward(self, original: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._calling = accelerator
