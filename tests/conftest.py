@@ -3,6 +3,9 @@ import shutil
 
 import pytest
 
+# The models are small and the tests run side by side, so more threads would only wait for a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="module")
 def browser():

@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -114,6 +115,9 @@ def test_ranks_tell_a_finding_once_flush_and_trace_the_steps_asked_for(tmp_path)
     options = ["--processes", "2", "--deep", "40:42", "--save", "trace.json"]
     process, told = start(tmp_path, "check", *options, "train.py", "--lr", "1")
     try:
+        # These ranks form no group, so rank 1 may have told before rank 0, which saves, has begun.
+        while not (tmp_path / "trace.json").exists() and process.poll() is None:
+            time.sleep(0.05)
         flushed = storage.load(tmp_path / "trace.json")
     finally:
         (tmp_path / "enough").touch()

@@ -54,7 +54,6 @@ def test_a_notebook_runs_and_its_exercises_tell_right_from_wrong(name, tmp_path,
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("offline")), prepend=":")
     monkeypatch.setenv("NETWORK_LOG", str(network))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     notebook = nbformat.read(folder / name, 4)
     tasks = exercises(notebook, name)
     client = NotebookClient(notebook, resources={"metadata": {"path": folder}})
