@@ -37,3 +37,14 @@ def test_a_rule_that_fails_costs_only_itself(monkeypatch):
     diagnosis = diagnose(trace._record)
     assert [finding.rule for finding in diagnosis.findings] == ["stale-gradient"]
     assert "ZeroDivisionError" in {g.rule: g.reason for g in diagnosis.not_checked}["non-finite"]
+
+
+def test_one_step_is_too_little_to_call_accumulation_or_an_idle_model_fine():
+    held, loose = torch.nn.Linear(2, 1), torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(held.parameters(), lr=0.1)
+    with gradlab.watch() as trace:
+        for x in torch.randn(2, 4, 2):
+            held(loose(x)).square().mean().backward()
+        optimizer.step()
+    gaps = {gap.rule: gap.reason for gap in diagnose(trace._record).not_checked}
+    assert "accumulation-scale" in gaps and "`loose`" in gaps["not-optimized"]

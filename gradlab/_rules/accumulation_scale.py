@@ -7,14 +7,14 @@ from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._rules.strays import strays
 from gradlab._trace.events import Backward, Edit, Step
-from gradlab._trace.findings import Finding, Severity
+from gradlab._trace.findings import Finding, NotChecked, Severity
 from gradlab._trace.model import Node, SiteId
 
 # These divide by the gradient's own size, so a constant factor hardly changes their step.
 _SCALE_FREE = ("Adam", "RMSprop", "Adagrad", "Adafactor", "Lion", "Lamb", "Muon", "Rprop")
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: Run) -> Iterator[Finding | NotChecked]:
     windows: dict[SiteId | None, dict[int, list[Backward]]] = defaultdict(dict)
     steps: dict[SiteId | None, Step] = {}
     for backward in run.backwards:
@@ -23,6 +23,8 @@ def check(run: Run) -> Iterator[Finding]:
             steps[backward.site] = step
     for site in strays(run):  # no micro-batches
         del windows[site]
+    if len(run.updates) == 1 and len(run.backwards) > 1:
+        yield NotChecked(RULE.name, "it takes two optimizer steps to see one")
     for site, by_step in windows.items():
         full = max(by_step.values(), key=len)
         traced = [
@@ -51,7 +53,10 @@ def _judge(
             help=cure,
             site=site,
             label=label,
-            related=related((backward.site, "accumulates it"), (step.site, "applies the sum")),
+            related=related(
+                (None if site == backward.site else backward.site, "accumulates it"),
+                (step.site, "applies the sum"),
+            ),
             params=backward.reached,
             evidence=(f"each step adds up {count} backward passes, each scaled by {factor:.4g}",),
             step=step.step,

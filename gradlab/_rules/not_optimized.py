@@ -22,11 +22,12 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         return
     taken = {param for read in run.events(Read) if read.whole for param in read.params}
     taken |= params_among(record, (node for b in run.backwards for node in b.targets))
-    unchanged = {
-        param
-        for param in run.passes.keys() - run.stepped - run.written
-        if len(run.passes[param]) >= _ENOUGH_PASSES
-    }
+    suspects = run.passes.keys() - run.stepped - run.written
+    unchanged = {param for param in suspects if len(run.passes[param]) >= _ENOUGH_PASSES}
+    unsure = [param for param in suspects - unchanged - taken if not record.params[param].transient]
+    if unsure and record.steps < _ENOUGH_PASSES:
+        reason = f"nothing has updated {run.names(unsure)}, but after too few backward passes"
+        yield NotChecked(RULE.name, reason)
     for finding in _never_copied_back(run, unchanged - run.owners.keys()):
         unchanged.difference_update(finding.params)
         yield finding

@@ -59,7 +59,7 @@ def source(file: str, name: str | None = None) -> Markdown:
     if name is not None:
         nodes = ast.walk(ast.parse(text))
         node = next(n for n in nodes if name == ("loop" if type(n) is ast.For else _name(n)))
-        text = textwrap.dedent(ast.get_source_segment(text, node, padded=True) or "")
+        text = textwrap.dedent("\n".join(text.splitlines()[node.lineno - 1 : node.end_lineno]))
     return Markdown(f"```python\n{text.strip()}\n```")
 
 

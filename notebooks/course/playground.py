@@ -21,9 +21,9 @@ BACKWARD = {
     "retain": "{0}.backward(retain_graph=True)\n{1}.backward()",
 }
 OPTIMIZERS = {
-    "one for both": {"optimizer": "[*model.parameters(), *model2.parameters()]"},
-    "one each": {"optimizer": "model.parameters()", "optimizer2": "model2.parameters()"},
-    "only model's": {"optimizer": "model.parameters()"},
+    "one for both": {"optimizer": "[model.weight, model2.weight]"},
+    "one each": {"optimizer": "[model.weight]", "optimizer2": "[model2.weight]"},
+    "only model's": {"optimizer": "[model.weight]"},
 }
 
 
@@ -95,8 +95,8 @@ def view(detach: bool, backward: str, optimizers: str, weight1: float, weight2: 
             notes.append(f"RuntimeError: {str(error).partition(' (')[0]}")
     notes += [f"{f.severity}[{f.rule}]: {f.message}" for f in trace.findings()]
     listing = "\n".join(f"{n:2}  {line}" for n, line in enumerate(code.splitlines(), 1))
-    said = [Output(textwrap.fill(note, 70, subsequent_indent="  ")) for note in notes]
-    return side_by_side(trace.graph(), (checks(trace), *said, Output(listing)))
+    said = [Output(textwrap.fill(note, 62, subsequent_indent="  ")) for note in notes]
+    return side_by_side((checks(trace), *said, Output(listing)), trace.graph())
 
 
 def _code(
@@ -109,7 +109,7 @@ def _code(
     alone = [term if term.isidentifier() else f"({term})" for term in terms]
     return "\n".join(
         [
-            *(f"{name} = SGD({params}, 0.01)" for name, params in optimizers.items()),
+            *(f"{name} = SGD({params}, lr=0.01)" for name, params in optimizers.items()),
             *(f"{name}.zero_grad()" for name in optimizers),
             "output = model(x)",
             f"output2 = model2(output{'.detach()' if detach else ''})",

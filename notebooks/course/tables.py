@@ -50,12 +50,12 @@ def checks(trace: Trace, step: int = 0, measure: str = "sum") -> Output:
                 raise
             columns += [{}] * (check - len(columns))  # the step ended before this check
     return table(
-        ["parameter", *(f"Check{n}\nafter {call}" for n, call in _MOMENTS.items()), "moved"],
+        ["parameter", *(f"Check{n}\n{call}" for n, call in _MOMENTS.items()), "moved"],
         (
             [name, *(_gradient(grads, name, measure) for grads in columns), moved.get(name, False)]
             for name in columns[2] or columns[1]
         ),
-        f"The {measure} of each .grad in step {step}",
+        f"The {measure} of each .grad after each call, in step {step}",
     )
 
 
@@ -92,7 +92,10 @@ def side_by_side(*parts: Any) -> Output:
     """Graphs and tables in a row. A tuple of them is stacked in one column."""
     columns = [part if isinstance(part, tuple) else (part,) for part in parts]
     html = "".join(
-        f'<div style="max-width:100%">{"".join(map(_html, column))}</div>' for column in columns
+        # A graph shrinks to the room that the tables leave, and only then moves below them.
+        f'<div style="flex:{"none" if isinstance(column[0], Output) else "1 1 300px"};'
+        f'max-width:max-content">{"".join(map(_html, column))}</div>'
+        for column in columns
     )
     texts = [part.text for column in columns for part in column if isinstance(part, Output)]
     return Output(
@@ -105,7 +108,8 @@ def _html(part: Any) -> str:
         return part.html or f'<pre style="margin:0.6em 0">{escape(part.text)}</pre>'
     # As an image, which Jupyter shows even in a notebook that it does not trust.
     picture = base64.b64encode(part.pipe(format="svg")).decode()
-    return f'<img alt="autograd graph" src="data:image/svg+xml;base64,{picture}">'
+    source = f"data:image/svg+xml;base64,{picture}"
+    return f'<img alt="autograd graph" style="max-width:100%" src="{source}">'
 
 
 def _gradient(grads: Mapping[str, Any], name: str, measure: str) -> object:

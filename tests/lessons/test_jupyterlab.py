@@ -132,4 +132,7 @@ def test_the_magic_reports_while_a_cell_runs_and_cleans_up_when_it_is_stopped(op
     last.locator(".cm-content").click()
     page.keyboard.press("Control+Enter")
     expect(last).to_contain_text("modes left: 0")
-    expect(last.frame_locator("iframe").locator("body")).to_contain_text("stale-gradient")
+    report = last.frame_locator("iframe")
+    expect(report.locator("body")).to_contain_text("stale-gradient")
+    report.get_by_role("link", name="Summary").click()
+    expect(report.locator("#summary:target")).to_be_in_viewport()
