@@ -78,3 +78,19 @@ def test_format_1_still_opens():
     assert [trace.grads(3, step)["weight"].tensor.item() for step in range(2)] == [2, 1]
     assert trace.grads(1, 1) == {"weight": None}
     assert trace.moved(1) == {"weight": True}
+
+
+def test_format_1_of_a_thinned_attributed_check_still_opens():
+    # 100 SGD steps on w ** 2 + 0.5 * w + a third term that is cut on line 11, from w = 1.
+    trace = gradlab.load(SAMPLES / "format-1-check.json")
+    assert (trace.steps, trace.grads(3, 0)["model.weight"].sum) == (100, 2.5)
+    assert trace.grads(3, 99)["model.weight"].norm == pytest.approx(2.5 * 0.98**99, rel=1e-4)
+    assert [(f.rule, f.file, f.line) for f in trace.findings()] == [("graph-cut", "train.py", 11)]
+    assert [trace.attribution(0).norm(loss) for loss in ("fit", "size")] == [2, 0.5]
+    assert "probe(output).sum().item()" in trace._repr_html_()
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("format-1*.json")), ids=lambda p: p.name)
+def test_no_field_of_a_sample_is_dropped_on_loading(sample, tmp_path):
+    gradlab.load(sample).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(sample.read_text())
