@@ -8,6 +8,7 @@ from gradlab._rules.stalls import frozen_turns
 from gradlab._rules.strays import is_evaluation
 from gradlab._trace.events import Backward
 from gradlab._trace.findings import Finding, NotChecked
+from gradlab._trace.graph import upstream
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.wording import counted
 
@@ -57,12 +58,13 @@ def _harmful(
     trains = {backward.site for backward in run.backwards if ledger.applied_by[backward.id]}
 
     evaluating = _evaluations(run, trains)
+    only_for_hooks = {site for site in lost.keys() - trains if _feeds_hooks(run, site)}
 
     def harmful(discard: Discard, params: set[ParamId]) -> bool:
         site = discard.backward.site
         if params <= never_applied:
             return True
-        if site in evaluating:
+        if site in evaluating or site in only_for_hooks:
             return False
         if site not in traced:
             return False  # the user's code may have read it unseen
@@ -77,6 +79,13 @@ def _harmful(
         return lost[site] > 1 or (site in trains and discard.backward.step > 0)
 
     return [pair for pair in group if harmful(*pair)]
+
+
+def _feeds_hooks(run: Run, site: SiteId | None) -> bool:
+    """Whether a module's backward hook sees these passes, as when it scores units for pruning."""
+    roots = next((b.roots for b in run.backwards if b.site == site and b.roots), ())
+    nodes = run.record.nodes
+    return any(nodes[key].op.startswith("BackwardHook") for key in upstream(run.record, roots))
 
 
 def _evaluations(run: Run, trains: set[SiteId | None]) -> set[SiteId | None]:
@@ -122,8 +131,8 @@ the top of an epoch, it drops the batches that did not fill the last window.""",
     wrong_fixes=(
         "Removing `zero_grad` altogether. Old gradients are then applied again: move it instead.",
     ),
-    quiet_on="What a generator's loss leaves in the critic, gradients that your code reads before "
-    "clearing them, steps skipped on an overflow or a spike, a single warm-up pass, and a "
-    "validation's passes if the run ends on them.",
+    quiet_on="What a generator's loss leaves in the critic, gradients that your code or a "
+    "module's hooks read before they are cleared, steps skipped on an overflow or a spike, a "
+    "single warm-up pass, and a validation's passes if the run ends on them.",
     check=check,
 )

@@ -82,12 +82,15 @@ def _finding(run: Run, params: list[ParamId]) -> Finding:
 def _left_frozen(run: Run) -> Iterator[Finding]:
     last_fed = {step.optimizer: step.id for step in run.updates if step.id in run.ledger.fed}
     lasting: dict[object, list[FrozenTurn]] = defaultdict(list)
+    thawed = set()  # frozen before and trained again, so it is frozen on purpose
     for turn in frozen_turns(run):
         if turn.step.id > last_fed.get(turn.step.optimizer, 0):
             lasting[turn.step.optimizer].append(turn)
+        else:
+            thawed.add(turn.step.optimizer)
     for key, turns in lasting.items():
         first, steps = turns[0], {turn.step.id for turn in turns}
-        if len(steps) < _ENOUGH_TURNS:
+        if len(steps) < _ENOUGH_TURNS or key in thawed:
             continue
         may_be_warming_up = run.record.stopped_early and key not in last_fed
         names, loss = run.names(first.params), run.loss(first.backward)
@@ -112,6 +115,7 @@ def _backward_stops(run: Run, idle: list[Step]) -> Finding:
     first, last = idle[0], run.backwards[-1]
     return Finding(
         rule=RULE.name,
+        severity="note",  # a loop may skip the backward pass of a loss that has converged
         message=f"{run.updater(first)} goes on stepping, but no backward pass runs any more",
         help="check the condition around this call: every step needs a backward pass before it",
         site=last.site,
@@ -143,7 +147,8 @@ unfrozen, or a `backward` under a condition that stops being true while `step` g
     ),
     quiet_on="Frozen parameters, unless a loss is computed for them alone; ones that your code "
     "sets itself; branches that are used on some steps; and loops that skip backward now and "
-    "again. A branch that first runs after the watched steps looks unused.",
+    "again. One that stops for good is a note. A branch that first runs after the watched steps "
+    "looks unused.",
     check=check,
     consequence_of=("graph-cut", "not-optimized", "ddp-unused-parameter"),
 )

@@ -206,6 +206,11 @@ def _left_out(
         if replaced:
             made = run.apart(first.created, record.params[replaced[0]].created)
             evidence.append(f"`{optimizer.name}` still holds the earlier {run.names(replaced)}")
+    elif optimizer is not None and _holds_an_earlier_copy(run, optimizer, params):
+        replaced = [*optimizer.params]
+        label = f"trains a {names} that is newer than `{optimizer.name}`"
+        cure = f"build `{optimizer.name}` again, from the model that is in use"
+        evidence.append(f"`{optimizer.name}` holds only unused parameters of the same shapes")
     elif _unregistered(run, params[0], optimizer):
         label = "not registered, so `parameters()` misses it"
         cure = (
@@ -216,6 +221,8 @@ def _left_out(
     else:
         label = f"leaves out {names}" if optimizer else "never updated"
         cure = "add it to an optimizer; if it should stay as it is, call `requires_grad_(False)`"
+    if site is None and not replaced:  # the optimizer and the model are older than the watch
+        label = f"gives {names} a gradient"
     return Finding(
         rule=RULE.name,
         severity="note" if run.in_eval(params) and not replaced else "warning",
@@ -228,6 +235,13 @@ def _left_out(
         evidence=tuple(evidence),
         step=backward.step,
     )
+
+
+def _holds_an_earlier_copy(run: Run, optimizer: Optimizer, params: list[ParamId]) -> bool:
+    """As in a notebook, after the model's cell has run again and the optimizer's has not."""
+    old, new = ([run.record.params[p].shape for p in each] for each in (optimizer.params, params))
+    unused = run.starved.issuperset(optimizer.params) and not run.first_use([*optimizer.params])
+    return optimizer.created is None and unused and sorted(old) == sorted(new)
 
 
 def _never_steps(run: Run, optimizer: Optimizer, params: list[ParamId]) -> Finding | NotChecked:

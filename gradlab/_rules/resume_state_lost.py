@@ -41,6 +41,8 @@ def _judge(run: Run, resume: Resume) -> Finding | NotChecked | None:
     # New parameters, such as a fresh head, make it fine-tuning.
     if resume.had_state or not resume.keeps_state or not trainable <= set(resume.params):
         return None
+    if _changes_algorithm(run, resume, optimizer):
+        return None
     saved = [place for place, n in resume.saved_state.items() if n in (None, len(optimizer.params))]
     if not saved and resume.schedule_position <= 0:
         reason = "weights were loaded with no optimizer state beside them, as for fine-tuning"
@@ -60,6 +62,13 @@ def _judge(run: Run, resume: Resume) -> Finding | NotChecked | None:
         ),
         step=resume.step,
     )
+
+
+def _changes_algorithm(run: Run, resume: Resume, optimizer: Optimizer) -> bool:
+    """The saved state is then another optimizer's, and would not fit."""
+    earlier = (s for s in run.updates if s.id < resume.id and set(s.params) & set(resume.params))
+    kinds = {run.record.optimizers[s.optimizer].type for s in earlier if s.optimizer is not None}
+    return bool(kinds) and optimizer.type not in kinds
 
 
 def _rebuilt(run: Run, resume: Resume, optimizer: Optimizer) -> Finding | None:
@@ -97,6 +106,7 @@ the scheduler knows how far the run has come. Resume without them and the first 
 full-size kicks in noisy directions, or the warm-up and decay begin again.""",
     wrong_fixes=("Waiting for the loss spike to pass. The run no longer matches an unbroken one.",),
     quiet_on="Fine-tuning: weights saved without optimizer state, or trained together with new "
-    "parameters. Files are seen through `torch.load` and `safetensors.torch.load_file`.",
+    "parameters; and a change of algorithm. Files are seen through `torch.load` and "
+    "`safetensors.torch.load_file`.",
     check=check,
 )

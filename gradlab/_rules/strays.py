@@ -47,7 +47,9 @@ def is_evaluation(run: Run, backward: Backward, own: Backward) -> bool:
     last = run.backwards[-1]
     if last.site != backward.site or run.next_update(last.id) is not None:
         return False
-    finished = not run.record.stopped_early
+    # In each of the last steps, it is a micro-batch of a window that has grown.
+    steps = {other.step for other in run.backwards if other.site == last.site}
+    finished = not run.record.stopped_early and not steps >= {last.step - 1, last.step - 2}
     return run.in_eval(run.stepped.intersection(last.reached)) or (
         finished and same_kind(backward, own)
     )

@@ -1,6 +1,7 @@
 """Well-known training idioms that look like faults. Each returns what it trained."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -441,6 +442,64 @@ def physics_informed_network():
         (slope,) = torch.autograd.grad(u, t, torch.ones_like(u), create_graph=True)
         update(optimizer, (slope + u).square().mean() + (u[0, 0] - 1) ** 2)
     return [model]
+
+
+@idiom
+def units_are_scored_by_a_backward_hook():
+    model, scores = mlp(), []
+    optimizer = sgd(model)
+    for _ in range(2):
+        with model[1].register_full_backward_hook(lambda _, __, out: scores.append(out[0].abs())):
+            for x, y in batches(3):
+                model.zero_grad()
+                F.mse_loss(model(x), y).backward()
+        for x, y in batches(4):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+    return [model]
+
+
+@idiom
+def the_accumulation_window_grows():
+    model = mlp()
+    optimizer = sgd(model)
+    for index, (x, y) in enumerate(batches(17)):
+        size = 1 if index < 10 else 2
+        if (index + 1) % size:
+            (F.mse_loss(model(x), y) / size).backward()
+        else:
+            (F.mse_loss(model(x), y) / size).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return [model]
+
+
+@idiom
+def sgd_takes_over_from_adams_checkpoint():
+    model, file = mlp(), io.BytesIO()
+    adam = torch.optim.Adam(model.parameters())
+    for x, y in batches(4):
+        update(adam, F.mse_loss(model(x), y))
+    torch.save({"model": model.state_dict(), "optimizer": adam.state_dict()}, file)
+    model.load_state_dict(torch.load(io.BytesIO(file.getvalue()))["model"])
+    finisher = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    for x, y in batches(4):
+        update(finisher, F.mse_loss(model(x), y))
+    return [model]
+
+
+@idiom
+def the_critic_rests_in_turns():
+    generator, critic = mlp(4, 4), mlp()
+    generator_optimizer, critic_optimizer = sgd(generator), sgd(critic)
+    for index, (x, _) in enumerate(batches(32)):
+        critic.requires_grad_(index // 8 % 2 == 0)
+        real = x.clone().requires_grad_()
+        update(critic_optimizer, (critic(generator(x).detach()) - critic(real)).tanh().mean())
+        critic.requires_grad_(False)
+        update(generator_optimizer, -critic(generator(x)).tanh().mean())
+    return [generator, critic]
 
 
 def weights(parts):

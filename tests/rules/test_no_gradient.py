@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from harness import assert_clean, assert_found, batches, broken, healthy, mlp, observe, sgd, update
 from torch import nn
 
+from gradlab._rules.diagnosis import diagnose
+
 RULE = "no-gradient"
 
 
@@ -153,8 +155,8 @@ def train_while(learns, steps, evaluates=False, set_to_none=True):
 @pytest.mark.parametrize("last", [4, 200])
 def test_backward_stops_being_called(last, set_to_none):
     outcome = observe(lambda: train_while(lambda step: step <= last, 3 * last, False, set_to_none))
-    assert_found(outcome, RULE)
-    assert outcome.faults[0].label == f"last runs in step {last}"
+    (note,) = diagnose(outcome.record).findings  # no warning, since the loss may have converged
+    assert (note.rule, note.severity, note.label) == (RULE, "note", f"last runs in step {last}")
 
 
 @healthy
