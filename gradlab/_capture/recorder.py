@@ -53,6 +53,7 @@ class Recorder:
         deep: range = range(0),
         on_progress: Progress | None = None,
         step_limit: int | None = None,
+        resumable: bool = False,
         user_roots: Iterable[Path] = (),
         on_backward: Listener | None = None,
         adapters: tuple[type[Adapter], ...] = (),
@@ -60,7 +61,7 @@ class Recorder:
         self.probe = probe = Probe(names or {}, user_roots)
         self.record = probe.record
         self.mode = TracingMode(probe)
-        self.counter = StepCounter(probe, step_limit)
+        self.counter = StepCounter(probe, step_limit, resumable)
         self.routine = Routine(probe, self.counter)
         self.depth = Depth(
             probe, self.mode, self.routine, step_limit, EVERY_STEP if tensors else deep, on_progress
@@ -110,8 +111,7 @@ class Recorder:
         """Before a backward pass: a hand-written update shows only now, and may be the last."""
         steps = self.record.steps
         self.probe.safely(self._flush)
-        if self.record.steps > steps:
-            self.counter.stop_if_done()
+        self.counter.stop_before_backward(just_stepped=self.record.steps > steps)
 
     def count_step(self, update: Step) -> None:
         self.counter.count(update)

@@ -86,13 +86,16 @@ class Sites:
 
     def _add_frame(self, frame: FrameType, caller: SiteId | None) -> SiteId:
         try:
-            node = executing.Source.executing(frame).node
+            node: Any = executing.Source.executing(frame).node
         except Exception:  # any trouble with the source only costs the names
             node = None
         positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
         line, end_line, column, end_column = next(positions)
         line = line or frame.f_lineno or 1
-        return self._add(frame, node, (line, end_line or line, column or 0, end_column), caller)
+        span = (line, end_line or line, column or 0, end_column)
+        if node is None and cell_name(frame.f_code.co_filename):
+            node = _expression_at(frame, span)
+        return self._add(frame, node, span, caller)
 
     def _add(
         self,
@@ -144,6 +147,13 @@ def calling_modules() -> Iterator[torch.nn.Module]:
 
 def _span(node: ast.expr | ast.stmt) -> tuple[int, int, int, int | None]:
     return node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset
+
+
+def _expression_at(frame: FrameType, span: tuple[int, int, int, int | None]) -> ast.expr | None:
+    """In a notebook, `executing` gives up on a line that holds several statements."""
+    tree = executing.Source.for_frame(frame).tree
+    nodes = ast.walk(tree) if tree is not None else ()
+    return next((n for n in nodes if isinstance(n, ast.expr) and _span(n) == span), None)
 
 
 def _statement_lines(node: Any, line: int) -> tuple[int, int]:

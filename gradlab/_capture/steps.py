@@ -10,7 +10,13 @@ class StepLimitReached(BaseException):
 
 
 class StepCounter:
-    def __init__(self, probe: Probe, limit: int | None) -> None:
+    """With `resumable`, the run ends before its next backward pass, and not inside a step.
+
+    A notebook goes on afterwards, with a scaler and a scheduler that must have finished theirs.
+    """
+
+    def __init__(self, probe: Probe, limit: int | None, resumable: bool = False) -> None:
+        self._resumable = resumable
         self._probe = probe
         self._record = probe.record
         self.limit = limit
@@ -37,12 +43,15 @@ class StepCounter:
         return made
 
     def stop_before(self, optimizer: OptimizerId, site: SiteId | None) -> None:
-        if self._at_limit() and self._begins_step(optimizer, site):
+        if self._at_limit(extra=self._resumable) and self._begins_step(optimizer, site):
             raise StepLimitReached
 
-    def stop_if_done(self) -> None:
-        """Stop once every optimizer that takes part in a step has made the last one."""
-        if self._at_limit() and self.step_is_complete():
+    def stop_after_step(self) -> None:
+        if not self._resumable and self._is_done():
+            raise StepLimitReached
+
+    def stop_before_backward(self, just_stepped: bool) -> None:
+        if (just_stepped or self._resumable) and self._is_done():
             raise StepLimitReached
 
     def step_is_complete(self) -> bool:
@@ -52,8 +61,12 @@ class StepCounter:
             expected = {key for _, key in self._probe.registry.optimizers.items()}
         return len(self._in_this_step) >= len(expected)
 
-    def _at_limit(self) -> bool:
-        return self.limit is not None and self._record.steps >= self.limit
+    def _is_done(self) -> bool:
+        """Whether every optimizer that takes part in a step has made the last one."""
+        return self._at_limit(extra=1) or (self._at_limit() and self.step_is_complete())
+
+    def _at_limit(self, extra: int = 0) -> bool:
+        return self.limit is not None and self._record.steps >= self.limit + extra
 
     def _begins_step(self, optimizer: OptimizerId | None, site: SiteId | None) -> bool:
         earlier = self._in_this_step.get(optimizer)

@@ -194,7 +194,7 @@ class Updates:
         if step is not None and step.frame == id(sys._getframe(1)):
             self._close()
             self._probe.safely(self._end_step, optimizer, step)
-            self._counter.stop_if_done()
+            self._counter.stop_after_step()
 
     def _end_step(self, optimizer: Optimizer, step: _OpenStep) -> None:
         key, params, ids, _ = step.held

@@ -24,9 +24,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="measure how hard each loss pushes each module; costs extra backward passes",
     )
-    add("--html", type=Path, metavar="FILE", help="also write the report as one HTML file")
-    add("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
-    add("--save", type=Path, metavar="FILE", help="save the trace, for gradlab.load")
+    add("--html", type=_file, metavar="FILE", help="also write the report as one HTML file")
+    add("--json", type=_file, metavar="FILE", help="also write the findings as JSON")
+    add("--save", type=_file, metavar="FILE", help="save the trace, for gradlab.load")
     add("--select", action="append", metavar="RULES", help="report only these, comma-separated")
     add("--ignore", action="append", metavar="RULES", help="do not report these")
     add(
@@ -53,6 +53,11 @@ def require_outputs(args: argparse.Namespace, script: Path | None = None) -> Non
             raise UsageError(f"will not write to {path}, {holds}: name {kind} file")
         if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
             raise UsageError(f"{other} and {flag} both name {path}")
+
+
+def _file(text: str) -> Path:
+    """No shell expands the `~` of a cell's options, or of `--html=~/report.html`."""
+    return Path(os.path.expanduser(text))
 
 
 def _step_range(text: str) -> tuple[int, int]:

@@ -4,6 +4,7 @@ import argparse
 import ast
 import keyword
 import re
+import shlex
 import signal
 import sys
 import threading
@@ -15,10 +16,9 @@ from typing import Any
 
 from IPython.core import error as ipython_error
 from IPython.display import display
-from IPython.utils.process import arg_split
 from rich.text import Text
 
-from gradlab._api.watch import watching
+from gradlab._api.watch import Watchable, watching
 from gradlab._capture.ipython import cell_name
 from gradlab._capture.steps import StepLimitReached
 from gradlab._cli import check_options
@@ -71,6 +71,7 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
         args = _parser().parse_args(_words(line))
         rules = selection.choose(Path.cwd(), args.select, args.ignore)
         check_options.require_outputs(args)
+        _require_free(shell, args.variable)
         name, run = _compile(shell, cell)
     except (UsageError, selection.SelectionError) as mistake:
         raise ipython_error.UsageError(str(mistake)) from None
@@ -89,6 +90,7 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
         attribute=args.attribute,
         deep=range(*args.deep),
         step_limit=args.steps,
+        resumable=True,
         on_progress=progress,
     )
     hooks, trace, value, error = ExitStack(), None, None, None
@@ -115,9 +117,22 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
 
 
 def _words(line: str) -> list[str]:
-    # Split as IPython does, which keeps the backslashes of a Windows path, and also the quotes.
-    words = arg_split(re.sub(r"(^|\s)#.*", "", line), strict=False)
-    return [word[1:-1] if word[0] in "'\"" and word[0] == word[-1] else word for word in words]
+    words = shlex.shlex(line, posix=True)
+    words.whitespace_split, words.escape = True, ""  # a Windows path keeps its backslashes
+    try:
+        return list(words)
+    except ValueError as error:
+        raise UsageError(f"cannot read the options: {str(error).lower()}") from None
+
+
+def _require_free(shell: Any, variable: str | None) -> None:
+    """`%%gradlab model` looks like `watch(model)`, and must not cost the model."""
+    held = shell.user_ns.get(variable)
+    if isinstance(held, Watchable):
+        raise UsageError(
+            f"the trace would replace `{variable}`, a {type(held).__name__}. Choose another name,"
+            " or none: models and optimizers are found without being named"
+        )
 
 
 def _compile(shell: Any, cell: str) -> tuple[str, Callable[[], object]]:

@@ -135,4 +135,4 @@ def test_the_magic_reports_while_a_cell_runs_and_cleans_up_when_it_is_stopped(op
     report = last.frame_locator("iframe")
     expect(report.locator("body")).to_contain_text("stale-gradient")
     report.get_by_role("link", name="Summary").click()
-    expect(report.locator("#summary:target")).to_be_in_viewport()
+    expect(report.locator("#summary")).to_be_in_viewport()

@@ -131,10 +131,10 @@ def test_results_kept_by_earlier_cells_are_not_a_pile_of_graphs(run):
 
 
 def test_it_takes_the_options_of_check_and_a_name_for_the_trace(run, tmp_path):
-    files = {flag: tmp_path / f"my {flag}" for flag in ("json", "save", "html")}
-    options = " ".join(f'--{flag} "{path}"' for flag, path in files.items())
+    files = {flag: tmp_path / f"my #{flag}" for flag in ("json", "save", "html")}
+    options = " ".join(f'--{flag}="{path}"' for flag, path in files.items())
     cell = run(f"%%gradlab trace --steps 3 --why model.bias {options}  # why?\n{STALE}")
-    assert (cell.error, run("trace.steps, step").value) == (None, "(3, 2)")
+    assert (cell.error, run("trace.steps, step").value) == (None, "(3, 3)")
     assert "at the --steps limit" in cell.report and "`loss` reaches it" in cell.report
     (finding,) = json.loads(files["json"].read_text())["findings"]
     assert (finding["file"], finding["line"]) == (cell.name, 4)
@@ -160,6 +160,8 @@ def test_a_rule_can_be_silenced(run, source):
         ("--steps 0", "from 1 up"),
         ("--select stale", "Did you mean stale-gradient?"),
         ("--processes=2", "unrecognized arguments"),
+        ("model", "would replace `model`"),
+        ("--html 'open", "no closing quotation"),
         ("for", "cannot name a variable"),
         ("--save work.ipynb", "a notebook"),
         ("\n# gradlab: ignore[nothing]", "]:2: there is no rule"),
@@ -175,6 +177,43 @@ def test_a_cell_that_does_not_train_is_not_called_healthy(run):
     assert "nothing was checked" in run("%%gradlab\nmodel(x)").report
     assert "--attribute" in run("%%gradlab --help\nmodel(x)").printed
     assert "line 3" in run("%%gradlab\npass\n1 +").traceback
+
+
+def test_training_goes_on_unharmed_after_the_step_limit(run):
+    start = """
+model, optimizer = fresh()
+scaler = torch.amp.GradScaler("cpu")
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+def train(steps):
+    for _ in range(steps):
+        scaler.scale(model(x).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+        optimizer.zero_grad()
+"""
+    unwatched = run(f"{start}train(6)\nmodel.weight.tolist()")
+    run(start)
+    assert "3 steps" in run("%%gradlab --steps 3\ntrain(100)").report
+    assert run("train(3)\nmodel.weight.tolist()").value == unwatched.value
+
+
+def test_a_cut_is_found_on_a_line_of_several_statements(run):
+    cut = HEALTHY.replace(".mean()", ".mean() + model(x).abs().mean().item(); unused = 1")
+    assert "warning[graph-cut]" in run(f"%%gradlab\n{cut}").report
+
+
+def test_a_model_rebuilt_without_its_optimizer_is_told_as_that(run):
+    run("model, _ = fresh()")
+    report = run(f"%%gradlab\n{HEALTHY}").report
+    assert "gradlab: 1 warning" in report and "build `optimizer` again" in report
+
+
+def test_a_file_may_start_at_the_home_folder(run, tmp_path):
+    run(f"import os; home = os.environ['HOME']; os.environ['HOME'] = {str(tmp_path)!r}")
+    run(f"%%gradlab --json ~/found.json\n{HEALTHY}")
+    run("os.environ['HOME'] = home")
+    assert json.loads((tmp_path / "found.json").read_text())["steps"] == 6
 
 
 def test_an_error_is_explained_and_still_raised(run):

@@ -40,6 +40,6 @@ class Accelerate(Adapter):
         return original(wrapper, *args, **kwargs)
 
     def _note_swallowed(self, wrapper: Any, kind: type[Step | ZeroGrad]) -> None:
-        key = self.probe.registry.optimizers.get(wrapper.optimizer)
+        key = self.probe.registry.optimizer(wrapper.optimizer).key
         fields = {"optimizer": key, "skipped": "accumulating"} if kind is Step else {}
         self.probe.emit(kind, self.probe.sites.here(), effective=False, **fields)

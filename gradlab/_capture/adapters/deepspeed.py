@@ -92,7 +92,7 @@ class DeepSpeed(Adapter):
         with self.recorder.mode.absent(), self.probe.looking_away():
             result = original(engine, *args, **kwargs)
         self.probe.safely(self._end_step, engine, *opened)
-        self.recorder.counter.stop_if_done()
+        self.recorder.counter.stop_after_step()
         return result
 
     def _begin_step(self, engine: Any) -> tuple[list[Live], Any] | None:

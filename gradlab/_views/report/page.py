@@ -65,8 +65,6 @@ def report_html(title: str, summary: Summary, findings: Sequence[Shared]) -> str
 
 def inline_frame(page: str) -> str:
     """For a notebook. The frame keeps the page's styles and scripts apart from the host's."""
-    # Or else a link to a section would load the notebook's own address into the frame.
-    page = page.replace("<head>", '<head><base href="about:srcdoc">', 1)
     return (
         f'<iframe title="gradlab report" sandbox="allow-scripts" srcdoc="{html.escape(page)}"'
         ' style="width:100%;height:760px;border:1px solid #d9dee5;border-radius:8px"></iframe>'
