@@ -11,7 +11,7 @@ import textwrap
 from importlib import import_module
 from pathlib import Path
 
-from IPython.display import Image, Markdown, display
+from IPython.display import Markdown
 
 from course.output import Output
 from course.paths import CASES
@@ -22,27 +22,23 @@ _REPORTS = {"gradlab check": (0, 1, 3), "gradlab run": (0, 1)}
 
 
 def run(command: str) -> Output:
-    """What a terminal shows for a `gradlab ...` or `python ...` command."""
+    """What a terminal shows for a `gradlab ...` command."""
     return Output(f"$ {command}\n\n{_execute(shlex.split(command)).strip()}")
 
 
-def lab(name: str, *options: str) -> None:
-    """`gradlab run NAME`, cut down to the claims that it measured and its figures."""
+def lab(name: str) -> Output:
+    """`gradlab run NAME`, cut down to the claims that it measured."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.json")
-        said = _execute(["gradlab", "run", name, *options, "--out", folder, "--json", str(results)])
+        said = _execute(["gradlab", "run", name, "--out", folder, "--json", str(results)])
         if not results.exists():
             raise RuntimeError(said)
-        report = json.loads(results.read_text())
-        rows = [
-            (c["claim"], c["measured"], f"{c['relation']} {c['expected']:.4g}", c["holds"])
-            for c in report["claims"]
-        ]
-        caption = shlex.join(["gradlab", "run", name, *options])
-        display(table(["claim", "measured", "expected", "holds"], rows, caption))
-        for path in report["files"].values():
-            if path.endswith(".png"):
-                display(Image(Path(path).read_bytes(), alt=f"the figure of {name}"))
+        claims = json.loads(results.read_text())["claims"]
+    rows = [
+        (c["claim"], c["measured"], f"{c['relation']} {c['expected']:.4g}", c["holds"])
+        for c in claims
+    ]
+    return table(["claim", "measured", "expected", "holds"], rows, f"gradlab run {name}")
 
 
 def installed(*packages: str) -> bool:
@@ -68,13 +64,11 @@ def _name(node: ast.AST) -> str | None:
 
 
 def _execute(words: list[str]) -> str:
-    program, *arguments = words
-    launcher = [sys.executable] if program == "python" else [sys.executable, "-m", program]
     # The kernel's own plotting backend means nothing in another process.
     environment = os.environ | {"PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1"}
     environment.pop("MPLBACKEND", None)
     done = subprocess.run(
-        [*launcher, *arguments],
+        [sys.executable, "-m", *words],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",

@@ -17,14 +17,13 @@ def lines(
     title: str,
     xlabel: str = "step",
     x: Sequence[float] | None = None,
-    log: bool = False,
 ) -> Image:
     axes = _axes(title, height=3.2)
     for index, (label, values) in enumerate(curves.items()):
         positions = range(len(values)) if x is None else x
         style = {"color": _COLOURS[index % len(_COLOURS)], "ls": _DASHES[index % len(_DASHES)]}
         axes.plot(positions, values, label=label, linewidth=2, **style)
-    axes.set(xlabel=xlabel, yscale="log" if log else "linear")
+    axes.set_xlabel(xlabel)
     if x is None:
         axes.locator_params(axis="x", integer=True)
     axes.legend(**_BESIDE)

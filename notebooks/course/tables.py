@@ -37,8 +37,8 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]], caption: str
     return Output("\n".join([caption, *lines]).strip(), html)
 
 
-def checks(trace: Trace, step: int = 0, measure: str = "sum") -> Output:
-    """The "sum" or "norm" of each gradient at Check1-4, and whether the step moved the weights."""
+def checks(trace: Trace, step: int = 0) -> Output:
+    """The sum of each gradient at Check1-4, and whether the step moved the weights."""
     columns: list[Mapping[str, Any]] = []
     moved: Mapping[str, bool] = {}
     for check in _MOMENTS:
@@ -52,21 +52,21 @@ def checks(trace: Trace, step: int = 0, measure: str = "sum") -> Output:
     return table(
         ["parameter", *(f"Check{n}\n{call}" for n, call in _MOMENTS.items()), "moved"],
         (
-            [name, *(_gradient(grads, name, measure) for grads in columns), moved.get(name, False)]
+            [name, *(_gradient(grads, name) for grads in columns), moved.get(name, False)]
             for name in columns[2] or columns[1]
         ),
-        f"The {measure} of each .grad after each call, in step {step}",
+        f"The sum of each .grad after each call, in step {step}",
     )
 
 
-def compare(traces: Mapping[str, Trace], step: int = 0, measure: str = "sum") -> Output:
+def compare(traces: Mapping[str, Trace], step: int = 0) -> Output:
     """Check3 of several runs, one to a row."""
     runs = {label: trace.grads(3, step) for label, trace in traces.items()}
     names = list(dict.fromkeys(name for grads in runs.values() for name in grads))
     return table(
         ["", *names],
-        ([label, *(_gradient(grads, n, measure) for n in names)] for label, grads in runs.items()),
-        f"The {measure} of each .grad at Check3",
+        ([label, *(_gradient(grads, n) for n in names)] for label, grads in runs.items()),
+        "The sum of each .grad at Check3",
     )
 
 
@@ -112,11 +112,11 @@ def _html(part: Any) -> str:
     return f'<img alt="autograd graph" style="max-width:100%" src="{source}">'
 
 
-def _gradient(grads: Mapping[str, Any], name: str, measure: str) -> object:
+def _gradient(grads: Mapping[str, Any], name: str) -> object:
     if name not in grads:
         return "-"
     grad = grads[name]
-    return None if grad is None else "all zero" if grad.zero else getattr(grad, measure)
+    return None if grad is None else "all zero" if grad.zero else grad.sum
 
 
 def _text(value: object) -> str:
