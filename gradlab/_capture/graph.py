@@ -150,6 +150,8 @@ def grad_fn(tensor: Tensor) -> AutogradNode:
 
 def outline(top: AutogradNode) -> tuple[str, ...]:
     """The kinds of node that sum up a loss. It changes when a term comes or goes."""
+    if not (kind := type(top).__name__).startswith(_SUMMING):
+        return (kind,)
     nodes, kinds = [top], []
     for live in nodes:
         kinds.append(kind := type(live).__name__)

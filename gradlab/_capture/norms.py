@@ -23,6 +23,8 @@ class Norms:
         self._plain = list(self._batches) == [(True, -1, None)]
 
     def __call__(self, grads: list[Tensor]) -> list[float]:
+        if self._plain and len(grads) <= _AT_ONCE:
+            return list(map(Tensor.item, torch._foreach_norm(grads)))
         if self._plain:
             norms: list[float] = []
             for start in range(0, len(grads), _AT_ONCE):

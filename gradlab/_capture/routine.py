@@ -6,6 +6,7 @@ the few steps that the record keeps. Any other observation ends the routine firs
 """
 
 import math
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ _LONGEST_WAIT = 256
 @dataclass
 class _Call:
     key: tuple[Any, ...]  # its kind, its line, and what it was called on
+    depth: int  # of the user's frame; jumping there is much cheaper than walking
     before: Versions
     after: Versions = field(default_factory=list)
     event: Any = None
@@ -74,27 +76,29 @@ class Routine:
 
     def expects(self, kind: type[Event], subject: object) -> bool:
         """Whether this call is the routine's next one. If not, it must be recorded as usual."""
+        count = len(self._notes)
+        call = self._calls[count % len(self._calls)] if self._following else None
         try:
-            key = (kind, self._probe.sites.nearest_call(), subject)
-            # What a clearing found matters only if the next call finds it too.
-            unread = self._following and kind is ZeroGrad
-            versions = (
-                []
-                if unread
-                else [
-                    None if (grad := tensor().grad) is None else grad._version
-                    for tensor in self._tensors
-                ]
-            )
+            depth = self._probe.sites.user_depth() if call is None else call.depth
+            frame = sys._getframe(depth)
+            # The user's frame and its caller tell lines apart almost as well as a whole stack.
+            caller = frame.f_back
+            key = (kind, id(frame.f_code), frame.f_lasti, caller and caller.f_lasti, subject)
+            if call is not None and (count >= self._most_notes or key != call.key):
+                return False
+            if call is not None and kind is ZeroGrad:
+                return True  # what a clearing found matters only if the next call finds it too
+            versions = [
+                None if (grad := tensor().grad) is None else grad._version
+                for tensor in self._tensors
+            ]
         except Exception:  # a parameter has gone; the usual path copes with whatever else
             self._probe.safely(self.end)
             return False
-        if not self._following:
-            self._calls.append(_Call(key, versions))
+        if call is None:
+            self._calls.append(_Call(key, depth, versions))
             return False
-        count = len(self._notes)
-        call = self._calls[count % len(self._calls)]
-        return count < self._most_notes and key == call.key and (unread or versions == call.before)
+        return versions == call.before
 
     def followed(self, note: object = None) -> bool:
         """Count an expected call that has returned. False if the routine ended during it."""

@@ -60,13 +60,12 @@ class Sites:
             site = known
         return site
 
-    def nearest_call(self) -> tuple[int, int, int]:
-        """Tells call sites apart almost as well as `here`, by the user's frame and its caller."""
-        codes = self._codes
-        frame: Any = sys._getframe(3)
-        while (known := codes.get(id(frame.f_code))) and not known[1] and frame.f_back:
-            frame = frame.f_back
-        return id(frame.f_code), frame.f_lasti, frame.f_back.f_lasti if frame.f_back else 0
+    def user_depth(self) -> int:
+        """How far the user's frame is from the caller, which an observer and its wrapper called."""
+        depth, frame = 2, sys._getframe(3)
+        while (known := self._codes.get(id(frame.f_code))) and not known[1] and frame.f_back:
+            depth, frame = depth + 1, frame.f_back
+        return depth
 
     def add_syntax(self, frame: FrameType, node: ast.expr | ast.stmt) -> SiteId:
         """A site for code in the frame's file that is not running now."""
