@@ -16,7 +16,8 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     comparisons = sorted(run.events(Comparison), key=lambda comparison: comparison.of_step)
     if not comparisons:
         yield NotChecked(RULE.name, "no step of unsharded weights could be compared across ranks")
-    if _accelerate_alone(run) and not any(c.apart_after for c in comparisons):
+    alone = _accelerate_alone(run)
+    if alone and not any(c.apart_after for c in comparisons):
         yield NotChecked(RULE.name, f"Accelerate ran each rank as the only process; {_ON_CPU}")
     first: dict[ParamId, Comparison] = {}
     rejoined = set()
@@ -30,7 +31,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     stalled = {param for error in run.events(UnfinishedReduction) for param in error.params}
     groups = defaultdict(list)
     for param in sorted(first.keys() - rejoined - run.written - stalled):
-        groups[_cause(run, param, first[param], comparisons)].append(param)
+        groups["alone" if alone else _cause(run, param, first[param], comparisons)].append(param)
     for cause, params in groups.items():
         if cause == "own models":
             yield NotChecked(RULE.name, f"each rank seems to train its own {run.names(params)}")
@@ -51,8 +52,6 @@ def _passes(run: Run, param: ParamId, step: int) -> list[Backward]:
 
 
 def _cause(run: Run, param: ParamId, first: Comparison, comparisons: list[Comparison]) -> str:
-    if _accelerate_alone(run):
-        return "alone"
     if not any(param in comparison.grads_apart for comparison in comparisons):
         return "start" if param in first.apart_before else "update"
     if not run.record.params[param].wrapped:
