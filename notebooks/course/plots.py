@@ -27,7 +27,7 @@ def lines(
     if x is None:
         axes.locator_params(axis="x", integer=True)
     axes.legend(**_BESIDE)
-    return _picture(axes)
+    return picture(axes.figure, title)
 
 
 def bars(
@@ -51,7 +51,7 @@ def bars(
     if limit:
         axes.axvline(limit[1], color=_COLOURS[1], linestyle="--", label=limit[0], zorder=0)
         axes.legend(**_BESIDE)
-    return _picture(axes)
+    return picture(axes.figure, title)
 
 
 def _axes(title: str, height: float) -> Axes:
@@ -60,7 +60,7 @@ def _axes(title: str, height: float) -> Axes:
     return axes
 
 
-def _picture(axes: Axes) -> Image:
+def picture(figure: Figure, alt: str) -> Image:
     buffer = io.BytesIO()
-    axes.figure.savefig(buffer, format="png", dpi=180)
-    return Image(buffer.getvalue(), retina=True, alt=axes.get_title())
+    figure.savefig(buffer, format="png", dpi=180)
+    return Image(buffer.getvalue(), retina=True, alt=alt)

@@ -1,6 +1,5 @@
 """The two spirals that lesson 11 classifies, and its pictures of them."""
 
-import io
 import math
 from collections.abc import Callable
 
@@ -9,6 +8,8 @@ from IPython.display import Image
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from torch import Tensor
+
+from course.plots import picture
 
 _CLASSES = LinearSegmentedColormap.from_list("classes", ["#0072B2", "white", "#D55E00"])
 _SIDE = torch.linspace(-1.2, 1.2, 80)
@@ -36,6 +37,4 @@ def boundaries(predict: Callable[[Tensor], Tensor], shown: int = 4) -> Image:
         axes.scatter(*points.T.tolist(), c=labels.tolist(), cmap=_CLASSES, s=9)
         axes.set_title(f"member {member}: {right[member]} right", fontsize=10)
         axes.set(aspect="equal", xticks=[], yticks=[])
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=180)
-    return Image(buffer.getvalue(), retina=True, alt="each member's decisions on the two spirals")
+    return picture(figure, "each member's decisions on the two spirals")
