@@ -4,9 +4,9 @@ import html
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from gradlab._analysis.shares import Shares, attributed_steps, reasons_declined
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
-from gradlab._trace.shares import Shares, attributed_steps, reasons_declined
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

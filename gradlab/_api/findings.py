@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradlab._rules.selection import Names, SelectionError, Verdict, choose, judge
+from gradlab._diagnosis.selection import Names, SelectionError, Verdict, choose, judge
+from gradlab._rules.finding import Severity
 from gradlab._trace.events import Backward
-from gradlab._trace.findings import Severity
 from gradlab._trace.record import Record
 from gradlab._views.finding import finding_json, finding_text
 

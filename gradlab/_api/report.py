@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from gradlab._api.findings import verdict_on
-from gradlab._rules.merge import Judged, Shared, merge
-from gradlab._rules.selection import Names
+from gradlab._diagnosis.merge import Judged, Shared, merge
+from gradlab._diagnosis.selection import Names
 from gradlab._trace.record import Record
 from gradlab._views.summary import Summary
 

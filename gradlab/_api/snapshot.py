@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from gradlab._trace.coverage import how_to_trace
+from gradlab._analysis.coverage import how_to_trace
 from gradlab._trace.model import RawTensor, Stats
 
 if TYPE_CHECKING:

@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from gradlab._analysis import checks
+from gradlab._analysis.coverage import how_to_trace
+from gradlab._analysis.timeline import timeline
 from gradlab._api.snapshot import Snapshot, snapshot_of
-from gradlab._trace import checks, storage
-from gradlab._trace.coverage import how_to_trace
+from gradlab._trace import storage
 from gradlab._trace.model import OptimizerId
 from gradlab._trace.record import Record
-from gradlab._trace.timeline import timeline
 from gradlab._views.scalars import Scalars
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ class Trace:
 
     def routes(self) -> list[dict[str, object]]:
         """A plain record for each loss and module: is it reached, cut (and where) or unused?"""
-        from gradlab._trace.route_table import route_table
+        from gradlab._analysis.route_table import route_table
 
         record = self._record
         return route_table(record).records(record)
@@ -127,7 +128,7 @@ class Trace:
 
         Raises LookupError for a name that the trace lacks.
         """
-        from gradlab._rules.why import why
+        from gradlab._diagnosis.why import why
 
         if not isinstance(name, str):
             raise TypeError(f'why takes a name such as "model.fc", not a {type(name).__name__}')

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from gradlab._analysis.routes import OPAQUE
 from gradlab._attribution.hazards import Declined, require_replayable, undisturbed
 from gradlab._attribution.products import Flat
 from gradlab._attribution.replay import Incoming, ordered, propagate
 from gradlab._capture.exchange import world
 from gradlab._capture.graph import AutogradNode, leaves_behind
-from gradlab._trace.routes import OPAQUE
 
 # A remainder is kept while it is at least this part of what was subtracted from the total.
 _SMALLEST_REMAINDER = 0.02

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradlab._analysis.terms import keyed_terms
 from gradlab._attribution.hazards import SHARDED, Declined
 from gradlab._attribution.products import Flat, attribution_fields
 from gradlab._attribution.replay import seed
@@ -16,7 +17,6 @@ from gradlab._capture.graph import live_nodes
 from gradlab._capture.registry import Live
 from gradlab._trace.events import Attribution, Backward
 from gradlab._trace.model import ParamId, SiteId, TermKey
-from gradlab._trace.terms import keyed_terms
 
 
 class Attributor(Adapter):

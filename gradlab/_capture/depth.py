@@ -9,8 +9,8 @@ from gradlab._capture.mode import TracingMode
 from gradlab._capture.novelty import Novelty
 from gradlab._capture.probe import Probe
 from gradlab._capture.routine import Routine
+from gradlab._capture.thinning import drop_steps, drop_unused_nodes, shorten_step
 from gradlab._trace.record import Record
-from gradlab._trace.thinning import drop_steps, drop_unused_nodes, shorten_step
 
 FIRST_STEPS = 20
 EVERY_STEP = range(sys.maxsize)

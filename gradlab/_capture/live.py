@@ -8,10 +8,10 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
+from gradlab._analysis.graph import upstream
 from gradlab._capture.graph import AutogradNode, Stamp, live_nodes, raw_saved, shape_of, storage_of
 from gradlab._capture.namespace import variables
 from gradlab._capture.probe import Probe
-from gradlab._trace.graph import upstream
 from gradlab._trace.model import Module, Node, NodeId, Parameter, ParamId
 from gradlab._trace.record import Record
 

@@ -39,7 +39,7 @@ def execute(args: argparse.Namespace) -> int:
     from gradlab._cli.processes.late_watch import LateWatch
     from gradlab._cli.processes.settings import Settings
     from gradlab._cli.processes.supervise import supervised
-    from gradlab._rules import selection
+    from gradlab._diagnosis import selection
 
     rank, size = _place_in_job()
     if size > 1 and args.processes:

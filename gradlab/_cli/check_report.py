@@ -13,11 +13,11 @@ from gradlab._cli import outputs
 from gradlab._cli.ending import Ending, Outcome
 from gradlab._cli.errors import ScriptError, UsageError
 from gradlab._cli.processes.blame import Blame, blame
-from gradlab._rules.merge import Judged, merge
-from gradlab._rules.selection import Verdict, judge
-from gradlab._rules.why import why
+from gradlab._diagnosis.merge import Judged, merge
+from gradlab._diagnosis.selection import Verdict, judge
+from gradlab._diagnosis.why import why
+from gradlab._files import strict_json
 from gradlab._trace import storage
-from gradlab._trace.files import strict_json
 from gradlab._trace.record import Record
 from gradlab._views.check_json import check_json
 from gradlab._views.finding import finding_text

@@ -35,7 +35,7 @@ def execute(args: argparse.Namespace) -> int:
         view = rules.rule_markdown if args.markdown else rules.rule_text
         print(view(RULES[args.rule], _examples))
     else:
-        from gradlab._rules.selection import unknown_rule
+        from gradlab._diagnosis.selection import unknown_rule
 
         raise UsageError(unknown_rule(args.rule))
     return 0

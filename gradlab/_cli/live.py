@@ -10,13 +10,13 @@ from rich.console import Console
 from rich.text import Text
 
 from gradlab._cli.ending import Notice
-from gradlab._rules.selection import judge
-from gradlab._trace.findings import Finding
+from gradlab._diagnosis.selection import judge
+from gradlab._rules.finding import Finding
 from gradlab._trace.record import Record
-from gradlab._trace.wording import counted
 from gradlab._views.finding import finding_text
 from gradlab._views.prose import hanging
 from gradlab._views.terminal import rendered
+from gradlab._wording import counted
 
 _HOLD_SECONDS = 5.0  # a run that ends within them has only its report, and is judged only once
 _SHARE = 0.004  # of the run's time, beyond the allowance

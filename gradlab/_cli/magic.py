@@ -29,7 +29,7 @@ from gradlab._cli.errors import UsageError
 from gradlab._cli.live import Lookout
 from gradlab._cli.parser import Parser
 from gradlab._cli.tracebacks import remove_own_frames
-from gradlab._rules import selection
+from gradlab._diagnosis import selection
 from gradlab._trace.record import CELL_MAGIC, Record
 from gradlab._views.terminal import rendered
 

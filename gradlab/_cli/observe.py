@@ -13,7 +13,7 @@ from gradlab._api.trace import Trace
 from gradlab._api.watch import watching
 from gradlab._cli.rank_results import be_a_rank
 from gradlab._cli.script import failure, run_script
-from gradlab._trace.experiment import Additivity, Experiment, Plan, Run
+from gradlab._teaching.experiment import Additivity, Experiment, Plan, Run
 
 _LOSSES = ["loss1", "loss2"]  # variables of every wiring case
 

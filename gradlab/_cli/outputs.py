@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gradlab._cli.errors import UsageError
-from gradlab._trace.files import write_atomically
+from gradlab._files import write_atomically
 
 
 def require_folder(folder: Path) -> None:

@@ -22,7 +22,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 def execute(args: argparse.Namespace) -> int:
     from gradlab._api.report import judged
     from gradlab._cli import outputs
-    from gradlab._rules.selection import SelectionError
+    from gradlab._diagnosis.selection import SelectionError
     from gradlab._trace import storage
     from gradlab._views import terminal
     from gradlab._views.finding import finding_text

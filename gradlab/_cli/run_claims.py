@@ -15,7 +15,7 @@ from gradlab._cli.errors import UsageError
 from gradlab._cli.launch import RankError
 from gradlab._cli.rank_results import be_a_rank, gather
 from gradlab._cli.script import failure, run_script
-from gradlab._trace.files import strict_json
+from gradlab._files import strict_json
 from gradlab._views.claims import Report, show_report
 from gradlab._views.terminal import console
 

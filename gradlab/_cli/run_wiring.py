@@ -8,14 +8,15 @@ from typing import Any
 import msgspec
 
 import gradlab._cases.options as options
+from gradlab._analysis.checks import CHECKS
 from gradlab._cli import outputs
 from gradlab._cli.catalogue import WiringCase
 from gradlab._cli.rank_results import gather
-from gradlab._trace.checks import CHECKS
-from gradlab._trace.experiment import Experiment, Plan, Run
-from gradlab._trace.files import strict_json
+from gradlab._files import strict_json
+from gradlab._teaching import wiring_view
+from gradlab._teaching.experiment import Experiment, Plan, Run
 from gradlab._trace.model import Stats
-from gradlab._views import terminal, wiring
+from gradlab._views import terminal
 
 
 def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str]) -> int:
@@ -44,8 +45,8 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
         f"{args.backend}, {ranks}, {experiment.device}, {args.dtype}, {args.init} weights,"
         f" batch of {args.batch_size}"
     )
-    wiring.show_wiring(console, f"{case.name}, {case.summary}", setting, case.wiring)
-    wiring.show_experiment(console, experiment, shown)
+    wiring_view.show_wiring(console, f"{case.name}, {case.summary}", setting, case.wiring)
+    wiring_view.show_experiment(console, experiment, shown)
     terminal.section(console, "What to see", case.lesson)
     terminal.show_files(
         console,

@@ -3,11 +3,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding, NotChecked, Severity
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
-from gradlab._rules.strays import strays
+from gradlab._rules.shared.between_step_passes import strays
 from gradlab._trace.events import Backward, Edit, Step
-from gradlab._trace.findings import Finding, NotChecked, Severity
 from gradlab._trace.model import Node, SiteId
 
 # These divide by the gradient's own size, so a constant factor hardly changes their step.

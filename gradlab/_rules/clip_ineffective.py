@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal
 
+from gradlab._rules.finding import Finding
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward, Clip, Event, Gap, Read, Step, ZeroGrad
-from gradlab._trace.findings import Finding
-from gradlab._trace.wording import counted
+from gradlab._wording import counted
 
 Fate = Literal["used", "empty", "nothing new", "added to", "cleared", "open"]
 

@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 
-from gradlab._rules.cuts import manner
+from gradlab._analysis.graph import upstream
+from gradlab._analysis.routes import blocking_cuts
+from gradlab._rules.finding import Finding
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
+from gradlab._rules.shared.cuts import manner
 from gradlab._trace.events import Backward, UnfinishedReduction
-from gradlab._trace.findings import Finding
-from gradlab._trace.graph import upstream
 from gradlab._trace.model import ParamId, SiteId
-from gradlab._trace.routes import blocking_cuts
 
 
 def check(run: Run) -> Iterator[Finding]:

@@ -1,11 +1,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gradlab._rules.ledger import Application
+from gradlab._analysis.ledger import Application
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward, Read, Step, Write
-from gradlab._trace.findings import Finding, NotChecked
 
 
 def check(run: Run) -> Iterator[Finding | NotChecked]:

@@ -1,9 +1,9 @@
 import math
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run
-from gradlab._trace.findings import Finding
 
 _HUGE = 1e6
 _GROWTH = 1e3

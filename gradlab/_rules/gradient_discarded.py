@@ -1,16 +1,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gradlab._rules.ledger import Discard
+from gradlab._analysis.graph import upstream
+from gradlab._analysis.ledger import Discard
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
-from gradlab._rules.stalls import frozen_turns
-from gradlab._rules.strays import is_evaluation
+from gradlab._rules.shared.between_step_passes import is_evaluation
+from gradlab._rules.shared.idle_optimizers import frozen_turns
 from gradlab._trace.events import Backward
-from gradlab._trace.findings import Finding, NotChecked
-from gradlab._trace.graph import upstream
 from gradlab._trace.model import ParamId, SiteId
-from gradlab._trace.wording import counted
+from gradlab._wording import counted
 
 
 def check(run: Run) -> Iterator[Finding | NotChecked]:

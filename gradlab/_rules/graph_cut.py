@@ -2,17 +2,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gradlab._rules.cuts import manner
-from gradlab._rules.dead_terms import DeadTerm, dead_terms
-from gradlab._rules.lost_gradients import Lost, lost_gradients
+from gradlab._analysis.graph import describe, upstream
+from gradlab._analysis.routes import blocking_cuts, distinct_passes
+from gradlab._rules.finding import Finding
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
-from gradlab._rules.stalls import frozen_since_last_pass, frozen_turns
+from gradlab._rules.shared.cuts import manner
+from gradlab._rules.shared.dead_terms import DeadTerm, dead_terms
+from gradlab._rules.shared.idle_optimizers import frozen_since_last_pass, frozen_turns
+from gradlab._rules.shared.lost_gradients import Lost, lost_gradients
 from gradlab._trace.events import Backward
-from gradlab._trace.findings import Finding
-from gradlab._trace.graph import describe, upstream
 from gradlab._trace.model import NodeId, ParamId
-from gradlab._trace.routes import blocking_cuts, distinct_passes
 
 _NO_GRAPH_ERROR = "does not require grad"
 

@@ -1,11 +1,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Retention
-from gradlab._trace.findings import Finding, NotChecked
-from gradlab._trace.wording import listing
+from gradlab._wording import listing
 
 _ENOUGH_STEPS = 5
 

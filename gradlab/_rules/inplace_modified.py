@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
+from gradlab._analysis.graph import describe, upstream
+from gradlab._rules.finding import Finding
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward, Overwrite
-from gradlab._trace.findings import Finding
-from gradlab._trace.graph import describe, upstream
 
 
 def check(run: Run) -> Iterator[Finding]:

@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
+from gradlab._analysis.graph import params_among, upstream
+from gradlab._rules.finding import Finding
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
-from gradlab._trace.findings import Finding
-from gradlab._trace.graph import params_among, upstream
 
 
 def check(run: Run) -> Iterator[Finding]:

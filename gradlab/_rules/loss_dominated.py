@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 from statistics import median
 
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
-from gradlab._rules.term_pairs import gaps, term_pairs, term_site
-from gradlab._trace.findings import Finding, NotChecked
-from gradlab._trace.wording import counted
+from gradlab._rules.shared.term_pairs import gaps, term_pairs, term_site
+from gradlab._wording import counted
 
 _DWARFED = 100
 

@@ -1,13 +1,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
-from gradlab._rules.stalls import FrozenTurn, frozen_turns, steps_after_the_last_backward
+from gradlab._rules.shared.idle_optimizers import (
+    FrozenTurn,
+    frozen_turns,
+    steps_after_the_last_backward,
+)
 from gradlab._trace.events import Step
-from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.model import ParamId
-from gradlab._trace.wording import counted
+from gradlab._wording import counted
 
 _ENOUGH_TURNS = 3
 

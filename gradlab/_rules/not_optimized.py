@@ -2,13 +2,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from gradlab._analysis.graph import params_among
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import HALF_PRECISION, Run, related
 from gradlab._trace.events import Read, Step
-from gradlab._trace.findings import Finding, NotChecked
-from gradlab._trace.graph import params_among
 from gradlab._trace.model import Optimizer, OptimizerId, ParamId, SiteId
-from gradlab._trace.wording import counted
+from gradlab._wording import counted
 
 _ENOUGH_PASSES = 3
 _ENOUGH_STEPS = 5

@@ -1,10 +1,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward, Comparison, UnfinishedReduction
-from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.model import ParamId, SiteId
 
 _ON_CPU = "on CPU ranks, use `Accelerator(cpu=True)` or set ACCELERATE_USE_CPU=1"

@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Resume
-from gradlab._trace.findings import Finding, NotChecked
 from gradlab._trace.model import Optimizer
 
 # These read the rate from the optimizer, so its restored state is all that they need.

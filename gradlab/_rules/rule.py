@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from gradlab._rules.finding import Finding, NotChecked, Severity
 from gradlab._rules.run import Run
-from gradlab._trace.findings import Finding, NotChecked, Severity
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import TypeVar
 
-from gradlab._rules.ledger import Ledger
+from gradlab._analysis.graph import upstream
+from gradlab._analysis.ledger import Ledger
+from gradlab._analysis.terms import loss_name
+from gradlab._rules.finding import Related
 from gradlab._trace.events import Backward, Edit, Gap, Step, Write
-from gradlab._trace.findings import Related
-from gradlab._trace.graph import upstream
 from gradlab._trace.model import ModuleId, Node, NodeId, OptimizerId, ParamId, SiteId, Stats
 from gradlab._trace.record import CELL_MAGIC, Record
-from gradlab._trace.terms import loss_name
-from gradlab._trace.wording import counted, listing
+from gradlab._wording import counted, listing
 
 Kind = TypeVar("Kind")
 HALF_PRECISION = ("float16", "bfloat16")

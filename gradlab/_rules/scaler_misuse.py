@@ -1,10 +1,10 @@
 import math
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward, BaseEvent, Clip, Step
-from gradlab._trace.findings import Finding
 from gradlab._trace.model import ParamId
 
 

@@ -1,13 +1,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gradlab._rules.ledger import Application
+from gradlab._analysis.graph import upstream
+from gradlab._analysis.ledger import Application
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
-from gradlab._rules.strays import Stray, is_evaluation, same_kind, strays
+from gradlab._rules.shared.between_step_passes import Stray, is_evaluation, same_kind, strays
 from gradlab._trace.events import Backward, Step
-from gradlab._trace.findings import Finding, NotChecked
-from gradlab._trace.graph import upstream
 
 Leak = tuple[Application, Backward | None]  # an update, and the pass that it should not include
 

@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run
-from gradlab._trace.findings import Finding
 
 
 def check(run: Run) -> Iterator[Finding]:

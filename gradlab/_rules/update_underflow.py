@@ -1,9 +1,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import HALF_PRECISION, Run, related
-from gradlab._trace.findings import Finding, NotChecked
 
 _ENOUGH_STEPS = 5
 

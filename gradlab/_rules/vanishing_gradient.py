@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
+from gradlab._rules.finding import Finding
 from gradlab._rules.layers import layer_sizes
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run
-from gradlab._trace.findings import Finding
 
 _RATIO = 1e-5
 

@@ -1,13 +1,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradlab._analysis.graph import params_among, upstream
+from gradlab._rules.finding import Finding, NotChecked
 from gradlab._rules.rule import Rule
 from gradlab._rules.run import Run, related
 from gradlab._trace.events import Backward
-from gradlab._trace.findings import Finding, NotChecked
-from gradlab._trace.graph import params_among, upstream
 from gradlab._trace.model import NodeId, ParamId
-from gradlab._trace.wording import counted
+from gradlab._wording import counted
 
 _ENOUGH_STEPS = 4
 _DEAD_STEPS = 16

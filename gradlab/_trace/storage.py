@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import msgspec
 
-from gradlab._trace.files import strict_json, write_atomically
+from gradlab._files import strict_json, write_atomically
 from gradlab._trace.integrity import broken_link
 from gradlab._trace.record import Record
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from rich.text import Text
 
+from gradlab._analysis.route_table import Part, split_modules
+from gradlab._analysis.shares import Shares, attributed_steps, reasons_declined
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
-from gradlab._trace.route_table import Part, split_modules
-from gradlab._trace.shares import Shares, attributed_steps, reasons_declined
 from gradlab._views.grid import MAX_LOSSES, grid
 from gradlab._views.prose import hanging, printable, stacked
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradlab._rules.merge import Shared
-from gradlab._trace.route_table import route_table
+from gradlab._analysis.route_table import route_table
+from gradlab._diagnosis.merge import Shared
 from gradlab._views.attribution import attribution_json
 from gradlab._views.finding import finding_json
 from gradlab._views.prose import short_path

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Literal
 
-from gradlab._trace.coverage import how_to_trace, traced_steps
+from gradlab._analysis.coverage import how_to_trace, traced_steps
+from gradlab._analysis.graph import tensor_name, upstream
+from gradlab._analysis.routes import run_names
+from gradlab._analysis.terms import keyed_terms
 from gradlab._trace.events import Backward
-from gradlab._trace.graph import tensor_name, upstream
 from gradlab._trace.model import ModuleId, NodeId, TermKey
 from gradlab._trace.record import Record
-from gradlab._trace.routes import run_names
-from gradlab._trace.terms import keyed_terms
 from gradlab._views.grouping import modules_of
 
 _CUTS = {

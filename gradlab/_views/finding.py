@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.text import Text
 
-from gradlab._rules.merge import rank_names
-from gradlab._trace.findings import Finding
+from gradlab._diagnosis.merge import rank_names
+from gradlab._rules.finding import Finding
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.excerpt import FRAME, Mark, bar, excerpt

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradlab._trace.record import Record
-from gradlab._trace.wording import counted
 from gradlab._views.diagram import Diagram, Vertex
+from gradlab._wording import counted
 
 OPENING_NODES = 24  # how many the first picture aims at
 _WIDEST = 32  # items in one box

@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gradlab._trace.checks import CHECKS, grads_at
+from gradlab._analysis.checks import CHECKS, grads_at
 from gradlab._trace.record import Record
 from gradlab._views.history import HEALTHY_RATIO, by_layer, history
 from gradlab._views.prose import printable

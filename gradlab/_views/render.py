@@ -8,8 +8,8 @@ from typing import Any
 
 import graphviz
 
+from gradlab._files import write_atomically
 from gradlab._stderr import filtered_stderr
-from gradlab._trace.files import write_atomically
 
 # Graphviz keeps global state, and so does the redirection of stderr.
 _ONE_AT_A_TIME = threading.Lock()

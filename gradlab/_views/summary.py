@@ -7,17 +7,17 @@ from pathlib import Path
 
 from rich.text import Text
 
+from gradlab._analysis.coverage import backward_count, traced_steps
+from gradlab._diagnosis.merge import Judged, rank_names
+from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES
-from gradlab._rules.merge import Judged, rank_names
-from gradlab._rules.selection import Verdict
-from gradlab._trace.coverage import backward_count, traced_steps
 from gradlab._trace.events import Step
 from gradlab._trace.record import CELL_MAGIC, Record
-from gradlab._trace.wording import counted, listing
 from gradlab._views.attribution import attribution_text
 from gradlab._views.finding import STYLES
 from gradlab._views.prose import hanging, short_path, stacked
 from gradlab._views.routes import routes_text
+from gradlab._wording import counted, listing
 
 _LISTED = 4
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradlab._trace.wording import counted
+from gradlab._wording import counted
 from gradlab.testing._arguments import checked_trace
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ import itertools
 from collections import deque
 from pathlib import Path
 
-from gradlab._trace.graph import params_among, upstream
+from gradlab._analysis.graph import params_among, upstream
+from gradlab._analysis.routes import OPAQUE, blocking_cuts
 from gradlab._trace.model import NodeId, ParamId, SiteId
 from gradlab._trace.record import Record
-from gradlab._trace.routes import OPAQUE, blocking_cuts
-from gradlab._trace.wording import counted, listing
 from gradlab._views.prose import printable, short_path
+from gradlab._wording import counted, listing
 from gradlab.testing._route_question import Question
 
 _CHECKPOINT = "CheckpointFunctionBackward"

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from gradlab._analysis.routes import reach_of_run
+from gradlab._analysis.terms import loss_name, terms
 from gradlab._capture.dtensors import is_dtensor
 from gradlab._capture.live import record_loss
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 from gradlab._trace.record import Record
-from gradlab._trace.routes import reach_of_run
-from gradlab._trace.terms import loss_name, terms
 from gradlab.testing._arguments import checked_trace
 
 

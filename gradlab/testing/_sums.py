@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gradlab._trace.wording import listing
+from gradlab._wording import listing
 from gradlab.testing._arguments import check_tolerances, checked_trace
 from gradlab.testing._failure import Mismatch, message, number, tolerance
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import gradlab
-from gradlab._rules.diagnosis import RULE_FAULT, diagnose
-from gradlab._trace.findings import Finding
+from gradlab._diagnosis.diagnose import RULE_FAULT, diagnose
+from gradlab._rules.finding import Finding
 from gradlab._trace.record import Record
 
 NOTES = (

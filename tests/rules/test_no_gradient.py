@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from harness import assert_clean, assert_found, batches, broken, healthy, mlp, observe, sgd, update
 from torch import nn
 
-from gradlab._rules.diagnosis import diagnose
+from gradlab._diagnosis.diagnose import diagnose
 
 RULE = "no-gradient"
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlab
-from gradlab._rules.diagnosis import diagnose
+from gradlab._diagnosis.diagnose import diagnose
 
 X = torch.linspace(-1, 1, 64).view(8, 8)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from gradlab._cli.ending import Ending, Outcome
 from gradlab._cli.launch import LOST_PEER
-from gradlab._rules.merge import rank_names
+from gradlab._diagnosis.merge import rank_names
 
 _BACKEND = re.compile(r"gloo|nccl|Dist\w*Error", re.IGNORECASE)
 

@@ -21,8 +21,8 @@ from gradlab._cli.processes.late_watch import LateWatch
 from gradlab._cli.processes.settings import Settings
 from gradlab._cli.processes.supervise import exit_now, supervised
 from gradlab._cli.tracebacks import user_place
+from gradlab._files import write_atomically
 from gradlab._trace import storage
-from gradlab._trace.files import write_atomically
 from gradlab._trace.record import Record
 
 OUTCOME, STOP, NOTICES = "outcome", "stop", "notices-{}"  # the files in the folder

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradlab._rules.merge import Shared, rank_names
-from gradlab._trace.findings import Finding
+from gradlab._diagnosis.merge import Shared, rank_names
+from gradlab._rules.finding import Finding
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.prose import printable, short_path

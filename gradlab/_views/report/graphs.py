@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from gradlab._rules.merge import Shared
+from gradlab._diagnosis.merge import Shared
 from gradlab._trace.events import Backward
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record

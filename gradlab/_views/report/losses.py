@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from gradlab._analysis.route_table import Part, RouteTable, split_modules
+from gradlab._analysis.route_table import Row as RouteRow
+from gradlab._analysis.shares import Shares, attributed_steps, reasons_declined
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
-from gradlab._trace.route_table import Part, RouteTable, split_modules
-from gradlab._trace.route_table import Row as RouteRow
-from gradlab._trace.shares import Shares, attributed_steps, reasons_declined
 from gradlab._views.prose import printable
 from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.sampling import rounded, spread

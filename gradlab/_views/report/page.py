@@ -7,16 +7,16 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from gradlab._rules.merge import Shared
-from gradlab._trace.files import strict_json
-from gradlab._trace.route_table import route_table
-from gradlab._trace.wording import counted
+from gradlab._analysis.route_table import route_table
+from gradlab._diagnosis.merge import Shared
+from gradlab._files import strict_json
 from gradlab._views.prose import printable
 from gradlab._views.report.findings import card
 from gradlab._views.report.graphs import graphs
 from gradlab._views.report.losses import heat_map, shares_over_time
 from gradlab._views.report.steps import curves, step_through
 from gradlab._views.summary import Summary, closing_text, headline
+from gradlab._wording import counted
 
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "layout.js", "graph.js")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from gradlab._trace.checks import CHECKS, grads_at, updates
+from gradlab._analysis.checks import CHECKS, grads_at, updates
 from gradlab._trace.events import Backward, Event, Step, ZeroGrad
 from gradlab._trace.record import Record
 from gradlab._views.history import HEALTHY_RATIO, by_layer, history

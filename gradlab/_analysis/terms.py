@@ -1,0 +1,189 @@
+"""Recovers the named, weighted terms of a total loss from its graph."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from gradlab._analysis.graph import describe
+from gradlab._trace.events import Backward
+from gradlab._trace.model import Node, NodeId, SiteId, TermKey
+from gradlab._trace.record import Record
+
+_SCALES = ("Mul", "Div", "Neg", "Dot")
+_STACKS = ("Stack", "Cat")
+_DICT_ENTRY = re.compile(r".+\['([^'\\]+)'\]")
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str  # several terms may have the same
+    node: NodeId
+    # As the user wrote it: without a scaler's factor, or Accelerate's division by its window.
+    weight: float  # NaN where the weight is a tensor that was not recorded
+
+
+def loss_name(record: Record, backward: Backward) -> str:
+    """The user's name for what was differentiated, looking through plain rescaling."""
+    if not backward.roots:
+        site = backward.site
+        return record.sites[site].code.removesuffix(".backward()") if site is not None else "loss"
+    return " + ".join(_total_name(record, root) for root in backward.roots)
+
+
+def terms(record: Record, backward: Backward) -> list[Term]:
+    """The terms in source order. One that no gradient leaves has a node of kind "value"."""
+    return [term for root in backward.roots for term in _split(record, root, backward)]
+
+
+def keyed_terms(record: Record, backward: Backward) -> dict[TermKey, Term]:
+    keyed: dict[TermKey, Term] = {}
+    repeats: Counter[tuple[str, SiteId | None]] = Counter()
+    for term in terms(record, backward):
+        made = (term.name, record.nodes[term.node].site)
+        repeats[made] += 1
+        keyed[*made, repeats[made]] = term
+    return keyed
+
+
+def given_name(record: Record, node_id: NodeId, key_first: bool = False) -> str | None:
+    """The user's variable or dict key for this tensor, even in a function that has returned."""
+    node = record.nodes[node_id]
+    key = target = None
+    for site in (record.sites[site] for site in record.stack(node.site)):
+        key, target = site.key or key, site.target or target
+        if not site.returned:
+            break
+    if node.name is not None and (entry := _DICT_ENTRY.fullmatch(node.name)):
+        return entry[1]
+    return (key if key_first else None) or node.name or key or target
+
+
+def _total_name(record: Record, root: NodeId) -> str:
+    node = root
+    while record.nodes[node].name is None and _rescales(record.nodes[node]):
+        node = record.nodes[node].inputs[0]
+    return record.nodes[node].name or given_name(record, node) or describe(record, root)
+
+
+def _running_totals(record: Record, root: NodeId, total: str) -> set[str]:
+    """What a helper called the sum while it was adding it up."""
+    node = record.nodes[root]
+    while _rescales(node) and record.nodes[node.inputs[0]].name in (None, total):
+        node = record.nodes[node.inputs[0]]
+    target = None if node.site is None else record.sites[node.site].target
+    return {target} if target and node.op.startswith(("Add", "Sub")) else set()
+
+
+def _rescales(node: Node) -> bool:
+    """Any other input of a product is its factor, computed from detached values."""
+    return node.weights is not None and (len(node.inputs) == 1 or node.op.startswith(_SCALES))
+
+
+def _size(node: Node) -> int:
+    return math.prod(node.shape or ())
+
+
+def _parts(record: Record, node_id: NodeId) -> list[NodeId]:
+    """The scalars that this node adds up or rescales; none if it is a term itself."""
+    node = record.nodes[node_id]
+    if node.weights is None:
+        return []
+    parts = node.inputs[:1] if _rescales(node) else node.inputs
+    return list(parts) if all(_lists_scalars(record, part) for part in parts) else []
+
+
+def _lists_scalars(record: Record, node_id: NodeId) -> bool:
+    """Whether the tensor is one number, or a possibly rescaled stack of numbers."""
+    node = record.nodes[node_id]
+    while _size(node) > 1:
+        if node.op.startswith(_STACKS):
+            return all(_size(record.nodes[i]) == 1 for i in node.inputs)
+        if not _rescales(node):
+            return False
+        node = record.nodes[node.inputs[0]]
+    return True
+
+
+def _passed_on(node: Node, weights: list[float], position: int, size: int) -> list[float]:
+    """The weight of each element of an input, given the weights of the node's own elements."""
+    if node.op.startswith(_STACKS):
+        # Operands with a graph come first among the inputs; a plain constant is not among them.
+        gaps = set(node.gaps)
+        places = [i for i in range(len(weights)) if i not in gaps] if gaps else range(len(weights))
+        if position < len(places):
+            return [weights[places[position]]]
+        if len(node.inputs) == len(weights):
+            return [weights[node.gaps[position - len(places)]]]
+        return [weights[0] if len(set(weights)) == 1 else math.nan]
+    if size == 1:
+        weights = [sum(weights)]
+    elif len(weights) != size:
+        weights = [weights[0] if len(set(weights)) == 1 else math.nan] * size
+    assert node.weights is not None
+    factors = node.factors if len(node.factors) == size else [node.weights[position]] * size
+    return [weight * factor for weight, factor in zip(weights, factors, strict=True)]
+
+
+def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
+    nodes = record.nodes
+    parts = {}
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if node not in parts:
+            parts[node] = _parts(record, node)
+            pending += parts[node]
+
+    # Split a sum only as far as the user's names go: `kl = a - b` stays one term, `kl`.
+    total = _total_name(record, root)
+    totals = {total} | _running_totals(record, root, total)
+    # After `for name, value in losses.items()`, the last entry is also held by `value`.
+    in_dict = any(_DICT_ENTRY.fullmatch(nodes[node].name or "") for node in parts)
+    names = {node: given_name(record, node, key_first=in_dict) for node in parts}
+    named_below: dict[NodeId, bool] = {}
+    held_below: dict[NodeId, bool] = {}  # by a variable that was still there at the backward pass
+    sums_below: dict[NodeId, bool] = {}
+    for node in sorted(parts):
+        named = [part for part in parts[node] if names[part] not in (None, names[node], *totals)]
+        named_below[node] = bool(named) or any(named_below[part] for part in parts[node])
+        held_below[node] = any(nodes[part].name for part in named) or any(
+            held_below[part] for part in parts[node]
+        )
+        sums_below[node] = len(parts[node]) > 1 or any(sums_below[part] for part in parts[node])
+
+    def is_term(node: NodeId) -> bool:
+        if not parts[node]:
+            return True
+        if _size(nodes[node]) > 1 and node != root:
+            return False
+        if names[node] is None:  # look through arithmetic, but not through a cast or a view
+            arithmetic = nodes[node].op.startswith((*_SCALES, *_STACKS, "Add", "Sub", "Rsub"))
+            return not (arithmetic or named_below[node] or sums_below[node])
+        if names[node] in totals and sums_below[root]:
+            return False
+        # A helper's `return error / count` is no weight on its local `error`.
+        return not (named_below[node] if sums_below[node] else held_below[node])
+
+    # Newest first, so that a node has its whole weight before it passes it on.
+    weights = {root: [(backward.window or 1) / (backward.scale or 1.0)]}
+    if parts[root]:
+        weights[root] *= _size(nodes[root])
+    found = []
+    for node in sorted(parts, reverse=True):
+        if node not in weights:
+            continue
+        if is_term(node):
+            # `loss = f(x); loss += ...` does not make the first term `loss`.
+            name = names[node] if names[node] not in totals else None
+            found.append(Term(name or describe(record, node), node, (weights[node] or [0.0])[0]))
+            continue
+        for position, part in enumerate(parts[node]):
+            passed = _passed_on(nodes[node], weights[node], position, _size(nodes[part]))
+            before = weights.get(part, [0.0] * len(passed))
+            weights[part] = [a + b for a, b in zip(before, passed, strict=True)]
+    if len(found) == 1:
+        only = found[0]
+        name = names[only.node] if nodes[only.node].name else None
+        return [Term(name or total, only.node, only.weight)]
+    return found[::-1]

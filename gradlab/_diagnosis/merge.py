@@ -1,0 +1,85 @@
+"""Joins the verdicts on the ranks of one job, so that each fault is told once."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradlab._diagnosis.diagnose import urgency
+from gradlab._diagnosis.selection import Verdict
+from gradlab._rules.finding import Finding, NotChecked
+from gradlab._trace.record import Record
+
+
+@dataclass(frozen=True)
+class Judged:
+    rank: int
+    record: Record
+    verdict: Verdict
+    base: Path  # the rank's working folder, which may differ between machines
+
+
+@dataclass(frozen=True)
+class Shared:
+    finding: Finding  # as the lowest rank has it; its ids belong to `source.record`
+    source: Judged
+    ranks: list[int]
+
+
+def merge(ranks: Sequence[Judged]) -> tuple[Verdict, list[Shared]]:
+    """The job's verdict, and where each of its findings comes from. Needs one rank at least."""
+    shared = _distinct(ranks, lambda verdict: verdict.findings)
+    silenced = _distinct(ranks, lambda verdict: verdict.silenced)
+    verdict = Verdict(
+        rules=ranks[0].verdict.rules,
+        trained=any(rank.verdict.trained for rank in ranks),
+        findings=[item.finding for item in shared],
+        silenced=[item.finding for item in silenced],
+        not_checked=_gaps(ranks),
+        bad_comments=list(dict.fromkeys(c for rank in ranks for c in rank.verdict.bad_comments)),
+    )
+    return verdict, shared
+
+
+def rank_names(ranks: Iterable[int]) -> str:
+    """As in "rank 1", "ranks 0, 1" and "ranks 0-6, 9"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if run[2:] else ", ".join(map(str, run)) for run in runs]
+    return ("rank " if sum(map(len, runs)) == 1 else "ranks ") + ", ".join(parts)
+
+
+def _distinct(ranks: Sequence[Judged], pick: Callable[[Verdict], list[Finding]]) -> list[Shared]:
+    found: dict[Hashable, Shared] = {}
+    for rank in ranks:
+        repeats: Counter[Hashable] = Counter()  # one rank's own findings never fold together
+        for finding in pick(rank.verdict):
+            key = _identity(rank, finding)
+            repeats[key] += 1
+            found.setdefault((key, repeats[key]), Shared(finding, rank, [])).ranks.append(rank.rank)
+    return sorted(found.values(), key=lambda shared: urgency(shared.finding))
+
+
+def _identity(rank: Judged, finding: Finding) -> Hashable:
+    """Not the message, which may quote numbers that differ between ranks."""
+    place = None
+    if finding.site is not None:
+        site = rank.record.sites[finding.site]
+        place = Path(site.file).name, site.line, site.column  # the folder differs between machines
+    names = frozenset(rank.record.params[param].name for param in finding.params)
+    return finding.rule, finding.severity, place, names
+
+
+def _gaps(ranks: Sequence[Judged]) -> list[NotChecked]:
+    holders: dict[tuple[str, str], set[int]] = {}
+    for rank in ranks:
+        for gap in rank.verdict.not_checked:
+            holders.setdefault((gap.rule, gap.reason), set()).add(rank.rank)
+    return [
+        NotChecked(rule, reason if len(on) == len(ranks) else f"{reason} (on {rank_names(on)})")
+        for (rule, reason), on in holders.items()
+    ]

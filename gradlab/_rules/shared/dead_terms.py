@@ -1,0 +1,90 @@
+"""Finds the parts of a loss that came from parameters and can send them no gradient."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gradlab._analysis.graph import behind, params_among, upstream
+from gradlab._rules.run import Run
+from gradlab._trace.events import Backward, Read
+from gradlab._trace.model import NodeId, ParamId
+
+
+@dataclass
+class DeadTerm:
+    backward: Backward
+    node: NodeId
+    cuts: list[NodeId]
+    params: set[ParamId]  # what it would train
+    whole: bool  # nothing else in the loss trains anything
+
+
+def dead_terms(run: Run, backward: Backward) -> list[DeadTerm]:
+    """A constant that is only added to a loss changes no gradient, so its cut cannot be a stop
+    gradient: those enter a loss through a product or a distance.
+    """
+    record = run.record
+    graph = upstream(record, backward.roots)
+    summed = _summed(run, backward, graph)
+    read = {param for event in run.events(Read) for param in event.params}
+
+    def is_constant(key: NodeId) -> bool:
+        node = record.nodes[key]
+        forced = node.param is not None and node.param not in run.owners and node.param not in read
+        return node.kind == "value" or (forced and bool(node.inputs))
+
+    constants = [node for node in sorted(summed) if is_constant(node)]
+    if not constants:
+        return []
+    others = {i for node in graph for i in record.nodes[node].inputs} - summed
+    used_live = {c for node in others if is_constant(node) for c in record.nodes[node].inputs}
+    last_step = max((step.id for step in run.updates if step.step < backward.step), default=0)
+    whole = all(record.nodes[n].kind == "op" or is_constant(n) for n in graph)
+
+    found = []
+    for constant in constants:
+        cuts = list(record.nodes[constant].inputs)
+        if any(_straight_through(run, cut, summed) for cut in cuts):
+            return []
+        trains = {
+            cut: params
+            for cut in cuts
+            if whole or (cut > last_step and cut not in used_live)
+            if (params := _meant_to_learn(run, params_among(record, behind(record, cut))))
+        }
+        if trains:
+            cuts = sorted(trains, key=lambda cut: (record.nodes[cut].op == "integer", cut))
+            found.append(DeadTerm(backward, constant, cuts, set().union(*trains.values()), whole))
+    return found
+
+
+def _summed(run: Run, backward: Backward, graph: set[NodeId]) -> set[NodeId]:
+    """The nodes that reach the loss through sums and scalar factors alone."""
+    nodes = run.record.nodes
+    uses = defaultdict(list)
+    for key in graph:
+        node = nodes[key]
+        for position, source in enumerate(node.inputs if node.kind == "op" else ()):
+            linear = node.weights is not None and not math.isnan(node.weights[position])
+            # A vector of weights on stacked losses is a sum too.
+            stacked = node.weights is not None and nodes[source].op.startswith("Stack")
+            uses[source].append((key, linear or stacked))
+    summed = set(backward.roots)
+    for key in sorted(uses, reverse=True):
+        if all(linear and user in summed for user, linear in uses[key]):
+            summed.add(key)
+    return summed
+
+
+def _straight_through(run: Run, cut: NodeId, summed: set[NodeId]) -> bool:
+    """`y + (x - y).detach()` and its kin change a loss's value on purpose."""
+    nodes = run.record.nodes
+    sources = set(nodes[cut].inputs)
+    sources |= {i for s in sources if nodes[s].op.startswith("Sub") for i in nodes[s].inputs}
+    return any(nodes[source].kind == "op" for source in sources & summed)
+
+
+def _meant_to_learn(run: Run, params: set[ParamId]) -> set[ParamId]:
+    if run.owners:
+        return params & run.owners.keys()
+    return {param for param in params if not run.record.params[param].transient or not run.updates}

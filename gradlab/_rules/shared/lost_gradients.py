@@ -1,0 +1,61 @@
+"""Finds parameters that a loss had trained for a long time, and then stopped reaching."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradlab._analysis.graph import upstream
+from gradlab._analysis.routes import blocking_cuts
+from gradlab._rules.run import Run
+from gradlab._trace.events import Backward
+from gradlab._trace.model import NodeId, ParamId
+
+_SETTLED = 20  # passes, after which a change is a surprise rather than a pattern
+
+
+@dataclass
+class Lost:
+    params: set[ParamId]
+    first: Backward
+    traced: Backward  # the pass that shows the cut; `first` if none does
+    cut: NodeId | None
+
+
+def lost_gradients(run: Run) -> Iterator[Lost]:
+    by_site = defaultdict(list)
+    for backward in run.backwards:
+        if backward.accumulates and not backward.error:
+            by_site[backward.site].append(backward)
+    for passes in by_site.values():
+        always = run.stepped.intersection(*(b.reached for b in passes[:_SETTLED]))
+        for index in range(_SETTLED, len(passes)):
+            first = passes[index]
+            missed = always.difference(first.reached)
+            always -= missed
+            missed -= {p for p in missed if any(b.step == first.step for b in run.passes[p])}
+            if missed:
+                yield from _explain(run, missed, passes[:index], passes[index:])
+
+
+def _unused(backward: Backward) -> int | None:
+    return None if backward.graph_size is None else backward.operations - backward.graph_size
+
+
+def _explain(
+    run: Run, missed: set[ParamId], earlier: list[Backward], later: list[Backward]
+) -> Iterator[Lost]:
+    first, nodes = later[0], run.record.nodes
+    traced = next((b for b in later if b.traced and missed.isdisjoint(b.reached)), None)
+    if traced is None:
+        # A branch that was skipped or frozen builds no nodes; one that was cut leaves them unused.
+        usual = [count for backward in earlier if (count := _unused(backward)) is not None]
+        if usual and (_unused(first) or 0) > statistics.median(usual):
+            yield Lost(missed, first, first, None)
+        return
+    blocked = blocking_cuts(run.record, upstream(run.record, traced.roots))
+    by_cut = defaultdict(set)
+    for param in missed & blocked.keys():
+        if nodes[blocked[param]].op != "integer":
+            by_cut[blocked[param]].add(param)
+    yield from (Lost(params, first, traced, cut) for cut, params in by_cut.items())

@@ -1,0 +1,1 @@
+"""Runs the cases and labs for `gradlab run`, and shows what they measured."""

@@ -1,0 +1,216 @@
+"""The table of losses against modules, and its views."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from rich.cells import cell_len
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import gradlab
+from gradlab._analysis.checks import grads_at
+from gradlab._analysis.route_table import route_table
+from gradlab._api.report import judged
+from gradlab._trace import storage
+from gradlab._trace.events import Attribution
+from gradlab._views.attribution import attribution_json, attribution_text
+from gradlab._views.diagram import build_step
+from gradlab._views.history import by_layer, history
+from gradlab._views.report.losses import heat_map
+from gradlab._views.routes import routes_text
+from gradlab._views.sizes import layer_sizes
+from gradlab._views.summary import closing_text
+
+X = torch.ones(3, 2)
+HERE = Path(__file__).parent
+
+
+def layers(*names):
+    return nn.ModuleDict({name: nn.Linear(2, 2) for name in names})
+
+
+def statuses(record):
+    return {row.module: [cell.status for cell in row.cells] for row in route_table(record).rows}
+
+
+@pytest.fixture
+def record():
+    net = layers("stem", "body", "head", "probe", "rare")
+    net.stem.requires_grad_(False)
+    with gradlab.watch(net=net) as trace:
+        for step in range(6):
+            hidden = net.body(net.stem(X))
+            fit = net.head(net.rare(hidden) if step == 4 else hidden).mean()
+            aux = net.probe(hidden.detach()).mean()
+            (fit + step / 10 * aux).backward()
+    return trace._record
+
+
+def test_the_table_names_cuts_weights_and_frozen_modules(record):
+    line = next(site.line for site in record.sites.values() if site.code == "hidden.detach()")
+    assert routes_text(record, HERE).plain.splitlines()[1:] == [
+        "             fit      aux",
+        "  (weight)   1        0.5 (varies)",
+        "  net.stem   frozen   frozen",
+        f"  net.body   reached  cut at line {line}",
+        "  net.head   reached  unused",
+        "  net.probe  unused   reached",
+        "  net.rare   reached  unused",
+        "  cut: the module shapes the loss's value, but gets no gradient from it",
+        f"    test_routes.py:{line}  hidden.detach()",
+    ]
+    cut = [cell for cell in route_table(record).records(record) if cell["status"] == "cut"]
+    assert [(c["loss"], c["module"], c["line"]) for c in cut] == [("aux", "net.body", line)]
+
+
+def test_micro_batches_merge_and_namesakes_get_their_lines():
+    net = layers("a", "b")
+    with gradlab.watch(net=net) as trace:
+        for _ in range(2):
+            loss = net.a(X).mean()
+            loss.backward()
+        loss = net.b(X).mean()
+        loss.backward()
+    first, second = (loss.name for loss in route_table(trace._record).losses)
+    assert first.startswith("loss (line ")
+    assert first != second
+    assert statuses(trace._record) == {
+        "net.a": ["reached", "unused"],
+        "net.b": ["unused", "reached"],
+    }
+
+
+def test_every_view_calls_namesakes_the_same(tmp_path):
+    net = layers("a", "b")
+    with gradlab.watch(net=net, attribute=True) as trace:
+        for _ in range(2):
+            loss = net.a(X).mean()
+            loss.backward()
+        loss = net.b(net.a(X)).mean()
+        loss.backward()
+    trace.save(tmp_path / "trace.json")
+    trace = gradlab.load(tmp_path / "trace.json")
+    record = trace._record
+    first, second = names = [loss.name for loss in route_table(record).losses]
+    assert trace.attribution().losses == names
+    assert list(heat_map(record, route_table(record), HERE).losses) == names
+    assert build_step(record, 0).losses == (f"{first} (1 of 2)", f"{first} (2 of 2)", second)
+
+
+def test_repeats_that_share_a_column_are_attributed_together():
+    net = nn.Linear(2, 2)
+    with gradlab.watch(net=net, attribute=True) as trace:
+        total = 0
+        for scale in (1, -2, 5):
+            part = net(X * scale).mean()
+            total = total + part
+        total.backward()
+    assert trace.attribution().losses == ["part"]
+    expected = net.weight.grad.norm().item()
+    assert trace.attribution().norm("part", "net.weight") == pytest.approx(expected)
+
+
+def fit_a_new_model(cut=False):
+    model = layers("a", "b")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    hidden = model.a(X)
+    loss = model.b(hidden.detach() if cut else hidden).mean()
+    loss.backward()
+    optimizer.step()
+    return torch.cat([p.grad.flatten() for p in model.b.parameters()]).norm().item()
+
+
+def test_models_built_one_after_another_count_as_one():
+    with gradlab.watch() as trace:
+        norms = [fit_a_new_model() for _ in range(3)]
+    record = trace._record
+    assert [(cell["loss"], cell["module"], cell["status"]) for cell in trace.routes()] == [
+        ("loss", "model", "reached")
+    ]
+    assert (
+        "`model` (4 parameters), updated by `optimizer`\n" in closing_text(judged(record)[0]).plain
+    )
+    scalars = trace.scalars()
+    assert scalars["grad/parameters"] == 4
+    assert scalars["grad_norm/model.b"] == pytest.approx(norms[-1])
+    assert by_layer(record, history(record))[1].norms[-1] == pytest.approx(norms[-1])
+    last = grads_at(record, 3, record.steps - 1)
+    assert layer_sizes(record, last)["model.b"].norm == pytest.approx(norms[-1])
+
+
+def test_namesake_models_with_different_routes_keep_whole_cells():
+    with gradlab.watch() as trace:
+        fit_a_new_model()
+        fit_a_new_model(cut=True)
+    expected = {"model.a": ["reached", "cut"], "model.b": ["reached", "reached"]}
+    assert statuses(trace._record) == expected
+
+
+def test_master_weights_are_not_called_unused():
+    net, idle = nn.Linear(2, 2), nn.Linear(2, 2)
+    idle(X).sum().backward()  # a gradient from before the watch was not set by hand
+    masters = [nn.Parameter(param.detach().clone()) for param in net.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.1)
+    with gradlab.watch(net=net, idle=idle) as trace:
+        for _ in range(2):
+            net(X).mean().backward()
+            for master, param in zip(masters, net.parameters(), strict=True):
+                master.grad = param.grad.clone()
+            optimizer.step()
+    assert statuses(trace._record) == {"net": ["reached"], "idle": ["unused"]}
+    assert "no row for `masters[0]` and `masters[1]`" in route_table(trace._record).caveats[0]
+
+
+def test_alike_siblings_fold_and_a_uniform_model_is_one_row():
+    net, other = nn.Sequential(*(nn.Linear(2, 2) for _ in range(40))), layers("a", "b")
+    with gradlab.watch(net=net, other=other) as trace:
+        other.a(other.b(net[:39](X))).sum().backward()
+    expected = {"net.0 and 38 more": ["reached"], "net.39": ["unused"], "other": ["reached"]}
+    assert statuses(trace._record) == expected
+
+
+def test_many_long_and_hostile_names_fit_the_terminal():
+    net = layers(*(f"\x1b[31m{'한' * 30}{i}" for i in range(15)))
+    with gradlab.watch(net=net) as trace:
+        losses = {f"{'long_' * 9}{i}": layer(X).sum() for i, layer in enumerate(net.values())}
+        sum(losses.values()).backward()
+    text = routes_text(trace._record, HERE).plain
+    assert all(line.isprintable() and cell_len(line) <= 80 for line in text.splitlines())
+    assert text.count("reached") == 12
+    assert "long_11" in text
+    assert "3 more losses" in text
+
+
+def test_an_opaque_region_is_flagged():
+    net = nn.Linear(2, 2)
+    with gradlab.watch(net=net) as trace:
+        checkpoint(net, X.clone().requires_grad_(), use_reentrant=True).sum().backward()
+    assert "caution: a reentrant checkpoint" in routes_text(trace._record, HERE).plain
+
+
+def test_attribution_keeps_unreached_apart_from_zero(record):
+    assert attribution_json(record) is None
+    body, head = (record.params_called(name)[0] for name in ("net.body", "net.head"))
+    split = Attribution(
+        id=10**6,
+        step=2,
+        terms=("fit", "aux"),
+        reach={body: (0, 1), head: (0,)},
+        products={body: (9.0, -1.5, -1.5, 1.0), head: (0.0,)},
+        rank_local=True,
+    )
+    record.events += [split, Attribution(id=10**6 + 1, step=3, declined="a hook would refire")]
+    text = " ".join(attribution_text(record).plain.split())
+    assert "at step 2; rank 0's batch only" in text
+    assert "net.body 3 (75%) 1 (25%) net.head 0 (0%) not reached" in text
+    assert "net.body -0.50" in text
+    assert "a hook would refire" in text
+    norms = {(n["loss"], n["module"]): n["norm"] for n in attribution_json(record)["norms"]}
+    assert (norms["fit", "net.head"], norms["aux", "net.head"]) == (0, None)
+
+
+def test_a_saved_attribution_needs_a_key_for_each_term(record):
+    record.events.append(Attribution(id=10**6, step=0, terms=("a", "b"), keys=(("a", None, 1),)))
+    with pytest.raises(ValueError, match="one key for each term"):
+        storage.loads(storage.dumps(record).encode(), "trace.json")
