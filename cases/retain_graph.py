@@ -6,10 +6,9 @@ import torch
 from claims import Report
 from fixture import Fixture
 from networks import Head, Net
+from tensor_memory import label, saved_bytes
 from torch import Tensor
 from torch.nn.functional import mse_loss
-
-from gradlab._measure.saved import label, saved_bytes
 
 run = Fixture(__doc__, ["--backend", "--batch-size", "--init", "--dtype", "--data"])
 report = Report()

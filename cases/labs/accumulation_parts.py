@@ -6,9 +6,8 @@ from typing import Self
 import torch
 from matplotlib.figure import Figure
 from memory_parts import DEVICE, gradient, panels
+from tensor_memory import Meter
 from torch import Tensor, nn
-
-from gradlab._measure.memory import Meter
 
 
 class Trial:

@@ -10,11 +10,11 @@ from claims import Report
 from memory_parts import add_variant, fashion, size
 from options import refuse
 from requirements import missing
+from tensor_memory import tensor_bytes
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import gradlab
-from gradlab._measure.memory import tensor_bytes
 
 args = add_variant(lab_setup.parser(__doc__)).parse_args()
 if problem := missing("bitsandbytes"):

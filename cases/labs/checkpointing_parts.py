@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 from matplotlib.figure import Figure
 from memory_parts import DEVICE, gradient, panels
+from tensor_memory import Meter
 from torch import Tensor, nn
-
-from gradlab._measure.memory import Meter
 
 DEPTHS = (4, 9, 16, 25, 49)
 WIDTH = 32

@@ -8,9 +8,8 @@ from matplotlib.figure import Figure
 from memory_parts import size
 from planner import Plan, state_bytes
 from recipe import Recipe
+from tensor_memory import tensor_bytes
 from workloads import Workload
-
-from gradlab._measure.memory import tensor_bytes
 
 PARTS = ("weights", "gradients", "optimizer", "activations")
 

@@ -8,11 +8,11 @@ import torch
 from claims import Report
 from memory_parts import DEVICE, add_variant, fashion, gap, gradient, show_mistake, size
 from mixed_precision_parts import classifier, draw, lost, operations
+from tensor_memory import Meter, tensor_bytes
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import gradlab
-from gradlab._measure.memory import Meter, tensor_bytes
 
 args = add_variant(lab_setup.parser(__doc__)).parse_args()
 report = Report()

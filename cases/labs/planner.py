@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from memory_parts import DEVICE
 from recipe import HOST, Recipe, Trainer, adam
+from tensor_memory import tensor_bytes
 from torch._subclasses.fake_tensor import FakeTensorMode
 from workloads import Workload
-
-from gradlab._measure.memory import tensor_bytes
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from tensor_memory import Meter
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from workloads import loss_of
-
-from gradlab._measure.memory import Meter
 
 HOST = torch.device("cpu")
 

@@ -1,1 +1,1 @@
-"""Memory accounting for the cases and labs."""
+"""Names that the labs copied by version 0.1.0 import. The code is in cases/tensor_memory.py."""

@@ -1,12 +1,16 @@
 """`gradlab copy` hands over a script that runs, and overwrites nothing."""
 
 import ast
+import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import gradlab
+import gradlab.testing
 from gradlab._cli import catalogue
 from gradlab._cli.main import main
 from gradlab._cli.script import run_script
@@ -34,6 +38,40 @@ def test_a_copy_holds_every_sibling_that_it_imports(case, tmp_path, monkeypatch,
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported |= {getattr(node, "module", alias.name) for alias in node.names}
     assert imported & MODULES == copied.keys()
+
+
+def private_names(text):
+    """The names in gradlab that a text spells out or imports, but for the public ones."""
+    names = set(re.findall(r"\bgradlab(?:\.testing)?\.\w+", text))
+    for module, imported in re.findall(r"from (gradlab[\w.]*) import (\([^)]*|.*)", text):
+        names |= {f"{module}.{name}" for name in re.findall(r"(?:^\(?|,)\s*(\w+)", imported)}
+    public = {f"gradlab.{name}" for name in (*gradlab.__all__, "testing")}
+    return names - public - {f"gradlab.testing.{name}" for name in gradlab.testing.__all__}
+
+
+@pytest.mark.parametrize(
+    ("text", "private"),
+    [
+        ("from gradlab import Trace as T, testing\ngradlab.watch()", None),
+        ("from gradlab._measure.memory import Meter", "gradlab._measure"),
+        ("from gradlab import (\n    load,\n    _trace,\n)", "gradlab._trace"),
+        ("import_module('gradlab.testing._sums')", "gradlab.testing._sums"),
+    ],
+)
+def test_a_private_name_is_found_however_it_is_imported(text, private):
+    assert min(private_names(text), default=None) == private
+
+
+def test_copies_and_lessons_use_only_public_names(tmp_path):
+    for case in catalogue.CASES:
+        assert main(["copy", case.name, str(tmp_path / case.name)]) == 0
+    assert main(["lessons", "--no-open", str(tmp_path / "lessons")]) == 0
+    texts = {path: path.read_text("utf-8") for path in tmp_path.rglob("*.py")}
+    for path in tmp_path.rglob("*.ipynb"):  # all cells, since the solutions are Markdown
+        cells = json.loads(path.read_bytes())["cells"]
+        texts[path] = "\n".join("".join(cell["source"]) for cell in cells)
+    assert {path.stem for path in texts} >= {*MODULES - {"__init__"}, "playground", "04-detach"}
+    assert not {path: names for path, text in texts.items() if (names := private_names(text))}
 
 
 def test_a_copied_lab_runs_with_plain_python(tmp_path):

@@ -2,11 +2,11 @@ import itertools
 
 import pytest
 import torch
+from gradlab._cases.tensor_memory import Meter, tensor_bytes
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import gradlab
-from gradlab._measure.memory import Meter, tensor_bytes
 
 
 def one_pass():
