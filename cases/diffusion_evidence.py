@@ -41,10 +41,6 @@ def describe_wiring(
             return float("nan")
         return float((actual - expected).norm() / expected.norm())
 
-    def size(latents: str, part: str) -> float:
-        grad = grads[latents, "diffusion"][part]
-        return 0.0 if grad is None else float(grad.norm())
-
     report.section("The wiring", _WIRING)
     report.section(
         "Which loss trains what",
@@ -65,8 +61,10 @@ def describe_wiring(
         " detach: the graph decides what reaches .grad.",
     )
     alone, close = ("attached", "vae"), 1e-4
-    report.above("attached: noise MSE's gradient on the encoder", size("attached", "encoder"), 0)
-    report.equal("detached: noise MSE's gradient on the encoder", size("detached", "encoder"), 0)
+    attached, detached = (grads[key, "diffusion"]["encoder"] for key in ("attached", "detached"))
+    norm = float("nan") if attached is None else float(attached.norm())
+    report.above("attached: noise MSE's gradient on the encoder", norm, 0)
+    report.equal("detached: that gradient is None (1 = yes)", detached is None, 1)
     report.above(
         "attached: it alters encoder's total grad (gap)",
         gap("encoder", ("attached", "both"), alone),
@@ -127,7 +125,9 @@ def describe_training(
     if last > 1 or history[last]["lr"]:  # the warm-up starts at a rate of 0
         report.above("the VAE's weights move (distance)", moved["vae"], 0)
         report.above("the UNet's weights move", moved["unet"], 0)
-    report.equal("the text encoder's weights stay put", moved["text encoder"], 0)
+    # No optimizer holds the text encoder, so a gradient that reached it would still be there.
+    reached = sum(p.grad is not None for p in models["text encoder"].parameters())
+    report.equal("frozen text encoder: tensors with a gradient", reached, 0)
     counts = [float(s["step"]) for optimizer in optimizers for s in optimizer.state.values()]
     farthest = max(counts, key=lambda count: abs(count - last), default=0)
     report.equal("Adam steps: one for each accumulation window", farthest, last)

@@ -171,7 +171,8 @@ if args.variant == "all":
         " trains nothing. gradlab reports:",
         quote="\n".join(f"{f.severity}[{f.rule}]: {f.message}" for f in found),
     )
-    report.above("originals optimized: gradlab's warnings", len(found), 0)
+    left_out = [finding for finding in found if finding.rule == "not-optimized"]
+    report.above("originals optimized: not-optimized findings", len(left_out), 0)
 
     # Mistake 2: the mean of the members' losses.
     norms = {}

@@ -119,6 +119,13 @@ def gradient_gap(trainer: Trainer, batch: tuple[Tensor, ...]) -> float:
     return float((actual - expected).norm() / expected.norm())
 
 
+def weight_gap(trainer: Trainer) -> float:
+    """The largest difference between a weight on rank 0 and the same weight on another rank."""
+    weights = nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
+    copies = trainer.accelerator.gather(weights[None])
+    return float((copies - copies[0]).abs().max())
+
+
 class Forgetful(Trainer):
     """The classic mistake, when overriding `step`: nothing clears the gradients."""
 
@@ -191,11 +198,11 @@ def main(argv: Sequence[str] | None = None) -> Report:
     best_gap = abs(plain_scores(saved, validation, args.losses)[0] / best["val_loss"] - 1)
     test_loss, right = plain_scores(saved, test, args.losses)
     counted = [history[-1]["samples"], history[-1]["val_samples"], tested["samples"]]
-    ends = torch.tensor([[len(history), tested["loss"]]], device=accelerator.device)
-    ends = accelerator.gather(ends)
     step_gap = gradient_gap(build(accelerator, args), train[: args.batch_size])
 
-    report.equal("ranks that train together", ranks, launched)
+    if launched > 1:
+        report.equal("ranks that train together", ranks, launched)
+        report.equal("largest weight gap between ranks", weight_gap(trainer), 0)
     report.at_most("a step's gradient equals plain PyTorch's", step_gap, tolerance)
     report.equal("samples that the metrics counted", sum(counted), sum(map(len, sets)))
     report.at_most(
@@ -208,27 +215,27 @@ def main(argv: Sequence[str] | None = None) -> Report:
     report.at_most("the checkpoint has the best val. loss", best_gap, tolerance)
     due = min(args.epochs, best["epoch"] + args.patience)
     report.equal("epochs run: best + patience, or all", len(history), due)
-    report.equal("ranks that end as rank 0 does", int((ends == ends[0]).all(1).sum()), ranks)
     report.above("test accuracy", tested["accuracy"], 0.88 if len(train) > 50_000 else 0.3)
 
     if args.variant == "all":
         few = accelerator.prepare(loader(TensorDataset(*train[: 6 * args.batch_size])))
-        norms, found = {}, []
+        norms, found = {}, {}
         for kind in (Trainer, Forgetful):
             other = build(accelerator, args, kind)
             with gradlab.watch(model=other.model) as trace:
                 other.epoch(few, True, kind.__name__)
             norms[kind.__name__] = trace.scalars()["grad/norm"]
-            found = trace.findings(select=["stale-gradient"])
+            found[kind] = trace.findings(select=["stale-gradient"])
         report.section(
             "Mistake: a custom step with no zero_grad",
             "Every update then uses the sum of all gradients so far. The loss may still fall, so"
             " the history hides it. gradlab reports:",
-            quote="\n".join(f"{f.severity}[{f.rule}]: {f.message}" for f in found),
+            quote="\n".join(f"{f.severity}[{f.rule}]: {f.message}" for f in found[Forgetful]),
             columns=["step of", f"gradient norm at step {len(few)}"],
             rows=norms.items(),
         )
-        report.above("no zero_grad: gradlab's warnings", len(found), 0)
+        report.equal("with zero_grad: gradlab's warnings", len(found[Trainer]), 0)
+        report.above("no zero_grad: gradlab's warnings", len(found[Forgetful]), 0)
 
     if accelerator.is_main_process:
         report.figure(draw(history, trainer.best_epoch), script=__file__)

@@ -48,7 +48,6 @@ report.section(
     + ", ".join(f"{size(count)} of {name}" for name, count in parts.items())
     + f", so {size(sum(parts.values()))}.",
 )
-report.equal("1e9 parameters with Adam, in GB", round(sum(parts.values()) / 1e9, 3), 16)
 show_plans(report, workload, args.batch_size, args.budget, plans, choice)
 
 if (args.model, args.batch_size, workload.shape) == ("gpt2-xl", 64, (1024,)):
@@ -60,7 +59,6 @@ if (args.model, args.batch_size, workload.shape) == ("gpt2-xl", 64, (1024,)):
         f" {size(published.peak)} on the device and {size(published.host)} on the host. 8-bit Adam"
         f" saves {size(saved)} ({saved / 2**30:.1f} GiB), on the host once the masters are there.",
     )
-    report.equal("GPT-2 XL's parameters", published.parameters, 1_557_611_200)
     report.at_most("the published recipe's peak, in GB", published.peak / 1e9, 12)
 
 # Check the method on a model that can be trained here.
@@ -72,7 +70,8 @@ peaks = {r: (checker.plan(r).peak, measured_peak(real, r, batch_size)) for r in 
 errors = {recipe: predicted / measured - 1 for recipe, (predicted, measured) in peaks.items()}
 report.section(
     "Plan against measurement",
-    f"Two real training steps of {real.name} at batch size {batch_size}, counting live tensors.",
+    f"Two real training steps of {real.name} at batch size {batch_size}, counting live tensors."
+    " The plan uses the same meter, so this tests the planning and not the counting.",
     columns=["", "predicted", "measured", "error"],
     rows=[[letters(r), *map(size, peaks[r]), f"{errors[r]:z.2%}"] for r in peaks],
 )

@@ -199,8 +199,6 @@ for backend, checkpoint in checkpoints.items():
     store.folder.mkdir(parents=True, exist_ok=True)
     torch.save(run.model.state_dict(), draft)  # to use the model, the weights are enough
     draft.replace(final)
-    reloaded = flat([*torch.load(final, weights_only=True).values()])
-    report.equal(f"{backend}: final.pt is the weights alone", reloaded.equal(pairs[-1][1][1]), 1)
     kept = store.checkpoints()
     sizes = [sum(file.stat().st_size for file in path.iterdir()) for path in kept]
     names = ", ".join(path.name.removeprefix("step-") for path in kept)

@@ -9,6 +9,7 @@ from accelerate.state import AcceleratorState, GradientState
 
 import gradlab
 from gradlab._cli import catalogue
+from gradlab._cli.main import main
 from gradlab._cli.script import run_script
 from gradlab._diagnosis.diagnose import RULE_FAULT, diagnose
 
@@ -27,18 +28,27 @@ class LabRun:
         return f"exit {self.status}\n{self.output}"
 
 
+def edited_copy(name, folder, *edits):
+    """The script of a copy in which each `(old, new)` is swapped. `old` must occur exactly once."""
+    assert main(["copy", name, str(folder)]) == 0
+    for old, new in edits:
+        sources = {path: path.read_text("utf-8") for path in folder.glob("*.py")}
+        found = [path for path, source in sources.items() for _ in range(source.count(old))]
+        assert len(found) == 1, f"{old!r} must occur once in the files of {name}, not in {found}"
+        found[0].write_text(sources[found[0]].replace(old, new), "utf-8")
+    return folder / catalogue.find(name).script.name
+
+
 def run_lab(name, *args, replace=None):
-    """`replace=(old, new)` swaps a piece of the lab's source, which must occur exactly once."""
-    script = catalogue.find(name).script
-    source = script.read_text(encoding="utf-8")
-    if replace:
-        assert source.count(replace[0]) == 1, f"{replace[0]!r} must occur once in {script.name}"
-        source = source.replace(*replace)
+    """`replace=(old, new)` swaps a piece of the lab, or of a module that it imports."""
     variables, output, status = {}, io.StringIO(), None
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(output):
+        script = catalogue.find(name).script
+        if replace:
+            script = edited_copy(name, Path(out, "copy"), replace)
         _reset_accelerate()
         try:
-            run_script(script, ["--out", out, *map(str, args)], variables, source)
+            run_script(script, ["--out", out, *map(str, args)], variables)
         except SystemExit as stop:
             status = stop.code
         finally:

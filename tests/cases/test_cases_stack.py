@@ -81,7 +81,7 @@ def test_only_attached_latents_let_the_diffusion_loss_train_the_encoder(whole):
     _, result = whole
     assert [claim["holds"] for claim in result["claims"]] == [True] * 10
     assert measured(result)["attached: noise MSE's gradient on the encoder"] > 1e-3
-    assert measured(result)["detached: noise MSE's gradient on the encoder"] == 0
+    assert measured(result)["detached: that gradient is None (1 = yes)"] == 1
 
 
 def test_the_rate_warms_up_and_then_follows_a_cosine(whole):
@@ -137,7 +137,9 @@ def test_bf16_really_computes_in_bf16(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "claim"),
     [
-        ("latents = latents.detach()", "latents = latents.clone()", "detached: noise MSE's"),
+        ("latents = latents.detach()", "latents = latents.clone()", "detached: that gradient"),
+        ("latents.detach()", "latents.detach() + 0 * latents", "detached: that gradient"),
+        (".requires_grad_(False)", "", "frozen text encoder"),
         ("clip_grad_norm_(parameters,", "clip_grad_norm_(unet.parameters(),", "largest gradient"),
     ],
 )

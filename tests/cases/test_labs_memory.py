@@ -13,14 +13,21 @@ LABS = {
     "memory-plan": SMALL_PLAN,
     "finetune": ("--steps", 2, "--seq-len", 16),
 }
-BREAKS = {
-    "accumulation": ("share = 1 / len(sizes)", "share = 1", "by hand: gap"),
-    "checkpointing": ("stride = math.isqrt(len(layers))", "stride = 1", "sqrt: and that power"),
-    "mixed-precision": ("init_scale=scale", "init_scale=1", "fp16, scaled: share lost"),
-    "adam-8bit": ("Adam8bit(model8", "torch.optim.Adam(model8", "8-bit state"),
-    "memory-plan": ("checker.plan(r).peak", "checker.plan(r).weights * 4", "worst error"),
-    "finetune": ("trainer.refresh()", "pass", "whole recipe: fall of the loss"),
-}
+BREAKS = [
+    ("accumulation", "share = 1 / len(sizes)", "share = 1", "by hand: gap"),
+    ("checkpointing", "stride = math.isqrt(len(layers))", "stride = 1", "sqrt: and that power"),
+    ("mixed-precision", "init_scale=scale", "init_scale=1", "fp16, scaled: share lost"),
+    ("adam-8bit", "Adam8bit(model8", "torch.optim.Adam(model8", "8-bit state"),
+    # The planner forgets the optimizer's state, and then every layer after the second.
+    ("memory-plan", "max(seen.device) + on_device", "max(seen.device)", "worst error"),
+    (
+        "memory-plan",
+        "_Rehearsal(*map(extend, *shallow))",
+        "_Rehearsal(*next(shallow))",
+        "worst error",
+    ),
+    ("finetune", "trainer.refresh()", "pass", "whole recipe: fall of the loss"),
+]
 FACTORIES = """
 from torch import nn
 
@@ -47,12 +54,13 @@ def test_claims_hold_and_a_figure_is_drawn(name):
     if name == "memory-plan":
         choice = {"micro_batch": 4, "checkpointing": True, "adam_8bit": False, "half": True}
         assert run.report.facts["choice"] == choice
+        assert run.report.facts["plans"][0]["parameters"] == 1_557_611_200
         assert "(8.7 GiB)" in run.output
+        assert "8.00 GB of moments, so 16.0 GB" in run.output
 
 
-@pytest.mark.parametrize("name", LABS)
-def test_a_broken_technique_fails_its_claim(name):
-    old, new, claim = BREAKS[name]
+@pytest.mark.parametrize(("name", "old", "new", "claim"), BREAKS, ids=[row[0] for row in BREAKS])
+def test_a_broken_technique_fails_its_claim(name, old, new, claim):
     run = run_lab(name, *CORRECT, *LABS[name], replace=(old, new))
     assert run.status == 1
     assert any(failed.startswith(claim) for failed in run.failed), run

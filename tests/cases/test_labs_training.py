@@ -71,7 +71,7 @@ def test_ensemble_claims_hold():
     run = run_lab("ensemble")
     assert (run.status, len(run.claims)) == (0, 5), run
     assert run.figures["ensemble.png"].startswith(PNG)
-    assert "not-optimized" in [finding.rule for finding in run.variables["found"]]
+    assert {finding.rule for finding in run.variables["found"]} == {"graph-cut", "not-optimized"}
     assert not run.variables["trace"].findings()  # the lab says that the mean draws no warning
 
 
@@ -80,6 +80,16 @@ def test_ensemble_fails_when_losses_are_averaged():
     run = run_lab("ensemble", "--steps", 5, "--variant", "correct", replace=edit)
     assert run.status == 1
     assert "weights equal the twin's (worst gap)" in run.failed
+
+
+def test_ensemble_does_not_take_another_warning_for_its_mistake():
+    mistake = """models.parameters(), lr=RATE)
+        for _ in range(5):
+            misplaced.zero_grad()"""
+    never_cleared = "copies.values(), lr=RATE)\n        for _ in range(5):"
+    run = run_lab("ensemble", "--steps", 5, replace=(mistake, never_cleared))
+    assert "stale-gradient" in [finding.rule for finding in run.variables["found"]]
+    assert run.failed == ["originals optimized: not-optimized findings"]
 
 
 def test_per_sample_claims_hold():
@@ -114,7 +124,7 @@ def saved(killed):
 
 def test_resume_claims_hold(killed):
     run, out = killed
-    assert (run.status, len(run.claims)) == (0, 12), run
+    assert (run.status, len(run.claims)) == (0, 10), run
     assert (out / "resume.png").read_bytes().startswith(PNG)
     for backend, checkpoint in run.variables["checkpoints"].items():
         assert checkpoint.name == "step-30"  # step 40 was written but never published
@@ -122,6 +132,8 @@ def test_resume_claims_hold(killed):
         assert left == ["final.pt", "step-40", "step-50"]
     final = torch.load(out / "resume/torch/final.pt", weights_only=True)
     assert [*final] == ["1.weight", "1.bias", "4.weight", "4.bias"]
+    _, last_weights = run.variables["unbroken"]["torch"][55]
+    assert torch.cat([weight.flatten() for weight in final.values()]).equal(last_weights)
     warned = [piece for piece, (_, findings) in run.variables["mistakes"].items() if findings]
     assert warned == ["optimizer", "scheduler"]
 
@@ -134,7 +146,7 @@ def test_resume_from_latest_is_clean(saved):
 def test_resume_from_a_path_keeps_the_last_k(saved):
     args = ["--resume-from", saved / "accelerate/step-40", "--save-every", 5, "--keep", 1]
     run = run_lab("resume", "--out", saved.parent, *args)
-    assert (run.status, len(run.claims)) == (0, 3), run
+    assert (run.status, len(run.claims)) == (0, 2), run
     assert [path.name for path in saved.glob("accelerate/step-*")] == ["step-50"]
 
 

@@ -10,13 +10,12 @@ import pytest
 import torch
 from accelerate import Accelerator
 from gradlab._cases.labs.fit_loop import Result, Trainer
-from labs import assert_clean, run_lab
+from labs import assert_clean, edited_copy, run_lab
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from gradlab._cli.launch import environments
 from gradlab._cli.main import main
-from gradlab._cli.script import run_script
 
 SHORT = ("--epochs", "1", "--variant", "correct")
 # What a notebook's cell does. Each rank leaves its report in a file.
@@ -40,7 +39,7 @@ def in_empty_folder(tmp_path, monkeypatch, fresh_accelerate):
 
 def test_claims_hold():
     run = run_lab("fit")
-    assert (run.status, len(run.claims)) == (0, 10), run
+    assert (run.status, len(run.claims)) == (0, 9), run
     assert run.figures["fit.png"].startswith(b"\x89PNG")
     rates = [logs["lr"] for logs in run.report.facts["history"]]
     assert rates == sorted(set(rates), reverse=True)
@@ -54,13 +53,39 @@ def test_two_losses_and_two_optimizers_are_clean():
 
 
 def test_a_claim_fails_when_the_template_never_resets_its_metrics():
-    assert main(["copy", "fit", "."]) == 0
-    template, variables = Path("fit_loop.py"), {}
-    template.write_text(template.read_text().replace("metric.reset()", "pass"))
-    with pytest.raises(SystemExit, match="1"):
-        run_script(Path("fit.py").resolve(), SHORT, variables)
-    failed = [claim["claim"] for claim in variables["report"].claims if not claim["holds"]]
-    assert failed == ["test images right, as in a plain loop"]
+    run = run_lab("fit", *SHORT, replace=("metric.reset()", "pass"))
+    assert (run.status, run.failed) == (1, ["test images right, as in a plain loop"])
+
+
+def test_the_control_fails_when_the_template_never_clears_its_gradients():
+    run = run_lab("fit", "--epochs", 1, replace=("optimizer.zero_grad()", "pass"))
+    assert "with zero_grad: gradlab's warnings" in run.failed
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("edits", "setting", "claim"),
+    [
+        (
+            # With no group, both ranks save a checkpoint, so each needs a file of its own.
+            [("cpu=on_cpu", "cpu=False"), ('"fit-best.pt"', 'f"{os.getpid()}.pt"')],
+            "Net on 1 cpu",
+            "ranks that train together",
+        ),
+        (
+            [("self.accelerator.accumulate(self.model)", "self.model.no_sync()")],
+            "DistributedDataParallel on 2 cpu",
+            "largest weight gap between ranks",
+        ),
+    ],
+    ids=["no group", "no averaging"],
+)
+def test_a_claim_fails_when_two_ranks_train_apart(edits, setting, claim, tmp_path):
+    script = edited_copy("fit", tmp_path, *edits)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    done = subprocess.run([*torchrun, script, *SHORT], capture_output=True, text=True, timeout=300)
+    assert setting in done.stdout, done.stderr
+    assert f"FAILS {claim}" in done.stdout
 
 
 def test_two_processes_stop_early_together():
