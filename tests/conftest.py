@@ -6,6 +6,21 @@ import pytest
 # The models are small and the tests run side by side, so more threads would only wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+QUICK_TESTS = "not (slow or ranks or browser or notebook)"
+
+
+def pytest_configure(config):
+    """Leave the marked tests out, unless the command line chooses tests by a path or by `-m`."""
+    if not config.getoption("file_or_dir") and not config.getoption("markexpr"):
+        config.option.markexpr = QUICK_TESTS
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("markexpr") == QUICK_TESTS:
+        terminalreporter.line(
+            "Tests marked slow, ranks, browser or notebook were left out: name a path, or use -m."
+        )
+
 
 @pytest.fixture(scope="module")
 def browser():

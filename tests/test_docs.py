@@ -1,4 +1,8 @@
-"""The examples in the README and the manual run as printed, and their links lead somewhere."""
+"""The examples in the README and the manual exit as they should, and the links lead somewhere.
+
+The output that a page shows is compared only for the notebook example here, and for the README's
+finding in tests/views/test_report.py.
+"""
 
 import os
 import re
@@ -16,9 +20,9 @@ from nbclient import NotebookClient
 from gradlab._cli.main import main
 
 REPO = Path(__file__).parent.parent
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
-# Its examples are the scripts in cases/bugs, which tests/rules runs.
-WITH_EXAMPLES = [page for page in PAGES if page.name != "rules.md"]
+PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted((REPO / "docs").glob("*.md"))]
+# tests/rules runs the examples of the first, and the second's commands are for a checkout.
+WITH_EXAMPLES = [page for page in PAGES if page.name not in ("rules.md", "CONTRIBUTING.md")]
 LEFT_OUT = {
     r"(pip|apt-get) install": "installs; .ci/run and .ci/check-install do that",
     r"python -m pytest": "is this suite",
@@ -55,8 +59,15 @@ def build():
 
 
 def blocks(language):
+    """Each example as a test's parameters. Those that start ranks get that marker."""
+    ranks = re.compile(r"--processes|--nproc|num_processes")
     return [
-        pytest.param(page, code, id=f"{page.stem}-{index}")
+        pytest.param(
+            page,
+            code,
+            id=f"{page.stem}-{index}",
+            marks=[pytest.mark.ranks] if ranks.search(code) else [],
+        )
         for page in WITH_EXAMPLES
         for index, code in enumerate(code_blocks(page, language))
     ]
@@ -80,6 +91,7 @@ def shell(command, folder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "code"), blocks("python"))
 def test_a_python_example_runs(page, code, tmp_path):
     if page.name == "labs.md":
@@ -90,6 +102,7 @@ def test_a_python_example_runs(page, code, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "code"), [b for b in blocks("sh") if commands(b.values[1])])
 def test_a_command_line_example_runs(page, code, tmp_path):
     if "zero_multi_model" in code and not find_spec("deepspeed") and not os.environ.get("CI"):
@@ -105,6 +118,7 @@ def test_a_command_line_example_runs(page, code, tmp_path):
             assert done.stdout.count("2 ranks of DistributedDataParallel") == 2
 
 
+@pytest.mark.notebook
 def test_the_notebook_example_prints_what_its_page_says(tmp_path):
     page = REPO / "docs/notebooks.md"
     cells = [nbformat.v4.new_code_cell(code) for code in code_blocks(page, "ipython")]
@@ -124,4 +138,5 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-    assert page == PAGES[0] or f"](docs/{page.name}) |" in PAGES[0].read_text("utf-8")
+    row = f"]({page.relative_to(REPO).as_posix()}) |"
+    assert page == PAGES[0] or row in PAGES[0].read_text("utf-8")

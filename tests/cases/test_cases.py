@@ -70,7 +70,9 @@ def assert_launch(result, flags):
     )
 
 
-@pytest.mark.parametrize("flags", ["", "--backend accelerate", TWO_RANKS])
+@pytest.mark.parametrize(
+    "flags", ["", "--backend accelerate", pytest.param(TWO_RANKS, marks=pytest.mark.ranks)]
+)
 @pytest.mark.parametrize("case", TABLE)
 def test_reference_table(run, case, flags):
     result = run(f"{case} {flags}".strip()).json
@@ -116,6 +118,7 @@ def test_gradients_add(run, args, tolerance):
     assert result["additivity"]["gap"] <= tolerance
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("case", "flags"),
     [("case-a", "--processes 2"), ("case-b", TWO_RANKS), ("case-d", TWO_RANKS)],
@@ -204,6 +207,7 @@ def test_overflow_is_reported_in_strict_json(run):
     assert "overflowed" in result.text
 
 
+@pytest.mark.slow
 def test_a_case_runs_under_plain_python_without_gradlab():
     command = [sys.executable, "-X", "importtime", str(catalogue.find("case-c").script)]
     done = subprocess.run([*command, "--backward", "a"], capture_output=True, text=True, check=True)

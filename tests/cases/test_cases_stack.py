@@ -17,6 +17,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from gradlab._cli import catalogue
 from gradlab._cli.main import main
 
+pytestmark = pytest.mark.slow
+
 SMALL = "--steps 5 --batch-size 2"
 
 
@@ -149,6 +151,7 @@ def test_a_broken_technique_fails_its_claim(old, new, claim, edit, tmp_path):
     assert next(c["claim"] for c in result["claims"] if not c["holds"]).startswith(claim)
 
 
+@pytest.mark.ranks
 def test_two_ranks_train_one_model_and_log_the_gathered_loss(whole, tmp_path):
     result = run(tmp_path, f"{SMALL} --processes 2 --optimizers 2 --stop-after 3")
     assert result["world_size"] == 2
@@ -164,6 +167,7 @@ def deepspeed():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs DeepSpeed")
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("setup", "named"),
     [("two-prepares", {"model2.fc.weight", "model2.fc.bias"}), ("two-accelerators", set())],
@@ -181,6 +185,7 @@ def test_check_reports_only_the_silent_setup(setup, named, deepspeed, tmp_path):
     assert {name for finding in result["findings"] for name in finding["parameters"]} == named
 
 
+@pytest.mark.ranks
 def test_zero_3_never_updates_a_second_prepared_model(deepspeed, tmp_path):
     result = run(tmp_path, "--steps 2", case="zero-multi-model")
     assert result["facts"]["wrappers"] == {

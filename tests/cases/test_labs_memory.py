@@ -3,6 +3,8 @@ import sys
 import pytest
 from labs import assert_clean, run_lab
 
+pytestmark = pytest.mark.slow
+
 SMALL_PLAN = ("--model", "tiny-gpt2", "--batch-size", 1, "--seq-len", 8, "--measure")
 CORRECT = ("--variant", "correct")
 LABS = {

@@ -11,6 +11,8 @@ from labs import assert_clean, run_lab
 
 from gradlab._cli.main import main
 
+pytestmark = pytest.mark.slow
+
 PNG = b"\x89PNG"
 
 

@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from gradlab._cli.launch import environments
 from gradlab._cli.main import main
 
+pytestmark = pytest.mark.slow
+
 SHORT = ("--epochs", "1", "--variant", "correct")
 # What a notebook's cell does. Each rank leaves its report in a file.
 NOTEBOOK = """
@@ -88,6 +90,7 @@ def test_a_claim_fails_when_two_ranks_train_apart(edits, setting, claim, tmp_pat
     assert f"FAILS {claim}" in done.stdout
 
 
+@pytest.mark.ranks
 def test_two_processes_stop_early_together():
     assert main(["run", "fit", "--processes", "2", "--patience", "1", "--json", "r.json"]) == 0
     document = json.loads(Path("r.json").read_text())
@@ -98,6 +101,7 @@ def test_two_processes_stop_early_together():
     assert len(facts["history"]) < 12
 
 
+@pytest.mark.ranks
 def test_a_copy_runs_from_notebook_launcher():
     assert main(["copy", "fit", "."]) == 0
     port = environments(2)[0]["MASTER_PORT"]

@@ -11,6 +11,8 @@ import pytest
 
 import gradlab
 
+pytestmark = pytest.mark.slow
+
 SETUP = """\
 import torch
 from torch import nn

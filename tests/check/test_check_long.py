@@ -71,6 +71,7 @@ def start(folder, *args):
     return process, told
 
 
+@pytest.mark.slow
 def test_a_late_nan_prints_the_command_that_names_its_line(tmp_path):
     script = "a training script with a name that is too long to share one line.py"
     (tmp_path / script).write_text(SETUP + LATE_NAN)
@@ -94,6 +95,7 @@ def test_a_bad_deep_range_is_refused(steps, capsys):
     assert re.search("--deep: (expected steps as FROM:TO|.* no step)", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 def test_a_killed_run_has_told_its_finding_and_left_a_trace(tmp_path):
     (tmp_path / "train.py").write_text(SETUP + CUT + UNTIL_TOLD)
     process, told = start(tmp_path, "check", "--save", "new/trace.json", "train.py")
@@ -109,6 +111,7 @@ def test_a_killed_run_has_told_its_finding_and_left_a_trace(tmp_path):
     assert re.search("stopped +early", report.stdout)
 
 
+@pytest.mark.ranks
 def test_ranks_tell_a_finding_once_flush_and_trace_the_steps_asked_for(tmp_path):
     hurry = "sys.modules['gradlab._cli.live']._HOLD_SECONDS = 0.1\n"
     (tmp_path / "train.py").write_text(SETUP + hurry + CUT + UNTIL_TOLD)
@@ -132,6 +135,7 @@ def test_ranks_tell_a_finding_once_flush_and_trace_the_steps_asked_for(tmp_path)
     assert all(gradlab.load(tmp_path / "trace.json").moved(41).values())
 
 
+@pytest.mark.slow
 def test_a_full_disk_warns_once_and_costs_only_the_later_steps(tmp_path):
     fill = """\
 import resource

@@ -74,6 +74,7 @@ def test_copies_and_lessons_use_only_public_names(tmp_path):
     assert not {path: names for path, text in texts.items() if (names := private_names(text))}
 
 
+@pytest.mark.slow
 def test_a_copied_lab_runs_with_plain_python(tmp_path):
     assert main(["copy", "per-sample", str(tmp_path / "mine")]) == 0
     (tmp_path / "claims.py").write_text("raise SystemExit('the folder above is not ours')")

@@ -19,7 +19,10 @@ from gradlab._cli.ending import Ending, Outcome
 from gradlab._cli.processes.blame import blame
 from gradlab._diagnosis.merge import rank_names
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
+pytestmark = [
+    pytest.mark.ranks,
+    pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals"),
+]
 
 ENV = os.environ | {
     "OMP_NUM_THREADS": "1",

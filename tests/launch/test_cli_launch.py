@@ -12,7 +12,10 @@ import pytest
 
 from gradlab._cli.launch import RankError, launch
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
+pytestmark = [
+    pytest.mark.ranks,
+    pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals"),
+]
 
 # Rank 0 starts a worker, writes both process ids to a file and hangs. Rank 1 waits for that file.
 HANG = """

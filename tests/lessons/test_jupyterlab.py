@@ -12,6 +12,8 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
+pytestmark = [pytest.mark.browser, pytest.mark.notebook]
+
 PATIENCE = 120_000  # milliseconds
 OWN_CELLS = [
     "%load_ext gradlab\nimport torch\n"

@@ -10,6 +10,8 @@ from jupyter_client.manager import start_new_kernel
 
 import gradlab
 
+pytestmark = pytest.mark.notebook
+
 SETUP = """
 %load_ext gradlab
 import signal, sys, torch

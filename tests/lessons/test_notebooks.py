@@ -47,6 +47,7 @@ def test_a_notebook_is_committed_clean_and_its_links_lead_somewhere(name):
         assert len(exercises(notebook, name)) in (2, 3)
 
 
+@pytest.mark.notebook
 @pytest.mark.parametrize("name", NAMES)
 def test_a_notebook_runs_and_its_exercises_tell_right_from_wrong(name, tmp_path, monkeypatch):
     folder, network = tmp_path / "course", tmp_path / "network.log"

@@ -147,6 +147,7 @@ def test_check_exits_1_on_a_warning_and_report_reads_what_it_saved(command, tmp_
     assert all("<html" in (tmp_path / name).read_text() for name in ("a.html", "d.html"))
 
 
+@pytest.mark.slow
 def test_check_exits_0_once_a_comment_silences_the_finding(command, tmp_path):
     silenced = SCRIPT.replace(".item()", ".item()  # gradlab: ignore[graph-cut]")
     (tmp_path / "train.py").write_text(silenced)
@@ -156,6 +157,7 @@ def test_check_exits_0_once_a_comment_silences_the_finding(command, tmp_path):
     assert has_keys(result["not_checked"][0], "rule reason")
 
 
+@pytest.mark.slow
 def test_check_exits_3_on_a_failure_that_no_rule_explains(command, tmp_path):
     (tmp_path / "pyproject.toml").write_text('[tool.gradlab]\nignore = ["graph-cut"]')
     command("check --ignore symmetric-init --json b.json train.py 7", 3)
@@ -200,6 +202,7 @@ def test_a_wiring_case_keeps_its_json_and_its_files(command, tmp_path):
     assert written >= {".html", ".svg", ".png", ".dot"}
 
 
+@pytest.mark.slow
 def test_a_case_with_claims_keeps_its_json(command, tmp_path):
     command("run retain-graph --json b.json")
     result = json.loads((tmp_path / "b.json").read_text())

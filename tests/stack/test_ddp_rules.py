@@ -224,6 +224,7 @@ for name in ("rank-desync", "ddp-unused-parameter"):
     FORMS |= {f"{name}-{kind}": partial(example, name, kind) for kind in ("broken", "fixed")}
 
 
+@pytest.mark.ranks
 def test_every_form_on_two_ranks(tmp_path):
     assert_forms_pass(__file__, FORMS, tmp_path)
 

@@ -164,10 +164,12 @@ FORMS = {
 }
 
 
+@pytest.mark.ranks
 def test_ddp_and_fsdp2(tmp_path):
     assert_forms_pass(__file__, FORMS["torch"], tmp_path, "torch")
 
 
+@pytest.mark.ranks
 def test_zero(tmp_path, monkeypatch):
     if not importlib.util.find_spec("deepspeed") and not os.environ.get("CI"):
         pytest.skip("DeepSpeed is not installed")

@@ -73,6 +73,7 @@ def test_the_readme_shows_what_check_prints(tmp_path):
     assert str(REPO) not in page
 
 
+@pytest.mark.ranks
 def test_several_ranks_give_one_attributed_report_of_the_faulty_rank(tmp_path):
     (tmp_path / "train.py").write_text(RANKS)
     args = "check", "--processes", "2", "--attribute", "--html", "r.html", "train.py"

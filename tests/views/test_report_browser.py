@@ -9,6 +9,8 @@ from torch import nn
 import gradlab
 from gradlab._cli.main import main
 
+pytestmark = pytest.mark.browser
+
 HOSTILE = ["<script>", "</script><img src=x onerror=alert(1)>", 'a"b\\']
 
 

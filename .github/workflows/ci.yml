@@ -1,0 +1,31 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  ci:
+    runs-on: ubuntu-latest
+    timeout-minutes: 40
+    container:
+      image: python:3.11-bookworm  # Debian's chromium installs with apt; Ubuntu's is a snap
+      options: --init --shm-size=1g  # reap the ranks that tests kill; room for DataLoader workers
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # .ci/check-install clones this checkout
+          persist-credentials: false
+      - name: Let git read a checkout that the container's user does not own
+        run: git config --global --add safe.directory '*'
+      - run: .ci/run
