@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 
-from gradlab._cli import catalogue
+from gradlab._teaching import catalogue
 
 TARGET = 1.5
 

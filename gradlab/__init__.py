@@ -24,7 +24,7 @@ _HOMES = {
 
 def load_ipython_extension(shell: object) -> None:
     """IPython calls this for `%load_ext gradlab`, which adds the `%%gradlab` cell magic."""
-    _import_module("gradlab._cli.magic").register(shell)
+    _import_module("gradlab._notebook").register(shell)
 
 
 def __getattr__(name: str) -> object:

@@ -4,9 +4,9 @@ import argparse
 import os
 import sys
 
-from gradlab._cases.options import positive
-from gradlab._cli import check_options
-from gradlab._cli.errors import UsageError
+from gradlab._check import options
+from gradlab._command.errors import UsageError
+from gradlab._command.parser import positive
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -21,58 +21,41 @@ def register(commands: argparse._SubParsersAction) -> None:
         epilog="Exit code: 0 no error or warning, 1 findings, 2 wrong usage or input, 3 the script"
         " failed and no rule explains why.",
     )
-    check_options.add_options(parser)
+    options.add_options(parser)
     parser.add_argument(
         "--processes", type=positive, metavar="N", help="run as N local ranks, like torchrun"
     )
-    parser.set_defaults(execute=execute)
 
 
 def execute(args: argparse.Namespace) -> int:
     # All before the script runs: its folder may hold modules named like those that these need.
     if not sys.flags.safe_path:
         sys.path[0] = os.devnull  # `python -m gradlab` put the working folder there
-    from gradlab._cli.autosave import Autosave
-    from gradlab._cli.check_report import Request, report
-    from gradlab._cli.live import Herald, Lookout
-    from gradlab._cli.processes import program as programs
-    from gradlab._cli.processes.late_watch import LateWatch
-    from gradlab._cli.processes.settings import Settings
-    from gradlab._cli.processes.supervise import supervised
+    from gradlab._check import script
+    from gradlab._check.request import Request
     from gradlab._diagnosis import selection
+    from gradlab._launch.program import find
 
     rank, size = _place_in_job()
     if size > 1 and args.processes:
         raise UsageError(f"a launcher has already started {size} ranks: leave out --processes")
-    if size > 1 or (args.processes or 1) > 1:
-        from gradlab._cli.processes import job
     if args.html:
         import gradlab._views.report.page  # noqa: F401
 
-    program = programs.find(args.program)
+    program = find(args.program)
     try:
         rules = selection.choose(program.folder, args.select, args.ignore)
         selection.require_valid_comments(program.source(), str(program.file))
     except selection.SelectionError as error:
         raise UsageError(str(error)) from None
     if rank == 0:  # the only one that writes
-        check_options.require_outputs(args, program.file)
-    request = Request.of(args, rules, program.file.name)
-    save = request.save
+        options.require_outputs(args, program.file)
     processes = max(size, args.processes or 1)
     command = [*(("--processes", str(processes)) if processes > 1 else ()), *args.program]
-    settings = Settings(
-        command, list(rules), args.steps, args.deep, args.attribute, str(save) if save else None
-    )
-
-    if size > 1:
-        return job.check_launched(request, args.program, settings, rank, size)
-    if processes > 1:
-        return job.check_local(request, args.program, settings, processes)
-    herald = Herald()
-    saving = [Autosave(save, herald.say)] if save else []
-    watch = LateWatch(settings, program.roots, [*saving, Lookout(rules, herald.announce)])
-    return supervised(program, watch, lambda *result: report(request, *result))
+    task = script.CheckedScript(program, Request.of(args, rules, program.file.name, *command))
+    if processes == 1:
+        return script.check_here(task)
+    return script.check_ranks(task, processes, rank if size > 1 else None)
 
 
 def _place_in_job() -> tuple[int, int]:

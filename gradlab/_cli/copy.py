@@ -1,15 +1,13 @@
 """`gradlab copy`: a case or a lab, with all that it needs, as files of the user's own."""
 
 import argparse
-import ast
 import os
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 
 import gradlab._cases.requirements as requirements
-from gradlab._cli import catalogue
-from gradlab._cli.errors import UsageError
+from gradlab._command.errors import UsageError
+from gradlab._teaching import catalogue
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -23,16 +21,16 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "folder", nargs="?", type=Path, metavar="DIR", help="where to put it (default ./NAME)"
     )
-    parser.set_defaults(execute=execute)
 
 
 def execute(args: argparse.Namespace) -> int:
-    from gradlab._cli import outputs
+    from gradlab._command import outputs
+    from gradlab._teaching.copies import case_files
 
     case = catalogue.find(args.name)
     folder = args.folder or Path(case.name)
     script = folder / case.script.name
-    files = {folder / name: source.read_bytes() for name, source in _needed(case.script).items()}
+    files = case_files(case.script, folder)
     for parent in dict.fromkeys(path.parent for path in files):
         outputs.require_folder(parent)
     # Several copies can share a folder, as long as what they share is unedited.
@@ -51,25 +49,3 @@ def execute(args: argparse.Namespace) -> int:
     if problem := requirements.missing(*case.needs):
         print(f"But first: {problem}")
     return 0
-
-
-def _needed(script: Path) -> dict[str, Path]:
-    """The script, every module of cases/ that it imports at any remove, and their data."""
-    found, queue = {script.name: script}, [script]
-    while queue:
-        for name in _imports(queue.pop()):
-            for path in (script.with_name(f"{name}.py"), catalogue.FOLDER / f"{name}.py"):
-                if path.name not in found and path.is_file():
-                    found[path.name] = path
-                    queue.append(path)
-    if "fashion_mnist.py" in found:
-        found |= {f"data/{p.name}": p for p in sorted((catalogue.FOLDER / "data").iterdir())}
-    return found
-
-
-def _imports(module: Path) -> Iterator[str]:
-    for node in ast.walk(ast.parse(module.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            yield node.module

@@ -3,8 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from gradlab._cli.catalogue import FOLDER
-from gradlab._cli.errors import UsageError
+from gradlab._command.errors import UsageError
+from gradlab._teaching.catalogue import FOLDER
 
 if TYPE_CHECKING:
     from gradlab._rules.rule import Rule
@@ -21,7 +21,6 @@ def register(commands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--markdown", action="store_true", help="print Markdown; with no RULE, every rule in full"
     )
-    parser.set_defaults(execute=execute)
 
 
 def execute(args: argparse.Namespace) -> int:

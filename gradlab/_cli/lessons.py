@@ -8,12 +8,7 @@ import sys
 from pathlib import Path
 
 import gradlab._cases.requirements as requirements
-import gradlab._notebooks as notebooks
-from gradlab._cli import catalogue
-from gradlab._cli.errors import UsageError
-
-_COURSE = Path(notebooks.__file__).parent
-_NOT_COPIED = ("__pycache__", "gradlab-out", "bugs")
+from gradlab._command.errors import UsageError
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -33,14 +28,14 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="where to put it (default ./gradlab-lessons)",
     )
     parser.add_argument("--no-open", action="store_true", help="only copy the files")
-    parser.set_defaults(execute=execute)
 
 
 def execute(args: argparse.Namespace) -> int:
-    from gradlab._cli import outputs
+    from gradlab._command import outputs
+    from gradlab._teaching.copies import course_files
 
     folder: Path = args.folder
-    files = _files(_COURSE, folder) | _files(catalogue.FOLDER, folder / "cases")
+    files = course_files(folder)
     new = {path: content for path, content in files.items() if not os.path.lexists(path)}
     for parent in dict.fromkeys((folder, *(path.parent for path in new))):
         outputs.require_folder(parent)
@@ -60,16 +55,6 @@ def execute(args: argparse.Namespace) -> int:
     if problem:
         raise UsageError(problem)
     return _open(folder, lessons[0].name)
-
-
-def _files(source: Path, target: Path) -> dict[Path, bytes]:
-    names = (path.relative_to(source) for path in sorted(source.rglob("*")) if path.is_file())
-    return {
-        target / name: (source / name).read_bytes()
-        for name in names
-        if name != Path("__init__.py")
-        and not any(part in _NOT_COPIED or part.startswith(".") for part in name.parts)
-    }
 
 
 def _open(folder: Path, lesson: str) -> int:

@@ -2,12 +2,12 @@
 
 import argparse
 
-from gradlab._cli.catalogue import CASES
+from gradlab._teaching.catalogue import CASES
 
 
 def register(commands: argparse._SubParsersAction) -> None:
     summary = "list the cases and labs that `gradlab run` runs"
-    commands.add_parser("list", help=summary, description=summary).set_defaults(execute=execute)
+    commands.add_parser("list", help=summary, description=summary)
 
 
 def execute(args: argparse.Namespace) -> int:

@@ -1,7 +1,7 @@
 """The `gradlab` command.
 
-A command is a module with `register(commands)`, listed in COMMANDS. Every one is imported for
-`--help`, so each puts off its slow imports until it runs.
+A command is a module with `register(commands)`, which adds one parser, and `execute(args)`. All
+are imported for `--help`, so each puts off its slow imports until it runs.
 """
 
 import io
@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from gradlab import __version__
 from gradlab._cli import check, copy, explain, lessons, list_cases, report, run
-from gradlab._cli.errors import CommandError
-from gradlab._cli.parser import Parser
+from gradlab._command.errors import CommandError
+from gradlab._command.parser import Parser
 
 COMMANDS = (check, copy, explain, lessons, list_cases, report, run)
 
@@ -24,23 +24,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="Debug with: gradlab check train.py. Learn with: gradlab lessons",
     )
     parser.add_argument("--version", action="version", version=f"gradlab {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     for command in COMMANDS:
         command.register(commands)
     try:
         args = parser.parse_args(argv)
-        if "execute" not in args:
+        if args.command is None:
             parser.print_help()
             return 0
-        if "program" in args:  # stdout is the user's script's
-            return int(args.execute(args))
+        command = dict(zip(commands.choices, COMMANDS, strict=True))[args.command]
+        if command is check:  # stdout is the user's script's
+            return check.execute(args)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit the encoding
-        status: int = args.execute(args)
+        status: int = command.execute(args)
         sys.stdout.flush()
         return status
     except CommandError as error:
-        print(f"gradlab: error: {error}", file=sys.stderr)
+        if error.args:
+            print(f"gradlab: error: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
         print("gradlab: interrupted", file=sys.stderr)

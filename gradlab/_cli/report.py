@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from gradlab._cli.errors import UsageError
+from gradlab._command.errors import UsageError
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -16,12 +16,11 @@ def register(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("trace", type=Path, metavar="TRACE", help="the saved trace")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as HTML")
-    parser.set_defaults(execute=execute)
 
 
 def execute(args: argparse.Namespace) -> int:
     from gradlab._api.report import judged
-    from gradlab._cli import outputs
+    from gradlab._command import outputs
     from gradlab._diagnosis.selection import SelectionError
     from gradlab._trace import storage
     from gradlab._views import terminal
@@ -37,10 +36,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.html:
         from gradlab._views.report.page import report_html
 
-        outputs.require_file(args.html)
-        is_trace = args.html.exists() and args.html.samefile(args.trace)
-        if is_trace or args.html.suffix in (".py", ".ipynb"):
-            raise UsageError(f"will not write over {args.html}: name an .html file")
+        outputs.require_output(args.html, "an .html", args.trace)
         outputs.write({args.html: report_html(args.trace.name, summary, findings)})
 
     console = terminal.console()

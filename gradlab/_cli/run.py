@@ -10,9 +10,9 @@ from typing import Any
 import gradlab._cases.fashion_mnist as fashion_mnist
 import gradlab._cases.options as options
 import gradlab._cases.requirements as requirements
-from gradlab._cli import catalogue
-from gradlab._cli.errors import UsageError
-from gradlab._cli.parser import Parser
+from gradlab._command.errors import UsageError
+from gradlab._command.parser import Parser
+from gradlab._teaching import catalogue
 
 _FLAGS = options.EVERY | {
     "--processes": {
@@ -50,7 +50,6 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="a case or a lab from `gradlab list`, such as case-c",
     )
     _add_options(parser)
-    parser.set_defaults(execute=execute)
 
 
 class _ReadRest(argparse.Action):
@@ -85,7 +84,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from gradlab._cli import outputs
+    from gradlab._command import outputs
 
     case = catalogue.find(args.name)
     is_lab = isinstance(case, catalogue.Lab)
@@ -104,10 +103,10 @@ def execute(args: argparse.Namespace) -> int:
 
     atexit.register(gc.freeze)  # spares the exit a slow, pointless collection of torch's objects
     if isinstance(case, catalogue.WiringCase):
-        from gradlab._cli.run_wiring import run_wiring
+        from gradlab._teaching.run_wiring import run_wiring
 
         return run_wiring(case, args, script_args)
-    from gradlab._cli.run_claims import run_claims
+    from gradlab._teaching.run_claims import run_claims
 
     return run_claims(case, args, script_args)
 
@@ -122,7 +121,7 @@ def _require_data(args: argparse.Namespace) -> None:
 
 
 def _show_help(lab: catalogue.Case) -> int:
-    from gradlab._cli.script import run_script
+    from gradlab._teaching.script import run_script
 
     with contextlib.suppress(SystemExit):
         run_script(lab.script, ["--help"], {})

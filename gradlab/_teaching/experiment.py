@@ -1,4 +1,6 @@
-"""What `gradlab run` asks of a wiring case and what it measured. Both travel between processes."""
+"""What `gradlab run` asks of a case, and what a wiring case measured. Both travel as data."""
+
+from pathlib import Path
 
 from gradlab._analysis.checks import grads_at, updates
 from gradlab._trace.model import Data, Stats
@@ -6,15 +8,17 @@ from gradlab._trace.record import Record
 
 
 class Plan(Data):
-    script: str
+    """How to run a case's script. The fields after `args` are for the wiring cases."""
+
+    script: Path
     args: list[str]
-    options: list[str]  # the backward options to run
+    options: list[str] = []  # the backward options to run
     steps: int = 1
     torchviz: str | None = None  # the option whose graph torchviz should draw
 
 
-class Run(Data):
-    """One backward option."""
+class OptionResult(Data):
+    """What one backward option did."""
 
     record: Record  # of the first step
     error: str | None = None
@@ -46,7 +50,9 @@ class Additivity(Data):
 
 
 class Experiment(Data):
-    runs: dict[str, Run] = {}
+    """All that was measured of one wiring case, over its backward options."""
+
+    runs: dict[str, OptionResult] = {}
     additivity: Additivity | None = None
     device: str = "cpu"
     world_size: int = 1

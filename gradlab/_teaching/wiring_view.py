@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
-from gradlab._teaching.experiment import Additivity, Experiment, Run
+from gradlab._teaching.experiment import Additivity, Experiment, OptionResult
 from gradlab._trace.model import Stats
 from gradlab._views import terminal
 
@@ -43,7 +43,7 @@ def show_experiment(console: Console, experiment: Experiment, shown: str) -> Non
         _show_training(console, runs)
 
 
-def _show_checks(console: Console, option: str, run: Run) -> None:
+def _show_checks(console: Console, option: str, run: OptionResult) -> None:
     call = _CALLS[option].replace("\n", "; ")
     terminal.section(console, f"The sum of each .grad through one step, with {call}")
     checks = [run.grads(check) for check in (1, 2, 3, 4)]
@@ -72,7 +72,7 @@ def _show_checks(console: Console, option: str, run: Run) -> None:
         )
 
 
-def _show_options(console: Console, runs: dict[str, Run], samples: list[str]) -> None:
+def _show_options(console: Console, runs: dict[str, OptionResult], samples: list[str]) -> None:
     terminal.section(console, "Five ways to call backward: the first value of .grad at Check3")
     rows = []
     for option, run in runs.items():
@@ -83,7 +83,7 @@ def _show_options(console: Console, runs: dict[str, Run], samples: list[str]) ->
     terminal.table(console, ["--backward", *samples], rows)
 
 
-def _show_additivity(console: Console, runs: dict[str, Run], result: Additivity) -> None:
+def _show_additivity(console: Console, runs: dict[str, OptionResult], result: Additivity) -> None:
     terminal.section(console, "Gradients add: grad(sum) = grad(loss1) + grad(loss2)")
     samples = _samples(runs["sum"])
     for name in samples:
@@ -100,7 +100,7 @@ def _show_additivity(console: Console, runs: dict[str, Run], result: Additivity)
     )
 
 
-def _show_training(console: Console, runs: dict[str, Run]) -> None:
+def _show_training(console: Console, runs: dict[str, OptionResult]) -> None:
     curves = {option: run.losses for option, run in runs.items() if run.losses}
     last = max(map(len, curves.values())) - 1
     steps = sorted({last * quarter // 4 for quarter in range(5)})
@@ -112,7 +112,7 @@ def _show_training(console: Console, runs: dict[str, Run]) -> None:
     )
 
 
-def _samples(run: Run) -> list[str]:
+def _samples(run: OptionResult) -> list[str]:
     """The first parameter of each model, to stand for the rest."""
     first: dict[str, str] = {}
     for name in run.grads(3):

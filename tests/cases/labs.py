@@ -8,10 +8,10 @@ from pathlib import Path
 from accelerate.state import AcceleratorState, GradientState
 
 import gradlab
-from gradlab._cli import catalogue
 from gradlab._cli.main import main
-from gradlab._cli.script import run_script
 from gradlab._diagnosis.diagnose import RULE_FAULT, diagnose
+from gradlab._teaching import catalogue
+from gradlab._teaching.script import run_script
 
 
 class LabRun:

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from gradlab._cases.fashion_mnist import BUNDLED
 
-from gradlab._cli import catalogue
 from gradlab._cli.main import main
+from gradlab._teaching import catalogue
 
 G1 = [1.2601e17, 1.6547e17, 2.1513e17, 2.2090e17, 2.1946e17]
 TWO_G1 = [2.5202e17, 3.3093e17, 4.3025e17, 4.4181e17, 4.3891e17]

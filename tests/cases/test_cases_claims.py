@@ -1,13 +1,12 @@
 """retain-graph, and the path that every case with claims takes."""
 
-import dataclasses
 import json
 import shutil
 
 import pytest
 
-from gradlab._cli import catalogue
 from gradlab._cli.main import main
+from gradlab._teaching import catalogue
 
 
 @pytest.mark.parametrize("flags", ["", "--backend accelerate --init xavier --batch-size 4"])
@@ -47,8 +46,7 @@ def edit(tmp_path, monkeypatch):
     def edit(old, new):
         script = shutil.copytree(catalogue.FOLDER, tmp_path / "cases") / "retain_graph.py"
         script.write_text(script.read_text().replace(old, new))
-        case = dataclasses.replace(catalogue.find("retain-graph"), file=str(script))
-        monkeypatch.setattr(catalogue, "CASES", (case,))
+        monkeypatch.setattr(catalogue, "FOLDER", script.parent)
 
     return edit
 

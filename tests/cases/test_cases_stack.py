@@ -1,6 +1,5 @@
 """latent-diffusion and zero-multi-model: the cases on the real training stack."""
 
-import dataclasses
 import importlib.util
 import json
 import os
@@ -14,8 +13,8 @@ from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gradlab._cli import catalogue
 from gradlab._cli.main import main
+from gradlab._teaching import catalogue
 
 pytestmark = pytest.mark.slow
 
@@ -73,8 +72,7 @@ def edit(tmp_path, monkeypatch):
         script = shutil.copytree(catalogue.FOLDER, tmp_path / "cases") / "latent_diffusion.py"
         assert old in script.read_text()
         script.write_text(script.read_text().replace(old, new))
-        case = dataclasses.replace(catalogue.find("latent-diffusion"), file=str(script))
-        monkeypatch.setattr(catalogue, "CASES", (case,))
+        monkeypatch.setattr(catalogue, "FOLDER", script.parent)
 
     return edit
 

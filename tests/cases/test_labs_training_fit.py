@@ -14,8 +14,8 @@ from labs import assert_clean, edited_copy, run_lab
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gradlab._cli.launch import environments
 from gradlab._cli.main import main
+from gradlab._launch.job import environments
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +99,12 @@ def test_two_processes_stop_early_together():
     assert facts["wrapper"] == "DistributedDataParallel"
     assert (facts["history"][0]["val_samples"], facts["test"]["samples"]) == (79, 81)
     assert len(facts["history"]) < 12
+
+
+@pytest.mark.ranks
+def test_input_that_the_ranks_refuse_is_wrong_usage_and_is_said_once(capfd):
+    assert main(["run", "fit", "--processes", "2", "--batch-size", "3"]) == 2
+    assert capfd.readouterr().err.count("--batch-size must divide by 2 ranks") == 1
 
 
 @pytest.mark.ranks

@@ -9,13 +9,14 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import gradlab
-from gradlab._cli import autosave, live
+from gradlab._check import autosave, live
 from gradlab._cli.main import main
 from gradlab._rules.catalogue import RULES
 from gradlab._trace import storage
@@ -113,7 +114,7 @@ def test_a_killed_run_has_told_its_finding_and_left_a_trace(tmp_path):
 
 @pytest.mark.ranks
 def test_ranks_tell_a_finding_once_flush_and_trace_the_steps_asked_for(tmp_path):
-    hurry = "sys.modules['gradlab._cli.live']._HOLD_SECONDS = 0.1\n"
+    hurry = "sys.modules['gradlab._check.live']._HOLD_SECONDS = 0.1\n"
     (tmp_path / "train.py").write_text(SETUP + hurry + CUT + UNTIL_TOLD)
     options = ["--processes", "2", "--deep", "40:42", "--save", "trace.json"]
     process, told = start(tmp_path, "check", *options, "train.py", "--lr", "1")
@@ -189,11 +190,12 @@ def test_a_finding_is_held_back_and_then_told_once(clock):
         weight.sqrt().sum().backward()
         optimizer.step()
     told = []
-    lookout = live.Lookout(RULES, told.extend)
+    request = SimpleNamespace(rules=tuple(RULES), base=Path.cwd())
+    checker = live.LiveChecker(request, told.extend, None)
     counts = []
     for wait, settled in [(60, False), (60, True), (1, False), (9, False), (1, True), (9, False)]:
         clock.now += wait
-        lookout(trace._record, settled)
+        checker(trace._record, settled)
         counts.append(len(told))
     assert counts == [0, 0, 0, 1, 1, 1]
     assert "non-finite" in told[0].text

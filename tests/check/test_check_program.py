@@ -75,6 +75,13 @@ def test_every_ending_gives_pythons_message_and_the_json(tmp_path, source, statu
     assert {gap["reason"] for gap in gaps} == {"no backward pass ran"}
 
 
+def test_the_debugger_imports_no_teaching_material(tmp_path):
+    code = "import sys, gradlab._cli.check, gradlab._check.script; print(*sys.modules)"
+    loaded = python(tmp_path, "-c", code).stdout.split()
+    assert "gradlab._check.report" in loaded
+    assert not {"gradlab._cases", "gradlab._notebooks", "gradlab._teaching"} & {*loaded}
+
+
 def test_an_unknown_why_name_costs_no_other_result(tmp_path):
     (tmp_path / "train.py").write_text("")
     done = python(tmp_path, *CHECK, "--why", "modle", "--json", "out.json", "train.py")
@@ -109,9 +116,7 @@ def test_an_unknown_why_name_costs_no_other_result(tmp_path):
 def test_bad_input_is_refused_before_the_script_runs(tmp_path, monkeypatch, capsys, args, says):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
-    monkeypatch.setattr(
-        "gradlab._cli.processes.supervise.supervised", lambda *_: pytest.fail("it ran")
-    )
+    monkeypatch.setattr("gradlab._check.script.supervised", lambda *_: pytest.fail("it ran"))
     Path("train").write_text("print('ran')")
     Path("typo.py").write_text("'# gradlab: ignore[quoted]'\nx = 1  # gradlab: ignore[stale]")
     assert main(["check", *args.split()]) == 2

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import gradlab
-from gradlab._cli import catalogue
 from gradlab._cli.main import main
+from gradlab._teaching import catalogue
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_quick_commands_import_nothing_slow(args, expected):
 
 
 def test_report_imports_no_torch(tmp_path):
-    sample = Path(__file__).parent / "samples/format-1.json"
+    sample = Path(__file__).parents[1] / "samples/format-1.json"
     args = ["report", sample, "--html", tmp_path / "report.html"]
     command = [sys.executable, "-X", "importtime", "-m", "gradlab", *args]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -11,9 +11,9 @@ import pytest
 
 import gradlab
 import gradlab.testing
-from gradlab._cli import catalogue
 from gradlab._cli.main import main
-from gradlab._cli.script import run_script
+from gradlab._teaching import catalogue
+from gradlab._teaching.script import run_script
 
 MODULES = {
     path.stem for pattern in ("*.py", "labs/*.py") for path in catalogue.FOLDER.glob(pattern)

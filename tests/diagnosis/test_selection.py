@@ -6,9 +6,9 @@ import runpy
 import pytest
 
 import gradlab
-from gradlab._cli.catalogue import FOLDER
 from gradlab._diagnosis.selection import SelectionError, choose
 from gradlab._rules.catalogue import RULES
+from gradlab._teaching.catalogue import FOLDER
 from gradlab.testing import assert_no_findings
 
 SCRIPT = """\

@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 import gradlab
-from gradlab._cli.ending import Ending, Outcome
-from gradlab._cli.processes.blame import blame
 from gradlab._diagnosis.merge import rank_names
+from gradlab._launch.blame import blame
+from gradlab._launch.messages import Ending, Outcome
 
 pytestmark = [
     pytest.mark.ranks,
@@ -254,6 +254,7 @@ def test_an_abort_on_the_way_out_does_not_hide_the_error(tmp_path):
     status, _, stderr = finish(start(tmp_path, *TWO, "train.py"))
     assert (status, stderr.count("Traceback")) == (3, 1)
     assert "on ranks 0, 1, the script raised ZeroDivisionError" in words(stderr)
+    assert re.findall(r'File ".*?([^/]+)"', stderr) == ["train.py"]  # no frame of gradlab's
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])

@@ -1,4 +1,4 @@
-"""The local-rank launcher, on small scripts that need no torch."""
+"""The launcher as `gradlab run --processes` uses it, on small scripts that need no torch."""
 
 import json
 import os
@@ -10,7 +10,9 @@ import time
 import psutil
 import pytest
 
-from gradlab._cli.launch import RankError, launch
+from gradlab._launch.program import find
+from gradlab._launch.results import RankError, results
+from gradlab._launch.task import Task
 
 pytestmark = [
     pytest.mark.ranks,
@@ -29,6 +31,11 @@ if os.environ["RANK"] == "0":
 while not ids.exists():
     time.sleep(0.01)
 """
+
+
+def launch(folder, source, *arguments, processes=2):
+    (folder / "script.py").write_text(source)
+    return results(Task(find([str(folder / "script.py"), *map(str, arguments)])), processes)
 
 
 def eventually(condition):
@@ -55,7 +62,7 @@ keys = "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 pathlib.Path(sys.argv[1], os.environ["RANK"]).write_text(json.dumps([os.environ[k] for k in keys]))
 print("warning from", os.environ["RANK"], file=sys.stderr)
 """
-    launch([sys.executable, "-c", script, str(tmp_path)], 3)
+    launch(tmp_path, script, tmp_path, processes=3)
     seen = [json.loads((tmp_path / rank).read_text()) for rank in "012"]
     assert seen == [[rank, rank, "3", "127.0.0.1", seen[0][4]] for rank in "012"]
     assert capfd.readouterr().err == "warning from 0\n"
@@ -63,34 +70,44 @@ print("warning from", os.environ["RANK"], file=sys.stderr)
 
 def test_a_failure_stops_the_other_ranks_and_their_workers(tmp_path):
     script = HANG + "raise ValueError('the real cause')"
-    with pytest.raises(RankError, match=r"(?s)rank 1 exited.*ValueError: the real cause"):
-        launch([sys.executable, "-c", script, str(tmp_path / "ids")], 2)
+    with pytest.raises(RankError, match=r"(?s)on rank 1, .*ValueError: the real cause"):
+        launch(tmp_path, script, tmp_path / "ids")
     assert all_ended(tmp_path / "ids")
 
 
-def test_a_bystander_that_exits_first_is_not_blamed():
+def test_a_bystander_that_exits_first_is_not_blamed(tmp_path):
     script = """
 import os, sys, time
 if os.environ["RANK"] == "0":
-    sys.exit("RuntimeError: Connection closed by peer")
+    raise RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer")
 time.sleep(0.5)
 sys.exit("the real cause")
 """
     with pytest.raises(RankError, match="the real cause") as raised:
-        launch([sys.executable, "-c", script], 2)
-    assert raised.value.rank == 1
+        launch(tmp_path, script)
+    assert raised.value.cause.culprits == (1,)
+    assert "by peer" not in str(raised.value)
+
+
+def test_arguments_that_are_not_utf_8_reach_the_ranks(tmp_path, capfd):
+    launch(tmp_path, "import os, sys; os.write(1, ascii(sys.argv[1:]).encode())", "caf\udce9", "")
+    assert capfd.readouterr().out == ascii(["caf\udce9", ""]) * 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_stopping_the_launcher_stops_the_ranks(tmp_path, number):
     ids = tmp_path / "ids"
-    script = (
-        "import signal, sys; from gradlab._cli.launch import launch;"
-        " signal.signal(signal.SIGINT, signal.default_int_handler); launch(sys.argv[1:], 2)"
-    )
-    command = [sys.executable, "-c", script, sys.executable, "-c", HANG, str(ids)]
+    (tmp_path / "script.py").write_text(HANG)
+    script = """
+import signal, sys
+from gradlab._launch import program, results, task
+signal.signal(signal.SIGINT, signal.default_int_handler)
+results.results(task.Task(program.find(sys.argv[1:])), 2)
+"""
+    command = [sys.executable, "-c", script, str(tmp_path / "script.py"), str(ids)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as launcher:
         started = eventually(ids.exists)
         os.kill(launcher.pid, number)
     assert started
+    assert launcher.returncode == (143 if number == signal.SIGTERM else -signal.SIGINT)
     assert all_ended(ids)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from harness import NOTES, assert_clean, assert_found, observe
 
-from gradlab._cli.script import run_script
 from gradlab._rules.catalogue import RULES
+from gradlab._teaching.script import run_script
 
 BUGS = Path(__file__).parents[2] / "cases" / "bugs"
 CRASHING = ("graph-freed", "inplace-modified")

@@ -3,8 +3,8 @@
 import pytest
 from harness import assert_clean, assert_found, observe
 
-from gradlab._cli import catalogue
-from gradlab._cli.script import run_script
+from gradlab._teaching import catalogue
+from gradlab._teaching.script import run_script
 
 CASES = ("case-a", "case-b", "case-c", "case-d")
 

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from gradlab._cli.launch import launch
+from gradlab._launch.program import find
+from gradlab._launch.results import results
+from gradlab._launch.task import Task
 
 
 def assert_forms_pass(script, forms, folder, *arguments):
-    launch([sys.executable, script, str(folder), *arguments], 2)
+    results(Task(find([script, str(folder), *arguments])), 2)
     ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(2)]
     assert ranks[0].keys() == ranks[1].keys() == forms.keys()
     failures = {name: text for rank in ranks for name, text in rank.items() if text}

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradlab
-from gradlab._cli.script import run_script
+from gradlab._teaching.script import run_script
 
 BUGS = Path(__file__).parents[2] / "cases" / "bugs"
 FORMS = {}

@@ -1,0 +1,144 @@
+"""Turns records into the report, files and exit code of `gradlab check`. It runs no script."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from gradlab._check.request import Request
+from gradlab._command import outputs
+from gradlab._command.errors import ScriptError, UsageError
+from gradlab._diagnosis.merge import Judged, merge
+from gradlab._diagnosis.selection import Verdict, judge
+from gradlab._diagnosis.why import why
+from gradlab._files import strict_json
+from gradlab._launch.blame import Blame, blame
+from gradlab._launch.messages import Ending, Outcome
+from gradlab._trace import storage
+from gradlab._trace.record import Record
+from gradlab._views.check_json import check_json
+from gradlab._views.finding import finding_text
+from gradlab._views.prose import hanging, stacked
+from gradlab._views.summary import Summary, summary_text
+
+Show = Callable[[list[Text]], None]
+
+
+def report(request: Request, record: Record, ending: Ending, show: Show | None = None) -> int:
+    cause = Blame(ending, (0,) if ending.kind == "failed" else ())
+    return _report(request, [(0, record, request.base)], 1, cause, [], show or _show)
+
+
+def report_ranks(
+    request: Request, outcomes: Sequence[Outcome], processes: int, interruption: Ending | None
+) -> int:
+    traces, problems = [], []
+    for outcome in outcomes:
+        if outcome.result is not None:
+            try:
+                record = storage.loads(outcome.result, f"rank {outcome.rank}'s trace")
+                traces.append((outcome.rank, record, Path(outcome.base)))
+            except storage.TraceError as error:
+                problems.append(str(error))
+    return _report(request, traces, processes, blame(outcomes, interruption), problems, _show)
+
+
+def _report(
+    request: Request,
+    traces: Sequence[tuple[int, Record, Path]],
+    processes: int,
+    cause: Blame,
+    problems: list[str],
+    show: Show,
+) -> int:
+    """A mistake that shows only now is told last, and costs none of the run's other results."""
+    saved = traces[0][1] if traces else None
+    # First, so that it survives whatever follows.
+    unsaved = _save(request.save, saved) if request.save and saved else []
+    ranks = [Judged(n, record, judge(record, request.rules), base) for n, record, base in traces]
+    verdict, shared = merge(ranks) if ranks else (judge(Record(), request.rules), [])
+    if request.save and shared and shared[0].source.record is not saved:
+        unsaved = _save(request.save, shared[0].source.record)
+    problems = [*problems, *unsaved, *verdict.bad_comments]
+    blocks = [
+        finding_text(s.source.record, s.finding, s.source.base, s.ranks if processes > 1 else ())
+        for s in shared
+    ]
+    ending = cause.ending
+    # A bystander's error does not explain why another rank died.
+    suspects = [r.verdict for r in ranks if not cause.culprits or r.rank in cause.culprits]
+    summary = Summary(ranks, verdict, processes, _stopped(ending, suspects), cause.waiting)
+    answers = {}
+    for name in request.why if ranks else ():
+        try:
+            answers[name] = why(summary.record, name)
+            blocks.append(_answer_text(answers[name]))
+        except LookupError as error:
+            problems.append(f"--why: {error.args[0]}")
+    if request.json:
+        content = check_json(summary, shared)
+        content |= {"ended": ending.kind, "failed_ranks": cause.culprits, "why": answers}
+        problems += _write(request.json, strict_json(content, indent=2))
+    if request.html:
+        from gradlab._views.report.page import report_html
+
+        problems += _write(request.html, report_html(request.title, summary, shared))
+    if ending.traceback:
+        blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
+    blocks.append(summary_text(summary))
+    show([*blocks, *(hanging("gradlab: error: ", problem, indent=2) for problem in problems)])
+
+    if ending.kind == "signal":
+        return ending.status
+    if ending.kind == "failed" and not _explained(suspects):
+        return ScriptError.exit_code
+    return UsageError.exit_code if problems else int(bool(verdict.faults))
+
+
+def _explained(verdicts: Sequence[Verdict]) -> bool:
+    return any(finding.severity == "error" for v in verdicts for finding in v.findings)
+
+
+def _stopped(ending: Ending, verdicts: Sequence[Verdict]) -> str:
+    if ending.kind != "failed":
+        return ending.detail
+    if _explained(verdicts):
+        return f"{ending.detail}; see the error above"
+    if any(finding.severity == "error" for v in verdicts for finding in v.silenced):
+        return f"{ending.detail}; a silenced error may explain it"
+    return f"{ending.detail}, which no rule explains"
+
+
+def _answer_text(answer: str) -> Text:
+    lines = []
+    for line in answer.splitlines():
+        margin = len(line) - len(line.lstrip(" "))
+        lines.append(hanging(line[:margin], line[margin:], indent=margin + 2))
+    return stacked(lines)
+
+
+def _save(path: Path, record: Record) -> list[str]:
+    try:
+        return _write(path, storage.loadable(record, str(path)))
+    except storage.TraceError as error:
+        return [str(error)]
+
+
+def _write(path: Path, content: str) -> list[str]:
+    try:
+        outputs.write({path: content})
+    except UsageError as error:
+        return [str(error)]
+    return []
+
+
+def _show(blocks: list[Text]) -> None:
+    if sys.stderr is None or sys.stderr.closed:
+        return
+    # The views have folded their own text.
+    console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
+    for block in blocks:
+        console.print()
+        console.print(block)

@@ -1,0 +1,31 @@
+"""What the user asked of a checked run."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Request:
+    """The settled options of one `gradlab check` or `%%gradlab`. Each rank gets a copy."""
+
+    rules: tuple[str, ...]
+    title: str  # of the HTML report
+    command: tuple[str, ...]  # repeats the run, after `gradlab check --deep A:B --steps N`
+    base: Path  # paths are shown relative to it
+    json: Path | None
+    save: Path | None
+    html: Path | None
+    why: list[str]
+    steps: int | None
+    deep: tuple[int, int]
+    attribute: bool
+
+    @classmethod
+    def of(
+        cls, args: argparse.Namespace, rules: tuple[str, ...], title: str, *command: str
+    ) -> "Request":
+        # Absolute, because the script may change directory.
+        json, save, html = (path and path.absolute() for path in (args.json, args.save, args.html))
+        as_given = args.why, args.steps, args.deep, args.attribute
+        return cls(rules, title, command, Path.cwd(), json, save, html, *as_given)

@@ -1,0 +1,44 @@
+"""The watch of a checked run, which tells of findings and saves its trace as it goes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from gradlab._check.autosave import Autosave
+from gradlab._check.live import LiveChecker
+from gradlab._check.request import Request
+from gradlab._launch.task import Announce
+from gradlab._trace.record import Record
+
+if TYPE_CHECKING:
+    from gradlab._api.trace import Trace
+
+
+@contextmanager
+def checking(
+    request: Request,
+    announce: Announce,
+    warn: Callable[[str], None],
+    rank: int | None = None,
+    **options: Any,
+) -> Iterator["Trace"]:
+    """Watch the block as `request` asks. torch is imported on entering, and not before."""
+    from gradlab._api.watch import watching
+
+    autosave = Autosave(request.save, warn) if request.save and not rank else None
+    checker = LiveChecker(request, announce, rank)
+
+    def progress(record: Record, settled: bool) -> None:
+        if autosave:
+            autosave(record, settled)
+        checker(record, settled)
+
+    with watching(
+        attribute=request.attribute,
+        deep=range(*request.deep),
+        step_limit=request.steps,
+        on_progress=progress,
+        **options,
+    ) as trace:
+        trace._data.command = request.command
+        yield trace

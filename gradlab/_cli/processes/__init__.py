@@ -1,1 +1,0 @@
-"""Runs the script of `gradlab check`, here or as ranks, and learns how each process ended."""

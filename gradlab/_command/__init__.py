@@ -1,0 +1,1 @@
+"""What all commands share: the argument parser, errors with exit codes, and output files."""

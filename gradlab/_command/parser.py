@@ -1,0 +1,46 @@
+"""The argument parser that every command uses."""
+
+import argparse
+import sys
+from typing import Any, NoReturn
+
+from gradlab._command.errors import UsageError
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser that raises UsageError where argparse would exit.
+
+    With `runs_program`, options end at SCRIPT or `-m`, and the rest is left in `program`.
+    """
+
+    def __init__(self, *, runs_program: bool = False, **options: Any) -> None:
+        super().__init__(allow_abbrev=not runs_program, **options)
+        self._runs_program = runs_program
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if not self._runs_program:
+            return super().parse_known_args(args, namespace)
+        # argparse.REMAINDER would drop a `--` from the script's arguments.
+        args = list(sys.argv[1:] if args is None else args)
+        end = 0
+        while end < len(args) and _is_option(args[end]):
+            action = self._option_string_actions.get(args[end])
+            end += 2 if action is not None and action.nargs != 0 else 1
+        namespace, unknown = super().parse_known_args(args[:end], namespace)
+        if unknown:
+            self.error(f"unknown option {unknown[0]}; the script's own options go after its name")
+        namespace.program = args[end:]
+        return namespace, []
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def _is_option(argument: str) -> bool:
+    return argument.startswith("-") and argument not in ("-", "--") and argument[:2] != "-m"

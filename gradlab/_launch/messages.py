@@ -1,0 +1,59 @@
+"""How a process ended, and the one message by which ranks report, in a folder or over a link."""
+
+import signal
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a script, a cell or a whole job ended."""
+
+    # "stopped" is a rank that gradlab ended, because another had ended or a signal had come.
+    kind: Literal["finished", "limit", "failed", "signal", "stopped"] = "finished"
+    detail: str = ""  # in words, for the summary
+    status: int = 0  # the exit code that a shell would show for `python SCRIPT`
+    traceback: str = ""  # a rank's is held back, until it is known whose error came first
+    where: str = ""  # the user's file and line, for a rank that failed or was stopped
+
+    @classmethod
+    def by_signal(cls, number: int) -> "Ending":
+        name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        return cls("signal", f"by {name}", 128 + number)
+
+    @classmethod
+    def by_exit(cls, status: int) -> "Ending":
+        return cls("failed", f"the script exited with status {status}", status) if status else cls()
+
+
+AT_LIMIT = Ending("limit", "at the --steps limit")
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something to tell the user while the script still runs."""
+
+    key: str  # the same on every rank that has it
+    text: str  # with ANSI colours
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of one rank."""
+
+    rank: int
+    ending: Ending
+    base: str = ""  # its working folder at the start
+    result: bytes | None = None  # its task's; None if the rank died before it could hand one in
+
+
+@dataclass(frozen=True)
+class Message:
+    """What a rank writes to its folder, and what a link relays. An empty one means no news."""
+
+    outcome: Outcome | None = None
+    notices: tuple[Notice, ...] = ()
+    # The rest passes only between the gradlab processes of a user's launcher.
+    interrupted: int = 0  # to rank 0: the signal that the sender's launcher sent
+    stop: bool = False  # from rank 0
+    status: int | None = None  # from rank 0: the report is out, and this is the exit code

@@ -1,0 +1,93 @@
+"""Starts one rank's process, stops it on request, and learns its outcome however it dies."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gradlab._launch import rank
+from gradlab._launch.messages import Ending, Message, Outcome
+from gradlab._launch.task import Task, write_task
+
+STOP_SECONDS = 8.0  # from the request to stop, until the rank is killed
+
+
+class RankProcess:
+    """A rank that this process started. It owns the child, the child's workers and their folder."""
+
+    def __init__(self, task: Task, env: Mapping[str, str], stdin: bool, hold_stderr: bool) -> None:
+        self.rank = int(env["RANK"])
+        self._temporary = tempfile.TemporaryDirectory(prefix="gradlab-", ignore_cleanup_errors=True)
+        self._folder = Path(self._temporary.name)
+        self._kill_at = math.inf
+        self._outcome: Outcome | None = None
+        write_task(task, self._folder / rank.TASK)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        if getattr(sys.stdout, "write_through", False):
+            flags.append("-u")  # as torchrun passes
+        # Not `-m`, under which files in the working folder would shadow modules that gradlab needs.
+        # The program's name is there for `ps`.
+        arguments = [rank.__file__, str(os.getpid()), str(self._folder), str(task.program.file)]
+        with open(self._folder / "stderr", "wb") as held:
+            self.child = subprocess.Popen(
+                [sys.executable, *flags, *arguments],
+                env=env,
+                stdin=None if stdin else subprocess.DEVNULL,
+                stderr=held if hold_stderr else None,
+                start_new_session=True,  # a group of its own, so its workers can be stopped too
+            )
+
+    def take(self) -> Message:
+        """The rank's next message. Its outcome comes last, once the process is gone.
+
+        Until then the rank may hand in a later one. Either outranks the exit status.
+        """
+        status = self.child.poll()  # first, so that no message is written after the last look
+        if status is None and time.monotonic() > self._kill_at:
+            self._kill()
+        if oldest := min(self._folder.glob(f"*{rank.MESSAGE}"), default=None):
+            message = msgspec.json.decode(oldest.read_bytes(), type=Message)
+            oldest.unlink()
+            self._outcome = message.outcome or self._outcome
+            return Message(notices=message.notices)
+        if status is None:
+            return Message()
+        return Message(self._outcome or Outcome(self.rank, self._unreported(status)))
+
+    def stop(self) -> None:
+        if self._kill_at == math.inf:
+            self._kill_at = time.monotonic() + STOP_SECONDS
+            (self._folder / rank.STOP).touch()
+
+    def held_stderr(self) -> str:
+        return (self._folder / "stderr").read_bytes().decode(errors="replace")
+
+    def close(self) -> None:
+        self._kill()
+        with suppress(subprocess.TimeoutExpired):  # stuck in a driver, beyond even SIGKILL
+            self.child.wait(STOP_SECONDS)
+        self._temporary.cleanup()
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            if sys.platform == "win32":
+                self.child.kill()
+            else:
+                os.killpg(self.child.pid, signal.SIGKILL)
+
+    def _unreported(self, status: int) -> Ending:
+        overdue = time.monotonic() > self._kill_at
+        if overdue or (self._kill_at < math.inf and status == -signal.SIGTERM):
+            return Ending("stopped")
+        if status >= 0:
+            return Ending.by_exit(status)
+        name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
+        return Ending("failed", f"the script was killed by {name}", 128 - status)

@@ -1,0 +1,87 @@
+"""The script that a rank's process runs: it does the task in its folder, and reports there."""
+
+import _thread
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import msgspec
+
+from gradlab._files import write_atomically
+from gradlab._launch.messages import Ending, Message, Outcome
+from gradlab._launch.supervise import exit_now, supervised
+from gradlab._launch.task import read_task
+from gradlab._launch.tracebacks import user_place
+
+TASK, STOP, MESSAGE = "task.json", "stop", ".message"  # the folder's files; the last is a suffix
+_STUCK_SECONDS = 1.0
+
+
+class _Rank:
+    """This process, as a rank. It owns the task, and writes the folder's messages."""
+
+    def __init__(self, parent: int, folder: Path) -> None:
+        self._parent, self._folder, self._task = parent, folder, read_task(folder / TASK)
+        self._number, self._base = int(os.environ["RANK"]), os.getcwd()
+        self._stopped: Ending | None = None
+        self._handed_in = False
+        self._lock = threading.RLock()
+
+    def run(self) -> int:
+        self._task.prepare(lambda new: self._post(Message(notices=tuple(new))), self._number)
+        threading.Thread(target=self._stand_by, name="gradlab", daemon=True).start()
+        return supervised(self._task, self._finish, on_failure=self._hand_in)
+
+    def _post(self, message: Message) -> None:
+        file = self._folder / f"{time.perf_counter_ns():020}{MESSAGE}"  # they sort by age
+        write_atomically(file, msgspec.json.encode(message))
+
+    def _finish(self, ending: Ending) -> int:
+        self._hand_in(ending)
+        if ending.kind != "finished" or self._task.skips_shutdown:
+            exit_now(0)  # a process group left in mid-step may abort or hang as it is destroyed
+        return 0
+
+    def _hand_in(self, ending: Ending) -> None:
+        # What a script does on being told to stop, such as exit with 1, is no failure of its own.
+        if self._stopped and ending.kind != "limit" and not ending.traceback:
+            ending = self._stopped
+        with self._lock:
+            result = self._task.result(ending)
+            self._post(Message(Outcome(self._number, ending, self._base, result)))
+            self._handed_in = True
+
+    def _stand_by(self) -> None:
+        """Obeys a request to stop. In a thread, which runs when the script is stuck natively."""
+        while os.getppid() == self._parent or sys.platform == "win32":
+            if not self._stopped and os.path.exists(self._folder / STOP):
+                self._stop()
+            time.sleep(0.1)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        os.killpg(os.getpid(), signal.SIGKILL)  # the parent was killed: nobody else will do it
+
+    def _stop(self) -> None:
+        main = threading.main_thread().ident or 0
+        place = user_place(traceback.walk_stack(sys._current_frames()[main]), self._task.program)
+        self._stopped = Ending("stopped", where=place)
+        if self._handed_in:
+            return  # it has ended by itself, and is on its way out
+        if sys.platform == "win32":
+            _thread.interrupt_main(signal.SIGTERM)
+        elif callable(signal.getsignal(signal.SIGTERM)):  # else it would die without its result
+            signal.pthread_kill(main, signal.SIGTERM)
+        time.sleep(_STUCK_SECONDS)
+        with self._lock:
+            if not self._handed_in:
+                self._hand_in(self._stopped)
+
+
+if __name__ == "__main__":
+    if not sys.flags.safe_path:
+        sys.path[0] = os.devnull  # this file's folder
+    sys.exit(_Rank(int(sys.argv[1]), Path(sys.argv[2])).run())

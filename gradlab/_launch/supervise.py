@@ -1,0 +1,180 @@
+"""Runs a task in this process, through to its exit handlers, however it ends."""
+
+import atexit
+import gc
+import io
+import os
+import re
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stderr, suppress
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from gradlab._launch.messages import AT_LIMIT, Ending
+from gradlab._launch.task import Task
+from gradlab._launch.tracebacks import remove_own_frames, user_place
+
+_STOPPING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)  # from torch.distributed's excepthook
+
+
+class Terminated(BaseException):
+    """SIGTERM or SIGHUP. Not an Exception, so that the script's `except Exception` lets it out."""
+
+
+def supervised(
+    task: Task, report: Callable[[Ending], int], on_failure: Callable[[Ending], None] | None = None
+) -> int:
+    """Run the task, then `report`, whose result is the exit code. Once in a process.
+
+    With `on_failure`, a traceback goes into the ending instead of stderr. It is called ahead of the
+    exit handlers, which may not survive a broken process group.
+    """
+    pid, stderr = os.getpid(), sys.stderr
+    supervisor = _Supervisor(task, hold_traceback=on_failure is not None)
+    _catch_signals()
+    supervisor.attempt(task.run)
+    if os.getpid() != pid:  # a child that the script forked ends as it would have
+        print(supervisor.ending.traceback, end="", file=sys.stderr)
+        sys.exit(supervisor.ending.status)
+    if on_failure and supervisor.ending.kind == "failed":
+        supervisor.attempt(lambda: on_failure(supervisor.ending))
+    # The interpreter's own last steps, taken early so that they are watched and the report is last.
+    if not supervisor.cut_short:
+        supervisor.attempt(threading._shutdown)  # type: ignore[attr-defined]
+    if supervisor.cut_short:
+        _stop_children()
+    supervisor.attempt(atexit._run_exitfuncs)
+    _release_signals()
+    task.finish()
+
+    _flush(sys.stdout, sys.stderr, sys.__stdout__)
+    sys.stderr = stderr  # the script may have sent its own to a log
+    status = report(supervisor.ending)
+    if any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate()):
+        exit_now(status)
+    return status
+
+
+class _Supervisor:
+    """Turns what a task raises, on any thread, into its ending. It owns the threads' excepthook."""
+
+    def __init__(self, task: Task, hold_traceback: bool) -> None:
+        self.ending = Ending()
+        self._task = task
+        self._hold_traceback = hold_traceback
+        self._thread_hook = threading.excepthook
+        threading.excepthook = self._thread_ended
+
+    @property
+    def cut_short(self) -> bool:
+        """If so, the script never told its threads and children to end, and they may not."""
+        return self.ending.kind in ("limit", "signal")
+
+    def attempt(self, action: Callable[[], object]) -> None:
+        error = None
+        try:
+            action()
+        except BaseException as raised:
+            error = raised
+        if error is not None:  # outside `except`, so that an error in a hook is not chained to it
+            self._end(error)
+
+    def _end(self, error: BaseException) -> None:
+        if isinstance(error, Terminated) and self.ending.traceback:
+            return  # a failed rank, stopped on its way out: the error is what matters
+        if self._task.is_limit(error):
+            self.ending = AT_LIMIT
+        elif isinstance(error, Terminated):
+            self.ending = Ending.by_signal(error.args[0])
+        elif isinstance(error, SystemExit):
+            if isinstance(error.code, int | None):
+                self.ending = Ending.by_exit(error.code) if error.code else self.ending
+            else:
+                print(error.code, file=sys.stderr)
+                self.ending = Ending.by_exit(1)
+        else:
+            if isinstance(error, KeyboardInterrupt):
+                self.ending = Ending.by_signal(signal.SIGINT)
+            else:
+                self.ending = Ending("failed", f"the script raised {type(error).__name__}", 1)
+            if self._hold_traceback:
+                self._keep_traceback(error)
+            else:
+                _print_traceback(error)
+
+    def _keep_traceback(self, error: BaseException) -> None:
+        where = user_place(reversed([*traceback.walk_tb(error.__traceback__)]), self._task.program)
+        with redirect_stderr(io.StringIO()) as printed:
+            _print_traceback(error)
+        # The script's own hook may have sent it elsewhere.
+        text = printed.getvalue() or "".join(traceback.format_exception(error))
+        text = _RANK_PREFIX.sub("", text).encode(errors="backslashreplace").decode()
+        self.ending = replace(self.ending, traceback=text, where=where)
+
+    def _thread_ended(self, args: threading.ExceptHookArgs) -> None:
+        if (error := args.exc_value) is not None:
+            if self._task.is_limit(error):
+                return self._end(error)
+            remove_own_frames(error)
+            args = threading.ExceptHookArgs((type(error), error, error.__traceback__, args.thread))
+        self._thread_hook(args)
+
+
+def _print_traceback(error: BaseException) -> None:
+    _flush(sys.stdout)
+    remove_own_frames(error)
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except BaseException:  # the script's own hook failed, or called sys.exit
+        sys.__excepthook__(type(error), error, error.__traceback__)
+
+
+def _catch_signals() -> None:
+    for number in _STOPPING:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, _terminate)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_release_signals)
+
+
+def _release_signals() -> None:
+    for number in _STOPPING:
+        if signal.getsignal(number) is _terminate:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    _release_signals()  # a second signal kills, even if the script swallows this one
+    raise Terminated(number)
+
+
+def _stop_children() -> None:
+    """multiprocessing's exit handler would wait for them. It stops daemons itself."""
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        for child in multiprocessing.active_children():
+            if not child.daemon:
+                child.terminate()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Leave without waiting for threads, but with what the script wrote to its files."""
+    files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    _flush(*(item for item in gc.get_objects() if type(item) in files and _writable(item)))
+    os._exit(status)
+
+
+def _writable(stream: Any) -> bool:
+    with suppress(ValueError):  # closed or detached
+        return bool(stream.writable())
+    return False
+
+
+def _flush(*streams: Any) -> None:
+    for stream in streams:
+        with suppress(AttributeError, OSError, ValueError):  # replaced, broken or closed
+            stream.flush()

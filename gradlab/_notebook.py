@@ -1,0 +1,186 @@
+"""`%%gradlab`: `gradlab check` for one cell of a notebook."""
+
+import argparse
+import ast
+import keyword
+import re
+import shlex
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from IPython.core import error as ipython_error
+from IPython.display import display
+from rich.text import Text
+
+from gradlab._api.watch import Watchable
+from gradlab._capture.ipython import cell_name
+from gradlab._capture.steps import StepLimitReached
+from gradlab._check import options
+from gradlab._check.report import report
+from gradlab._check.request import Request
+from gradlab._check.watch import checking
+from gradlab._command.errors import UsageError
+from gradlab._command.parser import Parser
+from gradlab._diagnosis import selection
+from gradlab._launch.messages import AT_LIMIT, Ending, Notice
+from gradlab._launch.tracebacks import remove_own_frames
+from gradlab._trace.record import CELL_MAGIC
+from gradlab._views.terminal import rendered
+
+
+def register(shell: Any) -> None:
+    def gradlab(line: str, cell: str) -> object:
+        __tracebackhide__ = True
+        return _check_cell(shell, line, cell)
+
+    gradlab.__doc__ = _parser().format_help()
+    shell.register_magic_function(gradlab, "cell")
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog=CELL_MAGIC,
+        description="Run the cell, and name the lines that harm its gradients.",
+    )
+    parser.add_argument(
+        "variable",
+        nargs="?",
+        type=_variable,
+        metavar="NAME",
+        help="keep the trace in this variable",
+    )
+    options.add_options(parser)
+    return parser
+
+
+def _variable(name: str) -> str:
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise argparse.ArgumentTypeError(f"{name!r} cannot name a variable")
+    return name
+
+
+def _check_cell(shell: Any, line: str, cell: str) -> object:
+    __tracebackhide__ = True
+    try:
+        args = _parser().parse_args(_words(line))
+        rules = selection.choose(Path.cwd(), args.select, args.ignore)
+        options.require_outputs(args)
+        _require_free(shell, args.variable)
+        name, run = _compile(shell, cell)
+    except (UsageError, selection.SelectionError) as mistake:
+        raise ipython_error.UsageError(str(mistake)) from None
+    except SystemExit:  # --help has printed
+        return None
+    request = Request.of(args, rules, name, CELL_MAGIC)
+    hooks, trace, value, error = ExitStack(), None, None, None
+    try:
+        with _uninterrupted():
+            trace = hooks.enter_context(checking(request, _announce, _display, resumable=True))
+        value = run()
+    except BaseException as raised:
+        error = raised
+    finally:
+        with _uninterrupted():
+            hooks.close()
+
+    if trace is not None:
+        trace._data.stopped_early = error is not None
+        if args.variable:
+            shell.user_ns[args.variable] = trace
+        report(request, trace._data, _ending(error), _show)
+    if error is None or isinstance(error, StepLimitReached):
+        return value
+    remove_own_frames(error)
+    raise error
+
+
+def _words(line: str) -> list[str]:
+    words = shlex.shlex(line, posix=True)
+    words.whitespace_split, words.escape = True, ""  # a Windows path keeps its backslashes
+    try:
+        return list(words)
+    except ValueError as error:
+        raise UsageError(f"cannot read the options: {str(error).lower()}") from None
+
+
+def _require_free(shell: Any, variable: str | None) -> None:
+    """`%%gradlab model` looks like `watch(model)`, and must not cost the model."""
+    held = shell.user_ns.get(variable)
+    if isinstance(held, Watchable):
+        raise UsageError(
+            f"the trace would replace `{variable}`, a {type(held).__name__}. Choose another name,"
+            " or none: models and optimizers are found without being named"
+        )
+
+
+def _compile(shell: Any, cell: str) -> tuple[str, Callable[[], object]]:
+    """The cell's name, and a function that runs it and returns its last expression's value."""
+    callers = (cell_name(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
+    number = re.search(r"\d+", next(filter(None, callers), ""))
+    count = int(number[0]) if number else shell.execution_count
+    # Line numbers must count the magic's line and the blank ones after it, which IPython drops.
+    dropped = cell[: len(cell) - len(cell.lstrip())].count("\n")
+    source = f"# {CELL_MAGIC}\n" + "\n" * dropped + shell.transform_cell(cell)
+    name = f"In[{count}]"
+    selection.require_valid_comments(source, name)
+
+    file = shell.compile.cache(source, count)
+    tree = shell.transform_ast(shell.compile.ast_parse(source, file))
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    body = shell.compile(tree, file, "exec")
+    result = last and shell.compile(ast.Expression(last.value), file, "eval")
+    shown = not re.search(r";\s*(#.*)?$", cell.rstrip())
+
+    def run() -> object:
+        exec(body, shell.user_global_ns, shell.user_ns)
+        value = result and eval(result, shell.user_global_ns, shell.user_ns)
+        return value if shown else None
+
+    return name, run
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds back an interrupt, which would leave hooks half placed or half removed."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    held: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if held:
+            previous(signal.SIGINT, sys._getframe())
+
+
+def _ending(error: BaseException | None) -> Ending:
+    if error is None:
+        return Ending()
+    if isinstance(error, StepLimitReached):
+        return AT_LIMIT
+    if isinstance(error, KeyboardInterrupt):
+        return Ending("signal", "by an interrupt", 128 + signal.SIGINT)
+    return Ending("failed", f"the cell raised {type(error).__name__}")
+
+
+def _announce(notices: Iterable[Notice]) -> None:
+    for notice in notices:
+        _display(notice.text)
+
+
+def _show(blocks: list[Text]) -> None:
+    _display(rendered(Text("\n\n").join(blocks), colour=True))
+
+
+def _display(text: str) -> None:
+    """Not on stdout, which is the cell's own, nor on stderr, which Jupyter paints red."""
+    display({"text/plain": text}, raw=True)
