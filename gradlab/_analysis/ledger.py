@@ -1,4 +1,4 @@
-"""Replays the events to learn the fate of each backward pass's share of each `.grad`."""
+"""Replays the events to learn the fate of each backward pass's contribution to each `.grad`."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,7 +9,9 @@ from gradlab._trace.record import Record
 
 
 @dataclass
-class Share:
+class Contribution:
+    """One part of what a `.grad` holds, and the step that has applied it, if any."""
+
     backward: Backward | None  # None for a gradient that the user assigned
     applied_by: Step | None = None
 
@@ -21,7 +23,7 @@ class Application:
     step: Step
     param: ParamId
     fresh: list[Backward | None]
-    repeated: Share | None  # the newest share that a step had already applied
+    repeated: Contribution | None  # the newest part that a step had already applied
     finite: bool
     zero: bool
     last_cleared: ZeroGrad | None
@@ -29,7 +31,7 @@ class Application:
 
 @dataclass
 class Discard:
-    """Parameters whose share of one backward pass was cleared before any step applied it."""
+    """Parameters whose gradient from one backward pass was cleared before any step applied it."""
 
     clear: Event
     backward: Backward
@@ -37,6 +39,8 @@ class Discard:
 
 
 class Ledger:
+    """Which step applied each pass's gradient, and which gradients were cleared or read."""
+
     def __init__(self, record: Record) -> None:
         self.applications: list[Application] = []
         self.discards: list[Discard] = []
@@ -46,7 +50,7 @@ class Ledger:
         self.inspected: set[int] = set()  # passes whose gradient was measured or clipped
         self.fresh_at_clip: dict[int, set[ParamId]] = {}
         self.unscaled_in_error: list[Backward] = []  # divided by a scale that they never had
-        self.held: dict[ParamId, list[Share]] = defaultdict(list)
+        self.held: dict[ParamId, list[Contribution]] = defaultdict(list)
         self._grads: Grads = {}
         self._cleared: dict[ParamId, ZeroGrad] = {}
         self._last_backward: Backward | None = None
@@ -61,7 +65,7 @@ class Ledger:
                 if event.in_closure:
                     self.consumed.add(event.id)  # the optimizer asked for it
                 for param in event.reached:
-                    self.held[param].append(Share(event))
+                    self.held[param].append(Contribution(event))
             case ZeroGrad(effective=True):
                 self._clear(event, event.params)
                 self._cleared.update(dict.fromkeys(event.params, event))
@@ -70,14 +74,14 @@ class Ledger:
             case Step(skipped="overflow"):
                 self.consumed |= self._passes(event.params)
             case Unscale():
-                shares = (share for param in event.params for share in self._fresh(param))
+                parts = (part for param in event.params for part in self._fresh(param))
                 plain = {
-                    s.backward.id: s.backward for s in shares if s.backward and not s.backward.scale
+                    p.backward.id: p.backward for p in parts if p.backward and not p.backward.scale
                 }
                 self.unscaled_in_error += plain.values()
             case Gap():
                 for param, stats in event.grads.items():
-                    self.held[param] = [] if stats is None or stats.zero else [Share(None)]
+                    self.held[param] = [] if stats is None or stats.zero else [Contribution(None)]
             case Read():
                 passes = self._passes(event.params)
                 if not event.params and self._last_backward is not None:
@@ -91,37 +95,37 @@ class Ledger:
                     # Reworking an applied gradient shows that it is kept on purpose.
                     if event.replaced or not self._fresh(param):
                         self.consumed |= self._passes((param,))
-                        self.held[param] = [Share(None)]
+                        self.held[param] = [Contribution(None)]
 
-    def _fresh(self, param: ParamId) -> list[Share]:
-        return [share for share in self.held.get(param, ()) if share.applied_by is None]
+    def _fresh(self, param: ParamId) -> list[Contribution]:
+        return [part for part in self.held.get(param, ()) if part.applied_by is None]
 
     def _passes(self, params: tuple[ParamId, ...]) -> set[int]:
-        return {s.backward.id for p in params for s in self._fresh(p) if s.backward is not None}
+        return {p.backward.id for param in params for p in self._fresh(param) if p.backward}
 
     def _clear(self, event: Event, params: tuple[ParamId, ...]) -> None:
         discards: dict[int, Discard] = {}
         for param in params:
-            for share in self.held.pop(param, ()):
-                if share.applied_by is None and share.backward is not None:
-                    key = share.backward.id
-                    discards.setdefault(key, Discard(event, share.backward)).params.append(param)
+            for part in self.held.pop(param, ()):
+                if part.applied_by is None and part.backward is not None:
+                    key = part.backward.id
+                    discards.setdefault(key, Discard(event, part.backward)).params.append(param)
         self.discards += discards.values()
 
     def _apply(self, step: Step) -> None:
         passes = set()
         for param in step.params:
-            shares, stats = self.held.get(param), self._grads.get(param)
-            if not shares or stats is None:
+            parts, stats = self.held.get(param), self._grads.get(param)
+            if not parts or stats is None:
                 continue
             self.fed.add(step.id)
             fresh = self._fresh(param)
-            old = [share for share in shares if share.applied_by is not None]
+            old = [part for part in parts if part.applied_by is not None]
             self.applications.append(
                 Application(
                     step,
                     param,
-                    [share.backward for share in fresh],
+                    [part.backward for part in fresh],
                     old[-1] if old else None,
                     stats.finite,
                     stats.zero,
@@ -129,7 +133,7 @@ class Ledger:
                 )
             )
             passes |= self._passes((param,))
-            self.held[param] = [Share(shares[-1].backward, step)]
+            self.held[param] = [Contribution(parts[-1].backward, step)]
             after = step.grads.get(param, stats)
             if after is None or after.zero:  # some optimizers clear what they apply
                 del self.held[param]

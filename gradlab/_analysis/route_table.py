@@ -18,6 +18,8 @@ _MAX_ROWS = 24
 
 @dataclass(frozen=True)
 class Loss:
+    """A column of the table: one loss term."""
+
     name: str
     weight: float  # the latest; NaN where it is not one known number
     varies: bool = False  # the weight changed during the run
@@ -25,12 +27,16 @@ class Loss:
 
 @dataclass(frozen=True)
 class Cell:
+    """Whether one term's gradient reaches one row's parameters."""
+
     status: Status
     site: SiteId | None = None  # of the cut, also where it stops only a part of the row
 
 
 @dataclass(frozen=True)
 class Row:
+    """A part of the model, with a cell for each loss."""
+
     module: str
     params: tuple[ParamId, ...]
     cells: list[Cell]
@@ -39,6 +45,8 @@ class Row:
 
 @dataclass(frozen=True)
 class RouteTable:
+    """Loss terms against parts of the model, over the whole run."""
+
     losses: list[Loss] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # why some cells cannot be trusted

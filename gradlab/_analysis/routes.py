@@ -23,6 +23,8 @@ _PASSES_SEARCHED_FOR_CUTS = 3
 
 @dataclass(frozen=True)
 class Route:
+    """Where one term's gradient goes in one backward pass."""
+
     term: Term
     reached: set[ParamId]
     cut: dict[ParamId, NodeId]  # parameters that shaped the value, and the cut nearest the loss
@@ -30,7 +32,7 @@ class Route:
 
 @dataclass
 class Reach:
-    """One term over the whole run."""
+    """Where one term's gradient goes over the whole run."""
 
     name: str
     stack: list[SiteId]  # where it was made, from the line that names it outwards
@@ -92,7 +94,7 @@ def _extend(record: Record, reach: Reach, term: Term, allowed: set[ParamId] | No
 
 
 def _merged(record: Record, reaches: Iterable[Reach]) -> list[Reach]:
-    """Micro-batches, time steps and folds repeat one expression, with the same routes."""
+    """Joins the repeats of one expression with the same routes, as in micro-batches or folds."""
     merged: dict[Hashable, Reach] = {}
     for reach in reaches:
         place = [(record.sites[s].file, record.sites[s].line) for s in reach.stack[:1]]
@@ -139,7 +141,7 @@ def _caveats(record: Record, reaches: list[Reach], passes: list[Backward]) -> li
         " its parameters and inputs"
         for region in sorted({region for reach in reaches for region in reach.opaque})
     ]
-    # A pass that was sampled out has no roots, and the traced ones stand for it.
+    # A steady step's pass has no roots, and the traced ones stand for it.
     if any(backward.roots and not backward.traced for backward in passes):
         caveats.append("backward passes whose forward pass was not seen are left out")
     written = {param for backward in passes for param in backward.reached}

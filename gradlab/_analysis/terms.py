@@ -17,6 +17,8 @@ _DICT_ENTRY = re.compile(r".+\['([^'\\]+)'\]")
 
 @dataclass(frozen=True)
 class Term:
+    """One summand of a loss, with its weight in the total."""
+
     name: str  # several terms may have the same
     node: NodeId
     # As the user wrote it: without a scaler's factor, or Accelerate's division by its window.
@@ -76,7 +78,7 @@ def _running_totals(record: Record, root: NodeId, total: str) -> set[str]:
 
 
 def _rescales(node: Node) -> bool:
-    """Any other input of a product is its factor, computed from detached values."""
+    """Whether the node only rescales its first input; any other is a factor with no graph."""
     return node.weights is not None and (len(node.inputs) == 1 or node.op.startswith(_SCALES))
 
 

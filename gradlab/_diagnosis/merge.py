@@ -13,6 +13,8 @@ from gradlab._trace.record import Record
 
 @dataclass(frozen=True)
 class Judged:
+    """One rank's record, and the verdict on it."""
+
     rank: int
     record: Record
     verdict: Verdict
@@ -20,25 +22,27 @@ class Judged:
 
 
 @dataclass(frozen=True)
-class Shared:
+class MergedFinding:
+    """A finding, and the ranks that have it."""
+
     finding: Finding  # as the lowest rank has it; its ids belong to `source.record`
     source: Judged
     ranks: list[int]
 
 
-def merge(ranks: Sequence[Judged]) -> tuple[Verdict, list[Shared]]:
+def merge(ranks: Sequence[Judged]) -> tuple[Verdict, list[MergedFinding]]:
     """The job's verdict, and where each of its findings comes from. Needs one rank at least."""
-    shared = _distinct(ranks, lambda verdict: verdict.findings)
+    merged = _distinct(ranks, lambda verdict: verdict.findings)
     silenced = _distinct(ranks, lambda verdict: verdict.silenced)
     verdict = Verdict(
         rules=ranks[0].verdict.rules,
         trained=any(rank.verdict.trained for rank in ranks),
-        findings=[item.finding for item in shared],
+        findings=[item.finding for item in merged],
         silenced=[item.finding for item in silenced],
-        not_checked=_gaps(ranks),
+        not_checked=_not_checked(ranks),
         bad_comments=list(dict.fromkeys(c for rank in ranks for c in rank.verdict.bad_comments)),
     )
-    return verdict, shared
+    return verdict, merged
 
 
 def rank_names(ranks: Iterable[int]) -> str:
@@ -53,19 +57,23 @@ def rank_names(ranks: Iterable[int]) -> str:
     return ("rank " if sum(map(len, runs)) == 1 else "ranks ") + ", ".join(parts)
 
 
-def _distinct(ranks: Sequence[Judged], pick: Callable[[Verdict], list[Finding]]) -> list[Shared]:
-    found: dict[Hashable, Shared] = {}
+def _distinct(
+    ranks: Sequence[Judged], pick: Callable[[Verdict], list[Finding]]
+) -> list[MergedFinding]:
+    found: dict[Hashable, MergedFinding] = {}
     for rank in ranks:
         repeats: Counter[Hashable] = Counter()  # one rank's own findings never fold together
         for finding in pick(rank.verdict):
             key = _identity(rank, finding)
             repeats[key] += 1
-            found.setdefault((key, repeats[key]), Shared(finding, rank, [])).ranks.append(rank.rank)
-    return sorted(found.values(), key=lambda shared: urgency(shared.finding))
+            found.setdefault((key, repeats[key]), MergedFinding(finding, rank, [])).ranks.append(
+                rank.rank
+            )
+    return sorted(found.values(), key=lambda merged: urgency(merged.finding))
 
 
 def _identity(rank: Judged, finding: Finding) -> Hashable:
-    """Not the message, which may quote numbers that differ between ranks."""
+    """What makes two ranks' findings one. Not the message, whose numbers may differ."""
     place = None
     if finding.site is not None:
         site = rank.record.sites[finding.site]
@@ -74,11 +82,11 @@ def _identity(rank: Judged, finding: Finding) -> Hashable:
     return finding.rule, finding.severity, place, names
 
 
-def _gaps(ranks: Sequence[Judged]) -> list[NotChecked]:
+def _not_checked(ranks: Sequence[Judged]) -> list[NotChecked]:
     holders: dict[tuple[str, str], set[int]] = {}
     for rank in ranks:
-        for gap in rank.verdict.not_checked:
-            holders.setdefault((gap.rule, gap.reason), set()).add(rank.rank)
+        for item in rank.verdict.not_checked:
+            holders.setdefault((item.rule, item.reason), set()).add(rank.rank)
     return [
         NotChecked(rule, reason if len(on) == len(ranks) else f"{reason} (on {rank_names(on)})")
         for (rule, reason), on in holders.items()

@@ -43,12 +43,15 @@ class Verdict:
 
     @property
     def checked(self) -> list[str]:
-        gaps = {gap.rule for gap in self.not_checked}
-        return [rule for rule in self.rules if rule not in gaps]
+        skipped = {item.rule for item in self.not_checked}
+        return [rule for rule in self.rules if rule not in skipped]
 
 
 def judge(record: Record, rules: tuple[str, ...]) -> Verdict:
-    """Every rule runs, so that silencing a cause does not bring its consequences back."""
+    """The verdict on a record under these rules and its ignore comments.
+
+    Every rule runs, so that silencing a cause does not bring its consequences back.
+    """
     diagnosis = diagnose(record)
     comments, bad_comments = _read_comments(record)
     findings: list[Finding] = []
@@ -56,9 +59,9 @@ def judge(record: Record, rules: tuple[str, ...]) -> Verdict:
     for finding in diagnosis.findings:
         ignored = any(finding.rule in comments.get(at, ()) for at in _lines_of(record, finding))
         (silenced if ignored or finding.rule not in rules else findings).append(finding)
-    gaps = [gap for gap in diagnosis.not_checked if gap.rule in rules]
+    not_checked = [item for item in diagnosis.not_checked if item.rule in rules]
     trained = any(isinstance(event, Backward) for event in record.events)
-    return Verdict(rules, trained, findings, silenced, gaps, bad_comments)
+    return Verdict(rules, trained, findings, silenced, not_checked, bad_comments)
 
 
 def choose(folder: Path, select: Names | None, ignore: Names | None) -> tuple[str, ...]:
@@ -74,7 +77,7 @@ def choose(folder: Path, select: Names | None, ignore: Names | None) -> tuple[st
 
 
 def rule_names(names: Names, where: str) -> list[str]:
-    """Each item may hold several names, separated by commas."""
+    """The names, checked. Each item may hold several, separated by commas."""
     items = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     if not all(isinstance(item, str) for item in items):
         raise SelectionError(f'{where}: expected rule names such as ["graph-cut"], not {names!r}')
@@ -133,7 +136,7 @@ def _read_comments(record: Record) -> tuple[dict[tuple[str, int], list[str]], li
 
 
 def _comments(source: str) -> Iterator[tuple[int, str]]:
-    """Tokenized, so that a string which quotes an ignore comment is not taken for one."""
+    """Each comment and its line. Tokenized, so that a string cannot pass for a comment."""
     if not _DIRECTIVE.search(source):
         return
     try:

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from gradlab._analysis.checks import grads_at
 from gradlab._analysis.routes import distinct_passes, routes
-from gradlab._rules.run import Run
-from gradlab._rules.shared.cuts import manner
+from gradlab._rules import DescribedRun
+from gradlab._rules.shared.cuts import describe_cut
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._wording import counted
 
 
 def why(record: Record, name: str) -> str:
-    """`name` is a parameter's or a module's. Parameters with the same story are told together."""
-    run = Run(record)
+    """What reaches and updates the parameter or module `name`. Like parameters go together."""
+    run = DescribedRun(record)
     params = record.params_called(name)
     stories: dict[tuple[str, ...], list[ParamId]] = {}
     losses = _losses(run, params)
@@ -26,7 +26,7 @@ def why(record: Record, name: str) -> str:
     )
 
 
-def _state(run: Run, params: list[ParamId]) -> str:
+def _state(run: DescribedRun, params: list[ParamId]) -> str:
     if not run.backwards:
         return "no backward pass ran"
     step = max(0, run.record.steps - 1)
@@ -46,7 +46,7 @@ def _state(run: Run, params: list[ParamId]) -> str:
     return f"`.grad` {state} after backward in step {step}"
 
 
-def _losses(run: Run, params: list[ParamId]) -> dict[ParamId, list[str]]:
+def _losses(run: DescribedRun, params: list[ParamId]) -> dict[ParamId, list[str]]:
     record = run.record
     lines: dict[ParamId, dict[str, None]] = {param: {} for param in params}
     for backward in distinct_passes(record):
@@ -61,7 +61,7 @@ def _losses(run: Run, params: list[ParamId]) -> dict[ParamId, list[str]]:
                     line = f"{loss} leads to it, but its backward left it no gradient"
                 elif param in route.cut:
                     cut = record.nodes[route.cut[param]]
-                    how, _ = manner(record, cut)
+                    how, _ = describe_cut(record, cut)
                     line = f"{loss} is cut off at {_place(record, cut.site)}: {how}"
                 else:
                     line = f"{loss} does not depend on it"
@@ -69,7 +69,7 @@ def _losses(run: Run, params: list[ParamId]) -> dict[ParamId, list[str]]:
     return {param: list(found) for param, found in lines.items()}
 
 
-def _updates(run: Run, param: ParamId) -> str:
+def _updates(run: DescribedRun, param: ParamId) -> str:
     steps = [step for step in run.updates if param in step.params]
     if not steps:
         return "your code sets it" if param in run.written else "nothing updates it"

@@ -3,10 +3,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding, NotChecked, Severity
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
-from gradlab._rules.shared.between_step_passes import strays
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, related
+from gradlab._rules.shared.between_step_passes import between_step_passes
 from gradlab._trace.events import Backward, Edit, Step
 from gradlab._trace.model import Node, SiteId
 
@@ -14,14 +12,14 @@ from gradlab._trace.model import Node, SiteId
 _SCALE_FREE = ("Adam", "RMSprop", "Adagrad", "Adafactor", "Lion", "Lamb", "Muon", "Rprop")
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     windows: dict[SiteId | None, dict[int, list[Backward]]] = defaultdict(dict)
     steps: dict[SiteId | None, Step] = {}
-    for backward in run.backwards:
-        for step in run.ledger.applied_by[backward.id][:1]:
+    for step, window in run.windows:
+        for backward in window:
             windows[backward.site].setdefault(step.id, []).append(backward)
             steps[backward.site] = step
-    for site in strays(run):  # no micro-batches
+    for site in between_step_passes(run):  # no micro-batches
         del windows[site]
     if len(run.updates) == 1 and len(run.backwards) > 1:
         yield NotChecked(RULE.name, "it takes two optimizer steps to see one")
@@ -36,7 +34,7 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
 
 
 def _judge(
-    run: Run, backward: Backward, window: list[Backward], sizes: list[int], step: Step
+    run: DescribedRun, backward: Backward, window: list[Backward], sizes: list[int], step: Step
 ) -> Iterator[Finding]:
     count, asked = len(window), backward.window or 1
     chain, base = _rescalings(run, backward)
@@ -44,13 +42,12 @@ def _judge(
     loss = run.loss(backward)
 
     def finding(
-        message: str, site: SiteId | None, label: str, cure: str, severity: Severity = "warning"
+        message: str, site: SiteId | None, label: str, advice: str, severity: Severity = "warning"
     ) -> Finding:
         return Finding(
-            rule=RULE.name,
             severity=severity,
             message=message,
-            help=cure,
+            help=advice,
             site=site,
             label=label,
             related=related(
@@ -94,12 +91,12 @@ def _judge(
             f"{count} batch means are added up, so the gradient is {count} times a mean's",
             backward.site,
             f"is not divided by {count}",
-            f"backpropagate {loss[:-1]} / {count}`",
+            f"backpropagate `{run.loss_name(backward)} / {count}`",
             "note" if any(name in kind for name in _SCALE_FREE) else "warning",
         )
 
 
-def _rescalings(run: Run, backward: Backward) -> tuple[list[tuple[Node, float]], Node]:
+def _rescalings(run: DescribedRun, backward: Backward) -> tuple[list[tuple[Node, float]], Node]:
     """The scalar factors between the root and the loss proper, outermost first; and that loss."""
     chain, node = [], run.record.nodes[backward.roots[0]]
     while node.op.startswith(("Mul", "Div")) and node.weights and not math.isnan(node.weights[0]):
@@ -108,7 +105,7 @@ def _rescalings(run: Run, backward: Backward) -> tuple[list[tuple[Node, float]],
     return chain, node
 
 
-def _own_average(run: Run, division: Node, base: Node, size: int) -> bool:
+def _own_average(run: DescribedRun, division: Node, base: Node, size: int) -> bool:
     """Whether the inner division averages a sum, or halves a square, and matches only by chance."""
     code = "" if division.site is None else run.record.sites[division.site].code
     literal = {"2", "2.0", "0.5"} & {*code.replace("/", " ").replace("*", " ").split()}
@@ -117,16 +114,16 @@ def _own_average(run: Run, division: Node, base: Node, size: int) -> bool:
     )
 
 
-def _repeats(run: Run, window: list[Backward], sizes: list[int]) -> bool:
+def _repeats(run: DescribedRun, window: list[Backward], sizes: list[int]) -> bool:
     """Whether the passes are micro-batches of one loss, with no rescaling afterwards."""
     nodes = run.record.nodes
     one_loss = len({(b.reached, *(nodes[r].site for r in b.roots)) for b in window}) == 1
     in_turn = all(b.roots[0] > a.id for a, b in itertools.pairwise(window) if b.roots)
-    steady = 2 * sizes.count(len(window)) >= len(sizes)
+    usual = 2 * sizes.count(len(window)) >= len(sizes)
     by_optimizer = not any(b.in_closure for b in window) and all(
         s.optimizer is not None for s in run.updates
     )
-    return one_loss and in_turn and steady and by_optimizer and not run.events(Edit)
+    return one_loss and in_turn and usual and by_optimizer and not run.events(Edit)
 
 
 RULE = Rule(

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Literal
 
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Backward, Clip, Event, Gap, Read, Step, ZeroGrad
 from gradlab._wording import counted
 
 Fate = Literal["used", "empty", "nothing new", "added to", "cleared", "open"]
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     fates = defaultdict(list)
     for position, clip in enumerate(run.record.events):
         # An infinite limit is the usual way to measure the norm.
@@ -23,7 +21,7 @@ def check(run: Run) -> Iterator[Finding]:
     yield from {run.line(f.site): f for f in findings if f is not None}.values()
 
 
-def _fate(run: Run, clip: Clip, position: int) -> tuple[Fate, Event | None]:
+def _fate(run: DescribedRun, clip: Clip, position: int) -> tuple[Fate, Event | None]:
     """What became of the clipped gradient, and the event that decided it."""
     if not clip.params:
         return "empty", None
@@ -43,22 +41,22 @@ def _fate(run: Run, clip: Clip, position: int) -> tuple[Fate, Event | None]:
     return "open", None
 
 
-def _judge(run: Run, clips: list[tuple[Clip, Fate, Event | None]]) -> Finding | None:
+def _judge(run: DescribedRun, clips: list[tuple[Clip, Fate, Event | None]]) -> Finding | None:
     counts = Counter(fate for _, fate, _ in clips)
     clip = clips[0][0]
     step = run.next_update(clip.id) or run.updates[-1]
     early = [(c, e) for c, fate, e in clips if fate == "added to" and c.measured > c.limit]
     places = [(step.site, "applies gradients that were not clipped")]
-    cure = "clip after the last backward pass, just before the step"
+    advice = "clip after the last backward pass, just before the step"
     params = clip.params
     if counts["empty"] > 1 or counts["empty"] == len(clips):
         message, label = "clipping is given no parameters", "clips nothing"
-        cure = "a generator or a `filter` can be read only once: make it a list"
+        advice = "a generator or a `filter` can be read only once: make it a list"
         wrong = counts["empty"]
     elif counts["used"] and len(early) > 1:
         message = "gradients are clipped while they are still being accumulated"
         label = "shrinks the earlier micro-batches again and again"
-        cure = "clip once, just before the step that ends the window"
+        advice = "clip once, just before the step that ends the window"
         places = [(early[0][1].site if early[0][1] else None, "then adds more")]
         wrong = len(early)
     elif counts["used"] or counts["open"] == len(clips) or not _finite(clips):
@@ -68,7 +66,7 @@ def _judge(run: Run, clips: list[tuple[Clip, Fate, Event | None]]) -> Finding | 
             return None
         message = f"clipping covers {run.names(params)}, which the next step does not update"
         label, wrong = "clips the wrong parameters", len(clips)
-        cure = f"clip the parameters of {run.updater(step)}"
+        advice = f"clip the parameters of {run.updater(step)}"
     elif counts["cleared"]:
         return None  # gradient-discarded says why
     else:
@@ -83,9 +81,8 @@ def _judge(run: Run, clips: list[tuple[Clip, Fate, Event | None]]) -> Finding | 
         )
         wrong = len(clips)
     return Finding(
-        rule=RULE.name,
         message=message,
-        help=cure,
+        help=advice,
         site=clip.site,
         label=label,
         related=related(*places),

@@ -2,15 +2,13 @@ from collections.abc import Iterator
 
 from gradlab._analysis.graph import upstream
 from gradlab._analysis.routes import blocking_cuts
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
-from gradlab._rules.shared.cuts import manner
+from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._rules.shared.cuts import describe_cut
 from gradlab._trace.events import Backward, UnfinishedReduction
 from gradlab._trace.model import ParamId, SiteId
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     for error in run.events(UnfinishedReduction)[:1]:
         passes = [
             b for b in run.backwards if b.id < error.id and set(b.reached) & set(error.params)
@@ -22,12 +20,11 @@ def check(run: Run) -> Iterator[Finding]:
         missing = sorted(set(error.params) - reached) or sorted(
             set(error.params) - set(last.reached)
         )
-        site, label, cure = _reason(run, error, last, missing)
+        site, label, advice = _reason(run, error, last, missing)
         yield Finding(
-            rule=RULE.name,
             severity="error",
             message=f"DDP waits for a gradient of {run.names(missing)} that never comes",
-            help=cure,
+            help=advice,
             site=error.site if site is None else site,
             label=label,
             related=related((last.site, "leaves it without one"), (error.site, "DDP raises here")),
@@ -40,7 +37,7 @@ def check(run: Run) -> Iterator[Finding]:
 
 
 def _reason(
-    run: Run, error: UnfinishedReduction, backward: Backward, missing: list[ParamId]
+    run: DescribedRun, error: UnfinishedReduction, backward: Backward, missing: list[ParamId]
 ) -> tuple[SiteId | None, str, str]:
     record = run.record
     if not missing:
@@ -50,7 +47,7 @@ def _reason(
         return wrapped_at, "wrapped while it was still trainable", "freeze it before wrapping"
     blocked = blocking_cuts(record, upstream(record, backward.roots))
     if cut := next((record.nodes[blocked[p]] for p in missing if p in blocked), None):
-        return cut.site, *manner(record, cut)
+        return cut.site, *describe_cut(record, cut)
     if any(param in run.passes for param in missing):
         return (
             run.own_line(missing[0]),

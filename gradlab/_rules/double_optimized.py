@@ -2,13 +2,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._analysis.ledger import Application
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._trace.events import Backward, Read, Step, Write
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     if not run.updates:
         yield NotChecked(RULE.name, "no optimizer stepped")
     groups: dict[object, list[tuple[Step, Application]]] = defaultdict(list)
@@ -25,8 +23,8 @@ def _moves(use: Application) -> bool:
     return use.param in use.step.moved if use.step.measured else not use.zero
 
 
-def _also_by_hand(run: Run) -> Iterator[Finding]:
-    """One line reads `.grad` and writes the weight, on a gradient that an optimizer applies too."""
+def _also_by_hand(run: DescribedRun) -> Iterator[Finding]:
+    """Finds a line that applies `.grad` to a weight by hand, when an optimizer applies it too."""
     hits: list[tuple[Step, Write]] = []
     steps: list[Step] = []
     writes: list[Write] = []
@@ -43,55 +41,52 @@ def _also_by_hand(run: Run) -> Iterator[Finding]:
             steps, writes, reading = [], [], set()
     if len(hits) > 1:
         step, write = hits[0]
+        repeated = [step.step for step, _ in hits]
         params = sorted(set(step.moved).intersection(write.params))
         yield Finding(
-            rule=RULE.name,
             message=f"{run.updater(step)} and a hand-written update both move {run.names(params)}",
             help="keep one of the two",
             site=write.site,
             label="applies `.grad` by hand",
             related=related((step.site, "applies it too")),
             params=tuple(params),
-            evidence=(f"{run.counted(params)} moved twice {run.seen(s.step for s, _ in hits)}",),
+            evidence=(f"{run.counted(params)} moved twice {run.steps_phrase(repeated)}",),
             step=step.step,
         )
 
 
-def _finding(run: Run, repeats: list[tuple[Step, Application]]) -> Finding:
+def _finding(run: DescribedRun, repeats: list[tuple[Step, Application]]) -> Finding:
     first, second = repeats[0][0], repeats[0][1].step
     params = sorted({again.param for _, again in repeats})
-    names = run.names(params)
+    names, steps = run.names(params), [again.step.step for _, again in repeats]
     owners = [
         run.record.optimizers[s.optimizer] for s in (first, second) if s.optimizer is not None
     ]
-    site = run.apart(second.site, first.site)
+    site = run.distinguishing_site(second.site, first.site)
     places = [(first.site, "applies the gradient"), (second.site, "applies it again")]
     if first is second:
         message = f"{run.updater(second)} lists {names} twice, and updates it twice"
         site, label, places = owners[0].created if owners else site, "holds it twice", []
-        cure = "pass each parameter once; tied weights appear in both modules' `parameters()`"
+        advice = "pass each parameter once; tied weights appear in both modules' `parameters()`"
     elif first.optimizer != second.optimizer and len(owners) == 2:
         message = f"{run.updater(first)} and {run.updater(second)} both update {names}"
         earlier, later = sorted(owners, key=lambda owner: owner.created_at)
         site, label = later.created, f"also holds {names}"
         places.insert(0, (earlier.created, f"holds {names}"))
-        cure = "give each parameter to one optimizer"
+        advice = "give each parameter to one optimizer"
     else:
         message = f"{run.updater(second)} applies the same gradient to {names} twice"
         label = "steps again, with no backward in between"
-        cure = "step once for each backward pass, and clear the gradients afterwards"
+        advice = "step once for each backward pass, and clear the gradients afterwards"
     site = second.site if site is None else site
     return Finding(
-        rule=RULE.name,
         message=message,
-        help=cure,
+        help=advice,
         site=site,
         label=label,
         related=related(*(place for place in places if place[0] != site)),
         params=tuple(params),
-        evidence=(
-            f"{run.counted(params)} moved twice {run.seen(a.step.step for _, a in repeats)}",
-        ),
+        evidence=(f"{run.counted(params)} moved twice {run.steps_phrase(steps)}",),
         step=second.step,
     )
 

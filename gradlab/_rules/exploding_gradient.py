@@ -1,15 +1,13 @@
 import math
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run
+from gradlab._rules import DescribedRun, Finding, Rule
 
 _HUGE = 1e6
 _GROWTH = 1e3
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     starts: dict[object, float] = {}
     for backward in run.backwards:
         norms = {
@@ -22,7 +20,6 @@ def check(run: Run) -> Iterator[Finding]:
         if norm > _HUGE or norm > _GROWTH * max(start, 1.0):
             growth = f", up from {start:.1e} at first" if start != norm else ""
             yield Finding(
-                rule=RULE.name,
                 severity="note",
                 message=f"the gradient of {run.loss(backward)} has a norm of {norm:.1e}",
                 help="check the initialization and the scale of inputs and targets; if it grows"

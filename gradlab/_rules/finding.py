@@ -1,4 +1,4 @@
-"""What a rule concludes. Plain data, so that a long run can keep it after dropping the events."""
+"""What a rule concludes. Plain data, whose ids refer to the record that was judged."""
 
 from typing import Literal
 
@@ -8,14 +8,16 @@ Severity = Literal["error", "warning", "note"]
 
 
 class Related(Data):
+    """Another place that a finding marks, and what is printed under it."""
+
     site: SiteId
     label: str
 
 
 class Finding(Data, kw_only=True):
-    """Text marks the user's names and code with `backticks`, and is otherwise plain."""
+    """One fault or note. Its text is plain, with the user's names and code in `backticks`."""
 
-    rule: str
+    rule: str = ""  # a rule leaves this to `diagnose`, which knows which one it asked
     severity: Severity = "warning"
     message: str
     help: str
@@ -28,5 +30,13 @@ class Finding(Data, kw_only=True):
 
 
 class NotChecked(Data):
+    """Says that a rule could not judge the run, or a part of it, and why."""
+
     rule: str
     reason: str
+
+
+def related(*places: tuple[SiteId | None, str]) -> tuple[Related, ...]:
+    """The places that are known, each once."""
+    labels = {site: label for site, label in reversed(places) if site is not None}
+    return tuple(Related(site, label) for site, label in reversed(labels.items()))

@@ -3,22 +3,19 @@ from collections.abc import Iterator
 
 from gradlab._analysis.graph import upstream
 from gradlab._analysis.ledger import Discard
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.between_step_passes import is_evaluation
-from gradlab._rules.shared.idle_optimizers import frozen_turns
 from gradlab._trace.events import Backward
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._wording import counted
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     if not run.updates:
         yield NotChecked(RULE.name, "no optimizer stepped")
     ledger = run.ledger
     never_applied = run.stepped - {use.param for use in ledger.applications}
-    for_frozen = {turn.backward.id for turn in frozen_turns(run)}
+    for_frozen = {turn.backward.id for turn in run.frozen_turns}
     groups: dict[object, list[tuple[Discard, set[ParamId]]]] = defaultdict(list)
     for discard in ledger.discards:
         backward = discard.backward
@@ -40,14 +37,14 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
             yield _finding(run, harmful)
 
 
-def _meant_for_starved(run: Run, backward: Backward) -> bool:
+def _meant_for_starved(run: DescribedRun, backward: Backward) -> bool:
     """Whether its own step found nothing at all, which is another rule's fault to report."""
     step = run.next_update(backward.id)
     return step is not None and run.starved.issuperset(step.params)
 
 
 def _harmful(
-    run: Run, group: list[tuple[Discard, set[ParamId]]], never_applied: set[ParamId]
+    run: DescribedRun, group: list[tuple[Discard, set[ParamId]]], never_applied: set[ParamId]
 ) -> list[tuple[Discard, set[ParamId]]]:
     ledger = run.ledger
     ran = Counter(backward.site for backward in run.backwards)
@@ -81,15 +78,15 @@ def _harmful(
     return [pair for pair in group if harmful(*pair)]
 
 
-def _feeds_hooks(run: Run, site: SiteId | None) -> bool:
+def _feeds_hooks(run: DescribedRun, site: SiteId | None) -> bool:
     """Whether a module's backward hook sees these passes, as when it scores units for pruning."""
     roots = next((b.roots for b in run.backwards if b.site == site and b.roots), ())
     nodes = run.record.nodes
     return any(nodes[key].op.startswith("BackwardHook") for key in upstream(run.record, roots))
 
 
-def _evaluations(run: Run, trains: set[SiteId | None]) -> set[SiteId | None]:
-    """A validation that calls backward wastes time, and clearing up after it is right."""
+def _evaluations(run: DescribedRun, trains: set[SiteId | None]) -> set[SiteId | None]:
+    """The backward call of a validation, if there is one: clearing up after it is right."""
     last = run.backwards[-1]
     own = next((b for b in reversed(run.backwards) if b.site in trains), None)
     if own is None or last.site in trains or not is_evaluation(run, last, own):
@@ -98,14 +95,13 @@ def _evaluations(run: Run, trains: set[SiteId | None]) -> set[SiteId | None]:
     return {last.site} if 2 * len(steps) <= len({step.step for step in run.updates}) else set()
 
 
-def _finding(run: Run, group: list[tuple[Discard, set[ParamId]]]) -> Finding:
+def _finding(run: DescribedRun, group: list[tuple[Discard, set[ParamId]]]) -> Finding:
     first = group[0][0]
     params = sorted(set().union(*(params for _, params in group)))
     ran = sum(backward.site == first.backward.site for backward in run.backwards)
     lost = len({d.backward.id for d, _ in group if d.backward.site == first.backward.site})
     step = next((s for s in run.updates if s.id > first.clear.id and params[0] in s.params), None)
     return Finding(
-        rule=RULE.name,
         message=f"the gradient of {run.loss(first.backward)} is cleared before a step uses it",
         help="keep the order backward, step, zero_grad: move this call after the step, or the step"
         " ahead of this call",

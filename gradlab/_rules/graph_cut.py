@@ -4,21 +4,22 @@ from dataclasses import dataclass, field
 
 from gradlab._analysis.graph import describe, upstream
 from gradlab._analysis.routes import blocking_cuts, distinct_passes
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
-from gradlab._rules.shared.cuts import manner
+from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._rules.shared.cuts import describe_cut
 from gradlab._rules.shared.dead_terms import DeadTerm, dead_terms
-from gradlab._rules.shared.idle_optimizers import frozen_since_last_pass, frozen_turns
+from gradlab._rules.shared.idle_optimizers import frozen_since_last_pass
 from gradlab._rules.shared.lost_gradients import Lost, lost_gradients
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 
 _NO_GRAPH_ERROR = "does not require grad"
+_PASSES_EXAMINED = 3  # of each different loss
 
 
 @dataclass
 class _Fault:
+    """The harm done by the cuts on one line."""
+
     cut: NodeId
     backward: Backward
     term: DeadTerm | None = None
@@ -26,15 +27,15 @@ class _Fault:
     since: int | None = None  # if they had gradients until then
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     faults: dict[object, _Fault] = {}
     crash = next((b for b in run.backwards if _NO_GRAPH_ERROR in (b.error or "")), None)
     frozen = set() if crash is None else frozen_since_last_pass(run, crash)
     # In a frozen critic's loss, the cut that keeps the generator out is as it should be.
-    excused = {turn.backward.id for turn in frozen_turns(run)}
+    excused = {turn.backward.id for turn in run.frozen_turns}
     passes = [
         backward
-        for backward in distinct_passes(run.record, each=3)
+        for backward in distinct_passes(run.record, each=_PASSES_EXAMINED)
         if backward.id not in excused and not (frozen and backward is crash)
     ]
 
@@ -67,8 +68,8 @@ def check(run: Run) -> Iterator[Finding]:
         yield _nothing_trainable(run, crash)
 
 
-def _lasting_dead_terms(run: Run, passes: list[Backward]) -> Iterator[DeadTerm]:
-    """One sighting can be chance: a number that is the same each time is a true constant."""
+def _lasting_dead_terms(run: DescribedRun, passes: list[Backward]) -> Iterator[DeadTerm]:
+    """The dead terms that outlast the first step and vary: a fixed number is a true constant."""
     sightings = defaultdict(list)
     for backward in passes:
         for term in dead_terms(run, backward):
@@ -76,14 +77,17 @@ def _lasting_dead_terms(run: Run, passes: list[Backward]) -> Iterator[DeadTerm]:
     for terms in sightings.values():
         steps = {term.backward.step for term in terms}
         values = {run.record.nodes[term.node].value for term in terms}
-        only_at_start = steps == {0} and any(b.step > 0 for b in passes) and len(terms) < 3
+        missed_later = len(terms) < _PASSES_EXAMINED and any(b.step > 0 for b in passes)
+        only_at_start = steps == {0} and missed_later
         constant = len(steps) > 1 and len(values) == 1 and None not in values
         guessed = run.record.nodes[terms[0].cuts[0]].op in ("item", "numpy")
         if terms[0].whole or not (only_at_start or (constant and guessed)):
             yield terms[0]
 
 
-def _nearest_their_step(run: Run, passes: list[Backward], params: set[ParamId]) -> list[Backward]:
+def _nearest_their_step(
+    run: DescribedRun, passes: list[Backward], params: set[ParamId]
+) -> list[Backward]:
     """First the losses that the parameters' own optimizer steps on; others cut them on purpose."""
 
     def feeds_other_optimizer(backward: Backward) -> bool:
@@ -93,10 +97,10 @@ def _nearest_their_step(run: Run, passes: list[Backward], params: set[ParamId]) 
     return sorted(passes, key=feeds_other_optimizer)
 
 
-def _finding(run: Run, fault: _Fault) -> Finding:
+def _finding(run: DescribedRun, fault: _Fault) -> Finding:
     record, term, backward = run.record, fault.term, fault.backward
     cut = record.nodes[fault.cut]
-    label, cure = manner(record, cut)
+    label, advice = describe_cut(record, cut)
     loss = run.loss(backward)
     places = [
         (backward.site, "raises: there is no graph" if backward.error else "stops at the cut")
@@ -121,20 +125,21 @@ def _finding(run: Run, fault: _Fault) -> Finding:
     else:
         message = f"{run.names(params)} cannot learn: the path to {loss} is cut"
         if cut.op != "no_grad":
-            cure += f"; to keep {run.names(params)} frozen instead, use `requires_grad_(False)`"
+            advice += f"; to keep {run.names(params)} frozen instead, use `requires_grad_(False)`"
     if term is not None:
         places += [(record.nodes[other].site, "also cut here") for other in term.cuts[1:3]]
     if fault.since is not None:
         evidence.append(f"{run.counted(fault.starved)} had gradients until step {fault.since}")
     elif fault.starved:
         steps = [step.step for step in run.updates]
-        evidence.append(f"`.grad` of {run.counted(fault.starved)} is None {run.seen(steps)}")
+        evidence.append(
+            f"`.grad` of {run.counted(fault.starved)} is None {run.steps_phrase(steps)}"
+        )
     frozen_on_purpose = term is None and run.in_eval(params)
     return Finding(
-        rule=RULE.name,
         severity="error" if backward.error else "note" if frozen_on_purpose else "warning",
         message=message,
-        help=cure,
+        help=advice,
         site=cut.site,
         label=label,
         related=related(*(p for p in places if run.line(p[0]) != run.line(cut.site))),
@@ -144,12 +149,11 @@ def _finding(run: Run, fault: _Fault) -> Finding:
     )
 
 
-def _unlocated(run: Run, loss: Lost) -> Finding:
+def _unlocated(run: DescribedRun, loss: Lost) -> Finding:
     first = loss.first
     return Finding(
-        rule=RULE.name,
         message=f"{run.loss(first)} is cut off from {run.names(loss.params)} in step {first.step}",
-        help=run.rerun(first.step),
+        help=run.rerun_advice(first.step),
         site=first.site,
         label="this step was not traced in full",
         params=tuple(sorted(loss.params)),
@@ -161,10 +165,9 @@ def _unlocated(run: Run, loss: Lost) -> Finding:
     )
 
 
-def _left_frozen(run: Run, crash: Backward, params: set[ParamId]) -> Finding:
+def _left_frozen(run: DescribedRun, crash: Backward, params: set[ParamId]) -> Finding:
     names = run.names(params)
     return Finding(
-        rule=RULE.name,
         severity="error",
         message=f"{run.loss(crash)} has no graph: {names} is still frozen",
         help=f"call `requires_grad_(True)` on {names} before it computes this loss",
@@ -176,13 +179,12 @@ def _left_frozen(run: Run, crash: Backward, params: set[ParamId]) -> Finding:
     )
 
 
-def _nothing_trainable(run: Run, crash: Backward) -> Finding:
+def _nothing_trainable(run: DescribedRun, crash: Backward) -> Finding:
     if not crash.traced:
         return Finding(
-            rule=RULE.name,
             severity="error",
             message=f"{run.loss(crash)} has no graph in step {crash.step}",
-            help=run.rerun(crash.step),
+            help=run.rerun_advice(crash.step),
             site=crash.site,
             label="raises here",
             step=crash.step,
@@ -191,7 +193,6 @@ def _nothing_trainable(run: Run, crash: Backward) -> Finding:
     frozen = [param for param in params if not run.record.params[param].trainable]
     made = run.record.nodes[crash.roots[0]].site if crash.roots else None
     return Finding(
-        rule=RULE.name,
         severity="error",
         message=f"{run.loss(crash)} has no graph: nothing that requires grad went into it",
         help="call `requires_grad_(True)` on the parameters that should learn, and compute the loss"

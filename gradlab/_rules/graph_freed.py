@@ -1,21 +1,18 @@
 from collections.abc import Iterator
 
 from gradlab._analysis.graph import describe, params_among, upstream
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, SiteId
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     for failed in run.failures("graph a second time"):
         yield _explain(run, failed) or Finding(
-            rule=RULE.name,
             severity="error",
             message=f"{run.loss(failed)} goes through a graph that an earlier backward freed",
             help="detach whatever this loss shares with an earlier one, or compute it again; "
-            + run.rerun(failed.step),
+            + run.rerun_advice(failed.step),
             site=failed.site,
             label="raises here",
             evidence=("the backward pass that freed it was not recorded",),
@@ -23,7 +20,7 @@ def check(run: Run) -> Iterator[Finding]:
         )
 
 
-def _explain(run: Run, failed: Backward) -> Finding | None:
+def _explain(run: DescribedRun, failed: Backward) -> Finding | None:
     record = run.record
     needed = upstream(record, failed.roots)
     for first in reversed(run.backwards):
@@ -38,23 +35,22 @@ def _explain(run: Run, failed: Backward) -> Finding | None:
     carried = {node for node in needed if node < first.id}
     name = f"`{describe(record, _named_twin(run, shared, carried))}`"
     made = record.nodes[shared].site
-    site, label, cure = _cure(run, first, failed, shared, used, needed, name)
+    site, label, advice = _advice(run, first, failed, shared, used, needed, name)
     message = f"{run.loss(failed)} needs the graph behind {name}, which an earlier backward freed"
     if name == run.loss(failed):
         message = f"{name} still includes the previous iteration's {name}, whose graph was freed"
     if shared in failed.roots:
         message = f"{name} is backpropagated a second time, after its graph was freed"
     return Finding(
-        rule=RULE.name,
         severity="error",
         message=message,
-        help=cure,
+        help=advice,
         site=site,
         label=label,
         related=related(
             (made if made != site else None, f"{name} is made here"),
-            (run.apart(first.site, failed.site), "frees its graph"),
-            (run.apart(failed.site, first.site), "needs it again, and raises"),
+            (run.distinguishing_site(first.site, failed.site), "frees its graph"),
+            (run.distinguishing_site(failed.site, first.site), "needs it again, and raises"),
         )
         if first.site != failed.site
         else related(
@@ -67,8 +63,8 @@ def _explain(run: Run, failed: Backward) -> Finding | None:
     )
 
 
-def _named_twin(run: Run, key: NodeId, carried: set[NodeId]) -> NodeId:
-    """A loop's variable has moved on to the next iteration's tensor, which gives its name."""
+def _named_twin(run: DescribedRun, key: NodeId, carried: set[NodeId]) -> NodeId:
+    """The node or, if a loop's variable has moved on from it, the next iteration's named one."""
     nodes, node = run.record.nodes, run.record.nodes[key]
     if node.name:
         return key
@@ -83,7 +79,7 @@ def _named_twin(run: Run, key: NodeId, carried: set[NodeId]) -> NodeId:
 
 
 def _meeting_point(
-    run: Run, failed: Backward, needed: set[NodeId], used: set[NodeId]
+    run: DescribedRun, failed: Backward, needed: set[NodeId], used: set[NodeId]
 ) -> NodeId | None:
     """The tensor through which the failed pass enters the part that the other one freed."""
     nodes = run.record.nodes
@@ -97,8 +93,8 @@ def _meeting_point(
     return max(spoiled, key=lambda node: (nodes[node].name is not None, node), default=None)
 
 
-def _cure(
-    run: Run,
+def _advice(
+    run: DescribedRun,
     first: Backward,
     failed: Backward,
     shared: NodeId,
@@ -112,7 +108,7 @@ def _cure(
 
     def use_in(graph: set[NodeId]) -> SiteId | None:
         consumers = [node for node in graph if shared in nodes[node].inputs]
-        return run.apart(nodes[min(consumers)].site, made) if consumers else made
+        return run.distinguishing_site(nodes[min(consumers)].site, made) if consumers else made
 
     if shared in failed.roots:
         return failed.site, "raises here", "compute the loss again, or call backward on it once"
@@ -159,7 +155,7 @@ def _cure(
             " `retain_graph=True`",
         )
     return (
-        run.apart(first.site, failed.site),
+        run.distinguishing_site(first.site, failed.site),
         "frees the graph that both losses share",
         f"add {run.loss(first)} and {run.loss(failed)} and call backward once; or detach {name}"
         f" in the loss that should not train {run.names(behind)}",

@@ -1,23 +1,21 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._trace.events import Retention
 from gradlab._wording import listing
 
-_ENOUGH_STEPS = 5
+_STEPS_TO_PILE_UP = 5
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     piles = defaultdict(list)
     for pile in run.events(Retention):
         # Several statistics of one object are one mistake.
         site = run.record.sites[pile.site] if pile.site is not None else None
         piles[(site.file, site.function) if site else pile.holder].append(pile)
-    if not piles and run.record.steps < _ENOUGH_STEPS:
-        yield NotChecked(RULE.name, f"it takes {_ENOUGH_STEPS} steps to see graphs pile up")
+    if not piles and run.record.steps < _STEPS_TO_PILE_UP:
+        yield NotChecked(RULE.name, f"it takes {_STEPS_TO_PILE_UP} steps to see graphs pile up")
     for group in piles.values():
         first, largest = group[0], max(group, key=lambda pile: pile.graphs)
         holders = listing([f"`{name}`" for name in dict.fromkeys(pile.holder for pile in group)])
@@ -25,7 +23,6 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
             run.line(p.site): p.site for p in group if run.line(p.site) != run.line(first.site)
         }
         yield Finding(
-            rule=RULE.name,
             message=f"the graphs of finished steps pile up in {holders}",
             help="keep the value alone: `.item()` for a number, `.detach()` for a tensor",
             site=first.site,

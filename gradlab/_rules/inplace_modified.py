@@ -1,23 +1,20 @@
 from collections.abc import Iterator
 
 from gradlab._analysis.graph import describe, upstream
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Backward, Overwrite
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     for failed in run.failures("by an inplace operation"):
         if failed.overwrite is not None:
             yield _explain(run, failed, failed.overwrite)
         else:
             yield Finding(
-                rule=RULE.name,
                 severity="error",
                 message=f"a tensor that {run.loss(failed)} needs for backward was overwritten",
                 help="look between the forward pass and this line for `+=`, an indexed assignment,"
-                f" `inplace=True` or an optimizer step; {run.rerun(failed.step)}",
+                f" `inplace=True` or an optimizer step; {run.rerun_advice(failed.step)}",
                 site=failed.site,
                 label="raises here",
                 evidence=("the overwritten tensor could not be identified",),
@@ -25,7 +22,7 @@ def check(run: Run) -> Iterator[Finding]:
             )
 
 
-def _explain(run: Run, failed: Backward, overwrite: Overwrite) -> Finding:
+def _explain(run: DescribedRun, failed: Backward, overwrite: Overwrite) -> Finding:
     record = run.record
     node = record.nodes[overwrite.node]
     needs = f"`{node.call or node.op}`"
@@ -40,33 +37,32 @@ def _explain(run: Run, failed: Backward, overwrite: Overwrite) -> Finding:
     between = [s for s in run.updates if overwrite.node < s.id < failed.id]
     step = next((s for s in between if overwrite.param in s.params), None)
     site, label = overwrite.site, f"`{overwrite.op}` overwrites it"
-    cure = "make a new tensor instead (`x = x + y`, `inplace=False`), or write into `x.clone()`"
+    advice = "make a new tensor instead (`x = x + y`, `inplace=False`), or write into `x.clone()`"
     if step is not None and (overwrite.site is None or step.optimizer is not None):
         site, label = step.site, f"{run.updater(step)} updates it in place"
-        cure = (
+        advice = (
             f"compute {run.loss(failed)} after this step, or call both backward passes before"
             " either optimizer steps"
         )
         earlier = [b for b in run.backwards if b.site == failed.site and b.id < step.id]
         if earlier and overwrite.node in upstream(record, earlier[-1].roots):
-            cure = (
+            advice = (
                 "this loss still uses an earlier iteration's graph: run that forward pass again, or"
                 " detach the tensor that carries it over, and drop `retain_graph=True`"
             )
     elif overwrite.param is not None and site is not None:
-        cure = "change the weights after backward, or before the forward pass"
+        advice = "change the weights after backward, or before the forward pass"
     elif site is None:
         site, label = node.site, "the write itself was not seen"
     return Finding(
-        rule=RULE.name,
         severity="error",
         message=f"{saved} is overwritten before backward uses it",
-        help=cure,
+        help=advice,
         site=site,
         label=label,
         related=related(
-            (run.apart(node.site, site), f"{needs} saves it for backward"),
-            (run.apart(failed.site, site), "needs the saved value, and raises"),
+            (run.distinguishing_site(node.site, site), f"{needs} saves it for backward"),
+            (run.distinguishing_site(failed.site, site), "needs the saved value, and raises"),
         ),
         params=() if overwrite.param is None else (overwrite.param,),
         evidence=(f"`{node.op}` saved a tensor of shape {overwrite.shape}",),

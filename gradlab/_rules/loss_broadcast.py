@@ -1,12 +1,10 @@
 from collections.abc import Iterator
 
 from gradlab._analysis.graph import params_among, upstream
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, Rule, related
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     record = run.record
     totals = {
         key for key, node in record.nodes.items() if node.broadcast and node.shape in ((), (1,))
@@ -20,7 +18,6 @@ def check(run: Run) -> Iterator[Finding]:
             reported.add(run.line(crossed.site))
             by_column = crossed.result == crossed.left
             yield Finding(
-                rule=RULE.name,
                 message=f"shapes {crossed.left} and {crossed.right} broadcast to {crossed.result}"
                 f" on the way to {run.loss(backward)}",
                 help="give both the same shape first, with `squeeze`, `unsqueeze` or `view_as`",

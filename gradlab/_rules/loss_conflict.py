@@ -1,21 +1,18 @@
 from collections.abc import Iterator
 from statistics import median
 
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
-from gradlab._rules.shared.term_pairs import gaps, term_pairs, term_site
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
+from gradlab._rules.shared.term_pairs import missing_attribution, term_pairs, term_site
 from gradlab._wording import counted
 
 _OPPOSED = -0.3
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
-    yield from gaps(run, RULE.name)
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
+    yield from missing_attribution(run, RULE.name)
     for (first, second), samples in term_pairs(run).items():
         if (cosine := median(samples.cosines)) < _OPPOSED:
             yield Finding(
-                rule=RULE.name,
                 severity="note",
                 message=f"`{first}` and `{second}` pull {run.names(samples.params)} opposite ways",
                 help="if both should fall, check their signs, or let them share fewer layers",

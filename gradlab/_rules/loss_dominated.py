@@ -1,24 +1,21 @@
 from collections.abc import Iterator
 from statistics import median
 
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
-from gradlab._rules.shared.term_pairs import gaps, term_pairs, term_site
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
+from gradlab._rules.shared.term_pairs import missing_attribution, term_pairs, term_site
 from gradlab._wording import counted
 
 _DWARFED = 100
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
-    yield from gaps(run, RULE.name)
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
+    yield from missing_attribution(run, RULE.name)
     for (large, small), samples in term_pairs(run).items():
         ratio = median(samples.ratios)
         if 0 < ratio < 1:
             large, small, ratio = small, large, 1 / ratio
         if ratio > _DWARFED:
             yield Finding(
-                rule=RULE.name,
                 severity="note",
                 message=f"`{large}` drowns out `{small}` in {run.names(samples.params)}",
                 help="reweight them by their gradients' sizes; check for a sum beside a mean",

@@ -1,14 +1,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
-from gradlab._rules.shared.idle_optimizers import (
-    FrozenTurn,
-    frozen_turns,
-    steps_after_the_last_backward,
-)
+from gradlab._analysis.facts import FrozenTurn
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
+from gradlab._rules.shared.idle_optimizers import steps_after_the_last_backward
 from gradlab._trace.events import Step
 from gradlab._trace.model import ParamId
 from gradlab._wording import counted
@@ -16,7 +11,7 @@ from gradlab._wording import counted
 _ENOUGH_TURNS = 3
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     if not run.updates:
         yield NotChecked(RULE.name, "no optimizer stepped")
     elif run.record.stopped_early and run.record.steps < 2:
@@ -34,8 +29,8 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     yield from (_backward_stops(run, idle) for idle in [*steps_after_the_last_backward(run)][:1])
 
 
-def without_backward(run: Run) -> Iterator[Finding]:
-    """For a run that steps again and again, and never computes a gradient."""
+def without_backward(run: DescribedRun) -> Iterator[Finding]:
+    """The finding for a run that steps again and again, and never computes a gradient."""
     if len(run.updates) > 2 and not run.history and not any(step.moved for step in run.updates):
         step = run.updates[0]
         yield Finding(
@@ -49,7 +44,7 @@ def without_backward(run: Run) -> Iterator[Finding]:
         )
 
 
-def _awaits_its_turn(run: Run, param: ParamId) -> bool:
+def _awaits_its_turn(run: DescribedRun, param: ParamId) -> bool:
     """Whether it sits in a list of branches, like experts, of which each pass uses only some."""
     for module in reversed(run.record.lineage(run.record.params[param].module)):
         if run.record.modules[module].type in ("ModuleList", "ModuleDict"):
@@ -60,13 +55,12 @@ def _awaits_its_turn(run: Run, param: ParamId) -> bool:
     return False
 
 
-def _finding(run: Run, params: list[ParamId]) -> Finding:
+def _finding(run: DescribedRun, params: list[ParamId]) -> Finding:
     record = run.record
     use = run.first_use(params)
     step = next(step for step in run.updates if params[0] in step.params)
     site = run.own_line(params[0])
     return Finding(
-        rule=RULE.name,
         message=f"no loss depends on {run.names(params)}",
         help=("add its output to the loss" if use else "use it in the forward pass")
         + "; if it is not needed, remove it, or freeze it with `requires_grad_(False)`",
@@ -83,11 +77,11 @@ def _finding(run: Run, params: list[ParamId]) -> Finding:
     )
 
 
-def _left_frozen(run: Run) -> Iterator[Finding]:
+def _left_frozen(run: DescribedRun) -> Iterator[Finding]:
     last_fed = {step.optimizer: step.id for step in run.updates if step.id in run.ledger.fed}
     lasting: dict[object, list[FrozenTurn]] = defaultdict(list)
     thawed = set()  # frozen before and trained again, so it is frozen on purpose
-    for turn in frozen_turns(run):
+    for turn in run.frozen_turns:
         if turn.step.id > last_fed.get(turn.step.optimizer, 0):
             lasting[turn.step.optimizer].append(turn)
         else:
@@ -99,7 +93,6 @@ def _left_frozen(run: Run) -> Iterator[Finding]:
         may_be_warming_up = run.record.stopped_early and key not in last_fed
         names, loss = run.names(first.params), run.loss(first.backward)
         yield Finding(
-            rule=RULE.name,
             severity="note" if may_be_warming_up else "warning",
             message=f"{names} is still frozen for its own loss, so {loss} trains nothing",
             help=f"call `requires_grad_(True)` on {names} before it computes this loss; if it"
@@ -115,10 +108,9 @@ def _left_frozen(run: Run) -> Iterator[Finding]:
         )
 
 
-def _backward_stops(run: Run, idle: list[Step]) -> Finding:
+def _backward_stops(run: DescribedRun, idle: list[Step]) -> Finding:
     first, last = idle[0], run.backwards[-1]
     return Finding(
-        rule=RULE.name,
         severity="note",  # a loop may skip the backward pass of a loss that has converged
         message=f"{run.updater(first)} goes on stepping, but no backward pass runs any more",
         help="check the condition around this call: every step needs a backward pass before it",

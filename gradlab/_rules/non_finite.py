@@ -2,13 +2,12 @@ import math
 from collections.abc import Iterator
 
 from gradlab._analysis.graph import params_among, upstream
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, Origin, ParamId
 
-_CURES = {
+_LASTING_BAD_LOSSES = 3  # a smaller scale mends an overflow in backward, never one in the loss
+_ADVICE = {
     ("softmax", "logsumexp"): "leave at least one entry of each row unmasked",
     ("sqrt", "pow", "norm", "std", "cdist", "hypot"): "keep the argument away from zero, where a"
     " root's slope is infinite: add a small epsilon inside it",
@@ -29,11 +28,11 @@ _TOO_FEW = {
 }
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     spoiled = [(b, params) for b in run.backwards if (params := _spoiled(b))]
     applied = {b.id for use in run.ledger.applications if not use.finite for b in use.fresh if b}
     spoiled = [pair for pair in spoiled if pair[0].id in applied or not _overflow(run, pair[0])]
-    pending = {s.backward.id for shares in run.ledger.held.values() for s in shares if s.backward}
+    pending = {p.backward.id for parts in run.ledger.held.values() for p in parts if p.backward}
     unapplied = {b.id for b, _ in spoiled if b.id in pending and not run.ledger.applied_by[b.id]}
     harmful = [pair for pair in spoiled if pair[0].id in applied | unapplied or pair[0].scale]
     # Once NaN is in the weights, every later one follows from it.
@@ -41,14 +40,14 @@ def check(run: Run) -> Iterator[Finding]:
         yield _finding(run, backward, params, applied=backward.id in applied, harmful=bool(harmful))
 
 
-def _overflow(run: Run, backward: Backward) -> bool:
+def _overflow(run: DescribedRun, backward: Backward) -> bool:
     """Whether a scaler is still looking for its scale, rather than skipping a lasting fault."""
     if backward.scale is None:
         return False
     later = [b for b in run.backwards if b.site == backward.site and b.id >= backward.id]
     recovers = any(not _spoiled(b) for b in later)
     bad_losses = sum(b.value is not None and not math.isfinite(b.value) for b in later)
-    return recovers or (bad_losses < 3 and (later[-1].scale or 1) >= 1)
+    return recovers or (bad_losses < _LASTING_BAD_LOSSES and (later[-1].scale or 1) >= 1)
 
 
 def _spoiled(backward: Backward) -> list[ParamId]:
@@ -56,7 +55,7 @@ def _spoiled(backward: Backward) -> list[ParamId]:
 
 
 def _source(
-    run: Run, backward: Backward, params: list[ParamId]
+    run: DescribedRun, backward: Backward, params: list[ParamId]
 ) -> tuple[Node | None, Origin | None]:
     """The node whose backward made the value, and the forward value that led it to."""
     record = run.record
@@ -76,18 +75,18 @@ def _source(
 
 
 def _finding(
-    run: Run, backward: Backward, params: list[ParamId], *, applied: bool, harmful: bool
+    run: DescribedRun, backward: Backward, params: list[ParamId], *, applied: bool, harmful: bool
 ) -> Finding:
     node, origin = _source(run, backward, params)
     names = run.names(params)
     places = [(backward.site, f"carries it to {names}")]
-    cure = "check this operation's inputs; if they grow step by step, lower the learning rate"
+    advice = "check this operation's inputs; if they grow step by step, lower the learning rate"
     if origin is not None and origin.how == "weights":
         update = next((step for step in reversed(run.updates) if step.id < backward.id), None)
         site, operation = origin.site if update is None else update.site, ""
         message = f"{origin.value} in the weights reaches the gradient of {names}"
         label = "the weights start that way" if update is None else "the last update before it"
-        cure = (
+        advice = (
             "check the initialization and the learning rate; keep the weights in float32, since"
             " Adam's epsilon is zero in float16"
         )
@@ -95,7 +94,7 @@ def _finding(
         site, operation = origin.site, ""
         message = f"{origin.value} in an input reaches the gradient of {names}"
         label = f"an input already holds {origin.value}"
-        cure = "clean the data where it is loaded: masking it later does not protect the gradient"
+        advice = "clean the data where it is loaded: masking it later does not protect the gradient"
     elif origin is not None:
         site, operation = origin.site, origin.op.strip("_")
         message = f"`{operation}` makes {origin.value}, which reaches the gradient of {names}"
@@ -108,16 +107,15 @@ def _finding(
         site, operation, places = backward.site, "", []
         message = f"the gradient of {names} is not finite in step {backward.step}"
         label = "the operation that made it was not seen"
-        cure = cure if backward.traced else run.rerun(backward.step)
-    cure = next((c for words, c in _CURES.items() if any(w in operation for w in words)), cure)
+        advice = advice if backward.traced else run.rerun_advice(backward.step)
+    advice = next((c for words, c in _ADVICE.items() if any(w in operation for w in words)), advice)
     if origin is not None and origin.value == "NaN":
-        cure = _TOO_FEW.get(operation, cure)
+        advice = _TOO_FEW.get(operation, advice)
     outcome = "a step applied it" if applied else "no step applied it"
     return Finding(
-        rule=RULE.name,
         severity="error" if harmful else "note",
         message=message,
-        help=cure,
+        help=advice,
         site=backward.site if site is None else site,
         label=label,
         related=related(*places),

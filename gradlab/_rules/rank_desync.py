@@ -1,16 +1,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._trace.events import Backward, Comparison, UnfinishedReduction
 from gradlab._trace.model import ParamId, SiteId
 
 _ON_CPU = "on CPU ranks, use `Accelerator(cpu=True)` or set ACCELERATE_USE_CPU=1"
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     if run.record.world_size == 1:
         return
     comparisons = sorted(run.events(Comparison), key=lambda comparison: comparison.of_step)
@@ -39,19 +37,21 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
             yield _finding(run, cause, params, first[params[0]])
 
 
-def _accelerate_alone(run: Run) -> bool:
-    """It can join a group of ranks and then ignore it, so that `prepare` wraps nothing."""
+def _accelerate_alone(run: DescribedRun) -> bool:
+    """Whether Accelerate joined the ranks and then ignored them, so `prepare` wrapped nothing."""
     wrapped = any(info.wrapped for info in run.record.params.values())
     return not wrapped and any(backward.alone for backward in run.backwards)
 
 
-def _passes(run: Run, param: ParamId, step: int) -> list[Backward]:
-    """Those that the step applied."""
+def _passes(run: DescribedRun, param: ParamId, step: int) -> list[Backward]:
+    """The passes whose gradient for this parameter the step applied."""
     uses = (u for u in run.ledger.applications if u.param == param and u.step.step == step)
     return [backward for use in uses for backward in use.fresh if backward is not None]
 
 
-def _cause(run: Run, param: ParamId, first: Comparison, comparisons: list[Comparison]) -> str:
+def _cause(
+    run: DescribedRun, param: ParamId, first: Comparison, comparisons: list[Comparison]
+) -> str:
     if not any(param in comparison.grads_apart for comparison in comparisons):
         return "start" if param in first.apart_before else "update"
     if not run.record.params[param].wrapped:
@@ -60,25 +60,25 @@ def _cause(run: Run, param: ParamId, first: Comparison, comparisons: list[Compar
     passes = _passes(run, param, first.of_step)
     if passes and passes[-1].micro_step:
         return "no sync"
-    use = run.entry(passes[-1], {param}) if len(passes) > 1 else None
+    use = run.first_node_using(passes[-1], {param}) if len(passes) > 1 else None
     return "second backward" if use is not None and use < passes[-2].id else "bypassed"
 
 
-def _model_call(run: Run, backward: Backward, params: list[ParamId]) -> SiteId | None:
+def _model_call(run: DescribedRun, backward: Backward, params: list[ParamId]) -> SiteId | None:
     """The call that enters the model: the last line on the way to it that is not a method of it."""
     record = run.record
-    use = run.entry(backward, set(params))
+    use = run.first_node_using(backward, set(params))
     callers = {record.sites[site].caller for site in record.stack(backward.site)}
     stack = record.stack(record.nodes[use].site) if use is not None else []
     return next((site for site in stack if record.sites[site].caller in callers), backward.site)
 
 
-def _finding(run: Run, cause: str, params: list[ParamId], first: Comparison) -> Finding:
+def _finding(run: DescribedRun, cause: str, params: list[ParamId], first: Comparison) -> Finding:
     info, names = run.record.params[params[0]], run.names(params)
     passes = _passes(run, params[0], first.of_step)
     backward = passes[-1].site if passes else first.site
     made = info.created if info.created is not None else first.site
-    site, label, cure = {
+    site, label, advice = {
         "bypassed": (
             _model_call(run, passes[-1], params) if passes else backward,
             "goes around the DDP wrapper, so gradients are not averaged",
@@ -118,9 +118,8 @@ def _finding(run: Run, cause: str, params: list[ParamId], first: Comparison) -> 
         ),
     }[cause]
     return Finding(
-        rule=RULE.name,
         message=f"the ranks train different copies of {names}",
-        help=cure,
+        help=advice,
         site=site,
         label=label,
         related=related(

@@ -1,8 +1,6 @@
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._trace.events import Resume
 from gradlab._trace.model import Optimizer
 
@@ -10,13 +8,13 @@ from gradlab._trace.model import Optimizer
 _POSITION_FREE = ("ExponentialLR", "ReduceLROnPlateau")
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     results = [_judge(run, resume) for resume in run.events(Resume)]
     yield from (result for result in results if isinstance(result, NotChecked))
     yield from {run.line(r.site): r for r in results[::-1] if isinstance(r, Finding)}.values()
 
 
-def _judge(run: Run, resume: Resume) -> Finding | NotChecked | None:
+def _judge(run: DescribedRun, resume: Resume) -> Finding | NotChecked | None:
     if resume.optimizer is None:
         return None
     optimizer = run.record.optimizers[resume.optimizer]
@@ -27,7 +25,6 @@ def _judge(run: Run, resume: Resume) -> Finding | NotChecked | None:
         if resume.scheduler in (None, *_POSITION_FREE) or resume.schedule_position > 0:
             return None
         return Finding(
-            rule=RULE.name,
             message=f"the weights and {name} are restored, but its schedule starts over",
             help="save `scheduler.state_dict()` with them, and load it here",
             site=resume.state_restored_at,
@@ -48,7 +45,6 @@ def _judge(run: Run, resume: Resume) -> Finding | NotChecked | None:
         reason = "weights were loaded with no optimizer state beside them, as for fine-tuning"
         return NotChecked(RULE.name, reason)
     return Finding(
-        rule=RULE.name,
         message=f"the weights are restored, but {name} starts from nothing",
         help=f"also call `{optimizer.name}.load_state_dict(...)`, or use `accelerator.load_state`",
         site=resume.site,
@@ -64,15 +60,15 @@ def _judge(run: Run, resume: Resume) -> Finding | NotChecked | None:
     )
 
 
-def _changes_algorithm(run: Run, resume: Resume, optimizer: Optimizer) -> bool:
-    """The saved state is then another optimizer's, and would not fit."""
+def _changes_algorithm(run: DescribedRun, resume: Resume, optimizer: Optimizer) -> bool:
+    """Whether another kind of optimizer trained these weights, so its state would not fit."""
     earlier = (s for s in run.updates if s.id < resume.id and set(s.params) & set(resume.params))
     kinds = {run.record.optimizers[s.optimizer].type for s in earlier if s.optimizer is not None}
     return bool(kinds) and optimizer.type not in kinds
 
 
-def _rebuilt(run: Run, resume: Resume, optimizer: Optimizer) -> Finding | None:
-    """The state was loaded, and is gone. Clearing it, or changing the algorithm, is deliberate."""
+def _rebuilt(run: DescribedRun, resume: Resume, optimizer: Optimizer) -> Finding | None:
+    """The finding, if a twin replaced the restored optimizer. Other losses of state are meant."""
     replaces = any(
         other.created_at < optimizer.created_at
         and other.type == optimizer.type
@@ -83,7 +79,6 @@ def _rebuilt(run: Run, resume: Resume, optimizer: Optimizer) -> Finding | None:
     if not (replaces and resume.keeps_state):
         return None
     return Finding(
-        rule=RULE.name,
         message=f"`{optimizer.name}` replaces the restored optimizer, and starts from nothing",
         help="load the state after the last optimizer is built; to change a setting, keep the"
         " optimizer and write to its `param_groups`",

@@ -4,12 +4,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gradlab._rules.finding import Finding, NotChecked, Severity
-from gradlab._rules.run import Run
+from gradlab._rules.shared.described_run import DescribedRun
+
+ENOUGH_STEPS = 5  # that must all show the same thing, before a rule takes it for lasting
 
 
 @dataclass(frozen=True)
 class Rule:
-    """`gradlab explain` and docs/rules.md show this text; the examples are in cases/bugs/."""
+    """A named check on a run, with the text that `gradlab explain` and docs/rules.md show.
+
+    Its examples are in cases/bugs/.
+    """
 
     name: str
     summary: str
@@ -17,7 +22,7 @@ class Rule:
     cause: str  # paragraphs, separated by blank lines
     wrong_fixes: tuple[str, ...]
     quiet_on: str  # the healthy look-alikes that it lets pass, and its blind spots
-    check: Callable[[Run], Iterable[Finding | NotChecked]]
+    check: Callable[[DescribedRun], Iterable[Finding | NotChecked]]
     needs_calls: bool = False  # it relies on the forward pass's calls having been traced
     # A parameter that one of these rules already accounts for is not reported again.
     consequence_of: tuple[str, ...] = ()

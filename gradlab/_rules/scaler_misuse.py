@@ -1,14 +1,12 @@
 import math
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Backward, BaseEvent, Clip, Step
 from gradlab._trace.model import ParamId
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     scaled = next((backward for backward in run.backwards if backward.scale), None)
     factor = f"{scaled.scale:g}" if scaled is not None else "the scale"
     faults: dict[object, list[tuple[BaseEvent, tuple[ParamId, ...]]]] = {}
@@ -33,26 +31,29 @@ def check(run: Run) -> Iterator[Finding]:
                     f"{run.updater(event)} steps on gradients that are {factor} times too large"
                 )
                 label = "goes around the scaler"
-                cure = f"call `scaler.step({run.updater(event)[1:-1]})`"
+                advice = "divide the gradients by `scaler.get_scale()` first"
+                if event.optimizer is not None:
+                    advice = f"call `scaler.step({run.record.optimizers[event.optimizer].name})`"
             case Backward():
                 message = f"{run.loss(event)} is not scaled, yet its gradient is unscaled"
                 label = f"its gradient is later divided by {factor}"
-                cure = "call backward on `scaler.scale(loss)`, or use `accelerator.backward(loss)`"
+                advice = (
+                    "call backward on `scaler.scale(loss)`, or use `accelerator.backward(loss)`"
+                )
             case _:
                 message = f"gradients are clipped while they are still {factor} times too large"
                 label = "after unscaling, almost nothing is left"
-                cure = (
+                advice = (
                     "call `scaler.unscale_(optimizer)` first, or use `accelerator.clip_grad_norm_`"
                 )
         yield Finding(
-            rule=RULE.name,
             message=message,
-            help=cure,
+            help=advice,
             site=event.site,
             label=label,
             related=related((scaled.site if scaled else None, "backpropagates a scaled loss")),
             params=params,
-            evidence=(f"for {run.counted(params)}, {run.seen(e.step for e, _ in group)}",),
+            evidence=(f"for {run.counted(params)}, {run.steps_phrase(e.step for e, _ in group)}",),
             step=event.step,
         )
 

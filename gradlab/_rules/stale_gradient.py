@@ -3,16 +3,19 @@ from collections.abc import Iterator
 
 from gradlab._analysis.graph import upstream
 from gradlab._analysis.ledger import Application
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
-from gradlab._rules.shared.between_step_passes import Stray, is_evaluation, same_kind, strays
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
+from gradlab._rules.shared.between_step_passes import (
+    BetweenStepPass,
+    between_step_passes,
+    is_evaluation,
+    same_kind,
+)
 from gradlab._trace.events import Backward, Step
 
 Leak = tuple[Application, Backward | None]  # an update, and the pass that it should not include
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     if len(run.updates) < 2:
         yield NotChecked(RULE.name, "it takes two optimizer steps to see one")
     repeats: dict[object, list[Leak]] = defaultdict(list)
@@ -27,10 +30,14 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     never_cleared = {use.step.optimizer for group in repeats.values() for use, _ in group}
     yield from (_left_by_step(run, group) for group in repeats.values())
     yield from (_leaked(run, group) for key, group in leaks.items() if key not in never_cleared)
-    yield from filter(None, (_between_steps(run, group) for group in strays(run).values()))
+    yield from filter(
+        None, (_between_steps(run, group) for group in between_step_passes(run).values())
+    )
 
 
-def _foreign_pass(run: Run, use: Application, verdicts: dict[object, bool]) -> Backward | None:
+def _foreign_pass(
+    run: DescribedRun, use: Application, verdicts: dict[object, bool]
+) -> Backward | None:
     """A pass that another optimizer had finished with before this one's own loss came."""
     *earlier, own = use.fresh or [None]
     for backward in earlier:
@@ -46,12 +53,12 @@ def _foreign_pass(run: Run, use: Application, verdicts: dict[object, bool]) -> B
     return None
 
 
-def _same_loss(run: Run, first: Backward, second: Backward) -> bool:
+def _same_loss(run: DescribedRun, first: Backward, second: Backward) -> bool:
     made = [[run.record.nodes[root].site for root in b.roots] for b in (first, second)]
     return first.site == second.site and (made[0] == made[1] or not all(made))
 
 
-def _rivals(run: Run, foreign: Backward, own: Backward, step: Step, other: Step) -> bool:
+def _rivals(run: DescribedRun, foreign: Backward, own: Backward, step: Step, other: Step) -> bool:
     """Whether one model judges the other, rather than being a trunk that several heads train."""
     record = run.record
     ours = set(step.params).intersection(foreign.reached)
@@ -60,27 +67,26 @@ def _rivals(run: Run, foreign: Backward, own: Backward, step: Step, other: Step)
     used = {record.nodes[node].module for node in upstream(record, own.roots)}
     if theirs.intersection(own.reached) or their_modules & used:
         return True
-    return (run.entry(foreign, ours) or 0) > (run.entry(foreign, theirs) or 0)
+    return (run.first_node_using(foreign, ours) or 0) > (run.first_node_using(foreign, theirs) or 0)
 
 
-def _whose(run: Run, use: Application, stale: Backward | None) -> str:
+def _whose(run: DescribedRun, use: Application, stale: Backward | None) -> str:
     if stale is not None and stale.step < use.step.step:
         return f"the previous iteration's {run.loss(stale)}"
     return f"the gradient of {run.loss(stale)}"
 
 
-def _clear_call(run: Run, step: Step) -> str:
-    return (
-        "zero `.grad`" if step.optimizer is None else f"call {run.updater(step)[:-1]}.zero_grad()`"
-    )
+def _clear_call(run: DescribedRun, step: Step) -> str:
+    if step.optimizer is None:
+        return "zero `.grad`"
+    return f"call `{run.record.optimizers[step.optimizer].name}.zero_grad()`"
 
 
-def _left_by_step(run: Run, group: list[Leak]) -> Finding:
+def _left_by_step(run: DescribedRun, group: list[Leak]) -> Finding:
     use, stale = group[0]
     own = use.fresh[-1]
     params = sorted({use.param for use, _ in group})
     return Finding(
-        rule=RULE.name,
         message=f"this update of {run.names(params)} includes {_whose(run, use, stale)}",
         help=f"{_clear_call(run, use.step)} before this backward, on every path that reaches it",
         site=use.step.site if own is None else own.site,
@@ -89,13 +95,13 @@ def _left_by_step(run: Run, group: list[Leak]) -> Finding:
         params=tuple(params),
         evidence=(
             f"`.grad` of {run.counted(params)} was not cleared"
-            f" {run.seen(use.step.step for use, _ in group)}",
+            f" {run.steps_phrase(use.step.step for use, _ in group)}",
         ),
         step=use.step.step,
     )
 
 
-def _leaked(run: Run, group: list[Leak]) -> Finding:
+def _leaked(run: DescribedRun, group: list[Leak]) -> Finding:
     use, stale = group[0]
     own = use.fresh[-1]
     assert own is not None and stale is not None
@@ -103,7 +109,6 @@ def _leaked(run: Run, group: list[Leak]) -> Finding:
     clear = use.last_cleared
     other = run.updater(run.ledger.applied_by[stale.id][0])
     return Finding(
-        rule=RULE.name,
         message=f"this update of {run.names(params)} includes {_whose(run, use, stale)}",
         help=f"{_clear_call(run, use.step)} just before the backward of {run.loss(own)}",
         site=own.site if clear is None else clear.site,
@@ -115,30 +120,29 @@ def _leaked(run: Run, group: list[Leak]) -> Finding:
         params=tuple(params),
         evidence=(
             f"{run.counted(params)} took both gradients"
-            f" {run.seen(use.step.step for use, _ in group)}",
+            f" {run.steps_phrase(use.step.step for use, _ in group)}",
         ),
         step=use.step.step,
     )
 
 
-def _between_steps(run: Run, group: list[Stray]) -> Finding | None:
-    stray, own, step = group[0].backward, group[0].own, group[0].step
-    params = sorted(set(stray.reached).intersection(step.params))
-    sure = is_evaluation(run, stray, own)
-    if not (sure or same_kind(stray, own)):
+def _between_steps(run: DescribedRun, group: list[BetweenStepPass]) -> Finding | None:
+    extra, own, step = group[0].backward, group[0].own, group[0].step
+    params = sorted(set(extra.reached).intersection(step.params))
+    sure = is_evaluation(run, extra, own)
+    if not (sure or same_kind(extra, own)):
         return None
     return Finding(
-        rule=RULE.name,
         severity="warning" if sure else "note",
         message=f"this update of {run.names(params)} includes gradient from between the steps",
         help="if this is an evaluation, drop its backward and run it under `torch.no_grad()`; if it"
         f" needs gradients, {_clear_call(run, step)} after it",
-        site=run.apart(stray.site, own.site),
+        site=run.distinguishing_site(extra.site, own.site),
         label="leaves its gradient in `.grad`",
         related=related((step.site, "applies it along with the next batch's")),
         params=tuple(params),
         evidence=(
-            f"{run.counted(params)} took it {run.seen(s.step.step for s in group)}"
+            f"{run.counted(params)} took it {run.steps_phrase(s.step.step for s in group)}"
             + ("; no step followed its last run" if sure else ""),
         ),
         step=step.step,

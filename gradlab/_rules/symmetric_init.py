@@ -1,16 +1,13 @@
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run
+from gradlab._rules import DescribedRun, Finding, Rule
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     params = [key for key, info in run.record.params.items() if info.symmetric]
     if params:
         first = run.record.params[params[0]]
         yield Finding(
-            rule=RULE.name,
             severity="note",
             message=f"the units of {run.names(params)} are copies of one another",
             help="initialize weights at random, as PyTorch does by default",

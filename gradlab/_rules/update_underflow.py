@@ -1,14 +1,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import HALF_PRECISION, Run, related
+from gradlab._analysis.facts import HALF_PRECISION
+from gradlab._rules import ENOUGH_STEPS, DescribedRun, Finding, NotChecked, Rule, related
 
-_ENOUGH_STEPS = 5
+_STUCK = 10  # a tensor is stuck if it changes in fewer than one of this many steps
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     record = run.record
     asked = Counter(
         use.param
@@ -20,12 +19,12 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
         and use.param not in use.step.paused
     )
     moved = Counter(param for step in run.updates for param in step.moved)
-    stuck = [param for param in sorted(asked) if 10 * moved[param] < asked[param]]
-    if stuck and max(asked[param] for param in stuck) < _ENOUGH_STEPS:
-        yield NotChecked(RULE.name, f"it takes {_ENOUGH_STEPS} steps to tell")
+    stuck = [param for param in sorted(asked) if _STUCK * moved[param] < asked[param]]
+    if stuck and max(asked[param] for param in stuck) < ENOUGH_STEPS:
+        yield NotChecked(RULE.name, f"it takes {ENOUGH_STEPS} steps to tell")
     groups = defaultdict(list)
     for param in stuck:
-        if asked[param] >= _ENOUGH_STEPS:
+        if asked[param] >= ENOUGH_STEPS:
             groups[record.params[param].dtype].append(param)
     for dtype, params in groups.items():
         info = record.params[params[0]]
@@ -36,7 +35,6 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
             (step.site, "adds less than the gap to the next number"),
         )
         yield Finding(
-            rule=RULE.name,
             message=f"updates to {run.names(params)} round away in {dtype}",
             help="keep the weights in float32 and compute under `torch.autocast`, or keep float32"
             " master weights",

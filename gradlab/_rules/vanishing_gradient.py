@@ -1,19 +1,19 @@
+import math
 from collections.abc import Iterator
 
-from gradlab._rules.finding import Finding
-from gradlab._rules.layers import layer_sizes
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run
+from gradlab._rules import DescribedRun, Finding, Rule
+from gradlab._trace.events import Backward
+from gradlab._trace.model import ParamId
 
 _RATIO = 1e-5
 
 
-def check(run: Run) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding]:
     passes = [backward for backward in run.backwards if backward.reached]
     if not passes:
         return
     # At both ends of the run, since a layer behind a small gate starts faint and recovers.
-    first, last = (dict(layer_sizes(run, backward)) for backward in (passes[0], passes[-1]))
+    first, last = (_layer_sizes(run, backward) for backward in (passes[0], passes[-1]))
     faint = [
         p
         for p in first
@@ -23,7 +23,6 @@ def check(run: Run) -> Iterator[Finding]:
         strongest = max(first, key=first.__getitem__)
         created = run.record.params[faint[0]].created
         yield Finding(
-            rule=RULE.name,
             severity="note",
             message=f"almost no gradient is left when it reaches {run.names(faint)}",
             help="add residual connections or normalization, or use non-saturating activations",
@@ -34,6 +33,17 @@ def check(run: Run) -> Iterator[Finding]:
                 f" {run.names([strongest])}",
             ),
         )
+
+
+def _layer_sizes(run: DescribedRun, backward: Backward) -> dict[ParamId, float]:
+    """The root-mean-square gradient of each stepped weight matrix, in order of first use."""
+    first_use = {node.param: key for key, node in reversed(run.record.nodes.items())}
+    sizes = {}
+    for param in sorted(backward.grads, key=lambda param: first_use.get(param, 0)):
+        stats, shape = backward.grads[param], run.record.params[param].shape
+        if stats and stats.finite and not stats.zero and len(shape) > 1 and param in run.stepped:
+            sizes[param] = stats.norm / math.sqrt(max(1, math.prod(shape)))
+    return sizes
 
 
 RULE = Rule(

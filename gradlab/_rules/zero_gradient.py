@@ -2,16 +2,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._analysis.graph import params_among, upstream
-from gradlab._rules.finding import Finding, NotChecked
-from gradlab._rules.rule import Rule
-from gradlab._rules.run import Run, related
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 from gradlab._wording import counted
 
-_ENOUGH_STEPS = 4
-_DEAD_STEPS = 16
-_CURES = {
+_STEPS_FROM_START = 4  # of nothing but zeros, for a parameter that never had anything else
+_STEPS_AFTER_LEARNING = 16  # the same for a model that did learn
+_RECENT_STEPS = 2  # if a layer's zeros ended this recently, the next layer's may yet end
+_ADVICE = {
     ("Round", "Floor", "Ceil", "Sign", "Trunc"): "pass the gradient straight through, as in"
     " `x + (x.round() - x).detach()`, or use a smooth function",
     ("LogSoftmax",): "over an axis of size one it is constant: check `dim`; for one output, use"
@@ -32,18 +31,19 @@ _CURES = {
 }
 
 
-def check(run: Run) -> Iterator[Finding | NotChecked]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     zero = {
-        p for p in run.stepped & run.passes.keys() if all(s.zero for _, s in run.history.get(p, ()))
+        p
+        for p in run.stepped & run.passes.keys() & run.history.keys()
+        if all(stats.zero for _, stats in run.history[p]) and 0 not in run.record.params[p].shape
     }
-    zero = {p for p in zero if p in run.history and 0 not in run.record.params[p].shape}
     if not zero:
         yield from _died(run)
         return
-    # Zero-initialized layers wake one another in turn, a step each.
-    woke = [next((step for step, s in seen if not s.zero), 0) for seen in run.history.values()]
-    lasting = {p for p in zero if len({b.step for b in run.passes[p]}) >= _ENOUGH_STEPS}
-    if not lasting or max(woke) >= run.record.steps - 2:
+    # Zero-initialized layers get their first gradients in turn, a step each.
+    first_nonzero = [next((n for n, s in grads if not s.zero), 0) for grads in run.history.values()]
+    lasting = {p for p in zero if len({b.step for b in run.passes[p]}) >= _STEPS_FROM_START}
+    if not lasting or max(first_nonzero) >= run.record.steps - _RECENT_STEPS:
         yield NotChecked(RULE.name, f"{run.names(zero)} has had only zeros, but for too few steps")
         return
     latest = defaultdict(set)
@@ -54,14 +54,13 @@ def check(run: Run) -> Iterator[Finding | NotChecked]:
     groups: dict[object, tuple[NodeId, set[ParamId]]] = {}
     for backward in run.backwards:
         for node, params in _blockers(run, backward, latest[backward.id]):
-            groups.setdefault(run.line(run.record.nodes[node].site), (node, set()))[1].update(
-                params
-            )
+            line = run.line(run.record.nodes[node].site)
+            groups.setdefault(line, (node, set()))[1].update(params)
     for node, params in groups.values():
         yield _finding(run, node, params)
 
 
-def _died(run: Run) -> Iterator[Finding]:
+def _died(run: DescribedRun) -> Iterator[Finding]:
     """A model that did learn, and now gets only zeros although its loss is not zero."""
     dead = []
     for backward in reversed(run.backwards):
@@ -70,14 +69,14 @@ def _died(run: Run) -> Iterator[Finding]:
             break
         dead.append(backward)
     traced = next((backward for backward in dead if backward.roots), None)
-    if traced is not None and len({backward.step for backward in dead}) >= _DEAD_STEPS:
+    if traced is not None and len({backward.step for backward in dead}) >= _STEPS_AFTER_LEARNING:
         params = run.stepped.intersection(traced.reached)
         for node, _ in _blockers(run, traced, params)[:1]:
             yield _finding(run, node, params, since=dead[-1].step)
 
 
 def _blockers(
-    run: Run, backward: Backward, zero: set[ParamId]
+    run: DescribedRun, backward: Backward, zero: set[ParamId]
 ) -> list[tuple[NodeId, set[ParamId]]]:
     """The nodes that received some gradient and sent these parameters none."""
     if not zero:
@@ -106,26 +105,25 @@ def _blockers(
     return paths + [(paths[-1][0] if paths else key, params) for key, params in weights]
 
 
-def _is_bias(run: Run, consumer: NodeId, leaf: NodeId) -> bool:
+def _is_bias(run: DescribedRun, consumer: NodeId, leaf: NodeId) -> bool:
     adds = run.record.nodes[consumer].op.startswith(("Addmm", "Convolution", "Native"))
     return adds and len(run.record.nodes[leaf].shape or ()) == 1
 
 
-def _finding(run: Run, key: NodeId, params: set[ParamId], since: int = 0) -> Finding:
+def _finding(run: DescribedRun, key: NodeId, params: set[ParamId], since: int = 0) -> Finding:
     record = run.record
     node = record.nodes[key]
     operation = f"`{(node.call or node.op).strip('_')}`"
-    cure = next((c for kinds, c in _CURES.items() if node.op.startswith(kinds)), None)
+    advice = next((c for kinds, c in _ADVICE.items() if node.op.startswith(kinds)), None)
     starts = [(record.params[p].initialized, "initialized here") for p in sorted(params)]
     product = node.op.startswith(("Mm", "Addmm", "Bmm", "Convolution"))
     # `0 * x`, spelled out, keeps a branch in the graph on purpose.
     code = record.sites[node.site].code if node.site is not None else ""
     spelled = node.op.startswith("Mul") and {"0", "0.", "0.0"} & {*code.replace("*", " ").split()}
     return Finding(
-        rule=RULE.name,
         severity="note" if spelled else "warning",
         message=f"{operation} turns the gradient of {run.names(params)} into zeros",
-        help=cure or "its derivative is zero for these inputs: use a smooth function",
+        help=advice or "its derivative is zero for these inputs: use a smooth function",
         site=node.site,
         label="receives gradient, and passes on only zeros",
         related=related(*starts)[:2] if product else (),

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradlab._analysis.route_table import route_table
-from gradlab._diagnosis.merge import Shared
+from gradlab._diagnosis.merge import MergedFinding
 from gradlab._views.attribution import attribution_json
 from gradlab._views.finding import finding_json
 from gradlab._views.prose import short_path
 from gradlab._views.summary import Summary
 
 
-def check_json(summary: Summary, findings: Sequence[Shared]) -> dict[str, Any]:
+def check_json(summary: Summary, findings: Sequence[MergedFinding]) -> dict[str, Any]:
     verdict, table = summary.verdict, route_table(summary.record)
     routes = table.records(summary.record)
     for cell in routes:

@@ -1,12 +1,12 @@
 """One finding, as terminal text and as JSON."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rich.text import Text
 
+from gradlab._analysis.coverage import tracing_command
 from gradlab._diagnosis.merge import rank_names
 from gradlab._rules.finding import Finding
 from gradlab._trace.model import Site, SiteId
@@ -15,7 +15,6 @@ from gradlab._views.excerpt import FRAME, Mark, bar, excerpt
 from gradlab._views.prose import hanging, printable, short_path, stacked
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
-_COMMAND = re.compile(r"\s*`(gradlab check --deep .*)`", re.DOTALL)
 
 
 def finding_text(record: Record, finding: Finding, base: Path, ranks: Sequence[int] = ()) -> Text:
@@ -45,18 +44,19 @@ def finding_text(record: Record, finding: Finding, base: Path, ranks: Sequence[i
     ):
         if text:
             lead = Text.assemble((f"{'':{gutter}} = ", FRAME), (heading, "bold"), " ")
-            rows += _paragraph(lead, text)
+            rows += _paragraph(lead, text, tracing_command(record, finding.step))
     return stacked(rows)
 
 
-def _paragraph(lead: Text, text: str) -> list[Text]:
-    """A command gets a line of its own, unfolded and without backticks, so it can be pasted."""
-    if (command := _COMMAND.search(text)) is None:
+def _paragraph(lead: Text, text: str, command: str) -> list[Text]:
+    """The folded text. If it quotes `command`, that gets a bare line of its own, to be pasted."""
+    before, quoted, rest = text.partition(f"`{command}`")
+    if not quoted:
         return [hanging(lead, text)]
-    margin, rest = " " * lead.cell_len, text[command.end() :].strip()
+    margin, rest = " " * lead.cell_len, rest.strip()
     return [
-        hanging(lead, text[: command.start()]),
-        Text.assemble(margin, (printable(command[1]), "bold")),
+        hanging(lead, before.rstrip()),
+        Text.assemble(margin, (printable(command), "bold")),
         *([hanging(margin, rest)] if rest else []),
     ]
 

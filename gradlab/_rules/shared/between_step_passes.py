@@ -3,34 +3,30 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from gradlab._rules.run import Run
+from gradlab._analysis.facts import Facts
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import SiteId
 
 
 @dataclass
-class Stray:
+class BetweenStepPass:
+    """A pass that ran between two steps, and whose gradient the second one applied."""
+
     backward: Backward
     own: Backward  # the pass that the step is for
     step: Step
 
 
-def strays(run: Run) -> dict[SiteId | None, list[Stray]]:
-    """By call: its passes only ever come first in a step, on top of what most steps consist of."""
-    windows: dict[int, list[Backward]] = defaultdict(list)
-    steps: dict[int, Step] = {}
-    for backward in run.backwards:
-        for step in run.ledger.applied_by[backward.id][:1]:
-            steps[step.id] = step
-            windows[step.id].append(backward)
-    usual = Counter(tuple(b.site for b in window) for window in windows.values())
-    found: dict[SiteId | None, list[Stray]] = defaultdict(list)
+def between_step_passes(run: Facts) -> dict[SiteId | None, list[BetweenStepPass]]:
+    """By call, the passes that only ever come first in a step, on top of its usual ones."""
+    usual = Counter(tuple(b.site for b in window) for _, window in run.windows)
+    found: dict[SiteId | None, list[BetweenStepPass]] = defaultdict(list)
     regular: set[SiteId | None] = set()
-    for key, window in windows.items():
+    for step, window in run.windows:
         sites = tuple(backward.site for backward in window)
         rest = sites[sites.count(sites[0]) :]
         if rest and sites[0] not in rest and usual[rest] > usual[sites]:
-            found[sites[0]].append(Stray(window[0], window[-1], steps[key]))
+            found[sites[0]].append(BetweenStepPass(window[0], window[-1], step))
             regular.update(rest)
         else:
             regular.update(sites)
@@ -42,8 +38,11 @@ def same_kind(first: Backward, second: Backward) -> bool:
     return first.outline == second.outline and first.reached == second.reached
 
 
-def is_evaluation(run: Run, backward: Backward, own: Backward) -> bool:
-    """A penalty has a step after it every time, and a run can end on a validation with none."""
+def is_evaluation(run: Facts, backward: Backward, own: Backward) -> bool:
+    """Whether this pass is a validation's, given the pass `own` that trains.
+
+    A penalty has a step after it every time, while a run can end on a validation with none.
+    """
     last = run.backwards[-1]
     if last.site != backward.site or run.next_update(last.id) is not None:
         return False

@@ -3,8 +3,8 @@
 from gradlab._trace.model import Node
 from gradlab._trace.record import Record
 
-# How: (what happens there, what to do about it).
-_MANNERS = {
+# The kind of cut: (what happens there, what to do about it).
+_BY_KIND = {
     "detach": (
         "detached from the graph here",
         "keep the graph: no `detach`, and only torch operations (no NumPy) up to the loss",
@@ -45,10 +45,11 @@ _DETACHED_WEIGHTS = (
 )
 
 
-def manner(record: Record, cut: Node) -> tuple[str, str]:
+def describe_cut(record: Record, cut: Node) -> tuple[str, str]:
+    """What happens at the cut, and what to do about it."""
     if (cut.op, cut.call) in (("no_grad", "sample"), ("integer", "multinomial")):
         return _SAMPLED
     sources = (record.nodes[source].param for source in cut.inputs)
     if cut.op == "detach" and any(p is not None and not record.params[p].plain for p in sources):
         return _DETACHED_WEIGHTS
-    return _MANNERS.get(cut.op, _MANNERS["opaque"])
+    return _BY_KIND.get(cut.op, _BY_KIND["opaque"])

@@ -4,14 +4,16 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
+from gradlab._analysis.facts import Facts
 from gradlab._analysis.graph import behind, params_among, upstream
-from gradlab._rules.run import Run
 from gradlab._trace.events import Backward, Read
 from gradlab._trace.model import NodeId, ParamId
 
 
 @dataclass
 class DeadTerm:
+    """A part of a loss whose value came from parameters, but only through cuts."""
+
     backward: Backward
     node: NodeId
     cuts: list[NodeId]
@@ -19,9 +21,11 @@ class DeadTerm:
     whole: bool  # nothing else in the loss trains anything
 
 
-def dead_terms(run: Run, backward: Backward) -> list[DeadTerm]:
-    """A constant that is only added to a loss changes no gradient, so its cut cannot be a stop
-    gradient: those enter a loss through a product or a distance.
+def dead_terms(run: Facts, backward: Backward) -> list[DeadTerm]:
+    """The values from behind a cut that are only added to this pass's loss.
+
+    Such a constant changes no gradient, so its cut cannot be a stop gradient: those enter a loss
+    through a product or a distance.
     """
     record = run.record
     graph = upstream(record, backward.roots)
@@ -58,7 +62,7 @@ def dead_terms(run: Run, backward: Backward) -> list[DeadTerm]:
     return found
 
 
-def _summed(run: Run, backward: Backward, graph: set[NodeId]) -> set[NodeId]:
+def _summed(run: Facts, backward: Backward, graph: set[NodeId]) -> set[NodeId]:
     """The nodes that reach the loss through sums and scalar factors alone."""
     nodes = run.record.nodes
     uses = defaultdict(list)
@@ -76,15 +80,15 @@ def _summed(run: Run, backward: Backward, graph: set[NodeId]) -> set[NodeId]:
     return summed
 
 
-def _straight_through(run: Run, cut: NodeId, summed: set[NodeId]) -> bool:
-    """`y + (x - y).detach()` and its kin change a loss's value on purpose."""
+def _straight_through(run: Facts, cut: NodeId, summed: set[NodeId]) -> bool:
+    """Whether the cut is like that of `y + (x - y).detach()`, which sets a value on purpose."""
     nodes = run.record.nodes
     sources = set(nodes[cut].inputs)
     sources |= {i for s in sources if nodes[s].op.startswith("Sub") for i in nodes[s].inputs}
     return any(nodes[source].kind == "op" for source in sources & summed)
 
 
-def _meant_to_learn(run: Run, params: set[ParamId]) -> set[ParamId]:
+def _meant_to_learn(run: Facts, params: set[ParamId]) -> set[ParamId]:
     if run.owners:
         return params & run.owners.keys()
     return {param for param in params if not run.record.params[param].transient or not run.updates}

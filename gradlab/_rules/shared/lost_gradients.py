@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gradlab._analysis.facts import Facts
 from gradlab._analysis.graph import upstream
 from gradlab._analysis.routes import blocking_cuts
-from gradlab._rules.run import Run
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 
@@ -16,13 +16,15 @@ _SETTLED = 20  # passes, after which a change is a surprise rather than a patter
 
 @dataclass
 class Lost:
+    """Parameters that a loss stopped reaching, from the pass `first` on."""
+
     params: set[ParamId]
     first: Backward
     traced: Backward  # the pass that shows the cut; `first` if none does
     cut: NodeId | None
 
 
-def lost_gradients(run: Run) -> Iterator[Lost]:
+def lost_gradients(run: Facts) -> Iterator[Lost]:
     by_site = defaultdict(list)
     for backward in run.backwards:
         if backward.accumulates and not backward.error:
@@ -43,7 +45,7 @@ def _unused(backward: Backward) -> int | None:
 
 
 def _explain(
-    run: Run, missed: set[ParamId], earlier: list[Backward], later: list[Backward]
+    run: Facts, missed: set[ParamId], earlier: list[Backward], later: list[Backward]
 ) -> Iterator[Lost]:
     first, nodes = later[0], run.record.nodes
     traced = next((b for b in later if b.traced and missed.isdisjoint(b.reached)), None)

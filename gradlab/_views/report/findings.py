@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradlab._diagnosis.merge import Shared, rank_names
+from gradlab._diagnosis.merge import MergedFinding, rank_names
 from gradlab._rules.finding import Finding
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
@@ -31,7 +31,7 @@ class Card:
     files: dict[str, list[Line]]  # by "path:line"
 
 
-def card(shared: Shared, several_ranks: bool) -> Card:
+def card(shared: MergedFinding, several_ranks: bool) -> Card:
     finding, record = shared.finding, shared.source.record
     marks = [] if finding.site is None else [(finding.site, finding.label, True)]
     marks += [(related.site, related.label, False) for related in finding.related]

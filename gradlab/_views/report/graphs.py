@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from gradlab._diagnosis.merge import Shared
+from gradlab._diagnosis.merge import MergedFinding
 from gradlab._trace.events import Backward
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
@@ -17,7 +17,7 @@ _GRAPHS = 3
 _VERTICES = 60_000  # over all the graphs; one takes about 35 bytes
 
 
-def graphs(record: Record, base: Path, findings: Sequence[Shared]) -> dict[str, Any]:
+def graphs(record: Record, base: Path, findings: Sequence[MergedFinding]) -> dict[str, Any]:
     """The first traced step, and those in which the findings first showed."""
     passes = (event for event in record.events if isinstance(event, Backward))
     traced = sorted({event.step for event in passes if event.roots})
@@ -77,7 +77,7 @@ def _encode(record: Record, picture: Diagram, base: Path) -> dict[str, Any]:
     }
 
 
-def _place_of(shared: Shared, record: Record, picture: Diagram) -> dict[str, Any]:
+def _place_of(shared: MergedFinding, record: Record, picture: Diagram) -> dict[str, Any]:
     """Matched by position and name, not by id: the finding may be another rank's."""
     finding, own = shared.finding, shared.source.record
     wanted = _position(own, finding.site)

@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from gradlab._analysis.route_table import route_table
-from gradlab._diagnosis.merge import Shared
+from gradlab._diagnosis.merge import MergedFinding
 from gradlab._files import strict_json
 from gradlab._views.prose import printable
 from gradlab._views.report.findings import card
@@ -22,7 +22,7 @@ _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "layout.js", "graph.js")
 
 
-def report_html(title: str, summary: Summary, findings: Sequence[Shared]) -> str:
+def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding]) -> str:
     # With several ranks, the views are of one that shows the first fault.
     record = findings[0].source.record if findings else summary.record
     base = next((rank.base for rank in summary.ranks if rank.record is record), Path.cwd())

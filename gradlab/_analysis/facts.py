@@ -1,26 +1,38 @@
-"""A record together with the facts that several rules derive from it."""
+"""What the rules ask of a record, worked out once."""
 
-import shlex
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from gradlab._analysis.graph import upstream
+from gradlab._analysis.graph import params_among, upstream
 from gradlab._analysis.ledger import Ledger
-from gradlab._analysis.terms import loss_name
-from gradlab._rules.finding import Related
 from gradlab._trace.events import Backward, Edit, Gap, Step, Write
 from gradlab._trace.model import ModuleId, Node, NodeId, OptimizerId, ParamId, SiteId, Stats
-from gradlab._trace.record import CELL_MAGIC, Record
-from gradlab._wording import counted, listing
+from gradlab._trace.record import Record
 
 Kind = TypeVar("Kind")
 HALF_PRECISION = ("float16", "bfloat16")
 
 
-class Run:
+@dataclass
+class FrozenTurn:
+    """A loss that nothing applied, since the optimizer that stepped next held a frozen model."""
+
+    backward: Backward
+    step: Step
+    params: set[ParamId]
+
+
+class Facts:
+    """A record with the indexes and queries that rules share.
+
+    `backwards` are its backward passes, and `updates` the steps that took effect. The rest is
+    cached on first use, so the record must not change afterwards.
+    """
+
     def __init__(self, record: Record) -> None:
         self.record = record
         self.backwards = self.events(Backward)
@@ -35,6 +47,7 @@ class Run:
         return list({self.line(b.site): b for b in reversed(failed)}.values())
 
     def next_update(self, after: int) -> Step | None:
+        """The first update later than this clock time."""
         index = bisect_right(self.updates, after, key=lambda step: step.id)
         return self.updates[index] if index < len(self.updates) else None
 
@@ -68,6 +81,15 @@ class Run:
         return {p: key for key, info in self.record.optimizers.items() for p in info.params}
 
     @cached_property
+    def windows(self) -> list[tuple[Step, list[Backward]]]:
+        """Each update, with the backward passes that it was the first to apply."""
+        windows: dict[int, tuple[Step, list[Backward]]] = {}
+        for backward in self.backwards:
+            for step in self.ledger.applied_by[backward.id][:1]:
+                windows.setdefault(step.id, (step, []))[1].append(backward)
+        return list(windows.values())
+
+    @cached_property
     def stepped(self) -> set[ParamId]:
         return {param for step in self.updates for param in step.params}
 
@@ -89,6 +111,7 @@ class Run:
         }
 
     def in_eval(self, params: Iterable[ParamId]) -> bool:
+        """Whether each of them belongs to a module in eval mode."""
         modules = [self.record.params[param].module for param in params]
         return all(m is not None and not self.record.modules[m].training for m in modules)
 
@@ -101,31 +124,10 @@ class Run:
                 contents[module].add(param)
         return contents
 
-    def names(self, params: Iterable[ParamId]) -> str:
-        """The parameters in few words: whole modules by their own name."""
-        chosen, names = set(params), []
-        for param in sorted(chosen):
-            info = self.record.params[param]
-            whole = [m for m in self.record.lineage(info.module) if self.contents[m] <= chosen]
-            names.append(self.record.modules[whole[0]].name if whole else info.name)
-        return listing([f"`{name}`" for name in dict.fromkeys(names)])
-
-    def counted(self, params: Iterable[ParamId]) -> str:
-        chosen = set(params)
-        return f"{self.names(chosen)} ({counted(len(chosen), 'parameter')})"
-
     @cached_property
     def thinned(self) -> bool:
+        """Whether events were dropped, as in a long run."""
         return any(isinstance(event, Gap) for event in self.record.events)
-
-    def kept(self, count: int, noun: str) -> str:
-        """A count of events, of which a long run has dropped some."""
-        return "at least " * self.thinned + counted(count, noun)
-
-    def loss(self, backward: Backward | None) -> str:
-        if backward is None:
-            return "an assigned gradient"
-        return f"`{loss_name(self.record, self.with_graph(backward))}`"
 
     def with_graph(self, backward: Backward) -> Backward:
         """The pass itself or, if it was not traced, one from the same call that was."""
@@ -135,30 +137,13 @@ class Run:
     def _traced_at(self) -> dict[SiteId | None, Backward]:
         return {backward.site: backward for backward in self.backwards if backward.roots}
 
-    def rerun(self, step: int) -> str:
-        """How to get the lines of a step that was not traced in full."""
-        first, last = max(0, step - 1), step + 2
-        if not self.record.command:
-            return f"to find the line, run again under `gradlab.watch(deep=range({first}, {last}))`"
-        if self.record.command == (CELL_MAGIC,):
-            return f"to find the line, train again under `{CELL_MAGIC} --deep {first}:{last}`"
-        options = ("--deep", f"{first}:{last}", "--steps", str(last + 3))
-        return (
-            f"to find the line, run `gradlab check {shlex.join((*options, *self.record.command))}`"
-        )
-
-    def updater(self, step: Step) -> str:
-        if step.optimizer is None:
-            return "the hand-written update"
-        return f"`{self.record.optimizers[step.optimizer].name}`"
-
     def line(self, site: SiteId | None) -> tuple[str, int] | None:
-        """Sites on one line differ by column and by caller; a finding belongs to the line."""
+        """The site's file and line, to group by: sites also differ by column and by caller."""
         return (
             None if site is None else (self.record.sites[site].file, self.record.sites[site].line)
         )
 
-    def apart(self, site: SiteId | None, other: SiteId | None) -> SiteId | None:
+    def distinguishing_site(self, site: SiteId | None, other: SiteId | None) -> SiteId | None:
         """Where two uses of one helper differ: the innermost call of `site` on another line."""
         shared = {self.line(s) for s in self.record.stack(other)}
         return next((s for s in self.record.stack(site) if self.line(s) not in shared), site)
@@ -178,26 +163,46 @@ class Run:
         return {self.line(site) for created in made for site in self.record.stack(created)}
 
     def first_use(self, params: list[ParamId]) -> Node | None:
+        """The first operation of the run that uses one of the parameters."""
         nodes = self.record.nodes
         leaves = {key for key, node in nodes.items() if node.param in params}
         return next((n for n in nodes.values() if n.kind == "op" and leaves & set(n.inputs)), None)
 
-    def entry(self, backward: Backward, params: set[ParamId]) -> NodeId | None:
+    def first_node_using(self, backward: Backward, params: set[ParamId]) -> NodeId | None:
         """The first operation of this pass's graph that uses one of the parameters."""
         nodes = self.record.nodes
         graph = upstream(self.record, backward.roots)
         uses = (n for n in graph if any(nodes[i].param in params for i in nodes[n].inputs))
         return min(uses, default=None)
 
-    def seen(self, steps: Iterable[int]) -> str:
-        hit, kept = set(steps), {update.step for update in self.updates}
-        if len(kept) < self.record.steps:
-            first = min(hit & kept or hit)
-            return f"in {len(hit & kept)} of the {len(kept)} steps kept, first in step {first}"
-        return f"in {len(hit)} of {counted(max(self.record.steps, max(hit) + 1), 'step')}"
+    @cached_property
+    def frozen_turns(self) -> list[FrozenTurn]:
+        """The passes that trained nothing because their optimizer's model was frozen."""
+        turns = []
+        frozen: dict[object, set[ParamId]] = {}
+        for backward in self.backwards:
+            step = self.next_update(backward.id)
+            if step is None or step.id in self.ledger.fed or self.ledger.applied_by[backward.id]:
+                continue
+            if backward.accumulates and backward.id not in self.ledger.consumed:
+                key = (backward.site, step.optimizer)
+                if backward.roots:
+                    frozen[key] = self._wholly_frozen(backward, step)
+                if frozen.get(key):
+                    turns.append(FrozenTurn(backward, step, frozen[key]))
+        return turns
 
+    def _wholly_frozen(self, backward: Backward, step: Step) -> set[ParamId]:
+        """The step's parameters that this pass ran frozen; none if any of them required grad."""
+        sources = upstream(self.record, backward.roots, across_cuts=True)
+        if params_among(self.record, sources).union(backward.reached).isdisjoint(step.params):
+            return self.frozen_in(backward).intersection(step.params)
+        return set()
 
-def related(*places: tuple[SiteId | None, str]) -> tuple[Related, ...]:
-    """The places that are known, each once."""
-    labels = {site: label for site, label in reversed(places) if site is not None}
-    return tuple(Related(site, label) for site, label in reversed(labels.items()))
+    def frozen_in(self, backward: Backward) -> set[ParamId]:
+        """Parameters whose module is in the graph, while they are not."""
+        record = self.record
+        graph = upstream(record, backward.roots)
+        ran = {record.nodes[node].module for node in graph} - {None}
+        inside = {param for param, info in record.params.items() if info.module in ran}
+        return inside - params_among(record, graph)

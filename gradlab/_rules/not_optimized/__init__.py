@@ -1,0 +1,59 @@
+"""not-optimized: the ways in which a gradient is never applied, a module for each."""
+
+from collections.abc import Iterator
+
+from gradlab._analysis.graph import params_among
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
+from gradlab._rules.not_optimized.common import ENOUGH_PASSES, NAME
+from gradlab._rules.not_optimized.left_out import left_out
+from gradlab._rules.not_optimized.made_anew import made_anew
+from gradlab._rules.not_optimized.never_copied_back import never_copied_back
+from gradlab._rules.not_optimized.never_moves import never_moves
+from gradlab._rules.not_optimized.never_steps import never_steps
+from gradlab._rules.not_optimized.rebound import rebound
+from gradlab._trace.events import Read
+
+
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
+    record = run.record
+    if not record.optimizers and not run.updates:
+        yield rebound(run) or NotChecked(NAME, "no optimizer or hand-written update was seen")
+        return
+    taken = {param for read in run.events(Read) if read.whole for param in read.params}
+    taken |= params_among(record, (node for b in run.backwards for node in b.targets))
+    suspects = run.passes.keys() - run.stepped - run.written
+    unchanged = {param for param in suspects if len(run.passes[param]) >= ENOUGH_PASSES}
+    unsure = [param for param in suspects - unchanged - taken if not record.params[param].transient]
+    if unsure and record.steps < ENOUGH_PASSES:
+        reason = f"nothing has updated {run.names(unsure)}, but after too few backward passes"
+        yield NotChecked(NAME, reason)
+    for finding in never_copied_back(run, unchanged - run.owners.keys()):
+        unchanged.difference_update(finding.params)
+        yield finding
+    yield from never_steps(run, unchanged - taken)
+    yield from left_out(run, unchanged - taken - run.owners.keys())
+    yield from never_moves(run)
+    yield from made_anew(run, suspects - taken - run.owners.keys())
+
+
+RULE = Rule(
+    name=NAME,
+    summary="a parameter gets gradients, and nothing ever updates it",
+    severity="warning",
+    cause="""\
+An optimizer updates the tensors that it was given when it was built, and no others. It misses \
+layers kept in a plain list or dict, a module left out of its arguments, and anything that was \
+created or replaced afterwards: a new head, a resized embedding, a model loaded again. Given \
+master copies of the weights, it updates those, and your code has to copy them back.
+
+The rest of the model learns around the stuck part, so the loss still falls.""",
+    wrong_fixes=(
+        "Raising the learning rate. The optimizer does not know that the parameter exists.",
+        "`requires_grad = True`. It already is: the gradient arrives, and is never applied.",
+    ),
+    quiet_on="Hand-written updates, targets that are copied or averaged into, inputs that require "
+    "grad, and models that get gradients only before or after the training. A module in eval mode "
+    "is only a note.",
+    check=check,
+    consequence_of=("scaler-misuse",),
+)

@@ -1,0 +1,133 @@
+"""Parameters that get gradients are in no optimizer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradlab._rules import DescribedRun, Finding, related
+from gradlab._trace.model import Optimizer, ParamId, SiteId
+
+_SMALL = 16  # a plain tensor this small is a coefficient; a larger one is taken for data
+
+
+def left_out(run: DescribedRun, unowned: set[ParamId]) -> Iterator[Finding]:
+    """A finding for each line that should have put some of the `unowned` in an optimizer."""
+    groups = defaultdict(list)
+    for param in sorted(unowned):
+        if _is_weight(run, param) and _during_training(run, param):
+            optimizer = _nearest_optimizer(run, param)
+            site = _line_to_change(run, param, optimizer)
+            groups[run.line(site), run.in_eval([param])].append((param, site, optimizer))
+    for group in groups.values():
+        _, site, optimizer = group[0]
+        yield _finding(run, [param for param, *_ in group], site, optimizer)
+
+
+def _during_training(run: DescribedRun, param: ParamId) -> bool:
+    """Whether it gets gradients among the steps: before or after them, it is an experiment."""
+    passes = run.passes[param]
+    step = run.next_update(passes[0].id)
+    applied = any(run.ledger.applied_by[backward.id] for backward in passes)
+    return not run.updates or applied or (step is not None and step.id < passes[-1].id)
+
+
+def _is_weight(run: DescribedRun, param: ParamId) -> bool:
+    info = run.record.params[param]
+    if not info.plain or info.module is not None or math.prod(info.shape) <= _SMALL:
+        return True
+    # Where the weights are plain tensors, one with no batch axis of its own is a weight too.
+    others = [run.record.params[p] for p in run.stepped]
+    return bool(others) and all(other.plain for other in others)
+
+
+def _nearest_optimizer(run: DescribedRun, param: ParamId) -> Optimizer | None:
+    """The optimizer that steps right after the parameter gets its gradient."""
+    first = run.passes[param][0].id
+    keys = [step.optimizer for step in run.updates if step.id > first] or [*run.record.optimizers]
+    return None if not keys or keys[0] is None else run.record.optimizers[keys[0]]
+
+
+def _unregistered(run: DescribedRun, param: ParamId, optimizer: Optimizer | None) -> bool:
+    """Whether a model's constructor made it, and the model's `parameters()` still misses it."""
+    record = run.record
+    info = record.params[param]
+    if info.plain:
+        return info.module is not None
+    stack = record.stack(info.created)
+    builders = {record.sites[s].caller for s in stack if record.sites[s].function == "__init__"}
+    root = record.lineage(info.module)[:1]
+    return any(
+        builders.intersection(record.stack(other.created))
+        and record.lineage(other.module)[:1] not in ((), root)
+        and info.name.startswith(record.modules[record.lineage(other.module)[0]].name + ".")
+        for other in (record.params[p] for p in (optimizer.params if optimizer else ()))
+    )
+
+
+def _line_to_change(
+    run: DescribedRun, param: ParamId, optimizer: Optimizer | None
+) -> SiteId | None:
+    if optimizer is None or optimizer.created is None or _unregistered(run, param, optimizer):
+        return run.record.params[param].created
+    return optimizer.created
+
+
+def _finding(
+    run: DescribedRun, params: list[ParamId], site: SiteId | None, optimizer: Optimizer | None
+) -> Finding:
+    record = run.record
+    first = record.params[params[0]]
+    names, backward = run.names(params), run.passes[params[0]][0]
+    evidence = [
+        f"{run.loss(backward)} reached {run.counted(params)} in"
+        f" {run.count_phrase(len(run.passes[params[0]]), 'backward pass')}, and it never changed"
+    ]
+    replaced = []
+    made = run.distinguishing_site(first.created, site)
+    if optimizer is not None and first.created_at >= optimizer.created_at > 0:
+        endings = {record.params[p].name.rpartition(".")[2] for p in params}
+        replaced = [
+            p
+            for p in optimizer.params
+            if p in run.starved and record.params[p].name.rpartition(".")[2] in endings
+        ]
+        label = f"built before the {names} that is in use"
+        advice = "build the optimizer after the model has its final parameters"
+        if replaced:
+            made = run.distinguishing_site(first.created, record.params[replaced[0]].created)
+            evidence.append(f"`{optimizer.name}` still holds the earlier {run.names(replaced)}")
+    elif optimizer is not None and _holds_an_earlier_copy(run, optimizer, params):
+        replaced = [*optimizer.params]
+        label = f"trains a {names} that is newer than `{optimizer.name}`"
+        advice = f"build `{optimizer.name}` again, from the model that is in use"
+        evidence.append(f"`{optimizer.name}` holds only unused parameters of the same shapes")
+    elif _unregistered(run, params[0], optimizer):
+        label = "not registered, so `parameters()` misses it"
+        advice = (
+            "wrap the tensor in `nn.Parameter`"
+            if first.plain
+            else "keep it in an `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`"
+        )
+    else:
+        label = f"leaves out {names}" if optimizer else "never updated"
+        advice = "add it to an optimizer; if it should stay as it is, call `requires_grad_(False)`"
+    if site is None and not replaced:  # the optimizer and the model are older than the watch
+        label = f"gives {names} a gradient"
+    return Finding(
+        severity="note" if run.in_eval(params) and not replaced else "warning",
+        message=f"gradients reach {names}, which no optimizer holds",
+        help=advice,
+        site=backward.site if site is None else site,
+        label=label,
+        related=related((made if made != site else None, "made here")),
+        params=(*params, *replaced),
+        evidence=tuple(evidence),
+        step=backward.step,
+    )
+
+
+def _holds_an_earlier_copy(run: DescribedRun, optimizer: Optimizer, params: list[ParamId]) -> bool:
+    """Whether it holds an unused twin of them, as when only a model's cell has run again."""
+    old, new = ([run.record.params[p].shape for p in each] for each in (optimizer.params, params))
+    unused = run.starved.issuperset(optimizer.params) and not run.first_use([*optimizer.params])
+    return optimizer.created is None and unused and sorted(old) == sorted(new)

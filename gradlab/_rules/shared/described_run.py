@@ -1,0 +1,67 @@
+"""The phrases in which findings speak of a run."""
+
+from collections.abc import Iterable
+
+from gradlab._analysis.coverage import steps_around, tracing_command
+from gradlab._analysis.facts import Facts
+from gradlab._analysis.terms import loss_name
+from gradlab._trace.events import Backward, Step
+from gradlab._trace.model import ParamId
+from gradlab._trace.record import CELL_MAGIC
+from gradlab._wording import counted, listing
+
+
+class DescribedRun(Facts):
+    """A rule's one argument: the facts of a run, and phrases that name its parts for the user.
+
+    Phrases put the user's names in `backticks`.
+    """
+
+    def names(self, params: Iterable[ParamId]) -> str:
+        """The parameters in few words: whole modules by their own name."""
+        chosen, names = set(params), []
+        for param in sorted(chosen):
+            info = self.record.params[param]
+            whole = [m for m in self.record.lineage(info.module) if self.contents[m] <= chosen]
+            names.append(self.record.modules[whole[0]].name if whole else info.name)
+        return listing([f"`{name}`" for name in dict.fromkeys(names)])
+
+    def counted(self, params: Iterable[ParamId]) -> str:
+        """Their names, and how many they are."""
+        chosen = set(params)
+        return f"{self.names(chosen)} ({counted(len(chosen), 'parameter')})"
+
+    def count_phrase(self, count: int, noun: str) -> str:
+        """A count of events, of which a long run has dropped some."""
+        return "at least " * self.thinned + counted(count, noun)
+
+    def steps_phrase(self, steps: Iterable[int]) -> str:
+        """How often something happened, as in "in 3 of 8 steps"."""
+        hit, kept = set(steps), {update.step for update in self.updates}
+        if len(kept) < self.record.steps:
+            first = min(hit & kept or hit)
+            return f"in {len(hit & kept)} of the {len(kept)} steps kept, first in step {first}"
+        return f"in {len(hit)} of {counted(max(self.record.steps, max(hit) + 1), 'step')}"
+
+    def loss_name(self, backward: Backward) -> str:
+        """The loss's bare name, to build code from."""
+        return loss_name(self.record, self.with_graph(backward))
+
+    def loss(self, backward: Backward | None) -> str:
+        """Where a gradient came from: a pass's loss or, with no pass, an assignment."""
+        return "an assigned gradient" if backward is None else f"`{self.loss_name(backward)}`"
+
+    def updater(self, step: Step) -> str:
+        """What took this step."""
+        if step.optimizer is None:
+            return "the hand-written update"
+        return f"`{self.record.optimizers[step.optimizer].name}`"
+
+    def rerun_advice(self, step: int) -> str:
+        """How to run again so that a steady step is traced."""
+        first, last = steps_around(step)
+        if not self.record.command:
+            return f"to find the line, run again under `gradlab.watch(deep=range({first}, {last}))`"
+        if self.record.command == (CELL_MAGIC,):
+            return f"to find the line, train again under `{CELL_MAGIC} --deep {first}:{last}`"
+        return f"to find the line, run `{tracing_command(self.record, step)}`"
