@@ -139,9 +139,8 @@ class Facts:
 
     def line(self, site: SiteId | None) -> tuple[str, int] | None:
         """The site's file and line, to group by: sites also differ by column and by caller."""
-        return (
-            None if site is None else (self.record.sites[site].file, self.record.sites[site].line)
-        )
+        sites = self.record.sites
+        return None if site is None else (sites[site].file, sites[site].line)
 
     def distinguishing_site(self, site: SiteId | None, other: SiteId | None) -> SiteId | None:
         """Where two uses of one helper differ: the innermost call of `site` on another line."""

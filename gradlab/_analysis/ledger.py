@@ -74,10 +74,8 @@ class Ledger:
             case Step(skipped="overflow"):
                 self.consumed |= self._passes(event.params)
             case Unscale():
-                parts = (part for param in event.params for part in self._fresh(param))
-                plain = {
-                    p.backward.id: p.backward for p in parts if p.backward and not p.backward.scale
-                }
+                fresh = (part.backward for param in event.params for part in self._fresh(param))
+                plain = {b.id: b for b in fresh if b and not b.scale}
                 self.unscaled_in_error += plain.values()
             case Gap():
                 for param, stats in event.grads.items():

@@ -5,24 +5,49 @@ lines ran and in what order, and their syntax says whether the first feeds the s
 """
 
 import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradlab._capture.sites import Sites
 from gradlab._trace.model import NodeId, SiteId
 from gradlab._trace.record import Record
 
 _MAX_ESCAPES = 16
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
+# The methods by which Python's containers take in values. Any other call may be a logger's.
+_STORING = {"append", "appendleft", "extend", "insert", "add", "put", "update", "setdefault"}
+
+
+class _Place(NamedTuple):
+    """A variable or attribute as the source spells it, or its entry under one literal key."""
+
+    name: str
+    key: str | None = None
+
+    def includes(self, other: "_Place") -> bool:
+        return self.name == other.name and self.key in (None, other.key)
+
+
+class _Store(NamedTuple):
+    """The value of `expression` goes into `place`, instead of what was there or on top of it."""
+
+    place: _Place
+    expression: ast.AST
+    replaces: bool
 
 
 @dataclass
 class _Escape:
+    """What left torch at one site: the cuts behind it and, if it was one float, that object."""
+
     cuts: frozenset[NodeId]
     value: object
 
 
 class HostFlow:
+    """Remembers the latest values that left torch, and tells which of them feed a later call."""
+
     def __init__(self, record: Record, sites: Sites) -> None:
         self._record = record
         self._sites = sites
@@ -42,13 +67,13 @@ class HostFlow:
         cuts: frozenset[NodeId] = frozenset()
         for origin, escape in self.escapes.items():
             if (origin, site) not in self._links:
-                self._links[origin, site] = self._feeds(origin, site)
+                self._links[origin, site] = self._feeds(origin, site, escape.value is not None)
             if self._links[origin, site] or value is escape.value:
                 cuts |= escape.cuts
         return cuts
 
-    def _feeds(self, origin: SiteId, use: SiteId) -> bool:
-        # Compare the two stacks in the function where they part.
+    def _feeds(self, origin: SiteId, use: SiteId, is_float: bool) -> bool:
+        """Whether the source code leads from one site to the other, where their stacks part."""
         origins, uses = self._record.stack(origin)[::-1], self._record.stack(use)[::-1]
         parted = next(((a, b) for a, b in zip(origins, uses, strict=False) if a != b), None)
         if parted is None:
@@ -58,22 +83,13 @@ class HostFlow:
             return False
         if source in ast.walk(sink):
             return True
-        first, last = _enclosing(source, ast.stmt), _enclosing(sink, ast.stmt)
-        scope = _enclosing(first.parent, _SCOPES)
-        if scope is not _enclosing(last.parent, _SCOPES) or first.lineno >= last.lineno:
-            return False
-        names = _assigned(first)
-        between = [
-            node
-            for node in ast.walk(scope)
-            if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.For)
-            and first.lineno < node.lineno < last.lineno
-        ]
-        for statement in sorted(between, key=lambda node: node.lineno):
-            read = statement.iter if isinstance(statement, ast.For) else statement.value
-            if read is not None and names & _mentioned(read):
-                names |= _assigned(statement)
-        return bool(names & _mentioned(sink))
+        last = _enclosing(sink, ast.stmt)
+        scope = _enclosing(last.parent, _SCOPES)
+        held = _follow(scope.body, set(), source, last)
+        if is_float and parted == (origin, use):
+            # Here the object's identity answers exactly, whichever branches ran.
+            held -= _passes_unchanged(source, sink, scope)
+        return _reads(sink, held)
 
 
 def _enclosing(node: Any, kinds: Any) -> Any:
@@ -82,27 +98,120 @@ def _enclosing(node: Any, kinds: Any) -> Any:
     return node
 
 
-def _mentioned(node: ast.AST) -> set[str]:
-    return {ast.unparse(n) for n in ast.walk(node) if isinstance(n, ast.Name | ast.Attribute)}
+def _follow(
+    block: list[ast.stmt], held: set[_Place], source: ast.AST, last: ast.stmt
+) -> set[_Place]:
+    """The places that may hold the value of `source` after the block, or on reaching `last`.
+
+    It is not known which branches ran, so a place is cleared only if all of them rebind it.
+    """
+    for statement in block:
+        if (statement.lineno, statement.col_offset) >= (last.lineno, last.col_offset):
+            break
+        stores = list(_stores(statement))
+        filled = {
+            store.place
+            for store in stores
+            if source in ast.walk(store.expression) or _reads(store.expression, held)
+        }
+        if isinstance(statement, ast.Assign) and source in statement.targets:
+            filled |= {store.place for store in stores}  # `array[i] = tensor` itself converts it
+        rebound = [store.place for store in stores if store.replaces]
+        held = filled | {place for place in held if not any(r.includes(place) for r in rebound)}
+        paths = _paths(statement)
+        paths = [path for path in paths if any(last in ast.walk(s) for s in path)] or paths
+        held = set().union(*(_follow(path, held, source, last) for path in paths))
+    return held
 
 
-def _assigned(statement: ast.AST) -> set[str]:
+def _paths(statement: ast.stmt) -> list[list[ast.stmt]]:
+    """The runs of inner statements that it may execute."""
     match statement:
-        case ast.Assign(targets=targets):
-            pending = list(targets)
-        case ast.AugAssign(target=target) | ast.AnnAssign(target=target) | ast.For(target=target):
-            pending = [target]
-        case ast.Expr(value=ast.Call(func=ast.Attribute(value=box, attr="append" | "extend"))):
-            pending = [box]
-        case _:
-            pending = []
-    names = set()
-    while pending:
-        target = pending.pop()
-        if isinstance(target, ast.Tuple | ast.List):
-            pending += target.elts
-        elif isinstance(target, ast.Subscript | ast.Starred):
-            pending.append(target.value)
-        else:
-            names.add(ast.unparse(target))
-    return names
+        case ast.If() | ast.For() | ast.While():
+            return [statement.body, statement.orelse]
+        case ast.With(body=body):
+            return [body]
+        case ast.Try(body=body, handlers=handlers, orelse=orelse, finalbody=final):
+            failures = [done + h.body + final for h in handlers for done in ([], body)]
+            return [body + orelse + final, *failures]
+        case ast.Match(cases=cases):
+            return [[], *(case.body for case in cases)]
+    return [[]]
+
+
+def _stores(statement: ast.stmt) -> Iterator[_Store]:
+    """What the statement itself stores, leaving out the statements inside it."""
+    match statement:
+        case ast.Assign(targets=targets, value=value):
+            for target in targets:
+                yield from _bind(target, value)
+        case ast.AnnAssign(target=target, value=ast.expr() as value):
+            yield from _bind(target, value)
+        case ast.For(target=target, iter=value):
+            yield from _bind(target, value)
+        case ast.AugAssign(target=target):
+            yield _Store(_place(target), statement, replaces=False)
+    own = (child for child in ast.iter_child_nodes(statement) if isinstance(child, ast.expr))
+    for node in (node for child in own for node in ast.walk(child)):
+        match node:
+            case ast.NamedExpr(target=target, value=value):
+                yield from _bind(target, value)
+            case ast.Call(func=ast.Attribute(value=box, attr=method)) if method in _STORING:
+                place = _place(box)
+                yield from (_Store(place, argument, replaces=False) for argument in node.args)
+                for keyword in node.keywords:
+                    keyed = method == "update" and place.key is None and keyword.arg is not None
+                    yield _Store(
+                        _Place(place.name, keyword.arg) if keyed else place, keyword, keyed
+                    )
+
+
+def _bind(target: ast.expr, value: ast.expr) -> Iterator[_Store]:
+    if isinstance(target, ast.Tuple | ast.List):
+        values = value.elts if isinstance(value, ast.Tuple | ast.List) else []
+        for index, part in enumerate(target.elts):
+            yield from _bind(part, values[index] if len(values) == len(target.elts) else value)
+    elif isinstance(target, ast.Subscript):
+        whole_entry = _key(target) is not None and not isinstance(target.value, ast.Subscript)
+        yield _Store(_place(target), value, replaces=whole_entry)
+    else:
+        yield _Store(_place(target), value, replaces=True)
+
+
+def _place(node: ast.expr) -> _Place:
+    """Where a store into this expression ends up."""
+    match node:
+        case ast.Subscript(value=ast.Name() | ast.Attribute() as box):
+            return _Place(ast.unparse(box), _key(node))
+        case ast.Subscript(value=box) | ast.Starred(value=box):
+            return _place(box)
+        case ast.Call(func=ast.Attribute(value=box, attr="setdefault")):
+            return _place(box)
+    return _Place(ast.unparse(node))
+
+
+def _key(node: ast.AST) -> str | None:
+    match node:
+        case ast.Subscript(slice=ast.Constant(value=str(key))):
+            return key
+    return None
+
+
+def _reads(expression: ast.AST, held: set[_Place]) -> bool:
+    """Whether the expression mentions any of these places."""
+    named: Any = (n for n in ast.walk(expression) if isinstance(n, ast.Name | ast.Attribute))
+    read = {_Place(ast.unparse(node), _key(node.parent)) for node in named} if held else set()
+    return any(a.includes(b) or b.includes(a) for a in read for b in held)
+
+
+def _passes_unchanged(source: Any, sink: ast.AST, scope: ast.AST) -> set[_Place]:
+    """The `v` of `v = source`, if the sink takes it bare and nothing is computed back into it."""
+    match source.parent:
+        case ast.Assign(targets=[ast.Name(id=name)]):
+            variable = {_Place(name)}
+            nested = (n for n in ast.iter_child_nodes(sink) if not isinstance(n, ast.Name))
+            stores = (s for n in ast.walk(scope) if isinstance(n, ast.stmt) for s in _stores(n))
+            own = (store.expression for store in stores if store.place in variable)
+            if not any(_reads(expression, variable) for expression in (*nested, *own)):
+                return variable
+    return set()

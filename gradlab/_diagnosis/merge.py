@@ -66,9 +66,8 @@ def _distinct(
         for finding in pick(rank.verdict):
             key = _identity(rank, finding)
             repeats[key] += 1
-            found.setdefault((key, repeats[key]), MergedFinding(finding, rank, [])).ranks.append(
-                rank.rank
-            )
+            merged = found.setdefault((key, repeats[key]), MergedFinding(finding, rank, []))
+            merged.ranks.append(rank.rank)
     return sorted(found.values(), key=lambda merged: urgency(merged.finding))
 
 

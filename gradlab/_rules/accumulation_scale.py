@@ -25,9 +25,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         yield NotChecked(RULE.name, "it takes two optimizer steps to see one")
     for site, by_step in windows.items():
         full = max(by_step.values(), key=len)
-        traced = [
-            b for window in by_step.values() for b in window if b.traced and len(b.roots) == 1
-        ]
+        traced = [b for b in itertools.chain(*by_step.values()) if b.traced and len(b.roots) == 1]
         if traced and len(by_step) > 1:
             sizes = [len(window) for window in by_step.values()]
             yield from _judge(run, traced[0], full, sizes, steps[site])
@@ -61,15 +59,22 @@ def _judge(
 
     size = max(count, asked)
     divisions = [node for node, weight in chain if math.isclose(weight * size, 1, rel_tol=1e-6)]
-    if size > 1 and len(divisions) > 1 and not _own_average(run, divisions[-1], base, size):
+    # One division of a sum makes it a mean, even by a number that equals the window's size.
+    twice = size > 1 and len(divisions) > 1 and base.reduction != "sum"
+    drop = "divide once"
+    if asked > 1:
+        drop = "drop this division: `accelerator.backward` already does it"
+    if twice and size == 2:  # halves are too common in losses to tell from a second division
         yield finding(
-            f"{loss} is divided by {size} twice, so the gradient is {size} times too small",
+            f"{loss} is halved twice, and a window of 2 accounts for only one of them",
             divisions[-1].site,
-            f"divides by {size}",
-            "drop this division: `accelerator.backward` already does it"
-            if asked > 1
-            else "divide once",
+            "divides by 2",
+            f"keep it if it is a weight or the mean of two terms; if it is for the window, {drop}",
+            "note",
         )
+    elif twice:
+        message = f"{loss} is divided by {size} twice, so the gradient is {size} times too small"
+        yield finding(message, divisions[-1].site, f"divides by {size}", drop)
     elif asked > 1 and count == 1 and math.isclose(factor * asked, 1):
         if not any(b.micro_step for b in run.backwards):
             yield finding(
@@ -105,15 +110,6 @@ def _rescalings(run: DescribedRun, backward: Backward) -> tuple[list[tuple[Node,
     return chain, node
 
 
-def _own_average(run: DescribedRun, division: Node, base: Node, size: int) -> bool:
-    """Whether the inner division averages a sum, or halves a square, and matches only by chance."""
-    code = "" if division.site is None else run.record.sites[division.site].code
-    literal = {"2", "2.0", "0.5"} & {*code.replace("/", " ").replace("*", " ").split()}
-    return base.reduction == "sum" or (
-        size == 2 and (bool(literal) or (len(base.inputs) == 2 and base.op.startswith("Add")))
-    )
-
-
 def _repeats(run: DescribedRun, window: list[Backward], sizes: list[int]) -> bool:
     """Whether the passes are micro-batches of one loss, with no rescaling afterwards."""
     nodes = run.record.nodes
@@ -139,7 +135,8 @@ The learning rate and the clipping limit no longer mean what they say.""",
         "Retuning the learning rate. It is then wrong for every other accumulation count.",
     ),
     quiet_on="Losses that are summed rather than averaged, and gradients that your code rescales "
-    "before the step. A missing division under Adam and its kin is only a note.",
+    "before the step. A missing division under Adam and its kin is only a note. So is a second "
+    "halving in a window of two, which may be a weight or the mean of two terms.",
     check=check,
     consequence_of=("gradient-discarded", "stale-gradient"),
 )

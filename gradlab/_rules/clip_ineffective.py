@@ -48,7 +48,7 @@ def _judge(run: DescribedRun, clips: list[tuple[Clip, Fate, Event | None]]) -> F
     early = [(c, e) for c, fate, e in clips if fate == "added to" and c.measured > c.limit]
     places = [(step.site, "applies gradients that were not clipped")]
     advice = "clip after the last backward pass, just before the step"
-    params = clip.params
+    params, finite = clip.params, any(math.isfinite(c.measured) for c, _, _ in clips)
     if counts["empty"] > 1 or counts["empty"] == len(clips):
         message, label = "clipping is given no parameters", "clips nothing"
         advice = "a generator or a `filter` can be read only once: make it a list"
@@ -59,7 +59,7 @@ def _judge(run: DescribedRun, clips: list[tuple[Clip, Fate, Event | None]]) -> F
         advice = "clip once, just before the step that ends the window"
         places = [(early[0][1].site if early[0][1] else None, "then adds more")]
         wrong = len(early)
-    elif counts["used"] or counts["open"] == len(clips) or not _finite(clips):
+    elif counts["used"] or counts["open"] == len(clips) or not finite:
         return None
     elif not set(params) & set(step.params) & run.history.keys():
         if (not counts["cleared"] and not counts["nothing new"]) or set(params) <= run.starved:
@@ -92,10 +92,6 @@ def _judge(run: DescribedRun, clips: list[tuple[Clip, Fate, Event | None]]) -> F
         ),
         step=clip.step,
     )
-
-
-def _finite(clips: list[tuple[Clip, Fate, Event | None]]) -> bool:
-    return any(math.isfinite(clip.measured) for clip, _, _ in clips)
 
 
 RULE = Rule(

@@ -10,16 +10,13 @@ from gradlab._trace.model import ParamId, SiteId
 
 def check(run: DescribedRun) -> Iterator[Finding]:
     for error in run.events(UnfinishedReduction)[:1]:
-        passes = [
-            b for b in run.backwards if b.id < error.id and set(b.reached) & set(error.params)
-        ]
+        expected = set(error.params)
+        passes = [b for b in run.backwards if b.id < error.id and expected.intersection(b.reached)]
         if not passes:
             continue
         last = passes[-1]
         reached = {p for b in passes if b.step == last.step and not b.micro_step for p in b.reached}
-        missing = sorted(set(error.params) - reached) or sorted(
-            set(error.params) - set(last.reached)
-        )
+        missing = sorted(expected - reached or expected.difference(last.reached))
         site, label, advice = _reason(run, error, last, missing)
         yield Finding(
             severity="error",

@@ -58,22 +58,20 @@ def _harmful(
     only_for_hooks = {site for site in lost.keys() - trains if _feeds_hooks(run, site)}
 
     def harmful(discard: Discard, params: set[ParamId]) -> bool:
-        site = discard.backward.site
+        backward, site = discard.backward, discard.backward.site
         if params <= never_applied:
             return True
         if site in evaluating or site in only_for_hooks:
             return False
         if site not in traced:
             return False  # the user's code may have read it unseen
-        if not discard.backward.traced and site in consuming:
+        if not backward.traced and site in consuming:
             return False
-        if discard.backward.id in ledger.inspected or (
-            not discard.backward.traced and site in inspecting
-        ):
+        if backward.id in ledger.inspected or (not backward.traced and site in inspecting):
             # Looking and then skipping now and again is a guard against spikes.
             return site in trains and lost[site] > 1 and 2 * lost[site] >= ran[site]
         # A single pass before training starts is a warm-up.
-        return lost[site] > 1 or (site in trains and discard.backward.step > 0)
+        return lost[site] > 1 or (site in trains and backward.step > 0)
 
     return [pair for pair in group if harmful(*pair)]
 

@@ -131,10 +131,8 @@ def _finding(run: DescribedRun, fault: _Fault) -> Finding:
     if fault.since is not None:
         evidence.append(f"{run.counted(fault.starved)} had gradients until step {fault.since}")
     elif fault.starved:
-        steps = [step.step for step in run.updates]
-        evidence.append(
-            f"`.grad` of {run.counted(fault.starved)} is None {run.steps_phrase(steps)}"
-        )
+        when = run.steps_phrase(step.step for step in run.updates)
+        evidence.append(f"`.grad` of {run.counted(fault.starved)} is None {when}")
     frozen_on_purpose = term is None and run.in_eval(params)
     return Finding(
         severity="error" if backward.error else "note" if frozen_on_purpose else "warning",
@@ -222,7 +220,12 @@ nothing raises.""",
         "Raising the weight of the dead term. Any multiple of no gradient is none.",
     ),
     quiet_on="Cuts that do no harm: logging, targets, baselines, straight-through estimators, and "
-    "parameters that another loss trains. A cut-off module in eval mode is only a note.",
+    "parameters that another loss trains. A cut-off module in eval mode is only a note. A "
+    "value that leaves torch by `.item()` or `.numpy()` is followed through the variables and "
+    "containers of the function that uses it, in source order. Once changed by arithmetic, it is "
+    "lost if it comes back in a later iteration or through another function's side effects. A "
+    "variable that only some branches rebind may still hold it, and a container counts as a "
+    "whole, except for entries stored under a literal key.",
     check=check,
     needs_calls=True,
     consequence_of=("graph-freed", "ddp-unused-parameter"),

@@ -41,22 +41,19 @@ def _explain(run: DescribedRun, failed: Backward) -> Finding | None:
         message = f"{name} still includes the previous iteration's {name}, whose graph was freed"
     if shared in failed.roots:
         message = f"{name} is backpropagated a second time, after its graph was freed"
+    passes = [(failed.site, "frees its graph, and raises the next time round")]
+    if first.site != failed.site:
+        passes = [
+            (run.distinguishing_site(first.site, failed.site), "frees its graph"),
+            (run.distinguishing_site(failed.site, first.site), "needs it again, and raises"),
+        ]
     return Finding(
         severity="error",
         message=message,
         help=advice,
         site=site,
         label=label,
-        related=related(
-            (made if made != site else None, f"{name} is made here"),
-            (run.distinguishing_site(first.site, failed.site), "frees its graph"),
-            (run.distinguishing_site(failed.site, first.site), "needs it again, and raises"),
-        )
-        if first.site != failed.site
-        else related(
-            (made if made != site else None, f"{name} is made here"),
-            (failed.site, "frees its graph, and raises the next time round"),
-        ),
+        related=related((made if made != site else None, f"{name} is made here"), *passes),
         params=tuple(sorted(params_among(record, upstream(record, [shared])))),
         evidence=(f"{name} is part of {run.loss(first)}, backpropagated in step {first.step}",),
         step=failed.step,

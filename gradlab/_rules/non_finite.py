@@ -7,15 +7,23 @@ from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, Origin, ParamId
 
 _LASTING_BAD_LOSSES = 3  # a smaller scale mends an overflow in backward, never one in the loss
+# By the whole name of the torch function, less any `linalg_` or `special_` before it.
 _ADVICE = {
-    ("softmax", "logsumexp"): "leave at least one entry of each row unmasked",
-    ("sqrt", "pow", "norm", "std", "cdist", "hypot"): "keep the argument away from zero, where a"
-    " root's slope is infinite: add a small epsilon inside it",
-    ("log",): "keep the argument positive with `clamp(min=...)` before the log, or use a fused"
-    " form such as `log_softmax`; a `torch.where` afterwards does not protect the gradient",
-    ("div", "truediv", "rdiv", "reciprocal", "rsqrt"): "add a small epsilon to the denominator",
-    ("exp",): "clamp the exponent, or use `logsumexp` or `softplus`",
-    ("acos", "asin", "atanh", "arccos"): "clamp the argument strictly inside (-1, 1)",
+    ("softmax", "log_softmax", "gumbel_softmax", "softmin", "logsumexp"): "leave at least one"
+    " entry of each row unmasked",
+    ("sqrt", "pow", "norm", "vector_norm", "matrix_norm", "std", "std_mean", "cdist", "hypot"): (
+        "keep the argument away from zero, where a root's slope is infinite: add a small epsilon"
+        " inside it"
+    ),
+    ("log", "log2", "log10", "log1p", "xlogy"): "keep the argument positive with"
+    " `clamp(min=...)` before the log, or use a fused form such as `log_softmax`; a `torch.where`"
+    " afterwards does not protect the gradient",
+    ("div", "divide", "true_divide", "truediv", "rdiv", "rtruediv", "reciprocal", "rsqrt"): (
+        "add a small epsilon to the denominator"
+    ),
+    ("exp", "exp2", "expm1"): "clamp the exponent, or use `logsumexp` or `softplus`",
+    ("acos", "asin", "atanh", "arccos", "arcsin", "arctanh"): "clamp the argument strictly"
+    " inside (-1, 1)",
 }
 # Going forward, these make NaN from finite numbers only when they are given too few.
 _TOO_FEW = {
@@ -108,7 +116,8 @@ def _finding(
         message = f"the gradient of {names} is not finite in step {backward.step}"
         label = "the operation that made it was not seen"
         advice = advice if backward.traced else run.rerun_advice(backward.step)
-    advice = next((c for words, c in _ADVICE.items() if any(w in operation for w in words)), advice)
+    function = operation.removeprefix("linalg_").removeprefix("special_")
+    advice = next((text for names, text in _ADVICE.items() if function in names), advice)
     if origin is not None and origin.value == "NaN":
         advice = _TOO_FEW.get(operation, advice)
     outcome = "a step applied it" if applied else "no step applied it"

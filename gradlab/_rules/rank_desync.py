@@ -21,10 +21,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     rejoined = set()
     for comparison in comparisons:
         # Ranks that come back together, as in local SGD, drift on purpose.
-        met = set(comparison.params) - set(comparison.apart_before).intersection(
-            comparison.apart_after
-        )
-        rejoined |= met & first.keys()
+        still_apart = set(comparison.apart_before).intersection(comparison.apart_after)
+        rejoined |= (first.keys() & comparison.params) - still_apart
         first |= {p: comparison for p in comparison.apart_after if p not in first}
     stalled = {param for error in run.events(UnfinishedReduction) for param in error.params}
     groups = defaultdict(list)

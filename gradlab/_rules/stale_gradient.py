@@ -30,9 +30,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     never_cleared = {use.step.optimizer for group in repeats.values() for use, _ in group}
     yield from (_left_by_step(run, group) for group in repeats.values())
     yield from (_leaked(run, group) for key, group in leaks.items() if key not in never_cleared)
-    yield from filter(
-        None, (_between_steps(run, group) for group in between_step_passes(run).values())
-    )
+    for extra in between_step_passes(run).values():
+        yield from _between_steps(run, extra)
 
 
 def _foreign_pass(
@@ -126,13 +125,13 @@ def _leaked(run: DescribedRun, group: list[Leak]) -> Finding:
     )
 
 
-def _between_steps(run: DescribedRun, group: list[BetweenStepPass]) -> Finding | None:
+def _between_steps(run: DescribedRun, group: list[BetweenStepPass]) -> Iterator[Finding]:
     extra, own, step = group[0].backward, group[0].own, group[0].step
     params = sorted(set(extra.reached).intersection(step.params))
     sure = is_evaluation(run, extra, own)
     if not (sure or same_kind(extra, own)):
-        return None
-    return Finding(
+        return
+    yield Finding(
         severity="warning" if sure else "note",
         message=f"this update of {run.names(params)} includes gradient from between the steps",
         help="if this is an evaluation, drop its backward and run it under `torch.no_grad()`; if it"

@@ -27,7 +27,7 @@ _ADVICE = {
     " `Normal(mean, std).rsample()`",
     ("Bernoulli", "Poisson"): "a random draw has no slope: use a relaxed distribution's"
     " `rsample()`, or put the draw's `log_prob` in the loss",
-    ("Mul",): "the other factor is always zero: check the mask or the weight",
+    ("MulBackward",): "the other factor is always zero: check the mask or the weight",
 }
 
 
@@ -117,11 +117,10 @@ def _finding(run: DescribedRun, key: NodeId, params: set[ParamId], since: int = 
     advice = next((c for kinds, c in _ADVICE.items() if node.op.startswith(kinds)), None)
     starts = [(record.params[p].initialized, "initialized here") for p in sorted(params)]
     product = node.op.startswith(("Mm", "Addmm", "Bmm", "Convolution"))
-    # `0 * x`, spelled out, keeps a branch in the graph on purpose.
-    code = record.sites[node.site].code if node.site is not None else ""
-    spelled = node.op.startswith("Mul") and {"0", "0.", "0.0"} & {*code.replace("*", " ").split()}
+    # A factor that is the number zero keeps a branch in the graph, or switches it off, on purpose.
+    switched_off = 0 in (node.weights or ())
     return Finding(
-        severity="note" if spelled else "warning",
+        severity="note" if switched_off else "warning",
         message=f"{operation} turns the gradient of {run.names(params)} into zeros",
         help=advice or "its derivative is zero for these inputs: use a smooth function",
         site=node.site,
@@ -147,7 +146,8 @@ factor that cannot move either. `.grad` is a tensor rather than None, so a quick
 nothing wrong.""",
     wrong_fixes=("A higher learning rate. Any multiple of zero is zero.",),
     quiet_on="Zeros that end, as behind one zero-initialized layer, and gradients that cancel. A "
-    "literal `0 *` is only a note. For tiny gradients see vanishing-gradient.",
+    "factor that is the single number zero, as in `0 * loss` or a weight set to 0, is only a note. "
+    "For tiny gradients see vanishing-gradient.",
     check=check,
     consequence_of=("non-finite", "not-optimized", "gradient-discarded"),
 )

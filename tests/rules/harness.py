@@ -12,22 +12,20 @@ from torch import nn
 
 import gradlab
 from gradlab._diagnosis.diagnose import RULE_FAULT, diagnose
+from gradlab._rules.catalogue import RULES
 from gradlab._rules.finding import Finding
 from gradlab._trace.record import Record
 
-NOTES = (
-    "vanishing-gradient",
-    "exploding-gradient",
-    "symmetric-init",
-    "loss-conflict",
-    "loss-dominated",
-)
+NOTES = [name for name, rule in RULES.items() if rule.severity == "note"]
 
 
 @dataclass
 class Outcome:
+    """What a form did, and what gradlab said about it."""
+
     record: Record
     findings: list[Finding]
+    checked: set[str]  # the rules that could judge the whole run
     crash: RuntimeError | None
     result: object
 
@@ -58,13 +56,15 @@ def observe(form, attribute=False):
     record = trace._record
     assert record.failure is None, record.failure
     diagnosis = diagnose(record)
-    assert not [gap for gap in diagnosis.not_checked if gap.reason.startswith(RULE_FAULT)]
-    return Outcome(record, diagnosis.findings, crash, result)
+    assert not [item for item in diagnosis.not_checked if item.reason.startswith(RULE_FAULT)]
+    checked = RULES.keys() - {item.rule for item in diagnosis.not_checked}
+    return Outcome(record, diagnosis.findings, checked, crash, result)
 
 
 def assert_clean(outcome):
     if outcome.crash:
         raise outcome.crash
+    assert outcome.checked, "nothing was checked, so the lack of findings says nothing"
     assert not outcome.faults, repr(outcome)
 
 
@@ -77,18 +77,23 @@ def assert_found(outcome, rule, *, crashes=False):
         assert [finding.rule for finding in outcome.faults] == [rule], repr(outcome)
 
 
+def assert_blamed(outcome, rule, form):
+    """Every finding of the rule points at a line of `form` that is marked `# blame`."""
+    source, first = inspect.getsourcelines(form)
+    blamed = {number for number, text in enumerate(source, first) if "# blame" in text}
+    lines = {outcome.line(finding) for finding in outcome.findings if finding.rule == rule}
+    assert lines and lines <= blamed, f"{outcome}\nblamed: {sorted(blamed)}"
+
+
 def broken(rule, *, crashes=False):
-    """The form draws one error or warning, of this rule, on a blamed line; or else this note."""
+    """The form draws one error or warning, of this rule, or else this note; on a blamed line."""
 
     def decorate(form):
         @functools.wraps(form)
         def test():
             outcome = observe(form)
             assert_found(outcome, rule, crashes=crashes)
-            if rule not in NOTES:
-                source, first = inspect.getsourcelines(form)
-                blamed = [n for n, text in enumerate(source, first) if "# blame" in text]
-                assert outcome.line(outcome.faults[0]) in blamed, f"{outcome}\nblamed: {blamed}"
+            assert_blamed(outcome, rule, form)
 
         return test
 
@@ -96,7 +101,7 @@ def broken(rule, *, crashes=False):
 
 
 def healthy(form):
-    """The form draws no error or warning."""
+    """The form is checked, and draws no error or warning."""
 
     @functools.wraps(form)
     def test():
@@ -113,6 +118,7 @@ def without_note(rule):
         def test():
             outcome = observe(form)
             assert_clean(outcome)
+            assert rule in outcome.checked
             assert rule not in outcome.notes, repr(outcome)
 
         return test

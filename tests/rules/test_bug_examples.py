@@ -10,7 +10,7 @@ from gradlab._teaching.script import run_script
 
 BUGS = Path(__file__).parents[2] / "cases" / "bugs"
 CRASHING = ("graph-freed", "inplace-modified")
-# Text that marks the lines to accept. Notes may point anywhere.
+# Text that marks the lines to accept.
 BLAME = {
     "graph-freed": ("fit.backward", "penalty.backward"),
     "inplace-modified": ("rating *= 5",),
@@ -29,6 +29,11 @@ BLAME = {
     "scaler-misuse": ("clip_grad_norm_",),
     "update-underflow": ("bfloat16()",),
     "resume-state-lost": ("model.load_state_dict",),
+    "vanishing-gradient": ("nn.Linear",),
+    "exploding-gradient": (".backward",),
+    "symmetric-init": ("constant_",),
+    "loss-conflict": ("robust =",),
+    "loss-dominated": ("robust =",),
 }
 # The other two run on two ranks, in tests/stack.
 ONE_PROCESS = [rule for rule in RULES if rule not in ("rank-desync", "ddp-unused-parameter")]
@@ -43,7 +48,7 @@ def test_broken(rule):
     script = example(rule, "broken")
     outcome = observe(lambda: run_script(script, [], {}), attribute=True)
     assert_found(outcome, rule, crashes=rule in CRASHING)
-    for finding in outcome.faults:
+    for finding in (finding for finding in outcome.findings if finding.rule == rule):
         line = script.read_text().splitlines()[outcome.line(finding) - 1]
         assert any(text in line for text in BLAME[rule]), repr(outcome)
 

@@ -13,7 +13,9 @@ def test_unscaled_features_diverge():
     model = nn.Linear(4, 1)
     optimizer = sgd(model)
     for x, y in batches():
-        update(optimizer, F.mse_loss(model(15 * x), y))
+        optimizer.zero_grad()
+        F.mse_loss(model(15 * x), y).backward()  # blame
+        optimizer.step()
 
 
 @broken(RULE)
@@ -24,7 +26,9 @@ def test_recurrence_with_large_weights():
     for state, y in batches(outputs=4):
         for _ in range(20):
             state = cell(state)
-        update(optimizer, F.mse_loss(state, y))
+        optimizer.zero_grad()
+        F.mse_loss(state, y).backward()  # blame
+        optimizer.step()
 
 
 @without_note(RULE)

@@ -61,3 +61,20 @@ def test_penalty_from_the_state_dict():
     assert_found(outcome, "graph-cut")
     assert "`state_dict()`" in outcome.faults[0].help
     assert_clean(observe(lambda: train_with_penalty(lambda model: model.parameters())))
+
+
+@pytest.mark.parametrize(
+    ("operation", "advice"),
+    [
+        (lambda h: (h - h).log(), "keep the argument positive"),
+        (lambda h: torch.log2(h - h), "keep the argument positive"),
+        (lambda h: torch.special.expm1(h + 1e3), "clamp the exponent"),
+        # Their names contain "log" and "norm", and they need neither's advice.
+        (lambda h: F.binary_cross_entropy_with_logits(h - 9, torch.full_like(h, 3e38)), "inputs"),
+        (lambda h: F.layer_norm(h - h, (2,), eps=0), "inputs"),
+    ],
+)
+def test_advice_on_a_nan_goes_by_the_whole_name_of_the_function(operation, advice):
+    outcome = observe(lambda: train_through(lambda h: h + operation(h)))
+    assert_found(outcome, "non-finite")
+    assert advice in outcome.faults[0].help

@@ -11,7 +11,7 @@ RULE = "symmetric-init"
 def test_constant_fill_through_apply():
     def initialize(module):
         for parameter in module.parameters(recurse=False):
-            parameter.data.fill_(0.2)
+            parameter.data.fill_(0.2)  # blame
 
     model = mlp().apply(initialize)
     optimizer = sgd(model)
@@ -22,7 +22,7 @@ def test_constant_fill_through_apply():
 @broken(RULE)
 def test_convolution_filters_of_ones():
     model = nn.Sequential(nn.Conv1d(1, 3, 2, bias=False), nn.Tanh(), nn.Conv1d(3, 1, 3))
-    nn.init.ones_(model[0].weight)
+    nn.init.ones_(model[0].weight)  # blame
     nn.init.ones_(model[2].weight)
     optimizer = sgd(model)
     for x, y in batches():

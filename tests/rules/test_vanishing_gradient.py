@@ -10,7 +10,8 @@ RULE = "vanishing-gradient"
 
 @broken(RULE)
 def test_stack_of_sigmoids():
-    model = nn.Sequential(*[nn.Sequential(nn.Linear(4, 4), nn.Sigmoid()) for _ in range(12)])
+    layers = [nn.Sequential(nn.Linear(4, 4), nn.Sigmoid()) for _ in range(12)]  # blame
+    model = nn.Sequential(*layers)
     optimizer = sgd(model)
     for x, y in batches(outputs=4):
         update(optimizer, F.mse_loss(model(x), y))
@@ -18,7 +19,7 @@ def test_stack_of_sigmoids():
 
 @broken(RULE)
 def test_small_handwritten_weights():
-    weights = [(0.02 * torch.randn(4, 4)).requires_grad_() for _ in range(8)]
+    weights = [(0.02 * torch.randn(4, 4)).requires_grad_() for _ in range(8)]  # blame
     biases = [torch.randn(4, requires_grad=True) for _ in weights]
     optimizer = torch.optim.SGD(weights + biases, lr=0.01)
     for x, y in batches(outputs=4):

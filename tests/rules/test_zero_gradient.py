@@ -38,12 +38,11 @@ def test_every_relu_is_dead():
 
 
 @broken(RULE)
-def test_loss_weight_floored_to_zero():
+def test_mask_that_is_always_empty():
     model, auxiliary = mlp(), mlp()
     optimizer = sgd(model, auxiliary)
-    weight = 1 // 2  # blame
     for x, y in batches():
-        extra = weight * F.mse_loss(auxiliary(x), y)  # blame
+        extra = ((y > 99) * (auxiliary(x) - y).square()).mean()  # blame
         update(optimizer, F.mse_loss(model(x), y) + extra)
 
 

@@ -53,7 +53,8 @@ The rest of the model learns around the stuck part, so the loss still falls.""",
     ),
     quiet_on="Hand-written updates, targets that are copied or averaged into, inputs that require "
     "grad, and models that get gradients only before or after the training. A module in eval mode "
-    "is only a note.",
+    "is only a note, and so is a `Parameter` made anew for each pass that may be an input, or "
+    "that is in a random network which trains no module.",
     check=check,
     consequence_of=("scaler-misuse",),
 )

@@ -48,17 +48,14 @@ def _nearest_optimizer(run: DescribedRun, param: ParamId) -> Optimizer | None:
 
 
 def _unregistered(run: DescribedRun, param: ParamId, optimizer: Optimizer | None) -> bool:
-    """Whether a model's constructor made it, and the model's `parameters()` still misses it."""
+    """Whether the optimizer's model holds it, and that model's `parameters()` still misses it."""
     record = run.record
     info = record.params[param]
     if info.plain:
         return info.module is not None
-    stack = record.stack(info.created)
-    builders = {record.sites[s].caller for s in stack if record.sites[s].function == "__init__"}
     root = record.lineage(info.module)[:1]
     return any(
-        builders.intersection(record.stack(other.created))
-        and record.lineage(other.module)[:1] not in ((), root)
+        record.lineage(other.module)[:1] not in ((), root)
         and info.name.startswith(record.modules[record.lineage(other.module)[0]].name + ".")
         for other in (record.params[p] for p in (optimizer.params if optimizer else ()))
     )

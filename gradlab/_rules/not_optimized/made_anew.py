@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradlab._analysis.graph import upstream
 from gradlab._rules import DescribedRun, Finding
 from gradlab._rules.not_optimized.common import ENOUGH_PASSES
 from gradlab._trace.model import ParamId
@@ -16,14 +17,13 @@ def made_anew(run: DescribedRun, candidates: set[ParamId]) -> Iterator[Finding]:
     }
     by_line = defaultdict(list)
     for param in sorted(candidates - rewrapped):
-        info = record.params[param]
-        in_forward = any(record.sites[s].function == "forward" for s in record.stack(info.created))
-        if in_forward and not info.plain and len(run.passes[param]) == 1:
-            by_line[run.line(info.created)].append(param)
+        if _serves_one_training_pass(run, param):
+            by_line[run.line(record.params[param].created)].append(param)
     for params in by_line.values():
         steps = {run.passes[param][0].step for param in params}
         if len(steps) >= ENOUGH_PASSES:
             yield Finding(
+                severity="warning" if _is_model_part(run, params[0]) else "note",
                 message="new parameters are made in every forward pass, and never updated",
                 help="build the layer once, in `__init__`, before the optimizer",
                 site=record.params[params[0]].created,
@@ -32,3 +32,21 @@ def made_anew(run: DescribedRun, candidates: set[ParamId]) -> Iterator[Finding]:
                 evidence=(f"a new set got gradients in each of {len(steps)} traced steps",),
                 step=min(steps),
             )
+
+
+def _serves_one_training_pass(run: DescribedRun, param: ParamId) -> bool:
+    """Whether its only pass was applied by a step, and it was made since that call last ran."""
+    info, (backward, *later) = run.record.params[param], run.passes[param]
+    if later or info.plain or info.created is None or not run.ledger.applied_by[backward.id]:
+        return False
+    since = (other for other in run.backwards if info.created_at < other.id < backward.id)
+    return all(other.site != backward.site for other in since)
+
+
+def _is_model_part(run: DescribedRun, param: ParamId) -> bool:
+    """Whether it is neither an input, nor in a network drawn at random to optimize an input."""
+    record, backward = run.record, run.passes[param][0]
+    info, trained = record.params[param], run.stepped.intersection(backward.reached)
+    operations = (n for n in upstream(record, backward.roots) if record.nodes[n].kind == "op")
+    in_layer = info.module is not None or any(node <= info.created_at for node in operations)
+    return in_layer and any(record.params[other].module is not None for other in trained)

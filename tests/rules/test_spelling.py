@@ -1,0 +1,240 @@
+"""One program gets one verdict, however it is spelled."""
+
+import random
+import runpy
+import textwrap
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator
+from harness import assert_clean, assert_found, batches, mlp, observe, sgd, update
+from torch import nn
+
+TWO, ZERO = 2, 0
+
+
+def verdict(form):
+    outcome = observe(form)
+    assert outcome.checked and not outcome.crash, outcome.crash
+    return [(finding.severity, finding.rule) for finding in outcome.findings]
+
+
+def accumulate(window, rescale):
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=window), mlp()
+    model, optimizer = accelerator.prepare(model, sgd(model))
+    for x, y in batches(12):
+        with accelerator.accumulate(model):
+            accelerator.backward(rescale(F.mse_loss(model(x), y)))
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.usefixtures("fresh_accelerate")
+@pytest.mark.parametrize(
+    ("window", "rescale", "severity"),
+    [
+        (2, lambda loss: loss / 2, "note"),
+        (2, lambda loss: loss / TWO, "note"),
+        (2, lambda loss: 0.5 * loss, "note"),
+        (2, lambda loss: loss.div(2.00), "note"),
+        (2, lambda loss: (loss + loss.sqrt()) / TWO, "note"),
+        (4, lambda loss: loss / 4, "warning"),
+        (4, lambda loss: loss / (TWO * TWO), "warning"),
+        (4, lambda loss: loss.mul(0.25), "warning"),
+    ],
+)
+def test_second_division_by_the_window(window, rescale, severity):
+    assert verdict(lambda: accumulate(window, rescale)) == [(severity, "accumulation-scale")]
+
+
+@pytest.mark.parametrize(
+    "switch_off",
+    [
+        lambda e: 0 * e,
+        lambda e: e * 0.00,
+        lambda e: e.mul(0),
+        lambda e: ZERO * e,
+        lambda e: torch.mul(torch.tensor(0.0), e),
+        lambda e: e.clone().mul_(0),
+    ],
+)
+def test_factor_of_zero(switch_off):
+    def form():
+        model, auxiliary = mlp(), mlp()
+        optimizer = sgd(model, auxiliary)
+        for x, y in batches():
+            update(optimizer, F.mse_loss(model(x), y) + switch_off(F.mse_loss(auxiliary(x), y)))
+
+    assert verdict(form) == [("note", "zero-gradient")]
+
+
+class NewHeadAtEachCall(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp(4, 3)
+
+    def forward(self, x):
+        return nn.Linear(3, 1)(self.body(x))
+
+    def predict(self, x):
+        features = self.body(x)
+        return nn.Linear(3, 1)(features)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: model(x),
+        lambda model, x: model.predict(x),
+        lambda model, x: nn.Linear(3, 1)(model.body(x)),
+        lambda model, x: model.body(x) @ nn.Parameter(torch.randn(3, 1)),
+    ],
+)
+def test_layer_built_for_each_pass(call):
+    def form():
+        model = NewHeadAtEachCall()
+        optimizer = sgd(model)
+        for x, y in batches():
+            update(optimizer, F.mse_loss(call(model, x), y))
+
+    assert verdict(form) == [("warning", "not-optimized")]
+
+
+def test_fresh_models_that_are_only_probed_in_a_function_called_forward():
+    def forward(x):
+        return mlp()(x)
+
+    def form():
+        model = mlp()
+        optimizer = sgd(model)
+        for x, y in batches():
+            F.mse_loss(forward(x), y).backward()
+            update(optimizer, F.mse_loss(model(x), y))
+
+    assert verdict(form) == []
+
+
+def test_random_networks_that_shape_an_input_are_only_a_note():
+    def form():
+        images = nn.Parameter(torch.randn(10, 4))
+        optimizer = torch.optim.SGD([images], lr=0.1)
+        for x, _ in batches():
+            network = mlp()
+            update(optimizer, (network(images).mean() - network(x).mean()).square())
+
+    assert verdict(form) == [("note", "not-optimized")]
+
+
+def test_input_wrapped_in_a_parameter_draws_no_warning():
+    def form():
+        model = mlp()
+        optimizer = sgd(model)
+        for _, y in batches():
+            update(optimizer, F.mse_loss(model(nn.Parameter(torch.randn(10, 4))), y))
+
+    assert_clean(observe(form))
+
+
+class ListedLayers(nn.Module):
+    def __init__(self, late):
+        super().__init__()
+        self.head = nn.Linear(4, 1)
+        if not late:
+            self.build()
+
+    def build(self):
+        self.layers = [nn.Linear(4, 4)]
+
+    def forward(self, x):
+        return self.head(self.layers[0](x))
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_plain_list_filled_in_the_constructor_or_after_it(late):
+    def form():
+        model = ListedLayers(late)
+        if late:
+            model.build()
+        optimizer = sgd(model)
+        for x, y in batches():
+            update(optimizer, F.mse_loss(model(x), y))
+
+    outcome = observe(form)
+    assert_found(outcome, "not-optimized")
+    assert "nn.ModuleList" in outcome.faults[0].help
+    assert outcome.record.sites[outcome.faults[0].site].code == "nn.Linear(4, 4)"
+
+
+LOOP = """\
+import numpy as np
+for x, y in data:
+    loss, pen, d = (model(x) - y).square().mean(), model(x).abs().mean(), {{}}
+{}
+    update(optimizer, loss)
+"""
+
+
+def observe_penalty(folder, code):
+    """Runs a loop in which `code` may add `pen` to `loss` as a Python number."""
+    script = folder / "train.py"
+    script.write_text(LOOP.format(textwrap.indent(code, "    ")))
+
+    def form():
+        model = mlp()
+        names = {"model": model, "optimizer": sgd(model), "data": batches(), "update": update}
+        runpy.run_path(str(script), {**names, "other": random.Random(0).random, "yes": True})
+
+    return observe(form)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "v = pen.item()\nloss = loss + v",
+        "v = pen.item()\nloss = loss + 0.1 * v",
+        "v = pen.item(); loss = loss + 0.1 * v",
+        "v = pen.item(); w = 0.1 * v; loss += w",
+        "v = pen.item()\nv *= 0.1\nloss = loss + v",
+        "v = pen.item()\nv = 0.1 * v\nloss = loss + v",
+        "v, w = pen.item(), other()\nloss = loss + 0.1 * v",
+        "print(v := pen.item())\nloss = loss + 0.1 * v",
+        "def add(a, b):\n    return a + 0.1 * b\nv = pen.item()\nloss = add(loss, v)",
+        "d['pen'] = pen.item()\nloss = loss + 0.1 * d['pen']",
+        "d.update(pen=pen.item())\nloss = loss + 0.1 * d['pen']",
+        "d.update({'pen': pen.item()})\nloss = loss + 0.1 * d['pen']",
+        "d.update(pen=pen.item())\nd['w'] = other()\nloss = loss + 0.1 * sum(d.values())",
+        "d.setdefault('pen', pen.item())\nloss = loss + 0.1 * d['pen']",
+        "d.setdefault('pen', []).append(pen.item())\nloss = loss + 0.1 * d['pen'][0]",
+        "vs = []\nvs.insert(0, pen.item())\nloss = loss + 0.1 * vs[0]",
+        "vs = np.zeros(1)\nvs[0] = pen.detach()\nloss = loss + 0.1 * vs[0]",
+        "v = pen.item()\nif not yes:\n    v = other()\nloss = loss + v",
+        "v = pen.item()\nif not yes:\n    v = other()\nloss = loss + 0.1 * v",
+        "v = pen.item()\nif not yes:\n    v = other()\nelse:\n    loss = loss + 0.1 * v",
+        "v = pen.item()\nfor _ in []:\n    v = other()\nloss = loss + 0.1 * v",
+        "try:\n    v = pen.item()\nexcept ValueError:\n    v = other()\nloss = loss + 0.1 * v",
+    ],
+)
+def test_number_that_comes_back(tmp_path, code):
+    assert_found(observe_penalty(tmp_path, code), "graph-cut")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "v = pen.item()\nv = other()\nloss = loss + v",
+        "v = pen.item()\nv = other()\nloss = loss + 0.1 * v",
+        "v = pen.item(); v = other(); loss = loss + 0.1 * v",
+        "v, w = pen.item(), other()\nloss = loss + 0.1 * w",
+        "v = pen.item()\nfor v in [other()]:\n    loss = loss + 0.1 * v",
+        "v = pen.item()\nif yes:\n    v = other()\nloss = loss + v",
+        "v = pen.item()\nif yes:\n    v = other()\n    loss = loss + 0.1 * v",
+        "v = pen.item()\nif yes:\n    v = other()\nelse:\n    v = 1\nloss = loss + 0.1 * v",
+        "d.update(pen=pen.item(), w=other())\nloss = loss + 0.1 * d['w']",
+        "d['v'] = pen.item()\nd.update(v=other())\nloss = loss + 0.1 * d['v']",
+        "d['v'] = pen.item()\nd = {'v': other()}\nloss = loss + 0.1 * d['v']",
+        "np.isnan(pen.item())\nloss = loss + np.sqrt(other())",
+    ],
+)
+def test_unrelated_number(tmp_path, code):
+    assert_clean(observe_penalty(tmp_path, code))
