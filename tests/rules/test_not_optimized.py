@@ -116,6 +116,21 @@ def test_optimizer_holds_the_original_of_a_copy():
         optimizer.step()
 
 
+@broken(RULE)
+def test_model_is_built_again_under_the_same_name():
+    def build():
+        return nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 1))
+
+    model = build()
+    optimizer = torch.optim.Adam(model.parameters())  # blame
+    model(torch.ones(4))
+    model = build()  # blame
+    for x, y in batches():
+        model.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        optimizer.step()
+
+
 @broken("not-optimized")
 def test_layer_built_in_forward():
     class Net(nn.Module):

@@ -53,12 +53,11 @@ def _unregistered(run: DescribedRun, param: ParamId, optimizer: Optimizer | None
     info = record.params[param]
     if info.plain:
         return info.module is not None
-    root = record.lineage(info.module)[:1]
-    return any(
-        record.lineage(other.module)[:1] not in ((), root)
-        and info.name.startswith(record.modules[record.lineage(other.module)[0]].name + ".")
-        for other in (record.params[p] for p in (optimizer.params if optimizer else ()))
-    )
+    # Only models in use count: one that was replaced has the same name as its successor.
+    held = set(optimizer.params if optimizer else ()).intersection(run.passes[param][0].reached)
+    models = {root for p in held for root in record.lineage(record.params[p].module)[:1]}
+    others = models.difference(record.lineage(info.module))
+    return any(info.name.startswith(f"{record.modules[model].name}.") for model in others)
 
 
 def _line_to_change(
