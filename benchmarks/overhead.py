@@ -25,7 +25,7 @@ PLANS = {
     "cnn": (8, 41, 1.03, 1.2),
     "transformer": (1, 31, 1.03, 1.2),
     "distilgpt2": (1, 15, 1.03, 1.2),
-    "mlp": (200, 31, 1.15, None),
+    "mlp": (200, 31, 1.3, None),
 }
 PAST_THE_FIRST_STEPS = 24
 

@@ -19,8 +19,8 @@ from IPython.display import display
 from rich.text import Text
 
 from gradlab._api.watch import Watchable
-from gradlab._capture.ipython import cell_name
-from gradlab._capture.steps import StepLimitReached
+from gradlab._capture.source.ipython import cell_name
+from gradlab._capture.state.steps import StepLimitReached
 from gradlab._check import options
 from gradlab._check.report import report
 from gradlab._check.request import Request

@@ -4,6 +4,7 @@ import shlex
 
 from gradlab._trace.events import Backward, Gap
 from gradlab._trace.record import Record
+from gradlab._wording import listing
 
 
 def backward_count(record: Record) -> int:
@@ -31,6 +32,25 @@ def tracing_command(record: Record, step: int) -> str:
     first, last = steps_around(step)
     options = ("--deep", f"{first}:{last}", "--steps", str(last + 3))
     return f"gradlab check {shlex.join((*options, *record.command))}"
+
+
+def missed_evidence(record: Record) -> dict[str, str]:
+    """For each kind of evidence that the record has only in part, why."""
+    reasons = {kind: [f"could not see {listing(what)}"] for kind, what in record.missed.items()}
+    if (step := _first_untraced_variant(record)) is not None:
+        reason = f"step {step} built its loss unlike any traced step; {how_to_trace(step)}"
+        reasons.setdefault("calls", []).append(reason)
+    return {kind: "; ".join(found) for kind, found in reasons.items()}
+
+
+def _first_untraced_variant(record: Record) -> int | None:
+    """The first step with a steady pass that no traced one stands for."""
+    passes = [event for event in record.events if isinstance(event, Backward) and event.accumulates]
+    most_axes: dict[tuple[str, ...], int] = {}
+    for traced in (backward for backward in passes if backward.roots):
+        most_axes[traced.outline] = max(traced.reduced_axes, most_axes.get(traced.outline, 0))
+    new = (b for b in passes if b.reduced_axes > most_axes.get(b.outline, -1))
+    return next((backward.step for backward in new), None)
 
 
 def how_to_trace(step: int) -> str:

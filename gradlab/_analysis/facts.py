@@ -117,10 +117,18 @@ class Facts:
 
     @cached_property
     def contents(self) -> dict[ModuleId, set[ParamId]]:
-        """The trainable parameters under each module."""
+        """The trainable parameters that are named after each module."""
+        return self._under(built=False)
+
+    @cached_property
+    def held_by(self) -> dict[ModuleId, set[ParamId]]:
+        """The trainable parameters that each module really holds, whatever they are called."""
+        return self._under(built=True)
+
+    def _under(self, built: bool) -> dict[ModuleId, set[ParamId]]:
         contents = defaultdict(set)
         for param, info in self.record.params.items():
-            for module in self.record.lineage(info.module) if info.trainable else ():
+            for module in self.record.lineage(info.module, built) if info.trainable else ():
                 contents[module].add(param)
         return contents
 

@@ -47,7 +47,8 @@ class Ledger:
         self.applied_by: dict[int, list[Step]] = defaultdict(list)  # by backward id
         self.fed: set[int] = set()  # steps that found some gradient
         self.consumed: set[int] = set()  # passes whose gradient the user's own code took over
-        self.inspected: set[int] = set()  # passes whose gradient was measured or clipped
+        self.measured: set[int] = set()  # passes whose gradient the user's own code summarized
+        self.clipped: set[int] = set()
         self.fresh_at_clip: dict[int, set[ParamId]] = {}
         self.unscaled_in_error: list[Backward] = []  # divided by a scale that they never had
         self.held: dict[ParamId, list[Contribution]] = defaultdict(list)
@@ -84,9 +85,9 @@ class Ledger:
                 passes = self._passes(event.params)
                 if not event.params and self._last_backward is not None:
                     passes = {self._last_backward.id}
-                (self.consumed if event.whole else self.inspected).update(passes)
+                (self.consumed if event.whole else self.measured).update(passes)
             case Clip():
-                self.inspected |= self._passes(event.params)
+                self.clipped |= self._passes(event.params)
                 self.fresh_at_clip[event.id] = {p for p in event.params if self._fresh(p)}
             case Edit():
                 for param in event.grads:

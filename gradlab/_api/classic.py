@@ -7,7 +7,7 @@ import warnings
 import graphviz
 from torch import Tensor
 
-from gradlab._capture.graph import live_nodes
+from gradlab._capture.state.graph import live_nodes
 from gradlab._views.render import Digraph, literal
 
 # torchviz starts each statement with one memory address, or with two for an edge.

@@ -48,7 +48,7 @@ class Snapshot:
         """The whole gradient, dense and on the CPU. Needs `watch(tensors=True)`."""
         if self._raw is None:
             raise ValueError("whole gradients were not kept: use gradlab.watch(tensors=True)")
-        from gradlab._capture.tensors import from_raw
+        from gradlab._capture.measure.tensors import from_raw
 
         return from_raw(self._raw)
 

@@ -8,8 +8,9 @@ import torch
 
 from gradlab._api.trace import Trace
 from gradlab._attribution.watched import Attributor
-from gradlab._capture.depth import EVERY_STEP
+from gradlab._capture.context import Observer, Options
 from gradlab._capture.recorder import Recorder
+from gradlab._capture.sampling.policy import EVERY_STEP
 
 Watchable = torch.nn.Module | torch.Tensor | torch.optim.Optimizer
 
@@ -52,11 +53,13 @@ def watching(
     unnamed: Iterable[Any] = (),
     names: Mapping[str, Any] | None = None,
     attribute: bool = False,
+    observers: Iterable[type[Observer]] = (),
     **options: Any,
 ) -> Iterator[Trace]:
-    """`watch`, with the `Recorder` options that only gradlab's own commands use."""
-    recorder = Recorder(unnamed, names, adapters=(Attributor,) if attribute else (), **options)
-    recorder.start()
+    """`watch`, with the further observers and `Options` that only gradlab's own commands use."""
+    names = dict(names or {})
+    recorder = Recorder(Options(names, **options), [*observers, *[Attributor] * attribute])
+    recorder.start([*unnamed, *names.values()])
     try:
         yield Trace(recorder.record, recorder.flush)
     except BaseException:

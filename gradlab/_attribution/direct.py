@@ -13,14 +13,13 @@ from gradlab._attribution.hazards import (
     require_replayable,
     undisturbed,
 )
-from gradlab._attribution.products import Flat, attribution_fields
+from gradlab._attribution.products import Flat, attribution_event
 from gradlab._attribution.replay import ordered, propagate, seed
-from gradlab._capture.dtensors import is_dtensor
-from gradlab._capture.exchange import world
-from gradlab._capture.graph import AutogradNode, grad_fn, leaves_behind
-from gradlab._capture.namespace import is_a, variables
-from gradlab._capture.probe import Probe
-from gradlab._trace.events import Attribution
+from gradlab._capture.context import Context, Options
+from gradlab._capture.distributed.dtensors import is_dtensor
+from gradlab._capture.source.namespace import is_a, variables
+from gradlab._capture.state.graph import AutogradNode, grad_fn, leaves_behind
+from gradlab._capture.torch_internals import FSDP_STATE, hooks_of, no_function_modes
 from gradlab._trace.record import Record
 
 _HOOKED = (
@@ -44,33 +43,32 @@ def term_gradients(losses: Mapping[str, Tensor]) -> dict[Tensor, dict[str, Tenso
 
 def attribute(losses: Mapping[str, Tensor], modules: Mapping[str, nn.Module]) -> Record:
     """A record with the names, and one `Attribution` event."""
-    probe = Probe(modules)
-    with torch._C.DisableTorchFunction():
+    context = Context(Options(modules))
+    with no_function_modes():
         parts = [part for module in modules.values() for part in module.modules()]
         params = [param for module in modules.values() for param in module.parameters()]
-        if any(map(is_dtensor, params)) or any(hasattr(part, "_get_fsdp_state") for part in parts):
+        if any(map(is_dtensor, params)) or any(hasattr(part, FSDP_STATE) for part in parts):
             raise Declined(SHARDED)
         live = [loss for loss in losses.values() if loss.requires_grad]
         nodes = ordered(seed((loss, torch.ones_like(loss)) for loss in live))
         require_replayable(nodes)
-        if any(map(has_hooks, nodes)) or _hooked_variable(probe, set(nodes)):
+        if any(map(has_hooks, nodes)) or _hooked_variable(context, set(nodes)):
             raise Declined(_HOOKED)
         grads = term_gradients(losses)
         # An input that requires grad is no part of the model.
         weights = [leaf for leaf in grads if isinstance(leaf, nn.Parameter) or not modules]
         by_param = {
             tracked.id: {name: Flat.of(grad) for name, grad in grads[leaf].items()}
-            for leaf, tracked in probe.registry.live(weights)
+            for leaf, tracked in context.registry.live(weights)
         }
-        probe.registry.needs_names = True
-        probe.update_names()
-        fields = attribution_fields(list(losses), by_param)
-        probe.emit(Attribution, None, rank_local=world()[1] > 1, **fields)
-        probe.registry.forget_tensors()
-    return probe.record
+        context.registry.discoveries += 1
+        context.update_names()
+        context.emit(attribution_event(list(losses), by_param))
+        context.registry.forget_tensors()
+    return context.record
 
 
-def _hooked_variable(probe: Probe, nodes: set[AutogradNode]) -> bool:
+def _hooked_variable(context: Context, nodes: set[AutogradNode]) -> bool:
     """An activation's hooks cannot be found from the graph, only from the tensor."""
-    found = (variable.value for variable in variables(probe.sites.user_frames(), depth=2))
-    return any(is_a(t, Tensor) and t._backward_hooks and grad_fn(t) in nodes for t in found)
+    found = (variable.value for variable in variables(context.sites.user_frames(), depth=2))
+    return any(is_a(t, Tensor) and hooks_of(t) and grad_fn(t) in nodes for t in found)

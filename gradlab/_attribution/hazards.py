@@ -7,9 +7,10 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from gradlab._attribution.replay import PASS_THROUGH
-from gradlab._capture.exchange import world
-from gradlab._capture.graph import AutogradNode, is_leaf, saved_slots
-from gradlab._capture.tensors import readable
+from gradlab._capture import torch_internals as internals
+from gradlab._capture.distributed.exchange import world
+from gradlab._capture.measure.tensors import readable
+from gradlab._capture.state.graph import AutogradNode, is_leaf, saved_slots
 
 _CHECKPOINT = "an activation checkpoint would run its forward again, and update its buffers twice"
 _BY_NODE = {
@@ -24,7 +25,12 @@ class Declined(RuntimeError):
 
 
 def require_replayable(nodes: Iterable[AutogradNode]) -> None:
+    """Raise `Declined` unless an extra pass through these nodes is known to leave no trace."""
     for node in nodes:
+        if problem := internals.lacking(internals.ATTRIBUTION) or internals.lacking(
+            internals.SAVED_TENSORS
+        ):
+            raise Declined(problem)
         name = type(node).__name__
         if name in _BY_NODE:
             raise Declined(_BY_NODE[name])
@@ -32,7 +38,7 @@ def require_replayable(nodes: Iterable[AutogradNode]) -> None:
             if hasattr(node.variable, "ds_id") or not readable(node.variable):
                 raise Declined(SHARDED)
         elif isinstance(node, BackwardCFunction) and name not in PASS_THROUGH and world()[1] > 1:
-            module = type(node)._forward_cls.__module__  # type: ignore[attr-defined]
+            module = internals.function_of(type(node)).__module__
             sharded = "fsdp" in module or "deepspeed" in module
             raise Declined(SHARDED if sharded else f"`{name}` might run a collective a second time")
         elif (unpack := _unpack_hook(node)) is not None:
@@ -41,13 +47,13 @@ def require_replayable(nodes: Iterable[AutogradNode]) -> None:
 
 
 def _unpack_hook(node: AutogradNode) -> object:
-    hooks = (slot.unpack_hook for _, slot in saved_slots(node))
+    hooks = (internals.unpack_hook_of(slot) for _, slot in saved_slots(node))
     return next((hook for hook in hooks if hook is not None), None)
 
 
 def has_hooks(node: AutogradNode) -> bool:
     """Whether Python hooks sit on the node. A handle is the only way to their table."""
-    if is_leaf(node) and node.variable._backward_hooks:
+    if is_leaf(node) and internals.hooks_of(node.variable):
         return True
     found = False
     for register in () if is_leaf(node) else (node.register_hook, node.register_prehook):

@@ -7,7 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradlab._capture.tensors import widen
+from gradlab._capture.distributed.exchange import world
+from gradlab._capture.measure.tensors import widen
+from gradlab._trace.events import Attribution
 from gradlab._trace.model import ParamId
 
 _CHUNK = 1 << 20  # longer float32 sums lose digits
@@ -39,10 +41,10 @@ class Flat:
         return total
 
 
-def attribution_fields(
+def attribution_event(
     terms: Sequence[str], grads: Mapping[ParamId, Mapping[str, Flat]]
-) -> dict[str, object]:
-    """The figures of an `Attribution` event."""
+) -> Attribution:
+    """The inner products of the terms' gradients, for each parameter."""
     reach, products = {}, {}
     for param, by_term in grads.items():
         parts = list(by_term.values())
@@ -51,4 +53,6 @@ def attribution_fields(
         upper |= {(i, j): parts[i].dot(parts[j]) for i in order for j in order if i < j}
         reach[param] = tuple(terms.index(term) for term in by_term)
         products[param] = tuple(upper[min(i, j), max(i, j)] for i in order for j in order)
-    return {"terms": tuple(terms), "reach": reach, "products": products}
+    return Attribution(
+        terms=tuple(terms), reach=reach, products=products, rank_local=world()[1] > 1
+    )

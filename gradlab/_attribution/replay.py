@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from gradlab._capture.graph import AutogradNode
+from gradlab._capture.state.graph import AutogradNode
+from gradlab._capture.torch_internals import outputs_of
 
 Incoming = dict[AutogradNode, dict[int, Tensor]]  # by node, then by its forward output
 # These pass gradient through unchanged, and do bookkeeping that must not run twice.
@@ -65,7 +66,7 @@ def propagate(start: Incoming, ends: Collection[AutogradNode]) -> Incoming:
 
 
 def _derivative(node: AutogradNode, received: dict[int, Tensor]) -> list[Tensor | None]:
-    outputs = node._input_metadata
+    outputs = outputs_of(node)
     grads = [received.get(slot) for slot in range(len(outputs))]
     if type(node).__name__ in PASS_THROUGH:
         return grads
@@ -90,7 +91,7 @@ def _derivative(node: AutogradNode, received: dict[int, Tensor]) -> list[Tensor 
 
 def _deliver(incoming: Incoming, node: AutogradNode, slot: int, grad: Tensor) -> None:
     """Undo broadcasting and type promotion, as the engine does between nodes."""
-    expected = node._input_metadata[slot]
+    expected = outputs_of(node)[slot]
     if grad.shape != tuple(expected.shape):
         grad = grad.sum_to_size(expected.shape)
     if grad.is_complex() and not expected.dtype.is_complex:

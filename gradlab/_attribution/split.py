@@ -13,8 +13,9 @@ from gradlab._analysis.routes import OPAQUE
 from gradlab._attribution.hazards import Declined, require_replayable, undisturbed
 from gradlab._attribution.products import Flat
 from gradlab._attribution.replay import Incoming, ordered, propagate
-from gradlab._capture.exchange import world
-from gradlab._capture.graph import AutogradNode, leaves_behind
+from gradlab._capture.distributed.exchange import world
+from gradlab._capture.state.graph import AutogradNode, leaves_behind
+from gradlab._capture.torch_internals import accumulation_hooks_of
 
 # A remainder is kept while it is at least this part of what was subtracted from the total.
 _SMALLEST_REMAINDER = 0.02
@@ -92,7 +93,7 @@ class Split:
 
 
 def _starts_empty(param: Tensor) -> bool:
-    return param.grad is None and not param._post_accumulate_grad_hooks and world()[1] == 1
+    return param.grad is None and not accumulation_hooks_of(param) and world()[1] == 1
 
 
 def _hides_reach(node: AutogradNode) -> bool:

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
-import torch
 from torch import Tensor, nn
 
 from gradlab._analysis.graph import upstream
-from gradlab._capture.graph import AutogradNode, Stamp, live_nodes, raw_saved, shape_of, storage_of
-from gradlab._capture.namespace import variables
-from gradlab._capture.probe import Probe
+from gradlab._capture.context import Context, Options
+from gradlab._capture.source.namespace import variables
+from gradlab._capture.state.graph import AutogradNode, Stamp, live_nodes, raw_saved, shape_of
+from gradlab._capture.torch_internals import no_function_modes, storage_of
 from gradlab._trace.model import Module, Node, NodeId, Parameter, ParamId
 from gradlab._trace.record import Record
 
@@ -19,24 +19,26 @@ from gradlab._trace.record import Record
 def record_graph(
     losses: Mapping[str, Tensor], modules: Mapping[str, nn.Module]
 ) -> tuple[Record, dict[str, NodeId]]:
-    with torch._C.DisableTorchFunction():
-        probe = _watch_that_saw(list(losses.values()))
-        if probe is not None:
-            roots = {name: probe.graph.node_of(loss) for name, loss in losses.items()}
-            if probe.patches.enabled:
-                probe.update_names()
-            return _renamed(probe, modules), roots
-        probe = Probe(modules)
-        roots = {name: probe.graph.node_of(loss) for name, loss in losses.items()}
-        probe.registry.needs_names = True
-        probe.update_names()
-        _infer_detaches(probe, list(losses.values()))
-        probe.registry.forget_tensors()
-        return probe.record, roots
+    with no_function_modes():
+        context = _watch_that_saw(list(losses.values()))
+        if context is not None:
+            roots = {name: context.graph.node_of(loss) for name, loss in losses.items()}
+            if context.guard.on:
+                context.update_names()
+            return _renamed(context, modules), roots
+        context = Context(Options(modules))
+        roots = {name: context.graph.node_of(loss) for name, loss in losses.items()}
+        context.registry.discoveries += 1
+        context.update_names()
+        _infer_detaches(context, list(losses.values()))
+        context.registry.forget_tensors()
+        return context.record, roots
 
 
 @dataclass(frozen=True)
 class LiveLoss:
+    """The recorded graph behind one live loss."""
+
     record: Record
     root: NodeId
     params: list[ParamId | None]  # None for one that the watch never saw
@@ -46,44 +48,44 @@ class LiveLoss:
 
 def record_loss(loss: Tensor, params: Sequence[Tensor], named: Sequence[object]) -> LiveLoss:
     """The graph behind one loss, with the ids that it has for these parameters."""
-    with torch._C.DisableTorchFunction():
+    with no_function_modes():
         watch = _watch_that_saw([loss])
-        probe = watch or Probe({})
-        root = probe.graph.node_of(loss)
+        context = watch or Context(Options())
+        root = context.graph.node_of(loss)
         if watch is None:
-            probe.registry.own(params)
-            _infer_detaches(probe, [loss])
-        if watch is None or probe.patches.enabled:
-            probe.update_names()
-        tracked = [probe.registry.find(param) for param in params]
+            context.registry.own(params)
+            _infer_detaches(context, [loss])
+        if watch is None or context.guard.on:
+            context.update_names()
+        tracked = [context.registry.find(param) for param in params]
         wanted = {id(value) for value in named}
-        found = [v for v in variables(probe.sites.user_frames(), 2) if id(v.value) in wanted]
+        found = [v for v in variables(context.sites.user_frames(), 2) if id(v.value) in wanted]
         names = {id(variable.value): variable.path for variable in reversed(found)}
         if watch is None:
-            probe.registry.forget_tensors()
+            context.registry.forget_tensors()
     ids = [None if known is None else known.id for known in tracked]
-    return LiveLoss(probe.record, root, ids, names, watch is not None)
+    return LiveLoss(context.record, root, ids, names, watch is not None)
 
 
-def _watch_that_saw(losses: list[Tensor]) -> Probe | None:
+def _watch_that_saw(losses: list[Tensor]) -> Context | None:
     """It knows the lines, the modules and the cuts, which autograd does not keep."""
     for live in live_nodes(loss.grad_fn for loss in losses):
         for stamp in live.metadata.values():
-            if isinstance(stamp, Stamp) and isinstance(probe := stamp.generation.owner, Probe):
-                saw_all = all(t.grad_fn and probe.graph.id_of(t.grad_fn) for t in losses)
-                if probe.record.sites and (probe.patches.enabled or saw_all):
-                    return probe
+            if isinstance(stamp, Stamp) and isinstance(context := stamp.generation.owner, Context):
+                saw_all = all(t.grad_fn and context.graph.id_of(t.grad_fn) for t in losses)
+                if context.record.sites and (context.guard.on or saw_all):
+                    return context
     return None
 
 
-def _renamed(probe: Probe, modules: Mapping[str, nn.Module]) -> Record:
+def _renamed(context: Context, modules: Mapping[str, nn.Module]) -> Record:
     """A copy, since naming things for one drawing must not rename them in the trace."""
     record = msgspec.structs.replace(
-        probe.record,
-        params=copy.deepcopy(probe.record.params),
-        modules=copy.deepcopy(probe.record.modules),
+        context.record,
+        params=copy.deepcopy(context.record.params),
+        modules=copy.deepcopy(context.record.modules),
     )
-    keys = {name: probe.registry.modules.get(module) for name, module in modules.items()}
+    keys = {name: context.registry.modules.get(module) for name, module in modules.items()}
     prefixes = {record.modules[key].name: name for name, key in keys.items() if key is not None}
     named: list[Module | Parameter] = [*record.modules.values(), *record.params.values()]
     for info in named:
@@ -94,9 +96,9 @@ def _renamed(probe: Probe, modules: Mapping[str, nn.Module]) -> Record:
     return record
 
 
-def _infer_detaches(probe: Probe, losses: list[Tensor]) -> None:
+def _infer_detaches(context: Context, losses: list[Tensor]) -> None:
     """Find detaches that no watch saw: a saved tensor with no graph, in the memory of one with."""
-    graph, nodes = probe.graph, probe.record.nodes
+    graph, nodes = context.graph, context.record.nodes
     saved = [
         (live, tensor)
         for live in live_nodes(loss.grad_fn for loss in losses)
@@ -110,7 +112,7 @@ def _infer_detaches(probe: Probe, losses: list[Tensor]) -> None:
             continue
         origin = graph.node_of(source)
         # A node saves its own output without a graph too.
-        if origin not in upstream(probe.record, [consumer]) and not _saves_result(live, tensor):
+        if origin not in upstream(context.record, [consumer]) and not _saves_result(live, tensor):
             cut = graph.add(Node("cut", "detach", (origin,), shape=shape_of(tensor)))
             nodes[consumer].inputs += (graph.value([cut], None, tensor),)
 

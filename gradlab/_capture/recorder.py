@@ -1,160 +1,114 @@
 """Puts the observers in place for the length of one watch."""
 
+import functools
+import importlib
 import os
+import pkgutil
 import weakref
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from gradlab._capture.adapters.accelerate import Accelerate
-from gradlab._capture.adapters.base import Adapter, Adapters
-from gradlab._capture.adapters.checkpoints import Checkpoints, SafeTensors
-from gradlab._capture.adapters.compiler import Compiler
-from gradlab._capture.adapters.ddp import DataParallel
-from gradlab._capture.adapters.deepspeed import DeepSpeed
-from gradlab._capture.adapters.fsdp import FullySharded
-from gradlab._capture.adapters.scaler import Scaler
-from gradlab._capture.backward import Backwards, Listener
-from gradlab._capture.clipping import Clipping
-from gradlab._capture.depth import EVERY_STEP, Depth, Progress
-from gradlab._capture.exchange import world
-from gradlab._capture.gradients import Gradients
-from gradlab._capture.mode import TracingMode
-from gradlab._capture.probe import Probe
-from gradlab._capture.retention import RetentionWatch
-from gradlab._capture.routine import Routine
-from gradlab._capture.steps import StepCounter
-from gradlab._capture.updates import Updates
-from gradlab._trace.events import Step
+from gradlab._capture import adapters, evidence
+from gradlab._capture.context import Adapter, Context, Evidence, Observer, Options
+from gradlab._capture.forward.tracer import Tracer
+from gradlab._capture.forward.unannounced import UnannouncedCalls
+from gradlab._capture.torch_internals import WATCHING, lacking
+from gradlab._capture.training.backward import BackwardObserver
+from gradlab._capture.training.optimizer import OptimizerObserver
+from gradlab._capture.training.user_changes import catch_up
 
-_ADAPTERS = (
-    Scaler,
-    Checkpoints,
-    SafeTensors,
-    DataParallel,
-    Accelerate,
-    Compiler,
-    FullySharded,
-    DeepSpeed,
-)
-_running: weakref.WeakSet["Recorder"] = weakref.WeakSet()
+_CORE: tuple[type[Observer], ...] = (Tracer, UnannouncedCalls, OptimizerObserver, BackwardObserver)
+_running: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
 class Recorder:
-    def __init__(
-        self,
-        unnamed: Iterable[Any] = (),
-        names: Mapping[str, Any] | None = None,
-        *,
-        tensors: bool = False,
-        deep: range = range(0),
-        on_progress: Progress | None = None,
-        step_limit: int | None = None,
-        resumable: bool = False,
-        user_roots: Iterable[Path] = (),
-        on_backward: Listener | None = None,
-        adapters: tuple[type[Adapter], ...] = (),
-    ) -> None:
-        self.probe = probe = Probe(names or {}, user_roots)
-        self.record = probe.record
-        self.mode = TracingMode(probe)
-        self.counter = StepCounter(probe, step_limit, resumable)
-        self.routine = Routine(probe, self.counter)
-        self.depth = Depth(
-            probe, self.mode, self.routine, step_limit, EVERY_STEP if tensors else deep, on_progress
-        )
-        self.retention = RetentionWatch(probe, self.depth)
-        self._completed = 0
-        self.gradients = Gradients(probe, tensors, self.count_step)
-        self.adapters = Adapters(self, (*_ADAPTERS, *adapters))
-        self._given = [*unnamed, *probe.names.values()]
-        self._updates = Updates(self)
-        self._clipping = Clipping(self, self._updates.catch_up)
-        self._backwards = Backwards(self, on_backward)
+    """Starts and stops one watch. It only wires: the state is the context's.
 
-    def start(self) -> None:
-        probe = self.probe
-        try:
-            probe.patches.around(torch.utils, "swap_tensors", self._swap_tensors)
-            self._updates.install()
-            self._clipping.install()
-            self._backwards.install()
-            self.mode.install()
-        except BaseException:
-            probe.patches.undo()
-            raise
-        _running.add(self)
-        probe.before_observing = self.adapters.install_new
-        probe.safely(self._register_given)
+    Every adapter and every kind of evidence is found in its package, so neither is listed here.
+    """
+
+    def __init__(self, options: Options, extra: Iterable[type[Observer]] = ()) -> None:
+        self._context = Context(options)
+        self.record = self._context.record
+        self._kinds = [*_CORE, *_defined_in(adapters), *extra, *_defined_in(evidence)]
+
+    def start(self, given: Iterable[Any]) -> None:
+        """`given` are models, tensors and optimizers to know from the start."""
+        context = self._context
+        self.record.evidence = [kind.name for kind in self._kinds if issubclass(kind, Evidence)]
+        if problem := lacking(WATCHING):
+            context.guard.give_up(problem)
+        for kind in self._kinds:
+            context.when_imported(kind.library, functools.partial(self._install, kind))
+        _running.add(context)
+        context.guard.run(self._begin, given)
 
     def flush(self) -> None:
         """Record what the user's own code has done since the last event."""
-        self.probe.safely(self._flush)
+        self._context.guard.run(self._flush)
 
     def stop(self) -> None:
-        probe = self.probe
+        context = self._context
         try:
-            self.flush()
-            probe.safely(self.routine.end)
-            for adapter in self.adapters.active:
-                probe.safely(adapter.before_stop)
+            context.guard.run(self._end)
         finally:
-            probe.patches.undo()
-            _running.discard(self)
-            probe.registry.forget_tensors()
-            probe.names.clear()
+            context.guard.on = False
+            context.patches.undo()
+            _running.discard(context)
+            context.registry.forget_tensors()
+            context.options.names = {}
 
-    def catch_up(self) -> None:
-        """Before a backward pass: a hand-written update shows only now, and may be the last."""
-        steps = self.record.steps
-        self.probe.safely(self._flush)
-        self.counter.stop_before_backward(just_stepped=self.record.steps > steps)
+    def _install(self, kind: type[Observer], library: Any) -> None:
+        if problem := lacking(kind.feature):
+            self._context.miss(kind.name, f"{kind.feature} ({problem})")
+            return
+        observer = kind(self._context)
+        observer.install(library)
+        # Adapters go first, so that evidence is taken of events that they have completed.
+        self._context.hooks.add(observer, first=isinstance(observer, Adapter))
 
-    def count_step(self, update: Step) -> None:
-        self.counter.count(update)
-        self.after_step(update)
-
-    def after_step(self, update: Step) -> None:
-        self.retention.next_step()
-        # An iteration that fewer optimizers joined is seen to be over only when the next begins.
-        if self.counter.step_is_complete() or self.record.steps > self._completed + 1:
-            self._completed = self.record.steps
-            self.depth.after_step(by_hand=update.optimizer is None)
-
-    def _register_given(self) -> None:
-        registry = self.probe.registry
-        for given in self._given:
-            if isinstance(given, nn.Module):
-                registry.adopt(given)
-            elif isinstance(given, Tensor):
-                registry.own([given])
+    def _begin(self, given: Iterable[Any]) -> None:
+        context, registry = self._context, self._context.registry
+        for item in given:
+            if isinstance(item, nn.Module):
+                registry.adopt(item)
+            elif isinstance(item, Tensor):
+                registry.own([item])
             else:
-                registry.optimizer(getattr(given, "optimizer", given))
-        self._given.clear()
+                registry.optimizer(getattr(item, "optimizer", item))
+        context.patches.on_undo(context.mode.withdraw)
+        context.mode.follow_depth()
         self._flush()
 
     def _flush(self) -> None:
-        self._updates.forget_failed_step()
-        if self.probe.deep and (ranks := world())[1] > 1:
-            self.record.rank, self.record.world_size = ranks
-        self.probe.update_names()
-        self.gradients.reconcile(thorough=True)
+        """Not while another thread may be halfway through a step of this thread's loop."""
+        if self._context.attending() and not self._context.thread.loop.runs_elsewhere():
+            catch_up(self._context, thorough=True)
 
-    def _swap_tensors(self, swap: Any, t1: Tensor, t2: Tensor) -> None:
-        registry = self.probe.registry
-        self.probe.safely(self.routine.end)
-        with registry.marks.released(t1, t2), registry.params.released(t1, t2):
-            swap(t1, t2)
+    def _end(self) -> None:
+        for loop in self._context.loops.all:
+            self._context.thread.loop = loop
+            catch_up(self._context, thorough=True)
+            for hook in self._context.hooks.before_stop:
+                hook()
+
+
+def _defined_in(package: ModuleType) -> Iterator[type[Observer]]:
+    for entry in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        for value in vars(importlib.import_module(entry.name)).values():
+            is_observer = isinstance(value, type) and issubclass(value, Observer)
+            if is_observer and value.__module__ == entry.name:
+                yield value
 
 
 def _stand_down_in_child() -> None:
     """A forked DataLoader worker inherits the hooks, but its work is not the training."""
-    for recorder in list(_running):
-        recorder.probe.patches.enabled = False
-        recorder.probe.deep = False
+    for context in list(_running):
+        context.guard.on = False
+        context.mode.withdraw()
 
 
 if hasattr(os, "register_at_fork"):

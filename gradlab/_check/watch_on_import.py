@@ -55,7 +55,7 @@ class WatchOnImport:
 
     def _start(self) -> None:
         try:
-            from gradlab._capture.steps import StepLimitReached
+            from gradlab._capture.state.steps import StepLimitReached
 
             self.limit = (StepLimitReached,)
             self.record = self._watching.enter_context(self._watch)._data

@@ -5,6 +5,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from gradlab._analysis.coverage import missed_evidence
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, no_gradient
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.record import Record
@@ -22,15 +23,17 @@ class Diagnosis:
 
 def diagnose(record: Record) -> Diagnosis:
     run = DescribedRun(record)
+    stopped = record.failure and (
+        f"gradlab stopped watching after {record.steps} step(s): {record.failure}"
+    )
     if not run.backwards:
-        not_checked = [NotChecked(name, "no backward pass ran") for name in RULES]
+        not_checked = [NotChecked(name, stopped or "no backward pass ran") for name in RULES]
         return Diagnosis(list(no_gradient.without_backward(run)), not_checked)
-    results = [replace(r, rule=rule.name) for rule in RULES.values() for r in _apply(rule, run)]
+    missed = missed_evidence(record)
+    results = [result for rule in RULES.values() for result in _apply(rule, run, missed)]
     found = [result for result in results if isinstance(result, Finding)]
     not_checked = [result for result in results if isinstance(result, NotChecked)]
-    if record.failure is not None:
-        reason = f"gradlab stopped watching after {record.steps} step(s): {record.failure}"
-        not_checked += [NotChecked(name, reason) for name in RULES]
+    not_checked += [NotChecked(name, stopped) for name in RULES if stopped]
     findings = [finding for finding in found if not _is_consequence(run, finding, found)]
     return Diagnosis(sorted(findings, key=urgency), not_checked)
 
@@ -40,14 +43,19 @@ def urgency(finding: Finding) -> tuple[int, int]:
     return get_args(Severity).index(finding.severity), finding.step
 
 
-def _apply(rule: Rule, run: DescribedRun) -> list[Finding | NotChecked]:
-    try:
-        results = list(rule.check(run))
-    except Exception as error:  # one rule's bug must not cost the others' findings
-        return [NotChecked(rule.name, f"{RULE_FAULT}: {type(error).__name__}: {error}")]
-    if rule.needs_calls and run.record.unseen:
-        results.append(NotChecked(rule.name, f"not inside {', '.join(run.record.unseen)}"))
-    return results
+def _apply(rule: Rule, run: DescribedRun, missed: dict[str, str]) -> list[Finding | NotChecked]:
+    """The rule's results, and what its evidence leaves unchecked. Without any, it does not run."""
+    reasons = [missed[kind] for kind in rule.needs if kind in missed]
+    results: list[Finding | NotChecked] = []
+    if absent := [kind for kind in rule.needs if kind not in run.record.evidence]:
+        reasons = reasons or [f"the trace has no evidence of the kind `{absent[0]}`"]
+    else:
+        try:
+            results += rule.check(run)
+        except Exception as error:  # one rule's bug must not cost the others' findings
+            return [NotChecked(rule.name, f"{RULE_FAULT}: {type(error).__name__}: {error}")]
+    results += [NotChecked(rule.name, reason) for reason in dict.fromkeys(reasons)]
+    return [replace(result, rule=rule.name) for result in results]
 
 
 def _is_consequence(run: DescribedRun, finding: Finding, found: list[Finding]) -> bool:

@@ -91,13 +91,13 @@ def _judge(
                 "pass the optimizer to `accelerator.prepare`, and use the one that it returns",
             )
     elif count > 1 and factor == 1 and base.reduction == "mean" and _repeats(run, window, sizes):
-        kind = "" if step.optimizer is None else run.record.optimizers[step.optimizer].type
+        bases = () if step.optimizer is None else run.record.optimizers[step.optimizer].bases
         yield finding(
             f"{count} batch means are added up, so the gradient is {count} times a mean's",
             backward.site,
             f"is not divided by {count}",
             f"backpropagate `{run.loss_name(backward)} / {count}`",
-            "note" if any(name in kind for name in _SCALE_FREE) else "warning",
+            "note" if any(name in base for name in _SCALE_FREE for base in bases) else "warning",
         )
 
 
@@ -138,5 +138,6 @@ The learning rate and the clipping limit no longer mean what they say.""",
     "before the step. A missing division under Adam and its kin is only a note. So is a second "
     "halving in a window of two, which may be a weight or the mean of two terms.",
     check=check,
+    needs=("order",),
     consequence_of=("gradient-discarded", "stale-gradient"),
 )

@@ -107,5 +107,6 @@ unprotected until a spike comes.""",
     quiet_on="A limit that is never reached, a limit of infinity used to measure the norm, and "
     "per-sample clipping whose results your code collects. Clipping written by hand is not seen.",
     check=check,
+    needs=("order", "clipping"),
     consequence_of=("graph-cut", "not-optimized", "gradient-discarded", "scaler-misuse"),
 )

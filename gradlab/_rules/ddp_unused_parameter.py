@@ -74,4 +74,5 @@ it, or was frozen after wrapping.""",
     ),
     quiet_on="Models that DDP accepts. An unused parameter in one of those is no-gradient's.",
     check=check,
+    needs=("ranks",),
 )

@@ -45,5 +45,6 @@ overshoot further than the last. Either way the run is a few steps from Inf.""",
     wrong_fixes=("Clipping alone. It limits the damage, and leaves the cause.",),
     quiet_on="Gradients that are large only because a GradScaler scaled the loss.",
     check=check,
+    needs=("gradients",),
     consequence_of=("stale-gradient", "scaler-misuse"),
 )

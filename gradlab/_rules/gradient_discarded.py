@@ -51,7 +51,8 @@ def _harmful(
     lost = Counter(discard.backward.site for discard, _ in group)
     traced = {backward.site for backward in run.backwards if backward.traced}
     consuming = {b.site for b in run.backwards if b.traced and b.id in ledger.consumed}
-    inspecting = {b.site for b in run.backwards if b.id in ledger.inspected}
+    measuring = {b.site for b in run.backwards if b.id in ledger.measured}
+    inspected = ledger.measured | ledger.clipped
     trains = {backward.site for backward in run.backwards if ledger.applied_by[backward.id]}
 
     evaluating = _evaluations(run, trains)
@@ -67,7 +68,7 @@ def _harmful(
             return False  # the user's code may have read it unseen
         if not backward.traced and site in consuming:
             return False
-        if backward.id in ledger.inspected or (not backward.traced and site in inspecting):
+        if backward.id in inspected or (not backward.traced and site in measuring):
             # Looking and then skipping now and again is a guard against spikes.
             return site in trains and lost[site] > 1 and 2 * lost[site] >= ran[site]
         # A single pass before training starts is a warm-up.
@@ -129,4 +130,5 @@ the top of an epoch, it drops the batches that did not fill the last window.""",
     "module's hooks read before they are cleared, steps skipped on an overflow or a spike, a "
     "single warm-up pass, and a validation's passes if the run ends on them.",
     check=check,
+    needs=("order", "gradients"),
 )

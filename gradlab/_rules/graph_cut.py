@@ -227,6 +227,6 @@ nothing raises.""",
     "variable that only some branches rebind may still hold it, and a container counts as a "
     "whole, except for entries stored under a literal key.",
     check=check,
-    needs_calls=True,
+    needs=("calls", "gradients"),
     consequence_of=("graph-freed", "ddp-unused-parameter"),
 )

@@ -179,4 +179,5 @@ backward once. Move into the loop what was computed before it.""",
     ),
     quiet_on="Several backward passes over separate graphs, or over one that was retained.",
     check=check,
+    needs=("order",),
 )

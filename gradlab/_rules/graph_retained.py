@@ -1,16 +1,19 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._trace.events import Retention
 from gradlab._wording import listing
 
-_STEPS_TO_PILE_UP = 5
+_PILE = 4  # `loss` holds the last step's graph, and a script may keep a best or a first one too
+_STEPS_TO_PILE_UP = _PILE + 1
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     piles = defaultdict(list)
-    for pile in run.events(Retention):
+    for pile in (_at_its_store(run, e) for e in run.events(Retention) if e.graphs >= _PILE):
         # Several statistics of one object are one mistake.
         site = run.record.sites[pile.site] if pile.site is not None else None
         piles[(site.file, site.function) if site else pile.holder].append(pile)
@@ -35,6 +38,13 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         )
 
 
+def _at_its_store(run: DescribedRun, pile: Retention) -> Retention:
+    """Move its site to the nearest statement that fills the holder, and was not seen to cut."""
+    cut = {run.line(node.site) for node in run.record.nodes.values() if node.kind == "cut"}
+    stores = sorted(pile.stores, key=lambda site: run.line(site) in cut)
+    return replace(pile, site=stores[0]) if stores else pile
+
+
 RULE = Rule(
     name="graph-retained",
     summary="graphs pile up from step to step",
@@ -50,4 +60,5 @@ backward did not free. Memory climbs until the process is killed, hours in.""",
     quiet_on="Losses summed for one backward pass, and a few kept tensors such as the last loss."
     " Graphs that no backward pass goes through, as in validation, are seen only in traced steps.",
     check=check,
+    needs=("retention",),
 )

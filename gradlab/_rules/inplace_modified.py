@@ -88,4 +88,5 @@ after it through the weights that changed.""",
     quiet_on="In-place writes to tensors that nothing saved. Writes that PyTorch itself does not "
     "notice, through `.data` or by a fused optimizer, are not reported.",
     check=check,
+    needs=("order", "overwrites"),
 )

@@ -1,19 +1,28 @@
+import math
 from collections.abc import Iterator
 
 from gradlab._analysis.graph import params_among, upstream
 from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._trace.model import Broadcast
+
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "minimum", "maximum", "min", "max"}
+_ELEMENTWISE_LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"}
+_TOTALS = {"sum", "mean", "nanmean", "norm", "linalg_norm", "linalg_vector_norm"}
+_BY_ROW = {"softmax", "log_softmax", "triu", "tril", "cumsum", "sort", "fill_diagonal"}
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
     record = run.record
     totals = {
-        key for key, node in record.nodes.items() if node.broadcast and node.shape in ((), (1,))
+        key: crossed
+        for key, node in record.nodes.items()
+        if (crossed := _accident_among(run, node.broadcasts))
     }
     reported = set()
     for backward in run.backwards if totals else ():
-        for total in sorted(totals & upstream(record, backward.roots)):
-            crossed = record.nodes[total].broadcast
-            if crossed is None or run.line(crossed.site) in reported:
+        for total in sorted(totals.keys() & upstream(record, backward.roots)):
+            crossed = totals[total]
+            if run.line(crossed.site) in reported:
                 continue
             reported.add(run.line(crossed.site))
             by_column = crossed.result == crossed.left
@@ -32,6 +41,32 @@ def check(run: DescribedRun) -> Iterator[Finding]:
             )
 
 
+def _accident_among(run: DescribedRun, broadcasts: tuple[Broadcast, ...]) -> Broadcast | None:
+    """The first that nobody meant, unless it was combined with a table that somebody did."""
+    accidents = [b for b in broadcasts if _is_accident(run, b) and not _used_as_table(b)]
+    tables = {b.result for b in broadcasts if b not in accidents and not b.op.endswith("_loss")}
+    return next((accident for accident in accidents if accident.result not in tables), None)
+
+
+def _is_accident(run: DescribedRun, call: Broadcast) -> bool:
+    """Whether it crosses two lists of the same items, and no axis was added for that purpose."""
+    left, right = call.left, call.right
+    same_items = [n for n in left if n != 1] == [n for n in right if n != 1]
+    crossed = same_items and math.prod(call.result) > math.prod(left)
+    if call.op in _ELEMENTWISE_LOSSES:
+        # With as many items as outputs, one label an item is read as one label an output.
+        return crossed or (len(right) == 1 and right[0] > 1 and left == right * 2)
+    same_line = run.line(call.axis_added_at) in (None, run.line(call.site))
+    meant = call.axis_added and (call.one_source or call.both_trained or same_line)
+    return call.op in _ARITHMETIC and crossed and len(left) != len(right) and not meant
+
+
+def _used_as_table(call: Broadcast) -> bool:
+    """Whether the result was indexed, treated row by row, or met a true table of pairs."""
+    only_summed = (_TOTALS | _ELEMENTWISE_LOSSES).issuperset(call.reduced_by)
+    return call.met_table or not only_summed or not _BY_ROW.isdisjoint(call.mapped_by)
+
+
 RULE = Rule(
     name="loss-broadcast",
     summary="shapes broadcast by accident on the way to a loss",
@@ -47,5 +82,5 @@ The model learns the batch's average.""",
     quiet_on="Pairwise tables made on purpose: an axis added on the same line, a tensor crossed "
     "with itself, or a result that is indexed, reduced by row or combined with a true table.",
     check=check,
-    needs_calls=True,
+    needs=("calls", "broadcasts"),
 )

@@ -46,9 +46,9 @@ def without_backward(run: DescribedRun) -> Iterator[Finding]:
 
 def _awaits_its_turn(run: DescribedRun, param: ParamId) -> bool:
     """Whether it sits in a list of branches, like experts, of which each pass uses only some."""
-    for module in reversed(run.record.lineage(run.record.params[param].module)):
-        if run.record.modules[module].type in ("ModuleList", "ModuleDict"):
-            siblings = run.contents[module]
+    for module in reversed(run.record.lineage(run.record.params[param].module, built=True)):
+        if run.record.modules[module].collection:
+            siblings = run.held_by[module]
             patterns = {frozenset(siblings.intersection(b.reached)) for b in run.backwards}
             if len(patterns - {frozenset()}) > 1:
                 return True
@@ -146,5 +146,6 @@ unfrozen, or a `backward` under a condition that stops being true while `step` g
     "again. One that stops for good is a note. A branch that first runs after the watched steps "
     "looks unused.",
     check=check,
+    needs=("order", "gradients"),
     consequence_of=("graph-cut", "not-optimized", "ddp-unused-parameter"),
 )

@@ -152,5 +152,6 @@ The loss can be finite all the while. `sqrt(0)` is 0, but its slope is infinite;
     quiet_on="Infinities that reach no gradient, such as attention masks, and overflows that a "
     "GradScaler skips. One that your own code skips or repairs is only a note.",
     check=check,
+    needs=("gradients", "non_finite", "edge_gradients"),
     consequence_of=("scaler-misuse",),
 )

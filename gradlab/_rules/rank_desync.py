@@ -145,4 +145,5 @@ the data. Nothing raises, and the checkpoint holds rank 0's.""",
     quiet_on="Gradients or weights that your code averages itself, and sharded parameters. "
     "Ranks compare a small sample of each tensor, never the tensor.",
     check=check,
+    needs=("ranks",),
 )

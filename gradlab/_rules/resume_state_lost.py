@@ -104,4 +104,5 @@ full-size kicks in noisy directions, or the warm-up and decay begin again.""",
     "parameters; and a change of algorithm. Files are seen through `torch.load` and "
     "`safetensors.torch.load_file`.",
     check=check,
+    needs=("resumes",),
 )

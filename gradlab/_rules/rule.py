@@ -23,6 +23,6 @@ class Rule:
     wrong_fixes: tuple[str, ...]
     quiet_on: str  # the healthy look-alikes that it lets pass, and its blind spots
     check: Callable[[DescribedRun], Iterable[Finding | NotChecked]]
-    needs_calls: bool = False  # it relies on the forward pass's calls having been traced
+    needs: tuple[str, ...]  # the kinds of evidence that it reads, from `_capture/evidence`
     # A parameter that one of these rules already accounts for is not reported again.
     consequence_of: tuple[str, ...] = ()

@@ -72,4 +72,5 @@ long, with no check for overflow. A loss that skips `scale` is divided all the s
     ),
     quiet_on="Overflows that the scaler skips, and a scaler that is disabled.",
     check=check,
+    needs=("order", "clipping"),
 )

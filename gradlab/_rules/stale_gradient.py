@@ -169,4 +169,5 @@ validation trains the next step on the validation set, unless something clears i
     "several heads before its own step. Extra batches before some steps may be a replay, and are "
     "only a note unless the run ends on them with no step.",
     check=check,
+    needs=("order", "gradients"),
 )

@@ -32,4 +32,5 @@ work of one. Cases a to d start this way on purpose, to make their numbers repro
     quiet_on="Constant biases and normalization weights, and zero-initialized layers whose units "
     "get different gradients.",
     check=check,
+    needs=("symmetry",),
 )

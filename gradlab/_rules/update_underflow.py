@@ -61,5 +61,6 @@ at 1.0, so they are the first to freeze, while smaller weights go on learning.""
     quiet_on="Float32 weights under autocast, and groups with a learning rate of zero. A tensor in "
     "which some elements still move is not reported.",
     check=check,
+    needs=("gradients", "weight_changes", "learning_rates"),
     consequence_of=("scaler-misuse", "non-finite"),
 )

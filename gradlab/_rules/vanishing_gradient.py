@@ -56,5 +56,6 @@ as sigmoids or small weights, leaves the first layers almost nothing.""",
     wrong_fixes=("A higher learning rate for all. The last layers diverge before the first move.",),
     quiet_on="Layers that start faint and recover.",
     check=check,
+    needs=("gradients",),
     consequence_of=("non-finite", "zero-gradient", "exploding-gradient"),
 )

@@ -149,5 +149,6 @@ nothing wrong.""",
     "factor that is the single number zero, as in `0 * loss` or a weight set to 0, is only a note. "
     "For tiny gradients see vanishing-gradient.",
     check=check,
+    needs=("gradients", "edge_gradients"),
     consequence_of=("non-finite", "not-optimized", "gradient-discarded"),
 )

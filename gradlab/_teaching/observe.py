@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gradlab._api.graph import graph
 from gradlab._api.trace import Trace
 from gradlab._api.watch import watching
+from gradlab._capture.context import Observer
 from gradlab._teaching.experiment import Additivity, Experiment, OptionResult, Plan
 from gradlab._teaching.script import run_script
 
@@ -30,16 +31,18 @@ def observe(plan: Plan) -> Experiment:
 def _first_step(plan: Plan, option: str, experiment: Experiment) -> Trace:
     variables: dict[str, Any] = {}
 
-    def draw(roots: object) -> None:
-        # torchviz reads live tensors, so it has to draw before the first backward frees them.
-        if experiment.torchviz is None:
-            losses = {name: variables[name] for name in _LOSSES}
-            modules = {n: v for n, v in variables.items() if isinstance(v, torch.nn.Module)}
-            drawn = {option: losses[option]} if option in losses else losses
-            experiment.torchviz = graph(drawn, modules=modules, style="torchviz").source
+    class Drawing(Observer):
+        """Draws before the first backward pass, which frees the tensors that torchviz reads."""
+
+        def on_backward(self, backward: object) -> None:
+            if experiment.torchviz is None and option == plan.torchviz:
+                losses = {name: variables[name] for name in _LOSSES}
+                modules = {n: v for n, v in variables.items() if isinstance(v, torch.nn.Module)}
+                drawn = {option: losses[option]} if option in losses else losses
+                experiment.torchviz = graph(drawn, modules=modules, style="torchviz").source
 
     error = None
-    with watching(tensors=True, on_backward=draw if option == plan.torchviz else None) as trace:
+    with watching(tensors=True, observers=[Drawing]) as trace:
         try:
             _run(plan, option, 1, variables)
         except Exception as raised:

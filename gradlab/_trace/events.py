@@ -1,21 +1,27 @@
 """What happened to the gradients, in order."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from gradlab._trace.model import Data, Grads, NodeId, OptimizerId, ParamId, SiteId, TermKey
 
 
 class BaseEvent(Data, kw_only=True, tag_field="event"):
-    id: int
+    """What every event has. Capture fills in `id`, `step`, `loop` and `in_closure` as it emits."""
+
+    id: int = 0
     # The training step that the event belongs to. A new step begins when a parameter is updated
     # again after another backward pass, so the optimizers of one iteration share a number.
-    step: int
+    step: int = 0
+    loop: int = 0  # threads that train different parameters at once count their steps apart
     site: SiteId | None = None
     grads: Grads = {}  # the gradients that changed, as they were just afterwards
     in_closure: bool = False  # ran inside optimizer.step
+    evidence: dict[str, Any] = {}  # plain data, by kind, of the kinds that have no field
 
 
 class ZeroGrad(BaseEvent, kw_only=True, tag="zero_grad"):
+    """Gradients were set to None or to zero."""
+
     params: tuple[ParamId, ...] = ()
     by: Literal["optimizer", "module", "hand"] = "optimizer"
     effective: bool = True  # False where a wrapper swallowed the request
@@ -34,6 +40,8 @@ class Overwrite(Data):
 
 
 class Backward(BaseEvent, kw_only=True, tag="backward"):
+    """A backward pass, by any of autograd's functions. Only a traced one has `roots`."""
+
     roots: tuple[NodeId, ...] = ()
     reached: tuple[ParamId, ...] = ()  # parameters whose `.grad` it wrote
     value: float | None = None
@@ -41,6 +49,7 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     # Cheap to read at any depth: the kinds of node at the top of the graph, and how many nodes
     # autograd made since the last pass.
     outline: tuple[str, ...] = ()
+    reduced_axes: int = 0  # the most axes longer than 1 that one of those nodes takes in
     operations: int = 0
     graph_size: int | None = None  # counted when traced, or when other parameters were reached
     accumulates: bool = True  # False for autograd.grad
@@ -59,6 +68,8 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
 
 
 class Clip(BaseEvent, kw_only=True, tag="clip"):
+    """A call of one of torch's two clipping functions."""
+
     params: tuple[ParamId, ...] = ()
     by: Literal["norm", "value"] = "norm"
     limit: float = 0.0
@@ -67,6 +78,8 @@ class Clip(BaseEvent, kw_only=True, tag="clip"):
 
 
 class Unscale(BaseEvent, kw_only=True, tag="unscale"):
+    """A scaler divided its factor out of the gradients."""
+
     params: tuple[ParamId, ...] = ()
 
 
@@ -90,6 +103,8 @@ class Write(BaseEvent, kw_only=True, tag="write"):
 
 
 class Step(BaseEvent, kw_only=True, tag="step"):
+    """An update of the weights from their gradients, or a request for one that was skipped."""
+
     optimizer: OptimizerId | None = None  # None for a hand-written update
     params: tuple[ParamId, ...] = ()
     measured: bool = True  # whether `moved` was looked at
@@ -102,11 +117,12 @@ class Step(BaseEvent, kw_only=True, tag="step"):
 
 
 class Retention(BaseEvent, kw_only=True, tag="retention"):
-    """Graphs of finished steps were still alive. `site` is the line that holds on to them."""
+    """Graphs of finished steps were still alive in one variable. `site` made what it holds."""
 
     graphs: int = 0
     holder: str | None = None
     chained: bool = False  # one tensor links them all, rather than a container
+    stores: tuple[SiteId, ...] = ()  # statements that put items into it, the nearest first
 
 
 class Comparison(BaseEvent, kw_only=True, tag="comparison"):

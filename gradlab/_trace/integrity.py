@@ -31,13 +31,13 @@ def broken_link(record: Record) -> str | None:
     for site_id, site in record.sites.items():
         if site.caller is not None and site.caller >= site_id:
             return f"site {site_id} is older than its caller"
-    for module_id, module in record.modules.items():
-        ancestors = {module_id}
-        while module.parent is not None:
-            if module.parent in ancestors:
+    for module_id, link in itertools.product(record.modules, ("parent", "holder")):
+        ancestors, above = set(), module_id
+        while above is not None:
+            if above in ancestors:
                 return f"module {module_id} contains itself"
-            ancestors.add(module.parent)
-            module = record.modules[module.parent]
+            ancestors.add(above)
+            above = getattr(record.modules[above], link)
     for node_id, node in record.nodes.items():
         if any(source >= node_id for source in node.inputs):
             return f"node {node_id} is older than its inputs"

@@ -4,7 +4,7 @@ Field names are the saved format. See docs/trace-format.md before changing one.
 """
 
 import math
-from typing import Literal, NewType
+from typing import Any, Literal, NewType
 
 from msgspec import Struct
 
@@ -19,7 +19,7 @@ TermKey = tuple[str, SiteId | None, int]
 
 
 class Data(Struct, omit_defaults=True):
-    pass
+    """The base of the schema's types. A field at its default is left out of the file."""
 
 
 class Site(Data):
@@ -39,10 +39,14 @@ class Site(Data):
 
 
 class Module(Data):
+    """An `nn.Module`. `parent` follows its name, and `holder` the way that it was built."""
+
     name: str  # the user's dotted name, without wrapper prefixes
     type: str
     parent: ModuleId | None = None
     training: bool = True  # at its last traced backward pass or step
+    holder: ModuleId | None = None
+    collection: bool = False  # a ModuleList or a ModuleDict
 
 
 class Parameter(Data):
@@ -66,12 +70,15 @@ class Parameter(Data):
 
 
 class Optimizer(Data):
+    """An optimizer, with the parameters that it last held."""
+
     name: str
     type: str
     params: tuple[ParamId, ...] = ()
     created: SiteId | None = None
     created_at: int = 0
     engine: SiteId | None = None  # where a DeepSpeed engine took it over
+    bases: tuple[str, ...] = ()  # its class and those it derives from, except the user's own
 
 
 class RawTensor(Data):
@@ -118,13 +125,21 @@ class Origin(Struct, frozen=True):
 
 
 class Broadcast(Struct, frozen=True):
-    """Two tensors that list the same items along different axes, and were crossed."""
+    """A call that broadcast two tensors against each other, and what became of the result."""
 
     op: str
     site: SiteId | None
     left: tuple[int, ...]
     right: tuple[int, ...]
     result: tuple[int, ...]
+    # Of the operand with more axes:
+    axis_added: bool = False  # it came straight from `unsqueeze` or the like,
+    axis_added_at: SiteId | None = None
+    one_source: bool = False  # and is a view of the same tensor as the other
+    both_trained: bool = False  # both operands require grad
+    mapped_by: tuple[str, ...] = ()  # the calls since that kept the result's shape, each once
+    reduced_by: tuple[str, ...] = ()  # and those that took axes away
+    met_table: bool = False  # one of them had another operand of the result's shape
 
 
 class Node(Data):
@@ -157,4 +172,5 @@ class Node(Data):
     factors: tuple[float, ...] = ()  # the constant vector that multiplies a stack of losses
     gaps: tuple[int, ...] = ()  # in a stack, the positions of the operands with no graph
     non_finite: Origin | None = None
-    broadcast: Broadcast | None = None
+    broadcasts: tuple[Broadcast, ...] = ()  # those whose result it is, or sums up
+    evidence: dict[str, Any] = {}  # plain data, by kind, of the kinds that have no field

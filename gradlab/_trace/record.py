@@ -22,13 +22,17 @@ CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
 
 
 class Record(Data):
-    steps: int = 0
+    """Everything that one watch recorded: tables by id, and the events that refer to them."""
+
+    steps: int = 0  # of the longest loop
     world_size: int = 1
     rank: int = 0
     command: tuple[str, ...] = ()  # what followed `gradlab check`'s own options, if it ran this
     stopped_early: bool = False  # by a step limit, a signal or an exception
     failure: str | None = None  # the fault inside gradlab that ended the watching
     unseen: dict[str, SiteId | None] = {}  # kinds of code that ran out of sight, and where
+    evidence: list[str] = []  # the kinds that were taken
+    missed: dict[str, list[str]] = {}  # by kind, the keys of `unseen` that hid some of it
     sites: dict[SiteId, Site] = {}
     sources: dict[str, dict[int, str]] = {}  # file -> line number -> text
     modules: dict[ModuleId, Module] = {}
@@ -45,12 +49,15 @@ class Record(Data):
             site = self.sites[site].caller
         return stack
 
-    def lineage(self, module: ModuleId | None) -> tuple[ModuleId, ...]:
-        """The module's ancestors, outermost first, and then the module."""
+    def lineage(self, module: ModuleId | None, built: bool = False) -> tuple[ModuleId, ...]:
+        """The module's ancestors, outermost first, and then the module.
+
+        They are those of its name or, with `built`, the modules that really hold it.
+        """
         path = []
         while module is not None:
             path.append(module)
-            module = self.modules[module].parent
+            module = self.modules[module].holder if built else self.modules[module].parent
         return tuple(reversed(path))
 
     def by_name(self, params: Iterable[ParamId]) -> dict[str, ParamId]:

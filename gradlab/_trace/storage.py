@@ -10,10 +10,11 @@ import msgspec
 
 from gradlab._files import strict_json, write_atomically
 from gradlab._trace.integrity import broken_link
+from gradlab._trace.migrations import from_format_1
 from gradlab._trace.record import Record
 
 FORMAT = "gradlab-trace"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 512 * 2**20
 MAX_NESTING = 32  # the format itself uses 8 levels
 
@@ -85,6 +86,8 @@ def loads(data: bytes, name: str) -> Record:
     try:
         # strict=False reads "nan" and "inf" as floats.
         record = msgspec.json.decode(envelope.trace, type=Record, strict=False)
+        if envelope.version == 1:
+            from_format_1(record, envelope.trace)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise TraceError(f"{name} is damaged: {error}") from None
     if problem := broken_link(record):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradlab._capture.graph import leaves_behind
+from gradlab._capture.state.graph import leaves_behind
 from gradlab.testing._failure import Mismatch, number, tolerance
 
 # By a dtype's bits: the default rtol, and the default atol as a share of the largest gradient

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gradlab._analysis.routes import reach_of_run
 from gradlab._analysis.terms import loss_name, terms
-from gradlab._capture.dtensors import is_dtensor
+from gradlab._capture.distributed.dtensors import is_dtensor
 from gradlab._capture.live import record_loss
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId

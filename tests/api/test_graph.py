@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import gradlab
-from gradlab._capture.graph import leaves_behind, live_nodes
 from gradlab._capture.live import record_graph
+from gradlab._capture.state.graph import leaves_behind, live_nodes
 from gradlab._views import diagram
 
 

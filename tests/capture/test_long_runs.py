@@ -184,7 +184,7 @@ def test_irregular_healthy_loops_stay_clean_and_counted(loop):
 
 
 def test_a_long_preparation_is_not_traced_and_the_training_after_it_is(monkeypatch):
-    monkeypatch.setattr("gradlab._capture.depth._MOST_CALLS", 500)
+    monkeypatch.setattr("gradlab._capture.sampling.policy._MOST_CALLS", 500)
     with gradlab.watch() as trace:
         model = nn.Linear(2, 1)
         with torch.no_grad():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gradlab
-from gradlab._capture import gradients
+from gradlab._capture.training import gradients
 
 LAYERS = [nn.ReLU, nn.Tanh, lambda: nn.Dropout(0.3), lambda: nn.BatchNorm1d(4), nn.Identity]
 networks = st.fixed_dictionaries(

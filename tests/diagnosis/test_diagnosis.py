@@ -19,14 +19,14 @@ def never_clear():
         optimizer.step()
 
 
-def test_training_in_another_thread_is_checked_as_far_as_it_can_be():
+def test_training_in_another_thread_is_checked_in_full():
     with gradlab.watch() as trace:
         thread = threading.Thread(target=never_clear)
         thread.start()
         thread.join()
     diagnosis = diagnose(trace._record)
     assert [finding.rule for finding in diagnosis.findings] == ["stale-gradient"]
-    assert "another thread" in {gap.rule: gap.reason for gap in diagnosis.not_checked}["graph-cut"]
+    assert "graph-cut" not in {gap.rule for gap in diagnosis.not_checked}
 
 
 def test_a_rule_that_fails_costs_only_itself(monkeypatch):

@@ -107,7 +107,7 @@ def wrapped_case(wrap, case):
 
 
 def only_one_rank_watches():
-    from gradlab._capture import exchange
+    from gradlab._capture.distributed import exchange
 
     exchange._PATIENCE_SECONDS, patience = 0.2, exchange._PATIENCE_SECONDS
     model = fsdp(Head())

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import gradlab
-from gradlab._capture.thinning import drop_steps
+from gradlab._capture.sampling.thinning import drop_steps
 from gradlab._cli.main import main
 from gradlab._trace import storage
 from gradlab._trace.record import Record
@@ -48,7 +48,7 @@ def sound(tmp_path_factory):
     body, head = nn.Linear(2, 2), nn.Linear(2, 1)
     optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.01)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gradlab._capture.depth.FIRST_STEPS", 3)
+        patch.setattr("gradlab._capture.sampling.policy.FIRST_STEPS", 3)
         with gradlab.watch(attribute=True) as trace:
             for step in range(8):
                 optimizer.zero_grad()
@@ -58,7 +58,7 @@ def sound(tmp_path_factory):
                 loss.backward()
                 nn.utils.clip_grad_norm_(head.parameters(), 1.0)
                 optimizer.step()
-    drop_steps(trace._record, lambda step: step not in (3, 4))
+    drop_steps(trace._record, 0, lambda step: step not in (3, 4))
     path = tmp_path_factory.mktemp("damaged") / "trace.json"
     trace.save(path)
     assert {"non-finite", "graph-cut"} <= {f.rule for f in gradlab.load(path).findings()}

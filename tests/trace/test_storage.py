@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import gradlab
+from gradlab._diagnosis.diagnose import diagnose
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -46,7 +47,7 @@ def test_a_trace_resaved_on_windows_opens(saved, encoding):
         (lambda text: text[: len(text) // 2], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: "[1, 2]", "not a gradlab trace"),
-        (lambda text: text.replace('"version":1', '"version":99'), "format 99.*upgrade"),
+        (lambda text: text.replace('"version":2', '"version":99'), "format 99.*upgrade"),
         (lambda text: text.replace('"steps":1', '"steps":[]'), "damaged.*steps"),
         (lambda text: text.replace('"moved":[', '"moved":[77,'), "77 of `params`"),
     ],
@@ -90,7 +91,35 @@ def test_format_1_of_a_thinned_attributed_check_still_opens():
     assert "probe(output).sum().item()" in trace._repr_html_()
 
 
-@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("format-1*.json")), ids=lambda p: p.name)
+def test_format_1_keeps_its_broadcast_its_pile_and_what_it_did_not_see():
+    trace = gradlab.load(SAMPLES / "format-1-faults.json")
+    found = [(f.rule, f.line) for f in trace.findings()]
+    assert found == [("loss-broadcast", 8), ("graph-retained", 12)]
+    reasons = {item.rule: item.reason for item in diagnose(trace._record).not_checked}
+    assert "torch.func" in reasons["graph-cut"]
+
+
+def test_format_2_still_opens():
+    # The script of format-1-faults.json.
+    trace = gradlab.load(SAMPLES / "format-2.json")
+    found = [(f.rule, f.line) for f in trace.findings()]
+    assert found == [("loss-broadcast", 8), ("graph-retained", 12)]
+    assert trace.grads(3, 0)["weight"].sum == -3
+
+
+def holds(new, old):
+    """Whether everything in `old` is also in `new`. Format 2 lists a node's broadcasts."""
+    if isinstance(old, dict):
+        new = new | {"broadcast": new["broadcasts"][0]} if "broadcasts" in new else new
+        new = {"step": 0} | new  # which is now left out, like any default
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("format-*.json")), ids=lambda p: p.name)
 def test_no_field_of_a_sample_is_dropped_on_loading(sample, tmp_path):
     gradlab.load(sample).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(sample.read_text())
+    again, saved = (json.loads(path.read_text()) for path in (tmp_path / "again.json", sample))
+    assert holds(again["trace"], saved["trace"])

@@ -1,45 +1,45 @@
 """Accelerate swallows `step` and `zero_grad` between sync steps, and divides the loss itself."""
 
+import threading
 from typing import Any
 
-from gradlab._capture.adapters.base import Adapter
+from gradlab._capture.context import Adapter
+from gradlab._capture.hooks import BackwardPass
+from gradlab._capture.patches import Around, PatchedCall
 from gradlab._trace.events import Step, ZeroGrad
 
 
 class Accelerate(Adapter):
-    needs = "accelerate.accelerator"
-    _calling: Any = None
+    """Emits the requests that were swallowed, and gives each pass its accumulation window."""
+
+    library = "accelerate.accelerator"
 
     def install(self, module: Any) -> None:
-        patches = self.probe.patches
+        self._calling = threading.local()
+        patches = self.context.patches
         patches.around(module.Accelerator, "backward", self._backward)
         patches.around(module.AcceleratedOptimizer, "step", self._step)
         patches.around(module.AcceleratedOptimizer, "zero_grad", self._zero_grad)
 
-    def before_backward(self, tops: list[Any], fields: dict[str, Any]) -> None:
-        if self._calling is not None:
-            fields["window"] = self._calling.gradient_accumulation_steps
-            fields["micro_step"] = not self._calling.sync_gradients
-            fields["alone"] = self._calling.num_processes == 1
+    def on_backward(self, backward: BackwardPass) -> None:
+        if (accelerator := getattr(self._calling, "accelerator", None)) is not None:
+            backward.event.window = accelerator.gradient_accumulation_steps
+            backward.event.micro_step = not accelerator.sync_gradients
+            backward.event.alone = accelerator.num_processes == 1
 
-    def _backward(self, original: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._calling = accelerator
+    def _backward(self, call: PatchedCall) -> Around:
+        self._calling.accelerator = call.args[0]
         try:
-            return original(accelerator, *args, **kwargs)
+            yield
         finally:
-            self._calling = None
+            self._calling.accelerator = None
 
-    def _step(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, call: PatchedCall) -> None:
+        context, wrapper = self.context, call.args[0]
         if not wrapper.gradient_state.sync_gradients:
-            self.probe.safely(self._note_swallowed, wrapper, Step)
-        return original(wrapper, *args, **kwargs)
+            key, site = context.registry.optimizer(wrapper.optimizer).key, context.sites.here()
+            context.emit(Step(site=site, optimizer=key, effective=False, skipped="accumulating"))
 
-    def _zero_grad(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not wrapper.gradient_state.sync_gradients:
-            self.probe.safely(self._note_swallowed, wrapper, ZeroGrad)
-        return original(wrapper, *args, **kwargs)
-
-    def _note_swallowed(self, wrapper: Any, kind: type[Step | ZeroGrad]) -> None:
-        key = self.probe.registry.optimizer(wrapper.optimizer).key
-        fields = {"optimizer": key, "skipped": "accumulating"} if kind is Step else {}
-        self.probe.emit(kind, self.probe.sites.here(), effective=False, **fields)
+    def _zero_grad(self, call: PatchedCall) -> None:
+        if not call.args[0].gradient_state.sync_gradients:
+            self.context.emit(ZeroGrad(site=self.context.sites.here(), effective=False))

@@ -1,33 +1,36 @@
 """Steps out of the way of torch.compile, so that it compiles exactly what it would unwatched."""
 
 import sys
+import threading
 from typing import Any
 
-from gradlab._capture.adapters.base import Adapter
-
-# Called on the way into a compiled function and on the way out, both times with Dynamo off.
-_DOOR = "set_eval_frame_isolate_recompiles_id"
+from gradlab._capture.context import Adapter
+from gradlab._capture.patches import PatchedCall
+from gradlab._capture.torch_internals import COMPILE_ENTRY_HOOK, COMPILED_REGIONS, DYNAMO
 
 
 class Compiler(Adapter):
-    needs = "torch._dynamo.eval_frame"
+    """Takes the mode off the stack for the length of each compiled call, and notes the region."""
+
+    library = DYNAMO
+    name = "calls"
+    feature = COMPILED_REGIONS
 
     def install(self, module: Any) -> None:
-        self._inside: list[tuple[int, bool]] = []  # a frame's id, and whether the mode was on
-        if hasattr(module, _DOOR):
-            self.probe.patches.around(module, _DOOR, self._pass_door)
+        self._globals = vars(module)
+        self._thread = threading.local()
+        self.context.patches.around(module, COMPILE_ENTRY_HOOK, self._enter_or_leave)
 
-    def _pass_door(self, original: Any, *args: Any) -> Any:
-        frame = id(sys._getframe(2))
-        if self._inside and self._inside[-1][0] == frame:
-            if self._inside.pop()[1]:
-                self.recorder.mode.enter()
+    def _enter_or_leave(self, call: PatchedCall) -> None:
+        context, frame = self.context, sys._getframe(1)
+        while frame.f_globals is not self._globals and frame.f_back is not None:
+            frame = frame.f_back
+        # For each open region: its frame's id, and whether the mode was on the stack.
+        regions: list[tuple[int, bool]] = vars(self._thread).setdefault("regions", [])
+        if regions and regions[-1][0] == id(frame):
+            if regions.pop()[1]:
+                context.mode.enter()
         else:
-            self.probe.safely(self._note_region)
-            self._inside.append((frame, self.recorder.mode.leave()))
-        return original(*args)
-
-    def _note_region(self) -> None:
-        self.probe.registry.current_module()
-        if "a compiled region" not in self.probe.record.unseen:
-            self.probe.record.unseen["a compiled region"] = self.probe.sites.here()
+            context.registry.current_module()
+            context.miss("calls", "a compiled region", context.sites.here())
+            regions.append((id(frame), context.mode.leave()))

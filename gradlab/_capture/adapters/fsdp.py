@@ -2,20 +2,22 @@
 
 from typing import Any
 
-from gradlab._capture.adapters.base import Adapter
+from gradlab._capture.context import Adapter
+from gradlab._capture.patches import PatchedCall
+from gradlab._capture.torch_internals import FSDP2, FSDP_GATHER, FSDP_PARAMS, gathered_twin_of
 
 
 class FullySharded(Adapter):
-    needs = "torch.distributed.fsdp._fully_shard._fsdp_param"
+    """Makes each gathered twin stand for its sharded parameter in the graph."""
+
+    library = FSDP_PARAMS
+    name = "gradients"
+    feature = FSDP2
 
     def install(self, module: Any) -> None:
-        self.probe.patches.around(module.FSDPParam, "to_unsharded", self._gather)
+        self.context.patches.around(module.FSDPParam, FSDP_GATHER, self._gather)
 
-    def _gather(self, original: Any, param: Any) -> None:
-        self.probe.safely(self._pair, param)
-        original(param)
-
-    def _pair(self, param: Any) -> None:
-        registry = self.probe.registry
+    def _gather(self, call: PatchedCall) -> None:
+        registry, param = self.context.registry, call.args[0]
         (tracked,) = registry.own([param.sharded_param])
-        registry.twins.set(param._unsharded_param, tracked)
+        registry.twins.set(gathered_twin_of(param), tracked)

@@ -4,11 +4,16 @@ from typing import Any
 
 import torch
 
-from gradlab._capture.adapters.base import Adapter
-from gradlab._capture.calls import tensors_in
-from gradlab._capture.graph import grad_fn
-from gradlab._capture.registry import Live, held_by
+from gradlab._capture.context import Adapter
+from gradlab._capture.hooks import BackwardPass, Update
+from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.state.calls import tensors_in
+from gradlab._capture.state.graph import grad_fn
+from gradlab._capture.state.registry import Live, held_by
+from gradlab._capture.training import gradients
+from gradlab._capture.training.user_changes import catch_up
 from gradlab._trace.events import Step, Unscale
+from gradlab._trace.model import Grads
 
 _SCALE = "gradlab.scale"
 _RESCALING = ("Mul", "Div", "Add", "Sum", "Mean")
@@ -16,97 +21,84 @@ _SEARCHED = 32
 
 
 class Scaler(Adapter):
-    _in_use = False
-    _stepping = False  # inside scaler.step
-    _stepped = False
+    """Gives each pass its `scale`, and emits `Unscale` events and the steps that were skipped."""
 
     def install(self, module: Any) -> None:
-        for name in ("scale", "unscale_", "step"):
-            observer = getattr(self, "_" + name.rstrip("_"))
-            self.probe.patches.around(torch.amp.GradScaler, name, observer)
+        self._in_use = False
+        self._stepped: dict[int, bool] = {}  # for each loop inside `scaler.step`: did it step yet?
+        self.context.patches.around(torch.amp.GradScaler, "scale", self._scale)
+        self.context.patches.around(torch.amp.GradScaler, "unscale_", self._unscale)
+        self.context.patches.around(torch.amp.GradScaler, "step", self._step)
 
-    def before_backward(self, tops: list[Any], fields: dict[str, Any]) -> None:
-        pending = [top for top in tops if top is not None] if self._in_use else []
+    def on_backward(self, backward: BackwardPass) -> None:
+        event = backward.event
+        pending = [top for top in backward.tops if top is not None] if self._in_use else []
         for live in pending:  # it may have been divided or added to since it was scaled
             if _SCALE in live.metadata:
-                fields["scale"] = live.metadata[_SCALE]
+                event.scale = live.metadata[_SCALE]
+                event.value = (
+                    event.value / event.scale if event.value and event.scale else event.value
+                )
                 return
             if type(live).__name__.startswith(_RESCALING) and len(pending) < _SEARCHED:
                 pending += [edge for edge, _ in live.next_functions if edge is not None]
 
-    def before_step(self, optimizer: Any, params: list[Live], fields: dict[str, Any]) -> None:
-        if not self._in_use:
-            return
-        self._stepped = True
-        if self._stepping and getattr(optimizer, "grad_scale", None) is not None:
-            self._emit_unscale(params, {})  # a fused optimizer unscales inside its kernel
-        elif any(tracked.scale != 1 and tracked.stats for _, tracked in params):
-            fields["scaled"] = True
-        if self._stepping and getattr(optimizer, "found_inf", False):
-            fields |= {"effective": False, "skipped": "overflow"}
+    def on_step(self, update: Update) -> Around | None:
+        return self._update(update) if self._in_use else None
 
-    def after_step(self, optimizer: Any, params: list[Live], event: Step) -> None:
-        if (
-            self._stepping
-            and getattr(optimizer, "grad_scale", None) is not None
-            and event.effective
-        ):
-            event.grads = event.grads | self._measure_unscaled(params)
+    def _update(self, update: Update) -> Around:
+        event, loop = update.event, self.context.thread.loop.number
+        # A fused optimizer unscales inside its kernel, and skips an overflow there too.
+        fused = False
+        if loop in self._stepped:
+            self._stepped[loop] = True
+            fused = getattr(update.optimizer, "grad_scale", None) is not None
+            if getattr(update.optimizer, "found_inf", False):
+                event.effective, event.skipped = False, "overflow"
+        if fused:
+            self.context.emit(Unscale(site=event.site, params=event.params))
+        else:
+            event.scaled = any(t.scale != 1 and t.stats for _, t in update.params)
+        yield
+        if fused and event.effective:
+            event.grads = event.grads | self._unscaled(update.params)
 
-    def _scale(self, original: Any, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
-        scaled = original(scaler, *args, **kwargs)
-        if scaler.is_enabled():
-            self.probe.safely(self._mark, scaler, scaled)
-        return scaled
-
-    def _mark(self, scaler: Any, scaled: Any) -> None:
-        self._in_use = True
-        for tensor in tensors_in((scaled,)):
+    def _scale(self, call: PatchedCall) -> Around:
+        yield
+        scaler = call.args[0]
+        for tensor in tensors_in((call.result,)) if scaler.is_enabled() else ():
+            self._in_use = True
             if (live := grad_fn(tensor)) is not None:
                 live.metadata[_SCALE] = scaler.get_scale()
 
-    def _unscale(self, original: Any, scaler: Any, optimizer: Any) -> None:
-        if not scaler.is_enabled():
-            return original(scaler, optimizer)
-        self.probe.safely(self.recorder.gradients.reconcile)
-        with self.recorder.mode.absent():
-            original(scaler, optimizer)
-        self.probe.safely(self._record_unscale, optimizer)
+    def _unscale(self, call: PatchedCall) -> Around:
+        context = self.context
+        if call.args[0].is_enabled():
+            catch_up(context)
+            with context.mode.absent():
+                yield
+            params = context.registry.live(held_by(call.argument(1, "optimizer")))
+            ids, site = tuple(tracked.id for _, tracked in params), context.sites.here()
+            context.emit(Unscale(site=site, params=ids, grads=self._unscaled(params)))
 
-    def _record_unscale(self, optimizer: Any) -> None:
-        params = self._live(optimizer)
-        self._emit_unscale(params, self._measure_unscaled(params))
-
-    def _measure_unscaled(self, params: list[Live]) -> Any:
+    def _unscaled(self, params: list[Live]) -> Grads:
         for _, tracked in params:
             tracked.scale = 1.0
-        if self.probe.deep or not all(t.stats is None or t.stats.brief for _, t in params):
-            return self.recorder.gradients.measure(params, force=True)
-        return self.recorder.gradients.rescaled(params, 1.0)  # snapshots are unscaled already
+        if self.context.traced or not all(t.stats is None or t.stats.brief for _, t in params):
+            return gradients.measure(self.context, params, force=True)
+        return gradients.rescaled(self.context, params, 1.0)  # snapshots are unscaled already
 
-    def _emit_unscale(self, params: list[Live], grads: Any) -> None:
-        held = tuple(tracked.id for _, tracked in params)
-        self.probe.emit(Unscale, self.probe.sites.here(), params=held, grads=grads)
-
-    def _step(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        self._stepping, self._stepped = scaler.is_enabled(), False
+    def _step(self, call: PatchedCall) -> Around:
+        context, optimizer = self.context, call.argument(1, "optimizer")
+        if not (self._in_use and call.args[0].is_enabled()):
+            return
+        self._stepped[loop := context.thread.loop.number] = False
         try:
-            result = original(scaler, optimizer, *args, **kwargs)
+            yield
         finally:
-            self._stepping = False
-        if scaler.is_enabled() and self._in_use and not self._stepped:
-            self.probe.safely(self._record_skip, optimizer)
-        return result
-
-    def _record_skip(self, optimizer: Any) -> None:
-        self.probe.emit(
-            Step,
-            self.probe.sites.here(),
-            optimizer=self.probe.registry.optimizers.get(optimizer),
-            params=tuple(tracked.id for _, tracked in self._live(optimizer)),
-            effective=False,
-            skipped="overflow",
-        )
-
-    def _live(self, optimizer: Any) -> list[Live]:
-        return self.probe.registry.live(held_by(optimizer))
+            stepped = self._stepped.pop(loop, True)
+        if not stepped:
+            event = Step(site=context.sites.here(), effective=False, skipped="overflow")
+            event.optimizer = context.registry.optimizers.get(optimizer)
+            event.params = tuple(t.id for t in context.registry.own(held_by(optimizer)))
+            context.emit(event)

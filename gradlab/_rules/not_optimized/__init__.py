@@ -56,5 +56,6 @@ The rest of the model learns around the stuck part, so the loss still falls.""",
     "is only a note, and so is a `Parameter` made anew for each pass that may be an input, or "
     "that is in a random network which trains no module.",
     check=check,
+    needs=("order", "gradients", "weight_changes", "learning_rates"),
     consequence_of=("scaler-misuse",),
 )

@@ -15,6 +15,8 @@ def never_moves(run: DescribedRun) -> Iterator[Finding]:
         applied = {a.param for a in run.ledger.applications if a.step.optimizer == key and a.finite}
         applied = {p for p in applied if run.record.params[p].dtype not in HALF_PRECISION}
         params = sorted(p for p in applied if any(not s.zero for _, s in run.history.get(p, ())))
+        rates = {rate for step in steps for rate in step.evidence.get("learning_rates", [None])}
+        cause = ["its learning rate was 0 in all of them"] if rates == {0} else []
         if params:
             yield Finding(
                 message=f"`{optimizer.name}` steps, but never changes {run.names(params)}",
@@ -22,5 +24,8 @@ def never_moves(run: DescribedRun) -> Iterator[Finding]:
                 site=steps[0].site if optimizer.created is None else optimizer.created,
                 label="moves nothing",
                 params=tuple(params),
-                evidence=(f"no weight changed in {counted(len(steps), 'step')} with gradients",),
+                evidence=(
+                    f"no weight changed in {counted(len(steps), 'step')} with gradients",
+                    *cause,
+                ),
             )

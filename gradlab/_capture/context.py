@@ -1,0 +1,148 @@
+"""All that an observer is given, and the two kinds of observer that extend capture."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from gradlab._capture.distributed.exchange import Exchange
+from gradlab._capture.guard import Guard
+from gradlab._capture.hooks import Hooks, HookTable
+from gradlab._capture.loops import Loop, Loops
+from gradlab._capture.mode import TracingMode
+from gradlab._capture.patches import Patches
+from gradlab._capture.sampling.novelty import NewBehaviourDetector
+from gradlab._capture.sampling.policy import EVERY_STEP, SamplingPolicy
+from gradlab._capture.source.escaped_values import HostFlow
+from gradlab._capture.source.sites import Sites
+from gradlab._capture.state.graph import Generation, Graph
+from gradlab._capture.state.naming import assign_names
+from gradlab._capture.state.registry import Registry
+from gradlab._capture.state.steps import StepCounter
+from gradlab._capture.state.user_edits import UserEdits
+from gradlab._capture.torch_internals import in_jit_trace, in_transform
+from gradlab._trace.model import SiteId
+from gradlab._trace.record import Record
+
+Progress = Callable[[Record, bool], None]  # the flag: a stretch of traced steps has just ended
+
+
+@dataclass
+class Options:
+    """What the caller asked of one watch."""
+
+    names: Mapping[str, Any] = field(default_factory=dict)
+    tensors: bool = False  # keep whole gradients
+    deep: range = range(0)
+    step_limit: int | None = None
+    resumable: bool = False
+    user_roots: Iterable[Path] = ()
+    on_progress: Progress | None = None
+
+
+class Context:
+    """The state of one watch, which observers share. It knows none of them.
+
+    The record's tables and the registry are common to all threads, and the guard's lock protects
+    them. What belongs to one training loop or to one thread is in `loops`.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.record = Record()
+        self.guard = Guard(self.record)
+        self.patches = Patches(self.guard, self.attending)
+        self.hooks = HookTable()
+        self.sites = Sites(self.record, options.user_roots)
+        self.registry = Registry(self.record, self.sites)
+        self.loops = Loops(self.registry, self._new_loop)
+        self.thread, self.emit = self.loops.thread, self.loops.emit
+        self.graph = Graph(self.registry, lambda: self.thread.loop.generation)
+        self.mode = TracingMode(self.guard, self.attending, self.hooks, self.thread)
+        self.exchange = Exchange()
+        self._awaited: list[tuple[str, Callable[[Any], None]]] = []
+        self._module_count = 0
+
+    @property
+    def traced(self) -> bool:
+        """The depth of this thread's loop."""
+        return self.thread.loop.sampling.traced
+
+    def attending(self) -> bool:
+        """Whether to observe what this thread does now. First it catches up with new imports."""
+        if self.thread.hidden:
+            return False
+        if in_transform() or in_jit_trace():
+            self.miss("calls", "torch.func or torch.jit.trace")
+            return False
+        if len(sys.modules) != self._module_count:
+            self._notice_imports()
+        return True
+
+    def miss(self, evidence: str, what: str, site: SiteId | None = None) -> None:
+        """Record that some of one kind of evidence was out of sight."""
+        self.record.unseen.setdefault(what, site)
+        if what not in (missed := self.record.missed.setdefault(evidence, [])):
+            missed.append(what)
+
+    def when_imported(self, library: str, action: Callable[[Any], None]) -> None:
+        """Call the action with the module once the user's code has imported it."""
+        self._awaited.append((library, action))
+        self._module_count = 0
+
+    def update_names(self, and_later: bool = False) -> None:
+        """Name what was discovered since the last time, from this thread's variables."""
+        if self.thread.named_discoveries != self.registry.discoveries:
+            assign_names(self.registry, self.options.names, self.sites.user_frames())
+            self.thread.named_discoveries = self.registry.discoveries - and_later
+
+    def _notice_imports(self) -> None:
+        self._module_count = len(sys.modules)
+        for library, action in self._awaited[:]:
+            if (module := sys.modules.get(library)) is None:
+                continue
+            if getattr(module.__spec__, "_initializing", False):
+                self._module_count = 0
+            else:
+                self._awaited.remove((library, action))
+                action(module)
+
+    def _new_loop(self, number: int) -> Loop:
+        options = self.options
+        asked = EVERY_STEP if options.tensors else options.deep
+        return Loop(
+            number,
+            StepCounter(self.registry, options.step_limit, options.resumable),
+            SamplingPolicy(self.record, number, NewBehaviourDetector(self.hooks), asked),
+            UserEdits(self.registry, self.sites),
+            HostFlow(self.record, self.sites),
+            Generation(self, 0),
+        )
+
+
+class Observer(Hooks):
+    """Hooks together with the patches that they need. One of each lasts as long as the watch."""
+
+    library: ClassVar[str] = "torch"  # gradlab never imports this module; the user's code does
+    feature: ClassVar[str] = ""  # of `torch_internals`, without which it is not installed
+    name: ClassVar[str] = ""  # the kind of evidence that it takes, or that is missed without it
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def install(self, module: Any) -> None:
+        """Set up its state, and patch the library."""
+
+
+class Adapter(Observer):
+    """Keeps the events true under a library that changes what happens to `.grad`."""
+
+
+class Evidence(Observer):
+    """One kind of evidence, which rules ask for by its `name`.
+
+    The hooks that it overrides say when it is taken. It stores plain facts and no verdict, in a
+    field of the schema or under its name in the `evidence` of an event or a node. `keys` says what
+    makes a step worth keeping.
+    """

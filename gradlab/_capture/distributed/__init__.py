@@ -1,0 +1,1 @@
+"""Joins what the ranks of one job measure, without a collective."""

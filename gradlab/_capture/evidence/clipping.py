@@ -1,0 +1,62 @@
+"""Calls of torch's two clipping functions."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils import clip_grad
+
+from gradlab._capture.context import Evidence
+from gradlab._capture.measure.tensors import number
+from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.torch_internals import CLIP_WITH_NORM, CLIPPING
+from gradlab._capture.training import gradients
+from gradlab._capture.training.user_changes import catch_up
+from gradlab._trace.events import Clip
+
+
+class Clipping(Evidence):
+    """Is a `Clip` event for each call, at either depth. The first calls that bite are kept."""
+
+    name = "clipping"
+    feature = CLIPPING
+    keys_from = (Clip,)
+
+    def install(self, module: Any) -> None:
+        self.context.patches.inside(getattr(clip_grad, CLIP_WITH_NORM), self._by_norm)
+        self.context.patches.inside(clip_grad.clip_grad_value_, self._by_value)
+
+    def keys(self, event: Clip) -> Iterator[Hashable]:
+        yield event.site, event.measured > event.limit, event.scaled
+
+    def _by_norm(self, call: PatchedCall) -> Around:
+        return self._clip(call, Clip(by="norm", limit=number(call.argument(1, "max_norm")) or 0.0))
+
+    def _by_value(self, call: PatchedCall) -> Around:
+        limit = number(call.argument(1, "clip_value"))
+        return self._clip(call, Clip(by="value", limit=limit or 0.0))
+
+    def _clip(self, call: PatchedCall, event: Clip) -> Around:
+        context, tensors = self.context, call.argument(0, "parameters")
+        if isinstance(tensors, Iterator):  # it can be read only once, and that is torch's to do
+            torchs, tensors = itertools.tee(tensors)
+            call.replace_argument(0, "parameters", torchs)
+        catch_up(context)
+        yield
+        params = context.registry.live([tensors] if isinstance(tensors, Tensor) else [*tensors])
+        held = [(t.stats, t.scale) for _, t in params if t.stats is not None]
+        factor = math.nan
+        if event.by == "value":
+            event.measured = max((stats.absmax * scale for stats, scale in held), default=0.0)
+        else:
+            event.measured = number(call.argument(2, "total_norm")) or math.hypot(
+                *(stats.norm * scale for stats, scale in held)
+            )
+            if math.isfinite(event.measured):
+                factor = min(1.0, event.limit / (event.measured + 1e-6))  # the epsilon is torch's
+        event.site, event.params = context.sites.here(), tuple(t.id for _, t in params)
+        event.scaled = any(scale != 1 for _, scale in held)
+        event.grads = gradients.rescaled(context, params, factor)
+        context.emit(event)

@@ -1,0 +1,93 @@
+"""Looks at the gradient leaving each node, to find where it becomes zero or non-finite."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from gradlab._capture.context import Evidence
+from gradlab._capture.hooks import BackwardPass
+from gradlab._capture.measure.tensors import non_finite, quick_sum
+from gradlab._capture.patches import Around
+from gradlab._capture.state.graph import live_nodes
+from gradlab._trace.events import Backward
+from gradlab._trace.model import NodeId
+
+# These hand the gradient on as it is.
+_TRANSPARENT = frozenset(
+    f"{name}Backward0"
+    for name in (
+        *("View", "UnsafeView", "T", "Transpose", "Permute", "Unsqueeze"),
+        *("Clone", "Alias", "ReshapeAlias", "Neg", "Add", "Sum", "Mean"),
+    )
+)
+
+# These only pick among the values that they receive: they can make zeros, but no NaN.
+_SELECTING = ("Relu", "Threshold", "MaxPool", "Slice", "Select", "MaskedFill", "Where", "Cat")
+_GLANCE = 4096
+
+
+class EdgeGradients(Evidence):
+    """Stores a traced pass's `zero_edges` and `poisoning`, from hooks that last for that pass."""
+
+    name = "edge_gradients"
+    traced_only = True
+
+    def on_backward(self, backward: BackwardPass) -> Around:
+        graph, guard = self.context.graph, self.context.guard
+        zero_edges: list[tuple[NodeId, NodeId]] = []
+        event, handles = backward.event, []
+        try:
+            for live in live_nodes(backward.tops if event.accumulates else ()):
+                node, kind = graph.id_of(live), type(live).__name__
+                if node is not None and kind not in _TRANSPARENT:
+                    inputs = [None if e is None else graph.id_of(e) for e, _ in live.next_functions]
+                    look = partial(_look, event, zero_edges, node, inputs, kind)
+                    handles.append(live.register_hook(partial(guard.run, look)))
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+        event.zero_edges = tuple(zero_edges)
+
+
+def _look(
+    event: Backward,
+    zero_edges: list[tuple[NodeId, NodeId]],
+    node: NodeId,
+    inputs: list[NodeId | None],
+    kind: str,
+    sent: Sequence[Tensor | None],
+    received: Sequence[Tensor | None],
+) -> None:
+    if kind.startswith(_SELECTING) and all(map(_begins_non_zero, sent)):
+        return
+    states = [(i, _state(grad)) for i, grad in zip(inputs, sent, strict=False) if i]
+    if all(state == "ordinary" for _, state in states):
+        return
+    incoming = {_state(grad) for grad in received}
+    if "non-finite" in incoming:
+        return
+    if any(state == "non-finite" for _, state in states):
+        event.poisoning += (node,)
+    if "ordinary" in incoming:
+        fed = {source for source, state in states if state != "zero"}
+        zero_edges += [(node, source) for source in dict(states) if source not in fed]
+
+
+def _begins_non_zero(grad: Tensor | None) -> bool:
+    if type(grad) is not Tensor or grad.layout is not torch.strided or grad.is_nested:
+        return False
+    return grad.is_contiguous() and bool(quick_sum(grad.view(-1)[:_GLANCE]))
+
+
+def _state(grad: Tensor | None) -> Literal["ordinary", "zero", "non-finite"]:
+    if grad is None:
+        return "zero"
+    total = quick_sum(grad)
+    if total is not None and not math.isfinite(total) and non_finite(grad):
+        return "non-finite"
+    return "zero" if total == 0 and grad.numel() and not grad.any() else "ordinary"

@@ -1,0 +1,38 @@
+"""The learning rate of each group of parameters."""
+
+from collections.abc import Hashable, Iterator
+
+from torch import Tensor
+
+from gradlab._capture.context import Evidence
+from gradlab._capture.hooks import Update
+from gradlab._capture.measure.tensors import number
+from gradlab._trace.events import Step
+
+
+class LearningRates(Evidence):
+    """Stores a list of rates in each step's `evidence`, and in a traced step also its `paused`.
+
+    A rate is None where there is none, or where reading it in a steady step would wait for a
+    device. A step is kept when a rate first falls to zero, or leaves it.
+    """
+
+    name = "learning_rates"
+    keys_from = (Step,)
+
+    def on_step(self, update: Update) -> None:
+        event, groups, traced = update.event, update.optimizer.param_groups, self.context.traced
+        rates = [group.get("lr") for group in groups]
+        rates = [number(r) if traced or not isinstance(r, Tensor) else None for r in rates]
+        event.evidence[self.name] = rates
+        if traced and 0 in rates:
+            idle = {
+                id(p)
+                for g, rate in zip(groups, rates, strict=True)
+                if rate == 0
+                for p in g["params"]
+            }
+            event.paused = tuple(t.id for tensor, t in update.params if id(tensor) in idle)
+
+    def keys(self, event: Step) -> Iterator[Hashable]:
+        yield event.optimizer, 0 in event.evidence.get(self.name, ())

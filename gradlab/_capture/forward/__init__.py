@@ -1,0 +1,1 @@
+"""Copies the forward pass into the record, in traced steps."""

@@ -1,0 +1,86 @@
+"""The coefficients of operations that only add up or rescale their operands."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradlab._capture.measure.tensors import number, readable
+from gradlab._trace.model import Node
+
+_UNCHANGED = {"Sum", "View", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"}
+_MAX_FACTORS = 1024
+
+
+def coefficients(
+    node: Any, args: Sequence[Any], kwargs: dict[str, Any], output: Tensor
+) -> list[tuple[object, float]] | None:
+    """(operand, coefficient) in the order of the node's edges; None if it is not linear.
+
+    A factor has the coefficient NaN, and so does what it multiplies unless it is one number.
+    """
+    kind = _kind(node)
+    if not args or output.is_nested:
+        return None
+    if kind in _UNCHANGED:
+        return [(args[0], 1.0)]
+    if kind == "Neg":
+        return [(args[0], -1.0)]
+    if kind == "Mean" and isinstance(args[0], Tensor):
+        return [(args[0], output.numel() / max(1, args[0].numel()))]
+    if kind in ("Stack", "Cat") and isinstance(args[0], list | tuple):
+        return [(part, 1.0) for part in args[0]]
+    if len(args) != 2:
+        return None
+    left, right = args
+    alpha = number(kwargs.get("alpha", 1)) or 0.0
+    signs = {"Add": (1.0, alpha), "Sub": (1.0, -alpha), "Rsub": (-alpha, 1.0)}.get(kind)
+    if signs is not None:
+        return [(left, signs[0]), (right, signs[1])]
+    live = [edge is not None for edge, _ in node.next_functions]
+    if kind == "Dot" and sum(live) == 1:
+        return [(left, math.nan), (right, math.nan)] if _leads_to_stack(node) else None
+    if kind in ("Mul", "Div") and live in ([True], [True, False]):
+        factor = number(right)
+        if factor is not None and kind == "Div":
+            factor = 1 / factor if factor else None
+        return [(left, math.nan if factor is None else factor), (right, math.nan)]
+    if kind == "Mul" and live == [False, True]:
+        factor = number(left)
+        return [(left, math.nan), (right, math.nan if factor is None else factor)]
+    return None
+
+
+def note_elements(info: Node, node: Any, args: Sequence[Any]) -> None:
+    """For a node with coefficients, what it takes to weigh each loss in a stack by itself."""
+    kind = _kind(node)
+    if kind in ("Stack", "Cat"):
+        info.gaps = tuple(i for i, (edge, _) in enumerate(node.next_functions) if edge is None)
+    elif kind in ("Mul", "Div", "Dot"):
+        stack, factor = args if node.next_functions[0][0] is not None else args[::-1]
+        vector = isinstance(factor, Tensor) and not factor.is_nested and factor.dim() == 1
+        if vector and factor.shape == stack.shape and _is_weights(factor) and _leads_to_stack(node):
+            values = factor.tolist()
+            if kind == "Div":
+                values = [1 / value if value else math.nan for value in values]
+            info.factors = tuple(map(float, values))
+
+
+def _kind(node: Any) -> str:
+    return type(node).__name__.partition("Backward")[0]
+
+
+def _is_weights(factor: Tensor) -> bool:
+    plain = type(factor) in (Tensor, nn.Parameter) and factor.layout == torch.strided
+    return plain and len(factor) <= _MAX_FACTORS and not factor.is_complex() and readable(factor)
+
+
+def _leads_to_stack(node: Any) -> bool:
+    while _kind(node) in ("Mul", "Div", "Dot", "Neg", *_UNCHANGED):
+        edges = [edge for edge, _ in node.next_functions if edge is not None]
+        if len(edges) != 1:
+            return False
+        node = edges[0]
+    return _kind(node) in ("Stack", "Cat")

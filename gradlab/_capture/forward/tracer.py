@@ -1,0 +1,277 @@
+"""Turns torch calls into graph nodes, and follows values across the places that cut the graph."""
+
+import os
+import sys
+import threading
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from gradlab._capture.context import Observer
+from gradlab._capture.forward.term_weights import coefficients, note_elements
+from gradlab._capture.hooks import Output
+from gradlab._capture.loops import OpenStep
+from gradlab._capture.state.calls import ESCAPES, Call, tensors_in
+from gradlab._capture.state.graph import grad_fn, shape_of
+from gradlab._capture.state.marks import Marks, Operand
+from gradlab._capture.torch_internals import STEP_WRAPPER, base_of
+from gradlab._trace.model import Node, NodeId, SiteId
+
+_MAX_CUTS = 32
+_NO_CUTS: frozenset[NodeId] = frozenset()
+_CHECKPOINT_FORWARD = CheckpointFunction.forward.__code__
+_DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__)
+
+
+class _Block(NamedTuple):
+    """A stretch of code that runs with grad disabled."""
+
+    kind: str
+    site: SiteId | None
+    call: str | None = None  # the torch function that disabled it, if the user's code did not
+
+
+class _PerThread(threading.local):
+    no_grad: _Block | None = None  # the one that is open
+
+
+class Tracer(Observer):
+    """Gives each traced call its node, or its cut, and shows its outputs to the evidence.
+
+    It writes the `cuts` and the `site` of a tensor's marks.
+    """
+
+    def install(self, module: Any) -> None:
+        context = self.context
+        self._registry, self._record = context.registry, context.record
+        self._sites, self._graph, self._thread = context.sites, context.graph, context.thread
+        self._here = _PerThread()
+
+    def before_call(self, call: Call) -> None:
+        if call.name == "detach_":
+            if grad_fn(tensor := call.args[0]) is not None:  # which it is about to erase
+                cuts = self._cuts_through([tensor], _NO_CUTS, "detach", self._sites.here())
+                self._registry.marks_of(tensor).cuts = cuts
+            return
+        enabled = call.args[0]
+        if enabled or torch.is_grad_enabled():
+            self._here.no_grad = None
+        if not enabled and self._here.no_grad is None:
+            self._here.no_grad = _open_block(self._sites.here())
+
+    def after_call(self, call: Call) -> None:
+        loop = self._thread.loop
+        if loop.open_step is not None and _is_the_optimizers(loop.open_step):
+            return
+        if call.access == "__set__" or (call.access and call.name == "grad"):
+            loop.edits.attribute(call)
+            if call.name == "data" and grad_fn(call.args[1]) is not None:
+                self._cut_into_weights(*call.args)
+            return
+        written = call.written()
+        outputs = written or tensors_in((call.result,))
+        if not outputs and call.name not in ESCAPES:
+            return
+        site = self._sites.here()
+        inputs = call.inputs()
+        if any(map(nn.parameter.is_lazy, (*inputs, *outputs))):
+            return  # it has no values yet
+        loop.edits.call(call, inputs, written, outputs, site)
+        for tensor in written:
+            for hook in self.context.hooks.on_write:
+                hook(call, tensor, site)
+        if call.name in ESCAPES:
+            cuts = self._cuts_through(inputs, self._cuts_in(inputs), ESCAPES[call.name], site)
+            if cuts and site is not None:
+                loop.escapes.leave(site, cuts, call.result)
+            return
+        operands = [(tensor, self._registry.marks.get(tensor)) for tensor in inputs]
+        for output in outputs:
+            if not written and any(output is tensor for tensor in inputs):
+                self._note_unchanged(call, output, site)
+            elif not (written and output.requires_grad and grad_fn(output) is None):
+                self._follow(call, operands, output, site, bool(written))
+
+    def _cut_into_weights(self, weight: Tensor, value: Tensor) -> None:
+        """`weight.data = value` takes the numbers, and leaves their graph behind."""
+        cuts = self._cuts_through([value], _NO_CUTS, "data", self._sites.here())
+        self._registry.marks_of(weight).cuts = cuts
+        if (tracked := self._registry.find(weight)) is not None:
+            tracked.leaf = None
+
+    def _note_unchanged(self, call: Call, tensor: Tensor, site: SiteId | None) -> None:
+        if call.name == "requires_grad_" and grad_fn(tensor) is None:
+            marks = self._registry.marks_of(tensor)
+            marks.cuts = marks.cuts or self._returning(tensor, site)
+            if marks.site is None:
+                marks.site, marks.time = site, self._registry.clock.now
+
+    def _follow(
+        self,
+        call: Call,
+        operands: list[Operand],
+        output: Tensor,
+        site: SiteId | None,
+        in_place: bool,
+    ) -> None:
+        inputs = [tensor for tensor, _ in operands]
+        marks, node = self._registry.marks_of(output), None
+        if grad_fn(output) is not None:
+            node = self._record.nodes[self._add_op(call, inputs, output, site, in_place)]
+            node.reduction = node.reduction or call.reduction()
+        shown = Output(output, marks, node, call, operands, site, in_place)
+        for hook in self.context.hooks.on_output:
+            hook(shown)
+
+        if node is not None or (
+            isinstance(output, nn.Parameter) and self._copies_weights(inputs, in_place)
+        ):
+            marks.cuts = _NO_CUTS
+        else:
+            cuts = self._cuts_in(inputs)
+            for argument in call.arguments():
+                cuts |= self._returning(argument, site)
+            marks.cuts = self._cuts_through(inputs, cuts, call.cut_kind(output), site, call.name)
+            if in_place and marks.cuts and (base := base_of(output)) is not None:
+                self._registry.marks_of(base).cuts |= marks.cuts
+        marks.site, marks.time, marks.node = site, self._registry.clock.now, None
+
+    def _copies_weights(self, inputs: list[Tensor], in_place: bool) -> bool:
+        """Whether a Parameter is being initialized, loaded or copied, and not made in a forward."""
+        if in_place:
+            return True
+        computed = any(grad_fn(tensor) is not None for tensor in inputs)
+        return not computed and self._registry.current_module() is None
+
+    def _add_op(
+        self, call: Call, inputs: list[Tensor], output: Tensor, site: SiteId | None, in_place: bool
+    ) -> NodeId:
+        graph, live = self._graph, grad_fn(output)
+        assert live is not None
+        known = graph.id_of(live)
+        if known is not None:
+            return known
+        module = self._registry.current_module()
+        for tensor in inputs:
+            if grad_fn(tensor) is not None and tensor is not output:
+                graph.node_of(tensor, site)
+
+        edges = [edge for edge, _ in live.next_functions]
+        single = all(edge is None or graph.id_of(edge) is not None for edge in edges)
+        linear = coefficients(live, call.args, call.kwargs, output) if single else None
+        if linear is None or len(edges) > len(linear):
+            others = [a for a in call.arguments() if isinstance(a, float)]
+            found = (self._value_node(a, site) for a in (*inputs, *others))
+            return graph.copy(live, site, module, call.name, tuple(v for v in found if v))
+
+        weights, values = [], []
+        for position, (operand, weight) in enumerate(linear):
+            if position < len(edges) and edges[position] is not None:
+                weights.append(weight)
+            elif value := self._value_node(operand, site, in_place and operand is output):
+                values.append((value, weight))
+        node = graph.copy(live, site, module, call.name, tuple(value for value, _ in values))
+        self._record.nodes[node].weights = (*weights, *(weight for _, weight in values))
+        note_elements(self._record.nodes[node], live, call.args)
+        return node
+
+    def _value_node(
+        self, operand: object, site: SiteId | None, overwritten: bool = False
+    ) -> NodeId | None:
+        """A node for an operand that has no graph, if its value came through a cut."""
+        if isinstance(operand, Tensor):
+            marks = self._registry.marks.get(operand)
+            if overwritten and marks is not None and marks.cuts:
+                return self._graph.value(marks.cuts, marks.site, operand)
+            if operand.requires_grad:
+                return None
+            if marks is not None and marks.cuts:
+                return self._graph.node_of(operand)
+        cuts = self._returning(operand, site)
+        if not cuts:
+            return None
+        newest = self._record.nodes.get(max(cuts))
+        return self._graph.value(cuts, newest.site if newest else site, operand)
+
+    def _cuts_in(self, inputs: list[Tensor]) -> frozenset[NodeId]:
+        cuts = _NO_CUTS
+        for tensor in inputs:
+            marks = self._registry.marks.get(tensor)
+            if marks is not None and marks.cuts and grad_fn(tensor) is None:
+                cuts |= marks.cuts
+        return cuts
+
+    def _returning(self, operand: object, site: SiteId | None) -> frozenset[NodeId]:
+        """The cuts behind an operand that may have been outside torch."""
+        outside = self._thread.loop.escapes
+        if not outside.escapes or site is None:
+            return _NO_CUTS
+        if isinstance(operand, Tensor):
+            foreign = self._registry.marks.get(operand) in (None, Marks())
+            foreign = foreign and grad_fn(operand) is None and not isinstance(operand, nn.Parameter)
+        elif isinstance(operand, list | tuple):
+            foreign = bool(operand) and not isinstance(operand[0], Tensor | int | slice)
+        else:
+            foreign = isinstance(operand, float | np.ndarray | np.floating)
+            foreign = foreign and not self._is_literal(operand)
+        return outside.cuts_entering(site, operand) if foreign else _NO_CUTS
+
+    def _is_literal(self, operand: Any) -> bool:
+        frame = next(iter(self._sites.user_frames()), None) or sys._getframe()
+        return any(operand is constant for constant in frame.f_code.co_consts)
+
+    def _cuts_through(
+        self,
+        inputs: list[Tensor],
+        cuts: frozenset[NodeId],
+        kind: str,
+        site: SiteId | None,
+        call: str | None = None,
+    ) -> frozenset[NodeId]:
+        """The cuts behind a result with no graph: those inherited, and this call if it is one."""
+        sources = [t for t in inputs if t.requires_grad and not _is_ungraphed_view(t)]
+        if sources:
+            nodes = self._record.nodes
+            module = self._registry.current_module()
+            behind = tuple(self._graph.node_of(tensor, site) for tensor in sources)
+            if not torch.is_grad_enabled():
+                kind, site, opener = self._here.no_grad or ("no_grad", site, None)
+                call = opener or call
+                block = {c for c in cuts if c in nodes and nodes[c].op == kind}
+                block = {c for c in block if self._here.no_grad is None or nodes[c].site == site}
+                behind, cuts = behind + tuple(sorted(block)), cuts - block
+            shape = shape_of(sources[0])
+            cuts |= {self._graph.add(Node("cut", kind, behind, site, module, shape, call=call))}
+        return cuts if len(cuts) <= _MAX_CUTS else frozenset(sorted(cuts)[-_MAX_CUTS:])
+
+
+def _is_the_optimizers(step: OpenStep) -> bool:
+    """Whether the current call is the step's own work, and not that of a closure that it called."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code not in step.closures:
+        if frame.f_code is STEP_WRAPPER:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _open_block(site: SiteId | None) -> _Block:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code is _CHECKPOINT_FORWARD:
+            return _Block("checkpoint", site)
+        if code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS):
+            return _Block("no_grad", site, "sample")
+        frame = frame.f_back
+    return _Block("no_grad", site)
+
+
+def _is_ungraphed_view(tensor: Tensor) -> bool:
+    """A view made under no_grad claims to require grad, but has no graph."""
+    base = base_of(tensor)
+    return base is not None and grad_fn(tensor) is None and base.requires_grad

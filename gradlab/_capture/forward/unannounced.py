@@ -1,0 +1,54 @@
+"""The few calls that a torch function mode misses, or must not be there for."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradlab._capture.context import Observer
+from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.state.calls import Call
+
+
+class UnannouncedCalls(Observer):
+    """Patches those calls, and shows them to the hooks as the mode would."""
+
+    def install(self, module: Any) -> None:
+        around = self.context.patches.around
+        around(nn.Parameter, "__new__", functools.partial(self._construct, "Parameter"))
+        variable = type(torch.autograd.Variable)
+        around(variable, "__call__", functools.partial(self._construct, "Variable"))
+        for attention in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
+            around(attention, "forward", self._attention)
+        around(torch.utils, "swap_tensors", self._swap_tensors)
+
+    def _construct(self, name: str, call: PatchedCall) -> Around:
+        """These wrap a tensor without calling any mode."""
+        yield
+        mode = self.context.mode
+        with mode.absent() as tracing:
+            # A Parameter's line is worth having at any depth.
+            if tracing or (name == "Parameter" and not mode.placed):
+                self._show(Call(name, call.args[1:], call.kwargs, call.result))
+
+    def _attention(self, call: PatchedCall) -> Around | None:
+        """In eval, a mode turns off a fused path with other numbers, so trace it as one call."""
+        return None if call.args[0].training or not self.context.mode.placed else self._fused(call)
+
+    def _fused(self, call: PatchedCall) -> Around:
+        with self.context.mode.absent() as tracing:
+            yield
+        module, *args = call.args
+        if tracing and self.context.traced:
+            inputs = (*args, list(nn.Module.parameters(module)))
+            self._show(Call(type(module).__name__, inputs, call.kwargs, call.result))
+
+    def _swap_tensors(self, call: PatchedCall) -> Around:
+        registry, tensors = self.context.registry, (*call.args, *call.kwargs.values())
+        with registry.marks.released(*tensors), registry.params.released(*tensors):
+            yield
+
+    def _show(self, call: Call) -> None:
+        for hook in self.context.hooks.after_call:
+            hook(call)

@@ -1,0 +1,114 @@
+"""The state of each training loop, and which loop the current thread works for."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import CodeType
+
+from gradlab._capture.patches import Around
+from gradlab._capture.sampling.policy import SamplingPolicy
+from gradlab._capture.source.escaped_values import HostFlow
+from gradlab._capture.state.graph import Generation
+from gradlab._capture.state.registry import Live, Registry
+from gradlab._capture.state.steps import StepCounter
+from gradlab._capture.state.user_edits import UserEdits
+from gradlab._trace.events import Event
+
+
+@dataclass
+class OpenStep:
+    """An optimizer step that has begun, and has not been seen to end."""
+
+    rest: Around
+    closures: frozenset[CodeType | None]  # of its callable arguments
+    nested: bool = False  # it has called another optimizer's step
+
+
+class Loop:
+    """One training loop: its step count, its depth, and what its code did since the last event.
+
+    Most runs have one. Threads that train different parameters at once have one each, so that none
+    takes another's gradients for its own.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        counter: StepCounter,
+        sampling: SamplingPolicy,
+        edits: UserEdits,
+        escapes: HostFlow,
+        generation: Generation,
+    ) -> None:
+        self.number, self.counter, self.sampling = number, counter, sampling
+        self.edits, self.escapes, self.generation = edits, escapes, generation
+        self.trainer: threading.Thread | None = None  # the last to make one of its events
+        self.open_step: OpenStep | None = None  # events that come meanwhile are a closure's
+        self.sampled_steps = 0  # how many the policy has been told of
+        self.step_began = 0  # by the clock
+        self.node_count = 0  # autograd's running count, at the last backward pass
+
+    def abandon_step(self) -> None:
+        """Forget an optimizer step that raised, and so never ran its closing hook."""
+        step, self.open_step = self.open_step, None
+        if step is not None:
+            step.rest.close()
+
+    def runs_elsewhere(self) -> bool:
+        """Whether a live thread other than this one trained it last."""
+        trainer = self.trainer
+        return trainer not in (None, threading.current_thread()) and bool(
+            trainer and trainer.is_alive()
+        )
+
+
+class ThreadState(threading.local):
+    """What each thread has to itself."""
+
+    hidden = False  # inside an engine whose adapter describes its work instead
+    named_discoveries = 0  # how many of the registry's this thread has looked for names for
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+
+
+class Loops:
+    """All the training loops of one watch. A parameter belongs to the loop that first trains it."""
+
+    def __init__(self, registry: Registry, new_loop: Callable[[int], Loop]) -> None:
+        self._registry, self._new_loop = registry, new_loop
+        self.all = [new_loop(0)]
+        self.thread = ThreadState(self.all[0])
+
+    def join(self, find_params: Callable[[], Iterable[Live]]) -> Loop:
+        """Make this thread work for the loop that trains these parameters, which may be new."""
+        loop, me = self.thread.loop, threading.current_thread()
+        if loop.trainer is me and not loop.sampling.traced and len(self.all) == 1:
+            return loop
+        params = [tracked for tensor, tracked in find_params() if tensor.requires_grad]
+        owner = next((tracked.loop for tracked in params if tracked.loop is not None), None)
+        if owner is not None:
+            loop = self.all[owner]
+        elif loop.runs_elsewhere():
+            self.all.append(loop := self._new_loop(len(self.all)))
+            loop.trainer = me
+        for tracked in params:
+            tracked.loop, loop.trainer = loop.number, me
+        self.thread.loop = loop
+        return loop
+
+    def params(self, loop: Loop) -> list[Live]:
+        """Every live parameter that is not another loop's."""
+        params = self._registry.params.items()
+        if len(self.all) == 1:
+            return params
+        return [live for live in params if live[1].loop in (None, loop.number)]
+
+    def emit(self, event: Event) -> None:
+        """Give the event its time, step and loop, and append it to the record."""
+        loop = self.thread.loop
+        event.id, event.step = self._registry.clock.tick(), loop.counter.steps
+        event.loop, event.in_closure = loop.number, loop.open_step is not None
+        self._registry.record.events.append(event)
+        loop.sampling.unexamined.append(event)
+        loop.counter.note(event)

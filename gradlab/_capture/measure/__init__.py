@@ -1,0 +1,1 @@
+"""Turns tensors into a few numbers, without changing them."""

@@ -1,0 +1,1 @@
+"""Chooses which steps are traced and which are kept."""

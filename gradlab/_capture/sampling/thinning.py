@@ -1,0 +1,60 @@
+"""Drops events and nodes from a record, leaving what remains consistent."""
+
+from collections.abc import Callable
+
+from gradlab._analysis.graph import upstream
+from gradlab._trace.events import Backward, Event, Gap
+from gradlab._trace.record import Record
+
+_NODES_A_STEP = 5000
+
+
+def drop_steps(record: Record, loop: int, keep: Callable[[int], bool]) -> None:
+    _drop(record, loop, lambda event: not keep(event.step))
+
+
+def shorten_step(record: Record, loop: int, limit: int) -> None:
+    """Keep only the two ends of a current step that has more than `limit` events."""
+    own = [event for event in record.events if event.loop == loop]
+    current = [event.id for event in own if event.step == own[-1].step]
+    if len(current) > limit:
+        first, last = current[limit // 4], current[-limit // 4]
+        _drop(record, loop, lambda event: first <= event.id < last)
+
+
+def _drop(record: Record, loop: int, unwanted: Callable[[Event], bool]) -> None:
+    """A gap keeps the net change of the gradients, so that later snapshots stay right."""
+    events: list[Event] = []
+    gap = None
+    for event in record.events:
+        if event.loop != loop:
+            events.append(event)
+        elif isinstance(event, Gap) and gap is None:
+            events.append(gap := event)
+        elif isinstance(event, Gap) or unwanted(event):
+            if gap is None:
+                events.append(gap := Gap(id=event.id, step=event.step, loop=loop))
+            gap.grads.update(event.grads)
+            gap.backwards += (
+                event.backwards if isinstance(event, Gap) else isinstance(event, Backward)
+            )
+        else:
+            events.append(event)
+            gap = None
+    record.events[:] = events
+
+
+def drop_unused_nodes(record: Record, since: int) -> None:
+    """An evaluation between two steps leaves many nodes that no loss uses."""
+    recent = []
+    for key in reversed(record.nodes):
+        if key <= since:
+            break
+        recent.append(key)
+    if len(recent) > _NODES_A_STEP:
+        passes = [e for e in record.events if e.id > since and isinstance(e, Backward)]
+        ends = [node for backward in passes for node in (*backward.roots, *backward.targets)]
+        used = upstream(record, ends, across_cuts=True)
+        for key in recent:
+            if key not in used:
+                del record.nodes[key]

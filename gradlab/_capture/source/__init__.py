@@ -1,0 +1,1 @@
+"""Reads the Python stack and the source behind it: lines, variables and data flow."""

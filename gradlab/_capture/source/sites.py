@@ -1,0 +1,220 @@
+"""Finds the user's own line, and the module being called, on the Python stack."""
+
+import ast
+import itertools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import executing
+import torch
+
+from gradlab._capture.source.ipython import cell_name, only_calls_a_magic
+from gradlab._capture.torch_internals import MODULE_CALL
+from gradlab._trace.model import Site, SiteId
+from gradlab._trace.record import Record
+
+_MAX_DEPTH = 12
+_MAX_CODE = 80
+_MAX_LINES = 8
+_PACKAGE = Path(__file__).parent.parent
+_LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(torch.__file__).parent, _PACKAGE)
+
+
+class Sites:
+    """Tells the user's code from libraries, and adds its places to the record, each once."""
+
+    def __init__(self, record: Record, user_roots: Iterable[Path] = ()) -> None:
+        self._record = record
+        self._user_roots = (_PACKAGE / "_cases", *user_roots)
+        # Keyed by id, since hashing code is slow; the value keeps that id taken.
+        self._codes: dict[int, tuple[CodeType, bool]] = {}
+        self._ids: dict[tuple[int, int, SiteId | None], SiteId] = {}
+        self.syntax: dict[SiteId, ast.AST] = {}
+
+    def user_frames(self) -> list[FrameType]:
+        """The user's frames, innermost first."""
+        frames = []
+        codes = self._codes
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            known = codes.get(id(code))
+            if known is None:
+                known = codes[id(code)] = (code, self._is_user_file(code.co_filename))
+            if known[1]:
+                frames.append(frame)
+            frame = frame.f_back
+        return frames
+
+    def here(self) -> SiteId | None:
+        """The expression of the user's that is running now."""
+        site = None
+        for frame in reversed(self.user_frames()[:_MAX_DEPTH]):
+            key = (id(frame.f_code), frame.f_lasti, site)
+            known = self._ids.get(key)
+            if known is None:
+                known = self._ids[key] = self._add_frame(frame, site)
+            site = known
+        return site
+
+    def library_classes(self, value: object) -> tuple[str, ...]:
+        """The names of the value's class and its bases, except those that the user wrote."""
+        homes = {kind: sys.modules.get(kind.__module__) for kind in type(value).__mro__[:-1]}
+        files = {kind: getattr(home, "__file__", None) for kind, home in homes.items()}
+        return tuple(
+            k.__name__ for k, file in files.items() if file and not self._is_user_file(file)
+        )
+
+    def add_syntax(self, frame: FrameType, node: ast.expr | ast.stmt) -> SiteId:
+        """A site for code in the frame's file that is not running now."""
+        return self._add(frame, node, _span(node), None)
+
+    def _is_user_file(self, file: str) -> bool:
+        if only_calls_a_magic(file):
+            return False
+        if file.startswith("<"):
+            return not file.startswith(("<frozen", "<eval_with_key", "<@"))
+        path = Path(os.path.abspath(file))
+        if any(path.is_relative_to(root) for root in self._user_roots):
+            return True
+        installed = "site-packages" in path.parts or "dist-packages" in path.parts
+        launcher = path.parent == Path(sysconfig.get_path("scripts"))
+        return not (installed or launcher or any(map(path.is_relative_to, _LIBRARIES)))
+
+    def _add_frame(self, frame: FrameType, caller: SiteId | None) -> SiteId:
+        try:
+            node: Any = executing.Source.executing(frame).node
+        except Exception:  # any trouble with the source only costs the names
+            node = None
+        positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+        line, end_line, column, end_column = next(positions)
+        line = line or frame.f_lineno or 1
+        span = (line, end_line or line, column or 0, end_column)
+        if node is None and cell_name(frame.f_code.co_filename):
+            node = _expression_at(frame, span)
+        return self._add(frame, node, span, caller)
+
+    def _add(
+        self,
+        frame: FrameType,
+        node: ast.AST | None,
+        span: tuple[int, int, int, int | None],
+        caller: SiteId | None,
+    ) -> SiteId:
+        line, end_line, column, end_column = span
+        file = frame.f_code.co_filename
+        text = linecache.getline(file, line, frame.f_globals).rstrip("\r\n")
+        file = cell_name(file) or (file if file.startswith("<") else os.path.abspath(file))
+        first, last = _statement_lines(node, line)
+        self._record.sources.setdefault(file, {}).update(
+            (n, linecache.getline(frame.f_code.co_filename, n).rstrip("\r\n"))
+            for n in range(first, last + 1)
+        )
+        # Python counts columns in UTF-8 bytes.
+        encoded = text.encode(errors="replace")
+        start = len(encoded[:column].decode(errors="ignore"))
+        end = len(encoded[: end_column if end_line == line else None].decode(errors="ignore"))
+        code = text[start:end].strip()
+        if end_line != line and isinstance(node, ast.expr):
+            code = ast.unparse(node)
+        if len(code) > _MAX_CODE:
+            code = code[: _MAX_CODE - 3] + "..."
+        site = SiteId(len(self._record.sites))
+        self._record.sites[site] = Site(
+            file, line, start, end, (first, last), frame.f_code.co_name, code, _target(node), caller
+        )
+        if node is not None:
+            self.syntax[site] = node
+            self._record.sites[site].key = _key(node)
+            self._record.sites[site].returned = _is_returned(node)
+        return site
+
+
+def calling_modules() -> Iterator[torch.nn.Module]:
+    """The modules whose forward is running, innermost first.
+
+    Read from the stack because module hooks change how torch.compile and torch.jit behave.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is MODULE_CALL:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def _span(node: ast.expr | ast.stmt) -> tuple[int, int, int, int | None]:
+    return node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset
+
+
+def _expression_at(frame: FrameType, span: tuple[int, int, int, int | None]) -> ast.expr | None:
+    """In a notebook, `executing` gives up on a line that holds several statements."""
+    tree = executing.Source.for_frame(frame).tree
+    nodes = ast.walk(tree) if tree is not None else ()
+    return next((n for n in nodes if isinstance(n, ast.expr) and _span(n) == span), None)
+
+
+def _statement_lines(node: Any, line: int) -> tuple[int, int]:
+    while node is not None and not isinstance(node, ast.stmt):
+        node = node.parent
+    if node is None or hasattr(node, "body"):
+        return line, line
+    return max(node.lineno, line - _MAX_LINES), min(node.end_lineno or line, line + _MAX_LINES)
+
+
+def _target(node: ast.AST | None) -> str | None:
+    if isinstance(node, ast.AugAssign):
+        return ast.unparse(node.target)
+    parent = getattr(node, "parent", None)
+    if isinstance(parent, ast.Assign) and parent.value is node:
+        target = parent.targets[0]
+    elif isinstance(parent, ast.AnnAssign | ast.NamedExpr) and parent.value is node:
+        target = parent.target
+    elif (paired := _paired_target(node)) is not None:
+        target = paired
+    else:
+        return None
+    return None if isinstance(target, ast.Tuple | ast.List) else ast.unparse(target)
+
+
+def _paired_target(node: Any) -> ast.expr | None:
+    """`b`, for the `y` of `a, b = x, y`."""
+    values: Any = getattr(node, "parent", None)
+    statement = getattr(values, "parent", None)
+    if isinstance(values, ast.Tuple) and isinstance(statement, ast.Assign):
+        names = statement.targets[0]
+        if isinstance(names, ast.Tuple) and len(names.elts) == len(values.elts):
+            return names.elts[values.elts.index(node)]
+    return None
+
+
+def _key(node: Any) -> str | None:
+    """The "kl" of `{"kl": node}`, `dict(kl=node)` or `losses["kl"] = node`."""
+    parent: Any = getattr(node, "parent", None)
+    key = None
+    if isinstance(parent, ast.Dict) and node in parent.values:
+        key = parent.keys[parent.values.index(node)]
+    elif isinstance(parent, ast.Assign) and parent.value is node:
+        key = parent.targets[0].slice if isinstance(parent.targets[0], ast.Subscript) else None
+    elif isinstance(parent, ast.keyword):
+        called = getattr(node.parent.parent, "func", None)
+        return parent.arg if getattr(called, "id", None) in ("dict", "OrderedDict") else None
+    return key.value if isinstance(key, ast.Constant) and isinstance(key.value, str) else None
+
+
+def _is_returned(node: Any) -> bool:
+    """`return node`, or `x = node` just before `return x`."""
+    statement: Any = node if isinstance(node, ast.AugAssign) else getattr(node, "parent", None)
+    if isinstance(statement, ast.Return | ast.Lambda):
+        return True
+    block = getattr(getattr(statement, "parent", None), "body", None)
+    if not isinstance(block, list) or block[-2:-1] != [statement]:
+        return False
+    last = block[-1]
+    returned = last.value if isinstance(last, ast.Return) else None
+    return isinstance(returned, ast.Name) and returned.id == _target(node)

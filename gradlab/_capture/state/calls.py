@@ -1,0 +1,84 @@
+"""One call of a torch function, and what its name says about it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+from gradlab._capture.torch_internals import BASE
+
+ESCAPES = {
+    "item": "item",
+    "__float__": "item",
+    "__int__": "item",
+    "tolist": "item",
+    "numpy": "numpy",
+    "__array__": "numpy",
+}
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"}
+_TAKES_ONLY_SHAPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new", BASE, "grad"}
+_TAKES_ONLY_FIRST = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
+_KEEPS_VALUES = {"requires_grad_", "detach_", "share_memory_", "unsqueeze_", "squeeze_"}
+_IN_PLACE_OPERATORS = {"__setitem__", "__iand__", "__ior__", "__ipow__", "__imod__", "__idiv__"}
+
+
+@dataclass(slots=True)
+class Call:
+    """A call of a torch function, or an access to a tensor's attribute, with its result."""
+
+    name: str  # the function's, or the attribute's for a getter or a setter
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    access: str = ""  # "__get__" or "__set__" for an attribute
+
+    def inputs(self) -> list[Tensor]:
+        """The tensors whose values go into the result."""
+        name = self.name
+        if name.endswith("_like") or (name in _TAKES_ONLY_SHAPE and not self.differentiates):
+            return []
+        if name in _TAKES_ONLY_FIRST or self.differentiates:
+            return tensors_in(self.args[:1])
+        return tensors_in(self.arguments())
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (*self.args[self.name == "new_tensor" :], *self.kwargs.values())
+
+    def written(self) -> list[Tensor]:
+        """The tensors that it changed in place."""
+        name = self.name
+        if self.kwargs.get("out") is not None:
+            return tensors_in((self.kwargs["out"],))
+        by_name = name[-1] == "_" and name[-2:] != "__" and name not in _KEEPS_VALUES
+        if by_name or name in _IN_PLACE_OPERATORS or self.kwargs.get("inplace"):
+            if self.args:
+                return tensors_in(self.args[:1])  # a list, for the _foreach_ functions
+            return tensors_in(self.kwargs.values())[:1]  # as in nn.init.uniform_(tensor=weight)
+        return []
+
+    def reduction(self) -> Literal["mean", "sum"] | None:
+        how = self.kwargs.get("reduction", self.name)
+        return "mean" if how in ("mean", "batchmean") else "sum" if how == "sum" else None
+
+    @property
+    def differentiates(self) -> bool:
+        return self.name == "grad" and not self.access
+
+    def cut_kind(self, output: Tensor) -> str:
+        """Why the output has no graph, when grad is enabled and an input had one."""
+        if self.name in ("detach", "detach_", "data", "grad"):
+            return self.name.rstrip("_")
+        if self.name in _CONSTRUCTORS:
+            return "constructor"
+        return "opaque" if output.is_floating_point() or output.is_complex() else "integer"
+
+
+def tensors_in(values: Any, depth: int = 2) -> list[Tensor]:
+    """The tensors among the values, also inside lists and tuples."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif depth and isinstance(value, list | tuple):
+            found += tensors_in(value[:4096], depth - 1)
+    return found

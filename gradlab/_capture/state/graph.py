@@ -1,0 +1,211 @@
+"""Copies the autograd graph into the record, stamping each live node with its copy's id."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradlab._capture import torch_internals as internals
+from gradlab._capture.measure.tensors import number
+from gradlab._capture.state.registry import Registry
+from gradlab._capture.torch_internals import AccumulateGrad, saved_attributes
+from gradlab._trace.model import ModuleId, Node, NodeId, SiteId
+
+AutogradNode = Any
+_graph_numbers = itertools.count()
+
+
+class Generation:
+    """Held by the stamps of one step, so that it lives exactly as long as that step's graph."""
+
+    def __init__(self, owner: object, step: int) -> None:
+        self.owner, self.step = owner, step
+
+
+class Stamp(NamedTuple):
+    """What a live autograd node carries, to say which recorded node is its copy."""
+
+    node: NodeId
+    generation: Generation
+
+
+class Graph:
+    """Writes the record's nodes, and finds the one that stands for a live node or tensor."""
+
+    def __init__(self, registry: Registry, generation: Callable[[], Generation]) -> None:
+        self._registry = registry
+        self._record = registry.record
+        self._key = f"gradlab.{next(_graph_numbers)}"
+        self._generation = generation
+
+    def add(self, node: Node) -> NodeId:
+        node_id = NodeId(self._registry.clock.tick())
+        self._record.nodes[node_id] = node
+        return node_id
+
+    def stamp_of(self, live: AutogradNode) -> Stamp | None:
+        return live.metadata.get(self._key)
+
+    def id_of(self, live: AutogradNode) -> NodeId | None:
+        if type(live) is AccumulateGrad:
+            return self.leaf(live.variable)
+        stamp = live.metadata.get(self._key)
+        return stamp.node if stamp is not None and stamp.node in self._record.nodes else None
+
+    def node_of(self, tensor: Tensor, site: SiteId | None = None) -> NodeId:
+        """The node for any tensor, with or without a graph."""
+        live = grad_fn(tensor)
+        if live is not None:
+            known = self.id_of(live)
+            return known if known is not None else self._copy_unseen(tensor, site)
+        if tensor.requires_grad:
+            return self.leaf(tensor)
+        marks = self._registry.marks_of(tensor)
+        if marks.node not in self._record.nodes:
+            marks.node = self.value(marks.cuts, site if marks.site is None else marks.site, tensor)
+        assert marks.node is not None
+        return marks.node
+
+    def value(self, cuts: Iterable[NodeId], site: SiteId | None, operand: object) -> NodeId:
+        shape = shape_of(operand) if isinstance(operand, Tensor) else ()
+        inputs = self._known(cuts)
+        return self.add(Node("value", "", inputs, site, shape=shape, value=number(operand)))
+
+    def leaf(self, tensor: Tensor) -> NodeId:
+        tracked = self._registry.track(tensor)
+        if tracked.leaf not in self._record.nodes:
+            marks = self._registry.marks.get(tensor)
+            cuts = self._known(marks.cuts) if marks is not None else ()
+            info = tracked.info
+            node = Node("leaf", "", cuts, info.created, shape=shape_of(tensor), param=tracked.id)
+            tracked.leaf = self.add(node)
+        assert tracked.leaf is not None
+        return tracked.leaf
+
+    def copy(
+        self,
+        top: AutogradNode,
+        site: SiteId | None,
+        module: ModuleId | None = None,
+        call: str | None = None,
+        values: tuple[NodeId, ...] = (),
+    ) -> NodeId:
+        """Copy `top` and its unstamped ancestors, inputs first. `values` also enter `top`."""
+        pending = [top]
+        while pending:
+            live = pending[-1]
+            if self.id_of(live) is not None:
+                pending.pop()
+                continue
+            edges = [edge for edge, _ in live.next_functions if edge is not None]
+            inputs = [self.id_of(edge) for edge in edges]
+            if None in inputs:
+                pending += [e for e, i in zip(edges, inputs, strict=True) if i is None][::-1]
+                continue
+            known = tuple(i for i in inputs if i is not None) + (values if live is top else ())
+            kind: type = type(live)
+            node = Node("op", kind.__name__, known, site, module, output_shape(live), call=call)
+            node.saves = bool(saved_attributes(kind))
+            live.metadata[self._key] = Stamp(self.add(node), self._generation())
+        copied = self.id_of(top)
+        assert copied is not None
+        return copied
+
+    def _copy_unseen(self, tensor: Tensor, site: SiteId | None) -> NodeId:
+        """A node that no traced call returned, such as a custom Function's."""
+        marks = self._registry.marks.get(tensor)
+        if marks is None or not marks.cuts:
+            return self.copy(grad_fn(tensor), site)
+        # Its forward ran without grad, and looked like a cut until autograd attached the node.
+        hidden: tuple[NodeId, ...] = ()
+        if type(grad_fn(tensor)).__name__ == "CheckpointFunctionBackward":
+            hidden = self._checkpointed_leaves(marks.cuts)
+        marks.cuts = frozenset()
+        node = self.copy(grad_fn(tensor), marks.site, values=hidden)
+        self._record.nodes[node].non_finite = marks.non_finite
+        return node
+
+    def _checkpointed_leaves(self, cuts: Iterable[NodeId]) -> tuple[NodeId, ...]:
+        """Parameters that a reentrant checkpoint reaches although its node has no edge to them."""
+        nodes, found = self._record.nodes, set()
+        pending = list(self._known(cuts))
+        while pending:
+            node = pending.pop()
+            if node not in found and nodes[node].op == "checkpoint":
+                pending += nodes[node].inputs
+            found.add(node)
+        return tuple(sorted(node for node in found if nodes[node].kind == "leaf"))
+
+    def _known(self, nodes: Iterable[NodeId]) -> tuple[NodeId, ...]:
+        return tuple(sorted(node for node in nodes if node in self._record.nodes))
+
+
+def grad_fn(tensor: Tensor) -> AutogradNode:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view made under no_grad whose base has since changed
+        return None
+
+
+def is_leaf(live: AutogradNode) -> bool:
+    return type(live) is AccumulateGrad
+
+
+def live_nodes(tops: Iterable[AutogradNode], leaves: bool = False) -> Iterator[AutogradNode]:
+    """Every operation behind the given ones, each once; with `leaves`, the parameters' too."""
+    pending = [top for top in dict.fromkeys(tops) if top is not None]
+    seen = set(pending)
+    while pending:
+        live = pending.pop()
+        if leaves or type(live) is not AccumulateGrad:
+            yield live
+        for edge, _ in live.next_functions:
+            if edge is not None and edge not in seen:
+                seen.add(edge)
+                pending.append(edge)
+
+
+def leaves_behind(tops: Iterable[AutogradNode]) -> list[AutogradNode]:
+    return [live for live in live_nodes(tops, leaves=True) if is_leaf(live)]
+
+
+def saved_slots(live: AutogradNode) -> Iterator[tuple[str, Any]]:
+    """What the node saved, still packed: unpacking would rerun a checkpointed forward."""
+    kind: type = type(live)
+    for name in saved_attributes(kind):
+        try:
+            saved = getattr(live, internals.RAW_SAVED + name)
+        except RuntimeError:  # already freed
+            continue
+        for slot in saved if isinstance(saved, tuple) else (saved,):
+            if slot is not None:
+                yield name, slot
+
+
+def raw_saved(live: AutogradNode) -> Iterator[tuple[str, Tensor]]:
+    """The node's saved tensors that no hook has packed."""
+    for name, slot in () if internals.lacking(internals.SAVED_TENSORS) else saved_slots(live):
+        value = internals.packed_value_of(slot)
+        if internals.unpack_hook_of(slot) is None and isinstance(value, Tensor):
+            yield name, value
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...] | None:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested:
+        return None
+    return _fixed(tensor.shape)
+
+
+def _fixed(shape: Iterable[object]) -> tuple[int, ...] | None:
+    """None for a ragged or symbolic shape."""
+    sizes = tuple(shape)
+    return sizes if all(type(size) is int for size in sizes) else None  # type: ignore[return-value]
+
+
+def output_shape(live: AutogradNode) -> tuple[int, ...] | None:
+    try:
+        return _fixed(internals.outputs_of(live)[0].shape)
+    except (RuntimeError, IndexError, AttributeError):  # nested tensors have no plain shape
+        return None

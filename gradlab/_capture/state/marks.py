@@ -1,0 +1,26 @@
+"""What the tracer knows about a live tensor that autograd does not."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gradlab._trace.model import Broadcast, NodeId, Origin, ParamId, SiteId
+
+
+@dataclass(slots=True)
+class Marks:
+    """The notes on one tensor. They last as long as it does."""
+
+    site: SiteId | None = None  # where it was made
+    time: int = 0
+    cuts: frozenset[NodeId] = frozenset()  # the cuts that its value came through
+    node: NodeId | None = None  # its "value" node, once it has entered a graph
+    initialized: SiteId | None = None
+    non_finite: Origin | None = None
+    broadcasts: tuple[Broadcast, ...] = ()
+    axis_added: bool = False  # made by unsqueeze or the like
+    grad_of: ParamId | None = None  # it is, or is a view of, this parameter's `.grad`
+    weights_of: ParamId | None = None  # it shares this parameter's memory
+
+
+Operand = tuple[Tensor, Marks | None]

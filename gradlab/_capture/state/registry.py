@@ -1,0 +1,232 @@
+"""The parameters, modules and optimizers that have been discovered."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradlab._capture.distributed.dtensors import is_dtensor
+from gradlab._capture.measure.fingerprints import Fingerprint
+from gradlab._capture.measure.tensors import dtype_name
+from gradlab._capture.source.sites import Sites, calling_modules
+from gradlab._capture.state.marks import Marks
+from gradlab._capture.state.weak import WeakTable
+from gradlab._capture.torch_internals import children_of, parameters_of
+from gradlab._trace.model import (
+    Module,
+    ModuleId,
+    NodeId,
+    Optimizer,
+    OptimizerId,
+    Parameter,
+    ParamId,
+    SiteId,
+    Stats,
+)
+from gradlab._trace.record import Record
+
+_LASTING_PASSES = 3  # a tensor that nothing owns and that dies after fewer was an input
+
+
+class Clock:
+    """Gives nodes and events their ids, which therefore also say what came first."""
+
+    now = 0
+
+    def tick(self) -> int:
+        self.now += 1
+        return self.now
+
+
+@dataclass(slots=True)
+class Tracked:
+    """A parameter's state as last seen."""
+
+    id: ParamId
+    info: Parameter
+    loop: int | None = None  # the training loop that it belongs to
+    stats: Stats | None = None
+    grad_token: tuple[int, int] | None = None
+    leaf: NodeId | None = None
+    weights: Fingerprint | None = None  # kept while no optimizer steps it
+    passes: int = 0  # backward passes that reached it
+    owned: bool = False  # by a module that ran, by an optimizer, or named by the user
+    stepped: bool = False
+    by_hand: bool = False  # the user's own code applies its gradient
+    named: bool = False
+    scale: float = 1.0  # the loss scale that `.grad` carries
+    sharded: bool = False
+    engine_holds_grad: bool = False  # `.grad` says nothing; an adapter reports it
+
+
+Live = tuple[Tensor, Tracked]
+
+
+class Held(NamedTuple):
+    """An optimizer's parameters, remembered for as long as it holds the same ones."""
+
+    key: OptimizerId
+    params: list[Live]
+    ids: tuple[ParamId, ...]
+    addresses: list[int]
+
+
+class Registry:
+    """Pairs live tensors, modules and optimizers with their entries in the record.
+
+    It alone adds such entries, and it keeps none of the objects alive.
+    """
+
+    def __init__(self, record: Record, sites: Sites) -> None:
+        self.record, self._sites = record, sites
+        self.clock = Clock()
+        self.marks: WeakTable[Marks] = WeakTable()
+        self.params: WeakTable[Tracked] = WeakTable(on_death=_note_death)
+        self.twins: WeakTable[Tracked] = WeakTable()  # stand-ins that the forward pass uses
+        self.modules: WeakTable[ModuleId] = WeakTable()
+        self.optimizers: WeakTable[OptimizerId] = WeakTable()
+        self._held: WeakTable[Held] = WeakTable()
+        self._copies: WeakTable[tuple[SiteId | None, int]] = WeakTable()  # where and when made
+        self._modes: dict[ModuleId, bool] = {}  # `training`, as each module last ran
+        self.discoveries = 0  # grows whenever there is something new to name
+
+    def forget_tensors(self) -> None:
+        """Leave no weak reference behind on the user's tensors."""
+        self.marks.clear()
+        self.params.clear()
+        self.twins.clear()
+        self._held.clear()
+
+    def marks_of(self, tensor: Tensor) -> Marks:
+        return self.marks.get(tensor) or self.marks.set(tensor, Marks())
+
+    def find(self, tensor: Tensor) -> Tracked | None:
+        return self.params.get(tensor) or self.twins.get(tensor)
+
+    def live(self, tensors: list[Tensor]) -> list[Live]:
+        return list(zip(tensors, self.own(tensors), strict=True))
+
+    def track(self, tensor: Tensor) -> Tracked:
+        """The state of a tensor that can collect `.grad`, which is registered if it is new."""
+        tracked = self.find(tensor)
+        if tracked is None:
+            marks = self.marks.get(tensor) or Marks()
+            param = ParamId(len(self.record.params))
+            info = self.record.params[param] = Parameter(
+                name=self._target(marks.site) or f"tensor#{param}",
+                shape=(),
+                dtype="",
+                seen=self.clock.now,
+                plain=not isinstance(tensor, nn.Parameter),
+                trainable=False,
+                created=marks.site,
+                created_at=marks.time,
+                initialized=marks.initialized,
+                transient=True,
+            )
+            tracked = self.params.set(tensor, Tracked(param, info, sharded=is_dtensor(tensor)))
+            describe(tensor, info)
+            self.discoveries += 1
+        return tracked
+
+    def _target(self, site: SiteId | None) -> str | None:
+        """The name that a new tensor was assigned to, also where a helper returned it."""
+        target = None
+        for info in map(self.record.sites.__getitem__, self.record.stack(site)):
+            target = info.target or target
+            if not info.returned:
+                break
+        return target
+
+    def own(self, tensors: Iterable[Tensor]) -> list[Tracked]:
+        """Track tensors that are known to be part of a model, and no mere inputs."""
+        owned = [self.track(tensor) for tensor in tensors]
+        for tracked in owned:
+            tracked.owned = True
+            tracked.info.transient = False
+        return owned
+
+    def adopt(self, root: nn.Module) -> None:
+        """Register a module tree and its parameters."""
+        pending: list[tuple[nn.Module, ModuleId | None]] = [(root, None)]
+        visited = set()
+        while pending:
+            module, parent = pending.pop()
+            if id(module) in visited:
+                continue
+            visited.add(id(module))
+            key = self.modules.get(module)
+            if key is None:
+                key = self.modules.set(module, ModuleId(len(self.record.modules)))
+                bundles = isinstance(module, nn.ModuleList | nn.ModuleDict)
+                info = Module("", type(module).__name__, parent, collection=bundles)
+                self.record.modules[key] = info
+                self.discoveries += 1
+            if parent is not None and key not in self.record.lineage(parent, built=True):
+                self.record.modules[key].holder = parent
+            for tracked in self.own(p for p in parameters_of(module).values() if p is not None):
+                if tracked.info.module is None:
+                    tracked.info.module = key
+            children = [child for child in children_of(module).values() if child is not None]
+            pending += [(child, key) for child in reversed(children)]
+
+    def current_module(self) -> ModuleId | None:
+        """The innermost running module that belongs to a tree with parameters."""
+        for module in calling_modules():
+            if self.modules.get(module) is None:
+                for outer in reversed(list(calling_modules())):
+                    if next(nn.Module.parameters(outer), None) is not None:
+                        self.adopt(outer)
+            key = self.modules.get(module)
+            if key is not None:
+                self._modes[key] = module.training
+                return key
+        return None
+
+    def settle_modes(self) -> None:
+        """Called at a backward pass or a step, so that an evaluation alone changes no mode."""
+        for key, training in self._modes.items():
+            self.record.modules[key].training = training
+        self._modes.clear()
+
+    def note_copy(self, optimizer: torch.optim.Optimizer, site: SiteId | None) -> None:
+        """An unpickled or copied optimizer may be a mere snapshot, so it counts only once used."""
+        self._copies.set(optimizer, (site, self.clock.tick()))
+
+    def optimizer(
+        self, optimizer: Any, created: SiteId | None = None, tensors: list[Tensor] | None = None
+    ) -> Held:
+        """Register the optimizer with the parameters that it now holds, or else with `tensors`."""
+        key = self.optimizers.get(optimizer)
+        if key is None:
+            key = self.optimizers.set(optimizer, OptimizerId(len(self.record.optimizers)))
+            kind, bases = type(optimizer).__name__, self._sites.library_classes(optimizer)
+            born = 0 if created is None else self.clock.tick()
+            created, born = self._copies.get(optimizer) or (created, born)
+            self.record.optimizers[key] = Optimizer(kind, kind, (), created, born, bases=bases)
+            self.discoveries += 1
+        tensors = held_by(optimizer) if tensors is None else tensors
+        held = self._held.get(optimizer)
+        if held is None or held.addresses != list(map(id, tensors)):
+            params = self.live(tensors)
+            ids = self.record.optimizers[key].params = tuple(tracked.id for _, tracked in params)
+            held = self._held.set(optimizer, Held(key, params, ids, list(map(id, tensors))))
+        return held
+
+
+def held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def describe(tensor: Tensor, info: Parameter) -> None:
+    """Refresh what `.to()` and lazy modules can change after discovery."""
+    if not nn.parameter.is_lazy(tensor) and not tensor.is_nested:
+        info.shape = tuple(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 empties it
+    info.dtype = dtype_name(tensor)
+
+
+def _note_death(tracked: Tracked) -> None:
+    if not (tracked.owned or tracked.by_hand) and tracked.passes < _LASTING_PASSES:
+        tracked.info.transient = True

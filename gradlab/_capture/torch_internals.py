@@ -1,0 +1,174 @@
+"""Every private name of torch that gradlab relies on, and the feature that each one serves.
+
+No other module spells one. A name that this torch lacks is None here, and `lacking` reports it, so
+that its feature is said to be unchecked instead of failing or going blind.
+"""
+
+import functools
+import os
+import pkgutil
+from collections.abc import Callable
+from operator import attrgetter, methodcaller
+from types import CellType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+WATCHING = "watching"  # the feature that all others depend on
+SAVED_TENSORS = "saved tensors"
+CLIPPING = "clipping"
+COMPILED_REGIONS = "compiled regions"
+DDP = "DDP"
+RANKS = "other ranks"
+FSDP2 = "FSDP2"
+ATTRIBUTION = "attribution"
+
+FEATURES: dict[str, str] = {}  # by private name
+
+
+def exists(path: str) -> bool:
+    """Whether torch has the name. An instance attribute counts if its class declares it."""
+    owner_path, _, name = path.rpartition(".")
+    try:
+        owner = pkgutil.resolve_name(owner_path)
+    except (ImportError, AttributeError):
+        return False
+    return hasattr(owner, name) or name in getattr(owner, "__annotations__", ())
+
+
+@functools.cache
+def lacking(feature: str) -> str | None:
+    """What this torch lacks for the feature, in words. It imports the modules concerned."""
+    absent = (path for path, served in FEATURES.items() if served == feature and not exists(path))
+    return next((f"torch {torch.__version__} has no {path}" for path in absent), None)
+
+
+def _name(path: str, feature: str = WATCHING) -> str:
+    FEATURES[path] = feature
+    return path.rpartition(".")[2]
+
+
+def _value(path: str, feature: str = WATCHING) -> Any:
+    _name(path, feature)
+    return pkgutil.resolve_name(path) if exists(path) else None
+
+
+def _getter(path: str, feature: str = WATCHING) -> Callable[[Any], Any]:
+    return attrgetter(_name(path, feature))
+
+
+# Where patches go.
+RUN_BACKWARD = _name("torch.autograd._engine_run_backward")  # all three backward APIs call it
+CLIP_WITH_NORM = _name("torch.nn.utils.clip_grad._clip_grads_with_norm_", CLIPPING)
+DDP_PRE_FORWARD = _name("torch.nn.parallel.DistributedDataParallel._pre_forward", DDP)
+DYNAMO = "torch._dynamo.eval_frame"
+# Called on the way into a compiled function and on the way out, both times with Dynamo off.
+COMPILE_ENTRY_HOOK = _name(f"{DYNAMO}.set_eval_frame_isolate_recompiles_id", COMPILED_REGIONS)
+FSDP_PARAMS = "torch.distributed.fsdp._fully_shard._fsdp_param"
+FSDP_GATHER = _name(f"{FSDP_PARAMS}.FSDPParam.to_unsharded", FSDP2)
+
+# Modes and transforms.
+no_function_modes = _value("torch._C.DisableTorchFunction")
+no_dispatch_modes = _value("torch._C._DisableTorchDispatch")
+mode_count = _value("torch._C._len_torch_function_stack")
+pop_mode = _value("torch._C._pop_torch_function_stack")
+push_mode = _value("torch._C._push_on_torch_function_stack")
+DeviceContext = _value("torch.utils._device.DeviceContext")
+SET_GRAD_ENABLED = _name("torch._C._set_grad_enabled")
+in_transform = _value("torch._C._are_functorch_transforms_active")
+in_jit_trace = _value("torch._C._is_tracing")
+running_backward_id = _value("torch._C._current_graph_task_id")  # -1 outside a backward pass
+_set_strategy = _value("torch._C._dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _value("torch._C._dynamo.eval_frame._FrameExecStrategy")
+_Action = _value("torch._C._dynamo.eval_frame._FrameAction")
+
+# Tensors.
+version_of = _getter("torch.Tensor._version")
+base_of = _getter("torch.Tensor._base")
+BASE = _name("torch.Tensor._base")
+hooks_of = _getter("torch.Tensor._backward_hooks", ATTRIBUTION)
+accumulation_hooks_of = _getter("torch.Tensor._post_accumulate_grad_hooks", ATTRIBUTION)
+foreach_norm = _value("torch._foreach_norm")
+_has_storage = _value("torch._C._has_storage")
+_storage_address = _getter("torch.UntypedStorage._cdata")
+_dispatch_keys = _value("torch._C._dispatch_keys")
+_PYTHON_KEY = _value("torch._C.DispatchKey.Python")
+is_batched = _value("torch._C._functorch.is_legacy_batchedtensor")
+
+# Autograd nodes.
+AccumulateGrad = _value("torch._C._functions.AccumulateGrad")
+sequence_number = methodcaller(_name("torch._C._functions.MulBackward0._sequence_nr"))
+outputs_of = _getter("torch._C._functions.MulBackward0._input_metadata")
+RAW_SAVED = _name("torch._C._functions.MulBackward0._raw_saved_self").removesuffix("self")
+SAVED = _name("torch._C._functions.MulBackward0._saved_self").removesuffix("self")
+unpack_hook_of = _getter("torch._C._autograd.SavedTensor.unpack_hook", SAVED_TENSORS)
+packed_value_of = _getter("torch._C._autograd.SavedTensor.data", SAVED_TENSORS)
+function_of = _getter(
+    "torch.utils.checkpoint.CheckpointFunction._backward_cls._forward_cls", ATTRIBUTION
+)
+
+# Modules. The public iterators can be overridden, and skip a child that is held twice.
+PARAMETERS, BUFFERS, CHILDREN = (
+    _name(f"torch.nn.Module.{name}") for name in ("_parameters", "_buffers", "_modules")
+)
+parameters_of, buffers_of, children_of = map(attrgetter, (PARAMETERS, BUFFERS, CHILDREN))
+# The children that torch's wrappers keep a model under. One that is missed only lengthens names.
+WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+MODULE_CALL = getattr(_value("torch.nn.Module._call_impl"), "__code__", None)
+# The code of the wrapper around every optimizer's `step`, which calls the step hooks.
+STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+# Ranks.
+_DEFAULT_STORE = _name("torch.distributed.distributed_c10d._get_default_store", RANKS)
+LOCAL_TENSOR = _name("torch.distributed.tensor.DTensor._local_tensor", FSDP2)
+FSDP_STATE = _name("torch.distributed.fsdp.FSDPModule._get_fsdp_state", FSDP2)
+gathered_twin_of = _getter(f"{FSDP_PARAMS}.FSDPParam._unsharded_param", FSDP2)
+_SHARD_LAYOUT = "torch.distributed.tensor._utils.compute_local_shape_and_global_offset"
+_name(_SHARD_LAYOUT, FSDP2)
+
+IN_PLACE_ERROR = "modified by an inplace operation"
+UNFINISHED_REDUCTION_ERROR = "Expected to have finished reduction"
+FOLDER = os.path.dirname(torch.__file__) + os.sep
+# These files handle gradients on the user's behalf, and have events of their own or none.
+HOUSEKEEPING_FILES = tuple(
+    FOLDER + os.path.join(*part.split("/"))
+    for part in ("nn/utils/clip_grad", "nn/modules/module", "amp", "optim", "utils/_foreach")
+)
+
+
+def never_compile(function: Any, nor_its_calls: bool = False) -> None:
+    """Keep torch.compile from taking gradlab's frames for the user's, after a graph break."""
+    if _set_strategy and _Strategy and _Action:
+        inner = _Action.SKIP if nor_its_calls else _Action.DEFAULT
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, inner))
+
+
+@functools.cache
+def saved_attributes(kind: type) -> tuple[str, ...]:
+    """The names under which this kind of node keeps tensors for backward."""
+    return tuple(name.removeprefix(RAW_SAVED) for name in dir(kind) if name.startswith(RAW_SAVED))
+
+
+def decorated_function(decorated: Any) -> CellType:
+    """The cell in which one of torch's decorators holds the function that it wraps."""
+    return decorated.__closure__[decorated.__code__.co_freevars.index("func")]
+
+
+def storage_of(tensor: Tensor) -> int | None:
+    """An id of the tensor's memory that also works for meta tensors."""
+    return _storage_address(tensor.untyped_storage()) if _has_storage(tensor) else None
+
+
+def dispatches_to_python(tensor: Tensor) -> bool:
+    return _dispatch_keys(tensor).has(_PYTHON_KEY)
+
+
+def default_store() -> Any:
+    return getattr(torch.distributed.distributed_c10d, _DEFAULT_STORE)()
+
+
+def shard_offset(tensor: Any) -> tuple[int, ...]:
+    """The index in the whole DTensor at which this rank's part starts."""
+    layout = pkgutil.resolve_name(_SHARD_LAYOUT)
+    return layout(tensor.shape, tensor.device_mesh, tensor.placements)[1]

@@ -1,0 +1,125 @@
+"""Observes backward passes, at the one function that all three backward APIs go through."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradlab._capture import hooks
+from gradlab._capture.context import Observer
+from gradlab._capture.measure.tensors import number
+from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.source.namespace import is_a, variables
+from gradlab._capture.state.graph import grad_fn, leaves_behind
+from gradlab._capture.state.registry import Live, describe
+from gradlab._capture.torch_internals import RUN_BACKWARD, running_backward_id
+from gradlab._capture.training import gradients
+from gradlab._capture.training.user_changes import catch_up, remember_weights
+from gradlab._trace.events import Backward
+from gradlab._trace.model import NodeId, SiteId
+
+
+class BackwardObserver(Observer):
+    """Produces the `Backward` events, and runs the `on_backward` hooks around each pass."""
+
+    def install(self, module: Any) -> None:
+        self.context.patches.around(torch.autograd, RUN_BACKWARD, self._backward)
+
+    def _backward(self, call: PatchedCall) -> Around:
+        if running_backward_id() != -1:
+            return  # a reentrant checkpoint runs its own pass inside the user's
+        context = self.context
+        roots, seeds, retain_graph, _, inputs = call.args[:5]
+        tops = [grad_fn(root) if isinstance(root, Tensor) else root.node for root in roots]
+        loop = context.loops.join(lambda: self._params_behind(tops))
+        steps, seen_here = loop.counter.steps, context.mode.placed
+        catch_up(context, thorough=True)  # an update by hand shows only now, and may be the last
+        loop.counter.stop_before_backward(just_stepped=loop.counter.steps > steps)
+
+        event = Backward(
+            site=context.sites.here(),
+            value=number(roots[0]) if len(roots) == 1 else None,
+            traced=False,
+            accumulates=call.kwargs.get("accumulate_grad", True),
+            retain_graph=bool(retain_graph),
+        )
+        has_graph = loop.sampling.traced and loop.sampling.forward_was_traced
+        if has_graph:
+            event.traced = seen_here
+            self._record_graph(event, roots, inputs)
+        if event.accumulates:
+            loop.escapes.escapes.clear()
+        params = context.loops.params(loop)
+        shown = hooks.BackwardPass(event, roots, seeds, tops)
+        begun = hooks.begin(context.hooks.on_backward[has_graph], shown)
+        # Held, so that no new gradient can take an old one's address.
+        held = [gradients.grad_of(tensor) for tensor, t in params if t.grad_token]
+        try:
+            yield
+        finally:
+            if context.guard.on:
+                if call.error is not None:
+                    event.error = str(call.error) or type(call.error).__name__
+                self._record_gradients(event)
+                context.emit(event)
+                hooks.finish(begun)
+                loop.sampling.after_backward(loop.counter.steps)
+                context.mode.follow_depth()
+            held.clear()
+
+    def _params_behind(self, tops: Sequence[Any]) -> list[Live]:
+        leaves = (leaf.variable for leaf in leaves_behind(tops))
+        return [(t, tracked) for t in leaves if (tracked := self.context.registry.find(t))]
+
+    def _record_graph(self, event: Backward, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
+        context = self.context
+        if not event.traced:
+            context.miss("calls", "a forward pass in another thread", event.site)
+        event.roots = tuple(self._node(root, event.site) for root in roots)
+        event.targets = tuple(self._node(target, event.site) for target in inputs)
+        self._name_tensors()
+        context.registry.settle_modes()
+        context.update_names()
+        catch_up(context)  # with the parameters that the graph has just shown
+        for tensor, tracked in context.loops.params(context.thread.loop):
+            tracked.info.trainable |= tensor.requires_grad
+            describe(tensor, tracked.info)
+
+    def _node(self, source: Any, site: SiteId | None) -> NodeId:
+        graph = self.context.graph
+        if isinstance(source, Tensor):
+            return graph.node_of(source, site)
+        return graph.copy(source.node, site)
+
+    def _name_tensors(self) -> None:
+        """Call each tensor by the variable it was assigned to, or else by any that holds it."""
+        context, record = self.context, self.context.record
+        for variable in variables(context.sites.user_frames(), depth=1):
+            if not is_a(variable.value, Tensor):
+                continue
+            if grad_fn(variable.value) is not None:
+                key = context.graph.id_of(grad_fn(variable.value))
+            else:
+                marks = context.registry.marks.get(variable.value)
+                key = marks.node if marks is not None else None
+            node = record.nodes.get(key) if key is not None else None
+            if node is not None:
+                targets = {record.sites[site].target for site in record.stack(node.site)}
+                if node.name is None or (variable.path in targets and node.name not in targets):
+                    node.name = variable.path
+
+    def _record_gradients(self, event: Backward) -> None:
+        context, loop = self.context, self.context.thread.loop
+        params = context.loops.params(loop)
+        changes = [c for c in gradients.changed(context, params) if not c[0].engine_holds_grad]
+        for tracked, _ in changes:
+            tracked.scale = event.scale or tracked.scale
+            tracked.passes += 1
+            tracked.info.transient, tracked.info.trainable = False, True
+        event.grads = gradients.snapshots(context, changes)
+        event.reached = tuple([tracked.id for tracked, _ in changes])
+        if loop.edits.seen_by_hand:
+            loop.edits.manually_updated.update((t.id, w) for w, t in params if t.by_hand)
+        if loop.sampling.traced:
+            remember_weights(params)

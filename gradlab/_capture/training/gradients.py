@@ -1,0 +1,111 @@
+"""Finds the gradients that have changed, and takes their snapshots at the loop's depth."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from gradlab._capture.context import Context
+from gradlab._capture.distributed.dtensors import is_dtensor, local_part, piece_of
+from gradlab._capture.measure.norms import SMALLEST, norms
+from gradlab._capture.measure.tensors import readable, summarize
+from gradlab._capture.state.registry import Live, Tracked
+from gradlab._capture.torch_internals import FSDP2, lacking, version_of
+from gradlab._capture.training.shards import whole_gradients
+from gradlab._trace.model import Grads, Stats
+
+Change = tuple[Tracked, Tensor | None]
+UNKNOWN = (0, -1)  # a token that no gradient has
+_REAL = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
+
+
+def changed(context: Context, params: Iterable[Live]) -> list[Change]:
+    """The gradients that are not as last seen, which from now on count as seen."""
+    changes: list[Change] = []
+    # Writes through `.data` change neither the tensor nor its version.
+    edited = context.thread.loop.edits.grads_edited
+    for tensor, tracked in params:
+        grad = tensor.grad if tensor.is_leaf else None
+        if grad is None:
+            if tracked.grad_token is not None:
+                tracked.grad_token = None
+                changes.append((tracked, None))
+            continue
+        version = version_of(grad)
+        if type(grad) is not Tensor and is_dtensor(grad):
+            version += version_of(local_part(grad))
+        if (token := (id(grad), version)) != tracked.grad_token or tracked.id in edited:
+            tracked.grad_token = token
+            edited.pop(tracked.id, None)
+            changes.append((tracked, grad))
+    return changes
+
+
+def measure(context: Context, params: list[Live], force: bool = False) -> Grads:
+    """Snapshots of the gradients that have changed, or with `force` of all of them."""
+    for _, tracked in params if force else ():
+        tracked.grad_token = tracked.grad_token and UNKNOWN
+    changes = changed(context, params)
+    return snapshots(context, changes) if changes else {}
+
+
+def snapshots(context: Context, changes: list[Change]) -> Grads:
+    """Whole ones in a traced step. In a steady one, only the norm of each ordinary gradient."""
+    grads: Grads = {}
+    pieces, brief, detailed = [], [], []
+    steady = not context.traced
+    for tracked, grad in changes:
+        if tracked.engine_holds_grad:
+            continue
+        if grad is None:
+            grads[tracked.id] = tracked.stats = None
+            tracked.scale = 1.0
+        elif steady and type(grad) is Tensor and is_ordinary(grad):
+            brief.append((tracked, grad))
+        elif readable(grad):
+            detailed.append((tracked, grad))
+        elif is_dtensor(grad) and not lacking(FSDP2) and (piece := piece_of(grad)) is not None:
+            pieces.append((tracked, piece))
+        else:
+            context.miss("gradients", "gradients without plain values")
+    found = norms([grad for _, grad in brief]) if brief else ()
+    for (tracked, grad), norm in zip(brief, found, strict=True):
+        if SMALLEST < norm < math.inf:
+            norm /= tracked.scale
+            grads[tracked.id] = tracked.stats = Stats(0.0, norm, norm, True)
+        else:
+            detailed.append((tracked, grad))
+    for tracked, grad in detailed:
+        stats = summarize(grad, context.options.tensors, tracked.scale)
+        if stats.zero:
+            tracked.scale = 1.0
+        if stats != tracked.stats:
+            grads[tracked.id] = tracked.stats = stats
+    if pieces:
+        grads |= whole_gradients(context, pieces)
+        for tracked, _ in pieces:
+            tracked.stats = grads[tracked.id]
+    return grads
+
+
+def rescaled(context: Context, params: list[Live], factor: float) -> Grads:
+    """Snapshots after a multiplication by a known factor, without a second look if steady."""
+    changes = changed(context, params)
+    known = all(tracked.stats is not None and tracked.stats.brief for tracked, _ in changes)
+    if context.traced or not known or not 0 < factor < math.inf:
+        return snapshots(context, changes)
+    grads: Grads = {}
+    for tracked, _ in changes if factor != 1 else ():
+        norm = tracked.stats.norm * factor if tracked.stats is not None else 0.0
+        grads[tracked.id] = tracked.stats = Stats(0.0, norm, norm, True)
+    return grads
+
+
+def is_ordinary(grad: Tensor) -> bool:
+    """Whether it is dense and real, and has values."""
+    return grad.dtype in _REAL and grad.layout is torch.strided and not grad.is_meta
+
+
+def grad_of(tensor: Tensor) -> Tensor | None:
+    return tensor.grad if tensor.is_leaf else None

@@ -1,0 +1,125 @@
+"""Makes events of what the user's own code did to gradients and weights since the last event."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from gradlab._capture.context import Context
+from gradlab._capture.distributed.exchange import world
+from gradlab._capture.measure.fingerprints import Fingerprint
+from gradlab._capture.measure.tensors import readable
+from gradlab._capture.state.registry import Live, Tracked
+from gradlab._capture.state.user_edits import Access
+from gradlab._capture.training import gradients
+from gradlab._capture.training.steps import after_update, count_update, steps_on_the_stack
+from gradlab._trace.events import Edit, Read, Step, Write, ZeroGrad
+from gradlab._trace.model import Grads, ParamId, SiteId
+
+
+def catch_up(context: Context, thorough: bool = False) -> None:
+    """Compare `.grad` and the weights with their last known state. It precedes every event.
+
+    In a steady step an update by hand is costly to see, and is looked for only when `thorough`.
+    """
+    loop = context.thread.loop
+    edits, traced = loop.edits, loop.sampling.traced
+    if loop.open_step is not None and not steps_on_the_stack():
+        loop.abandon_step()
+    if thorough:
+        if traced and (ranks := world())[1] > 1:
+            context.record.rank, context.record.world_size = ranks
+        context.update_names()
+    params = context.loops.params(loop)
+    if not traced and not edits.seen_by_hand:
+        if changes := gradients.changed(context, params):
+            _record_edits(context, changes, {})
+        return
+    if not traced and not thorough:
+        params = [live for live in params if not live[1].by_hand]  # their step may be half done
+    elif not traced:
+        _suspect_data_writes(params)
+    for access, read in _by_access(edits.grads_read).items():
+        context.emit(Read(site=access.site, params=read, whole=access.whole))
+    if edits.activation_read is not None:
+        context.emit(Read(site=edits.activation_read.site, whole=True))
+    _record_writes(context, params)
+    accesses = dict(edits.grads_edited)
+    _record_edits(context, gradients.changed(context, params), accesses)
+    if loop.sampling.traced or thorough:
+        edits.clear()
+
+
+def remember_weights(params: Iterable[Live]) -> None:
+    """Start looking out for updates that no optimizer announces."""
+    for tensor, tracked in params:
+        unannounced = tracked.passes and tracked.stats and not (tracked.stepped or tracked.sharded)
+        if unannounced and tracked.weights is None and readable(tensor):
+            tracked.weights = Fingerprint.of(tensor)
+
+
+def _suspect_data_writes(params: list[Live]) -> None:
+    """In a steady step, `grad.data.zero_()` leaves no sign but the values."""
+    for tensor, tracked in params:
+        grad = gradients.grad_of(tensor)
+        held = grad is not None and tracked.stats is not None and not tracked.stats.zero
+        if held and grad is not None and readable(grad) and gradients.is_ordinary(grad):
+            tracked.grad_token = tracked.grad_token if grad.any() else gradients.UNKNOWN
+
+
+def _record_edits(
+    context: Context, changes: list[gradients.Change], accesses: dict[ParamId, Access]
+) -> None:
+    had = {tracked.id: tracked.stats for tracked, _ in changes}
+    groups: dict[tuple[bool, Access], Grads] = defaultdict(dict)
+    for param, stats in gradients.snapshots(context, changes).items():
+        cleared = had[param] is not None and (stats is None or stats.zero)
+        groups[cleared, accesses.get(param, Access(None, whole=had[param] is None))][param] = stats
+    for (cleared, access), grads in groups.items():
+        if cleared:
+            context.thread.loop.edits.seen_by_hand = True
+            context.emit(ZeroGrad(site=access.site, params=tuple(grads), by="hand", grads=grads))
+        else:
+            context.emit(Edit(site=access.site, replaced=access.whole, grads=grads))
+
+
+def _record_writes(context: Context, params: list[Live]) -> None:
+    loop = context.thread.loop
+    edits = loop.edits
+    written: dict[ParamId, Access] = {}
+    applied: list[Tracked] = []
+    ratios: dict[ParamId, float] = {}
+    site: SiteId | None = None
+    for tensor, tracked in params:
+        if tracked.engine_holds_grad:  # the engine swaps its weights in and out
+            continue
+        access = edits.weights_written.get(tracked.id)
+        if not tracked.passes and access is not None and not loop.counter.steps:
+            tracked.info.initialized = access.site
+            continue
+        ratio = None
+        if tracked.weights is not None and (loop.sampling.traced or tracked.by_hand):
+            now = Fingerprint.of(tensor)
+            ratio, tracked.weights = now.change_since(tracked.weights), now
+        if access is None and ratio is None:
+            continue
+        if not tracked.stepped and tracked.id in edits.grads_read:
+            tracked.by_hand = edits.seen_by_hand = True
+        if tracked.by_hand and tracked.stats is not None:
+            applied.append(tracked)
+            site = access.site if access is not None else site
+            if ratio is not None:
+                ratios[tracked.id] = ratio
+        else:
+            written[tracked.id] = access or Access(None)
+    for access, changed in _by_access(written).items():
+        context.emit(Write(site=access.site, params=changed))
+    if applied:
+        held = tuple(tracked.id for tracked in applied)
+        count_update(context, Step(site=site, params=held, moved=(*ratios,), update_ratios=ratios))
+        after_update(context, by_hand=True)
+
+
+def _by_access(accesses: dict[ParamId, Access]) -> dict[Access, tuple[ParamId, ...]]:
+    groups = defaultdict(list)
+    for param, access in accesses.items():
+        groups[access].append(param)
+    return {access: tuple(params) for access, params in groups.items()}

@@ -1,0 +1,92 @@
+"""torch's private names are in one module, and one that goes missing is said to be missing."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import gradlab
+from gradlab._capture import torch_internals
+from gradlab._capture.torch_internals import FEATURES
+from gradlab._diagnosis.diagnose import diagnose
+from gradlab._rules.catalogue import RULES
+
+PACKAGE = Path(gradlab.__file__).parent
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_torch_has(name):
+    assert torch_internals.exists(name), f"{FEATURES[name]} needs {name}"
+
+
+def test_the_step_wrapper_is_what_runs_around_every_step():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    assert type(optimizer).step.__code__ is torch_internals.STEP_WRAPPER
+
+
+@pytest.mark.parametrize("start", torch_internals.HOUSEKEEPING_FILES, ids=lambda p: Path(p).name)
+def test_torch_has_the_file(start):
+    assert list(Path(start).parent.glob(f"{Path(start).name}*"))
+
+
+def test_no_other_module_spells_a_private_name_of_torch():
+    private = {name.rpartition(".")[2] for name in FEATURES if re.search(r"\._\w+$", name)}
+    for file in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if file.name == "torch_internals.py":
+                break
+            if isinstance(node, ast.Attribute):
+                own = isinstance(node.value, ast.Name) and node.value.id == "self"
+                assert own or node.attr not in private, f"{file}:{node.lineno}"
+            if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom):
+                assert not re.search(r"\btorch(\.\w+)*( import |\.)_[^_]", ast.unparse(node)), file
+
+
+@pytest.fixture
+def without(monkeypatch):
+    def hide(name):
+        exists = torch_internals.exists
+        monkeypatch.setattr(torch_internals, "exists", lambda path: path != name and exists(path))
+        torch_internals.lacking.cache_clear()
+
+    yield hide
+    torch_internals.lacking.cache_clear()
+
+
+def train_until_an_overwrite():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(6):
+        optimizer.zero_grad()
+        output = model(torch.ones(3, 2))
+        (output.square().mean() + output.abs().mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    with pytest.raises(RuntimeError, match="inplace"):
+        model(torch.ones(2)).exp().add_(1).backward()
+
+
+UNCHECKED = {
+    torch_internals.WATCHING: set(RULES),
+    torch_internals.CLIPPING: {"clip-ineffective", "scaler-misuse"},
+    torch_internals.COMPILED_REGIONS: {"graph-cut", "loss-broadcast"},
+    torch_internals.DDP: {"rank-desync", "ddp-unused-parameter"},
+    torch_internals.RANKS: {"rank-desync", "ddp-unused-parameter"},
+    torch_internals.FSDP2: {name for name, rule in RULES.items() if "gradients" in rule.needs},
+    torch_internals.SAVED_TENSORS: {"inplace-modified", "loss-conflict", "loss-dominated"},
+    torch_internals.ATTRIBUTION: {"loss-conflict", "loss-dominated"},
+}
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_a_missing_name_leaves_its_rules_not_checked_and_is_named(name, without):
+    import torch.distributed.fsdp  # noqa: F401  (an adapter waits for its library)
+
+    without(name)
+    with gradlab.watch(attribute=True) as trace:
+        train_until_an_overwrite()
+    not_checked = diagnose(trace._record).not_checked
+    assert {item.rule for item in not_checked if name in item.reason} == UNCHECKED[FEATURES[name]]
