@@ -127,12 +127,19 @@ class Observer(Hooks):
     library: ClassVar[str] = "torch"  # gradlab never imports this module; the user's code does
     feature: ClassVar[str] = ""  # of `torch_internals`, without which it is not installed
     name: ClassVar[str] = ""  # the kind of evidence that it takes, or that is missed without it
+    dormant: ClassVar[bool] = False  # its hooks cost nothing until one of its patches calls `wake`
 
     def __init__(self, context: Context) -> None:
-        self.context = context
+        self.context, self._awake = context, False
 
     def install(self, module: Any) -> None:
         """Set up its state, and patch the library."""
+
+    def wake(self) -> None:
+        """Start calling its hooks. Adapters' go first, so that evidence sees completed events."""
+        if not self._awake:
+            self._awake = True
+            self.context.hooks.add(self, first=isinstance(self, Adapter))
 
 
 class Adapter(Observer):

@@ -32,6 +32,7 @@ class Update:
     event: Step
     optimizer: Any
     params: list[Live]
+    first: bool  # the optimizer has not stepped before
 
 
 @dataclass(slots=True)

@@ -12,7 +12,8 @@ from gradlab._capture.state.graph import Generation
 from gradlab._capture.state.registry import Live, Registry
 from gradlab._capture.state.steps import StepCounter
 from gradlab._capture.state.user_edits import UserEdits
-from gradlab._trace.events import Event
+from gradlab._trace.events import Backward, Edit, Event
+from gradlab._trace.model import OptimizerId
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Loop:
         self.edits, self.escapes, self.generation = edits, escapes, generation
         self.trainer: threading.Thread | None = None  # the last to make one of its events
         self.open_step: OpenStep | None = None  # events that come meanwhile are a closure's
+        self.optimizers: set[OptimizerId] = set()  # those that have stepped
         self.sampled_steps = 0  # how many the policy has been told of
         self.step_began = 0  # by the clock
         self.node_count = 0  # autograd's running count, at the last backward pass
@@ -69,7 +71,7 @@ class ThreadState(threading.local):
     named_discoveries = 0  # how many of the registry's this thread has looked for names for
 
     def __init__(self, loop: Loop) -> None:
-        self.loop = loop
+        self.loop, self.thread = loop, threading.current_thread()
 
 
 class Loops:
@@ -82,7 +84,7 @@ class Loops:
 
     def join(self, find_params: Callable[[], Iterable[Live]]) -> Loop:
         """Make this thread work for the loop that trains these parameters, which may be new."""
-        loop, me = self.thread.loop, threading.current_thread()
+        loop, me = self.thread.loop, self.thread.thread
         if loop.trainer is me and not loop.sampling.traced and len(self.all) == 1:
             return loop
         params = [tracked for tensor, tracked in find_params() if tensor.requires_grad]
@@ -111,4 +113,5 @@ class Loops:
         event.loop, event.in_closure = loop.number, loop.open_step is not None
         self._registry.record.events.append(event)
         loop.sampling.unexamined.append(event)
-        loop.counter.note(event)
+        if type(event) in (Backward, Edit):
+            loop.counter.gradients_changed_at = event.id

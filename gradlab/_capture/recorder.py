@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradlab._capture import adapters, evidence
-from gradlab._capture.context import Adapter, Context, Evidence, Observer, Options
+from gradlab._capture.context import Context, Evidence, Observer, Options
 from gradlab._capture.forward.tracer import Tracer
 from gradlab._capture.forward.unannounced import UnannouncedCalls
 from gradlab._capture.torch_internals import WATCHING, lacking
@@ -67,8 +67,8 @@ class Recorder:
             return
         observer = kind(self._context)
         observer.install(library)
-        # Adapters go first, so that evidence is taken of events that they have completed.
-        self._context.hooks.add(observer, first=isinstance(observer, Adapter))
+        if not kind.dormant:
+            observer.wake()
 
     def _begin(self, given: Iterable[Any]) -> None:
         context, registry = self._context, self._context.registry

@@ -10,7 +10,7 @@ from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.state.weak import WeakTable
 from gradlab._capture.torch_internals import DDP, DDP_PRE_FORWARD, UNFINISHED_REDUCTION_ERROR
-from gradlab._trace.events import Backward, UnfinishedReduction
+from gradlab._trace.events import UnfinishedReduction
 from gradlab._trace.model import ParamId
 
 
@@ -19,17 +19,16 @@ class DataParallel(Adapter):
 
     name = "ranks"
     feature = DDP
+    dormant = True
 
     def install(self, module: Any) -> None:
         self._wrappers: WeakTable[set[ParamId]] = WeakTable()
         self.context.patches.around(DistributedDataParallel, "__init__", self._construct)
         self.context.patches.around(DistributedDataParallel, DDP_PRE_FORWARD, self._pre_forward)
 
-    def on_backward(self, backward: BackwardPass) -> Around | None:
-        return self._mark_micro_step(backward.event) if self._wrappers else None
-
-    def _mark_micro_step(self, event: Backward) -> Around:
+    def on_backward(self, backward: BackwardPass) -> Around:
         yield
+        event = backward.event
         for wrapper, synced in self._wrappers.items():
             if not wrapper.require_forward_param_sync and not synced.isdisjoint(event.reached):
                 event.micro_step = True
@@ -42,6 +41,7 @@ class DataParallel(Adapter):
     def _register(self, wrapper: nn.Module) -> set[ParamId]:
         synced, registry = self._wrappers.get(wrapper), self.context.registry
         if synced is None:
+            self.wake()
             registry.adopt(wrapper)
             owned = registry.own(p for p in wrapper.parameters() if p.requires_grad)
             site = self.context.sites.here()

@@ -26,6 +26,7 @@ class DeepSpeed(Adapter):
     """Records a ZeRO engine's steps, and which of its parameters each pass reached."""
 
     library = "deepspeed.runtime.engine"
+    dormant = True
 
     def install(self, module: Any) -> None:
         self._engines: WeakTable[Held] = WeakTable()
@@ -56,6 +57,7 @@ class DeepSpeed(Adapter):
         optimizer = getattr(engine, "basic_optimizer", None)
         if self._engines.get(engine) or optimizer is None or not engine.zero_optimization():
             return
+        self.wake()
         registry.adopt(engine)
         params = [p for p in engine.module.parameters() if p.requires_grad]
         for tracked in registry.own(params):

@@ -23,8 +23,9 @@ _SEARCHED = 32
 class Scaler(Adapter):
     """Gives each pass its `scale`, and emits `Unscale` events and the steps that were skipped."""
 
+    dormant = True
+
     def install(self, module: Any) -> None:
-        self._in_use = False
         self._stepped: dict[int, bool] = {}  # for each loop inside `scaler.step`: did it step yet?
         self.context.patches.around(torch.amp.GradScaler, "scale", self._scale)
         self.context.patches.around(torch.amp.GradScaler, "unscale_", self._unscale)
@@ -32,7 +33,7 @@ class Scaler(Adapter):
 
     def on_backward(self, backward: BackwardPass) -> None:
         event = backward.event
-        pending = [top for top in backward.tops if top is not None] if self._in_use else []
+        pending = [top for top in backward.tops if top is not None]
         for live in pending:  # it may have been divided or added to since it was scaled
             if _SCALE in live.metadata:
                 event.scale = live.metadata[_SCALE]
@@ -43,10 +44,7 @@ class Scaler(Adapter):
             if type(live).__name__.startswith(_RESCALING) and len(pending) < _SEARCHED:
                 pending += [edge for edge, _ in live.next_functions if edge is not None]
 
-    def on_step(self, update: Update) -> Around | None:
-        return self._update(update) if self._in_use else None
-
-    def _update(self, update: Update) -> Around:
+    def on_step(self, update: Update) -> Around:
         event, loop = update.event, self.context.thread.loop.number
         # A fused optimizer unscales inside its kernel, and skips an overflow there too.
         fused = False
@@ -67,7 +65,7 @@ class Scaler(Adapter):
         yield
         scaler = call.args[0]
         for tensor in tensors_in((call.result,)) if scaler.is_enabled() else ():
-            self._in_use = True
+            self.wake()
             if (live := grad_fn(tensor)) is not None:
                 live.metadata[_SCALE] = scaler.get_scale()
 
@@ -90,7 +88,7 @@ class Scaler(Adapter):
 
     def _step(self, call: PatchedCall) -> Around:
         context, optimizer = self.context, call.argument(1, "optimizer")
-        if not (self._in_use and call.args[0].is_enabled()):
+        if not (self._awake and call.args[0].is_enabled()):
             return
         self._stepped[loop := context.thread.loop.number] = False
         try:

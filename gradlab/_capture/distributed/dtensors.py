@@ -8,7 +8,7 @@ from torch import Tensor
 from gradlab._capture.torch_internals import LOCAL_TENSOR, shard_offset
 
 
-def is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(tensor: object) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, LOCAL_TENSOR)
 
 

@@ -23,7 +23,7 @@ class LearningRates(Evidence):
     def on_step(self, update: Update) -> None:
         event, groups, traced = update.event, update.optimizer.param_groups, self.context.traced
         rates = [group.get("lr") for group in groups]
-        rates = [number(r) if traced or not isinstance(r, Tensor) else None for r in rates]
+        rates = [None if type(r) is Tensor and not traced else number(r) for r in rates]
         event.evidence[self.name] = rates
         if traced and 0 in rates:
             idle = {

@@ -20,13 +20,13 @@ class Order(Evidence):
     def install(self, module: Any) -> None:
         self._previous: dict[int, Hashable] = {}  # by loop
 
-    def keys(self, event: Backward | Clip | Step | Unscale | ZeroGrad) -> Iterator[Hashable]:
+    def keys(self, event: Any) -> Iterator[Hashable]:
         call: Hashable
-        if isinstance(event, Backward):
+        if type(event) is Backward:
             call = (Backward, event.site, event.error, event.scale is None)
-        elif isinstance(event, Step):
+        elif type(event) is Step:
             call = (Step, event.site, event.optimizer, event.effective, event.scaled)
-        elif isinstance(event, ZeroGrad):
+        elif type(event) is ZeroGrad:
             # A clearing by hand has a line only when it is traced.
             site = None if event.by == "hand" else (event.site, event.params[:1])
             call = (ZeroGrad, site, event.effective)

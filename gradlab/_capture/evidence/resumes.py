@@ -38,7 +38,6 @@ class _OptimizerHistory:
 
     restored: SiteId | None = None
     schedulers: WeakTable[SiteId | None] = field(default_factory=WeakTable)
-    stepped: bool = False
 
 
 class Resumes(Evidence):
@@ -49,6 +48,7 @@ class Resumes(Evidence):
 
     name = "resumes"
     keys_from = (Resume,)
+    dormant = True
 
     def install(self, module: Any) -> None:
         self._read: WeakTable[_Loaded] = WeakTable()  # by tensor read from a file
@@ -94,6 +94,7 @@ class Resumes(Evidence):
             return
         for name, param in nn.Module.named_parameters(module):
             if (loaded := self._read.get(state.get(name))) is not None:
+                self.wake()
                 restored = _Loaded(self.context.sites.here(), loaded.saved_state)
                 self._restored[self.context.registry.track(param).id] = restored
 
@@ -119,12 +120,10 @@ class Resumes(Evidence):
         scheduler = call.args[0]
         self._history(scheduler.optimizer).schedulers.set(scheduler, self.context.sites.here())
 
-    def on_step(self, update: Update) -> Around | None:
+    def on_step(self, update: Update) -> Around:
+        if not update.first:
+            return
         history = self._history(update.optimizer)
-        return None if history.stepped else self._first_step(update, history)
-
-    def _first_step(self, update: Update, history: _OptimizerHistory) -> Around:
-        history.stepped = True
         # An engine restores state in a way of its own.
         own = {tracked.id for _, tracked in update.params if not tracked.engine_holds_grad}
         restored = sorted(self._restored.keys() & own)

@@ -1,5 +1,7 @@
 """The cheapest look at gradients that still tells zero, ordinary and non-finite apart."""
 
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,8 @@ SMALLEST = 1e-15  # below this, float32 squares may have underflowed
 # Each norm is a tensor. A few at a time reuse the same memory, which stays in the CPU's cache;
 # thousands at once scatter over the heap, and set off garbage collections.
 _AT_ONCE = 32
+_KIND = attrgetter("is_cpu", "dtype")
+_DIRECT = {(True, torch.float32), (True, torch.float64)}  # no transfer, and no wider dtype
 
 
 def norms(grads: list[Tensor]) -> list[float]:
@@ -17,7 +21,7 @@ def norms(grads: list[Tensor]) -> list[float]:
     One that is tiny or not finite may only have left its dtype's range.
     """
     found: list[float] = []
-    if all(grad.is_cpu and grad.itemsize >= 4 for grad in grads):
+    if {*map(_KIND, grads)} <= _DIRECT:
         for start in range(0, len(grads), _AT_ONCE):
             found += map(Tensor.item, foreach_norm(grads[start : start + _AT_ONCE]))
         return found

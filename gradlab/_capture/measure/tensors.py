@@ -111,9 +111,10 @@ def quick_sum(tensor: Tensor) -> float | None:
 
 def number(operand: object) -> float | None:
     """The operand's value if it is one real number."""
-    if isinstance(operand, Tensor):
-        return quick_sum(operand) if not operand.is_nested and operand.numel() == 1 else None
-    return float(operand) if isinstance(operand, (int, float)) else None
+    if isinstance(operand, (float, int)):
+        return float(operand)
+    single = isinstance(operand, Tensor) and not operand.is_nested and operand.numel() == 1
+    return quick_sum(operand) if single else None  # type: ignore[arg-type]
 
 
 def non_finite(tensor: Tensor) -> Literal["NaN", "Inf"] | None:

@@ -21,7 +21,6 @@ _HISTORY = 64  # evenly spaced steps, at most
 _MOST_CALLS = 200_000  # with no backward pass: a long evaluation, which is not worth tracing
 _PASSES_A_STEP = 256  # after which a step that never ends is no longer traced
 _EVENTS_A_STEP = 4096
-_EVENTS_A_WAIT = 32  # kept events for each step that thinning waits, so that its cost stays level
 
 
 class SamplingPolicy:
@@ -42,6 +41,7 @@ class SamplingPolicy:
         self._next_sample = _FIRST_SAMPLE
         self._next_thinning = 2 * _RECENT
         self._follow_ups = self._passes = 0
+        self._undecided = 0  # the time from which thinning has yet to decide on events
         self._kept: set[int] = set()
         self._stride = _RECENT
         self._allow_calls(0)
@@ -103,15 +103,26 @@ class SamplingPolicy:
         return new
 
     def _thin(self, now: int) -> None:
+        """Decide on the steps that have aged. All are looked at again when the stride grows."""
+        since = self._undecided
         while now > self._stride * _HISTORY:
-            self._stride *= 2
-        self._next_thinning = now + max(_RECENT, len(self._record.events) // _EVENTS_A_WAIT)
+            self._stride, since = 2 * self._stride, 0
         # The step before a peak leaves the gradients that the peak's own step starts from.
-        peaks = {
-            s - back
-            for steps in self._novelty.peak_steps.values()
-            for s in steps
-            for back in (0, 1)
-        }
-        kept = self._kept | peaks | {*range(0, now, self._stride)}
-        drop_steps(self._record, self._loop, lambda step: step in kept or step >= now - _RECENT)
+        peaks = {step for steps in self._novelty.peak_steps.values() for step in steps}
+        kept, stride, recent = self._kept, self._stride, now - _RECENT
+
+        def keep(step: int) -> bool:
+            return (
+                step >= recent
+                or step in kept
+                or not step % stride
+                or step in peaks
+                or step + 1 in peaks
+            )
+
+        drop_steps(self._record, self._loop, keep, since)
+        self._next_thinning = now + 2 * _RECENT
+        older = (
+            e.id for e in reversed(self._record.events) if e.loop == self._loop and e.step < recent
+        )
+        self._undecided = next(older, 0) + 1

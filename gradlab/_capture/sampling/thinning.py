@@ -1,5 +1,6 @@
 """Drops events and nodes from a record, leaving what remains consistent."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 from gradlab._analysis.graph import upstream
@@ -9,8 +10,9 @@ from gradlab._trace.record import Record
 _NODES_A_STEP = 5000
 
 
-def drop_steps(record: Record, loop: int, keep: Callable[[int], bool]) -> None:
-    _drop(record, loop, lambda event: not keep(event.step))
+def drop_steps(record: Record, loop: int, keep: Callable[[int], bool], since: int = 0) -> None:
+    """Put gaps in place of the loop's other steps. Events before the time `since` stay."""
+    _drop(record, loop, lambda event: not keep(event.step), since)
 
 
 def shorten_step(record: Record, loop: int, limit: int) -> None:
@@ -19,29 +21,28 @@ def shorten_step(record: Record, loop: int, limit: int) -> None:
     current = [event.id for event in own if event.step == own[-1].step]
     if len(current) > limit:
         first, last = current[limit // 4], current[-limit // 4]
-        _drop(record, loop, lambda event: first <= event.id < last)
+        _drop(record, loop, lambda event: first <= event.id < last, first)
 
 
-def _drop(record: Record, loop: int, unwanted: Callable[[Event], bool]) -> None:
+def _drop(record: Record, loop: int, unwanted: Callable[[Event], bool], since: int) -> None:
     """A gap keeps the net change of the gradients, so that later snapshots stay right."""
     events: list[Event] = []
-    gap = None
-    for event in record.events:
+    # From one event earlier, which may be a gap that goes on.
+    gap, start = None, max(0, bisect_left(record.events, since, key=lambda event: event.id) - 1)
+    for event in record.events[start:]:
         if event.loop != loop:
             events.append(event)
-        elif isinstance(event, Gap) and gap is None:
+        elif type(event) is Gap and gap is None:
             events.append(gap := event)
-        elif isinstance(event, Gap) or unwanted(event):
+        elif type(event) is Gap or unwanted(event):
             if gap is None:
                 events.append(gap := Gap(id=event.id, step=event.step, loop=loop))
             gap.grads.update(event.grads)
-            gap.backwards += (
-                event.backwards if isinstance(event, Gap) else isinstance(event, Backward)
-            )
+            gap.backwards += event.backwards if type(event) is Gap else type(event) is Backward
         else:
             events.append(event)
             gap = None
-    record.events[:] = events
+    record.events[start:] = events
 
 
 def drop_unused_nodes(record: Record, since: int) -> None:

@@ -1,6 +1,7 @@
 """Finds the user's own line, and the module being called, on the Python stack."""
 
 import ast
+import functools
 import itertools
 import linecache
 import os
@@ -20,6 +21,7 @@ from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 
 _MAX_DEPTH = 12
+_OWN_FRAMES = 4  # at least: `here`, an observer, the guard, and the patch or hook that called it
 _MAX_CODE = 80
 _MAX_LINES = 8
 _PACKAGE = Path(__file__).parent.parent
@@ -32,34 +34,30 @@ class Sites:
     def __init__(self, record: Record, user_roots: Iterable[Path] = ()) -> None:
         self._record = record
         self._user_roots = (_PACKAGE / "_cases", *user_roots)
-        # Keyed by id, since hashing code is slow; the value keeps that id taken.
-        self._codes: dict[int, tuple[CodeType, bool]] = {}
+        self._is_user_file = functools.cache(self._belongs_to_user)
+        # Keyed by id, since hashing code is slow; `_codes` keeps those ids taken.
         self._ids: dict[tuple[int, int, SiteId | None], SiteId] = {}
+        self._codes: list[CodeType] = []
         self.syntax: dict[SiteId, ast.AST] = {}
 
-    def user_frames(self) -> list[FrameType]:
-        """The user's frames, innermost first."""
-        frames = []
-        codes = self._codes
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            code = frame.f_code
-            known = codes.get(id(code))
-            if known is None:
-                known = codes[id(code)] = (code, self._is_user_file(code.co_filename))
-            if known[1]:
+    def user_frames(self, skip: int = 0) -> list[FrameType]:
+        """The user's frames, innermost first. `skip` spares a look at gradlab's own."""
+        frames, is_user_file = [], self._is_user_file
+        frame: FrameType | None = sys._getframe(skip + 1)
+        while frame:
+            if is_user_file(frame.f_code.co_filename):
                 frames.append(frame)
             frame = frame.f_back
         return frames
 
     def here(self) -> SiteId | None:
-        """The expression of the user's that is running now."""
+        """The expression of the user's that is running now. Only observers ask this."""
         site = None
-        for frame in reversed(self.user_frames()[:_MAX_DEPTH]):
+        for frame in self.user_frames(_OWN_FRAMES)[_MAX_DEPTH - 1 :: -1]:
             key = (id(frame.f_code), frame.f_lasti, site)
-            known = self._ids.get(key)
-            if known is None:
+            if (known := self._ids.get(key)) is None:
                 known = self._ids[key] = self._add_frame(frame, site)
+                self._codes.append(frame.f_code)
             site = known
         return site
 
@@ -75,7 +73,7 @@ class Sites:
         """A site for code in the frame's file that is not running now."""
         return self._add(frame, node, _span(node), None)
 
-    def _is_user_file(self, file: str) -> bool:
+    def _belongs_to_user(self, file: str) -> bool:
         if only_calls_a_magic(file):
             return False
         if file.startswith("<"):

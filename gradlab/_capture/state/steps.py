@@ -1,7 +1,7 @@
 """Numbers the training steps, and ends a run that has had enough of them."""
 
 from gradlab._capture.state.registry import Registry
-from gradlab._trace.events import Backward, Edit, Event, Step
+from gradlab._trace.events import Step
 from gradlab._trace.model import OptimizerId, SiteId
 
 
@@ -21,11 +21,7 @@ class StepCounter:
         self._registry, self._limit, self._resumable = registry, limit, resumable
         self._in_this_step: dict[OptimizerId | None, Step] = {}
         self._in_last_step: int | None = None  # how many optimizers took part
-        self._gradients_changed_at = 0
-
-    def note(self, event: Event) -> None:
-        if isinstance(event, (Backward, Edit)):
-            self._gradients_changed_at = event.id
+        self.gradients_changed_at = 0  # by a backward pass or an edit
 
     def count(self, update: Step) -> None:
         """Count an update that took effect. One that joins the last step takes its number."""
@@ -68,7 +64,7 @@ class StepCounter:
     def _begins_step(self, optimizer: OptimizerId | None, site: SiteId | None) -> bool:
         earlier = self._in_this_step.get(optimizer)
         if earlier is not None:
-            return earlier.site == site or self._gradients_changed_at > earlier.id
+            return earlier.site == site or self.gradients_changed_at > earlier.id
         if optimizer is None or not self._in_this_step:
             return not self._in_this_step
         # An optimizer built after the last update replaces the one that made it.

@@ -33,8 +33,8 @@ class WeakTable(Generic[Note]):
         return note
 
     def items(self) -> list[tuple[Any, Note]]:
-        rows = list(self._rows.values())
-        return [(key, note) for ref, note in rows if (key := ref()) is not None]
+        """The objects that are alive, with their notes."""
+        return [(key, note) for ref, note in [*self._rows.values()] if (key := ref()) is not None]
 
     def clear(self) -> None:
         self._rows.clear()

@@ -50,11 +50,10 @@ class BackwardObserver(Observer):
             self._record_graph(event, roots, inputs)
         if event.accumulates:
             loop.escapes.escapes.clear()
-        params = context.loops.params(loop)
         shown = hooks.BackwardPass(event, roots, seeds, tops)
         begun = hooks.begin(context.hooks.on_backward[has_graph], shown)
         # Held, so that no new gradient can take an old one's address.
-        held = [gradients.grad_of(tensor) for tensor, t in params if t.grad_token]
+        held = [gradients.grad_of(w) for w, t in context.loops.params(loop) if t.grad_token]
         try:
             yield
         finally:
@@ -112,13 +111,14 @@ class BackwardObserver(Observer):
     def _record_gradients(self, event: Backward) -> None:
         context, loop = self.context, self.context.thread.loop
         params = context.loops.params(loop)
-        changes = [c for c in gradients.changed(context, params) if not c[0].engine_holds_grad]
+        changes, reached = gradients.changed(context, params), []
         for tracked, _ in changes:
-            tracked.scale = event.scale or tracked.scale
-            tracked.passes += 1
-            tracked.info.transient, tracked.info.trainable = False, True
-        event.grads = gradients.snapshots(context, changes)
-        event.reached = tuple([tracked.id for tracked, _ in changes])
+            if not tracked.engine_holds_grad:
+                reached.append(tracked.id)
+                tracked.scale = event.scale or tracked.scale
+                tracked.passes += 1
+                tracked.info.transient, tracked.info.trainable = False, True
+        event.grads, event.reached = gradients.snapshots(context, changes), tuple(reached)
         if loop.edits.seen_by_hand:
             loop.edits.manually_updated.update((t.id, w) for w, t in params if t.by_hand)
         if loop.sampling.traced:

@@ -1,7 +1,6 @@
 """Finds the gradients that have changed, and takes their snapshots at the loop's depth."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -20,24 +19,23 @@ UNKNOWN = (0, -1)  # a token that no gradient has
 _REAL = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 
 
-def changed(context: Context, params: Iterable[Live]) -> list[Change]:
+def changed(context: Context, params: list[Live]) -> list[Change]:
     """The gradients that are not as last seen, which from now on count as seen."""
     changes: list[Change] = []
-    # Writes through `.data` change neither the tensor nor its version.
     edited = context.thread.loop.edits.grads_edited
+    for _, tracked in params if edited else ():
+        # Writes through `.data` change neither the tensor nor its version.
+        if edited.pop(tracked.id, None) and tracked.grad_token:
+            tracked.grad_token = UNKNOWN
     for tensor, tracked in params:
         grad = tensor.grad if tensor.is_leaf else None
-        if grad is None:
-            if tracked.grad_token is not None:
-                tracked.grad_token = None
-                changes.append((tracked, None))
-            continue
-        version = version_of(grad)
-        if type(grad) is not Tensor and is_dtensor(grad):
-            version += version_of(local_part(grad))
-        if (token := (id(grad), version)) != tracked.grad_token or tracked.id in edited:
+        token = None if grad is None else (id(grad), version_of(grad))
+        if token != tracked.grad_token:
+            if tracked.sharded and token and is_dtensor(grad):
+                token = (token[0], token[1] + version_of(local_part(grad)) + 1)
+                if token == tracked.grad_token:
+                    continue
             tracked.grad_token = token
-            edited.pop(tracked.id, None)
             changes.append((tracked, grad))
     return changes
 
@@ -53,7 +51,7 @@ def measure(context: Context, params: list[Live], force: bool = False) -> Grads:
 def snapshots(context: Context, changes: list[Change]) -> Grads:
     """Whole ones in a traced step. In a steady one, only the norm of each ordinary gradient."""
     grads: Grads = {}
-    pieces, brief, detailed = [], [], []
+    pieces, brief, dense, detailed = [], [], [], []
     steady = not context.traced
     for tracked, grad in changes:
         if tracked.engine_holds_grad:
@@ -61,16 +59,22 @@ def snapshots(context: Context, changes: list[Change]) -> Grads:
         if grad is None:
             grads[tracked.id] = tracked.stats = None
             tracked.scale = 1.0
-        elif steady and type(grad) is Tensor and is_ordinary(grad):
-            brief.append((tracked, grad))
+        elif (
+            steady
+            and type(grad) is Tensor
+            and grad.dtype in _REAL
+            and grad.layout is torch.strided
+            and not grad.is_meta
+        ):
+            brief.append(tracked)
+            dense.append(grad)
         elif readable(grad):
             detailed.append((tracked, grad))
         elif is_dtensor(grad) and not lacking(FSDP2) and (piece := piece_of(grad)) is not None:
             pieces.append((tracked, piece))
         else:
             context.miss("gradients", "gradients without plain values")
-    found = norms([grad for _, grad in brief]) if brief else ()
-    for (tracked, grad), norm in zip(brief, found, strict=True):
+    for tracked, grad, norm in zip(brief, dense, norms(dense), strict=True) if dense else ():
         if SMALLEST < norm < math.inf:
             norm /= tracked.scale
             grads[tracked.id] = tracked.stats = Stats(0.0, norm, norm, True)
@@ -100,11 +104,6 @@ def rescaled(context: Context, params: list[Live], factor: float) -> Grads:
         norm = tracked.stats.norm * factor if tracked.stats is not None else 0.0
         grads[tracked.id] = tracked.stats = Stats(0.0, norm, norm, True)
     return grads
-
-
-def is_ordinary(grad: Tensor) -> bool:
-    """Whether it is dense and real, and has values."""
-    return grad.dtype in _REAL and grad.layout is torch.strided and not grad.is_meta
 
 
 def grad_of(tensor: Tensor) -> Tensor | None:

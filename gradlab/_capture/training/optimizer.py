@@ -68,13 +68,13 @@ class OptimizerObserver(Observer):
         else:
             params, event.by = context.registry.live(list(owner.parameters())), "module"
             event.params = tuple(tracked.id for _, tracked in params)
-        context.loops.join(lambda: params)
-        catch_up(context)
-        if context.mode.placed:
+        loop = context.loops.join(lambda: params)
+        if loop.sampling.traced or loop.edits.seen_by_hand or loop.open_step:
+            catch_up(context)
             with context.mode.absent():
                 yield
         else:
-            yield
+            yield  # what a clearing finds matters only if the next event finds it too
         event.grads = gradients.measure(context, params)
         context.emit(event)
 

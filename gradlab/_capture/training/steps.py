@@ -23,7 +23,8 @@ def record_update(context: Context, optimizer: Any, held: Held, event: Step) -> 
     loop.counter.stop_before(held.key, event.site)
     if loop.sampling.traced:
         context.registry.settle_modes()
-    update = hooks.Update(event, optimizer, held.params)
+    update = hooks.Update(event, optimizer, held.params, held.key not in loop.optimizers)
+    loop.optimizers.add(held.key)
     begun = hooks.begin(context.hooks.on_step[loop.sampling.traced], update)
     yield
     event.grads = gradients.measure(context, held.params)
@@ -46,7 +47,8 @@ def after_update(context: Context, by_hand: bool = False) -> None:
     # An iteration that fewer optimizers joined is seen to be over only when the next begins.
     if not (loop.counter.step_is_complete() or steps > loop.sampled_steps + 1):
         return
-    if len(context.loops.all) == 1:  # else some may be another loop's, which has yet to use them
+    # With several loops, some nodes may be another's that it has yet to use.
+    if was_traced and len(context.loops.all) == 1:
         drop_unused_nodes(context.record, loop.step_began)
     loop.sampled_steps, loop.step_began = steps, context.registry.clock.now
     loop.sampling.after_step(steps, by_hand)

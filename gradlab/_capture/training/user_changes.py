@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from gradlab._capture.context import Context
 from gradlab._capture.distributed.exchange import world
 from gradlab._capture.measure.fingerprints import Fingerprint
-from gradlab._capture.measure.tensors import readable
+from gradlab._capture.measure.tensors import quick_sum, readable
 from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.state.user_edits import Access
 from gradlab._capture.training import gradients
@@ -60,9 +60,9 @@ def _suspect_data_writes(params: list[Live]) -> None:
     """In a steady step, `grad.data.zero_()` leaves no sign but the values."""
     for tensor, tracked in params:
         grad = gradients.grad_of(tensor)
-        held = grad is not None and tracked.stats is not None and not tracked.stats.zero
-        if held and grad is not None and readable(grad) and gradients.is_ordinary(grad):
-            tracked.grad_token = tracked.grad_token if grad.any() else gradients.UNKNOWN
+        held = tracked.stats is not None and not tracked.stats.zero
+        if held and grad is not None and quick_sum(grad) == 0 and not grad.any():
+            tracked.grad_token = gradients.UNKNOWN
 
 
 def _record_edits(
