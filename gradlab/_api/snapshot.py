@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _Detail:
+    """What only a traced step measures of a gradient."""
+
     sum: float | complex
     absmax: float
     head: tuple[float | complex, ...]

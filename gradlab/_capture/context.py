@@ -14,7 +14,7 @@ from gradlab._capture.mode import TracingMode
 from gradlab._capture.patches import Patches
 from gradlab._capture.sampling.novelty import NewBehaviourDetector
 from gradlab._capture.sampling.policy import EVERY_STEP, SamplingPolicy
-from gradlab._capture.source.escaped_values import HostFlow
+from gradlab._capture.source.escaped_values import EscapedValues
 from gradlab._capture.source.sites import Sites
 from gradlab._capture.state.graph import Generation, Graph
 from gradlab._capture.state.naming import assign_names
@@ -116,7 +116,7 @@ class Context:
             StepCounter(self.registry, options.step_limit, options.resumable),
             SamplingPolicy(self.record, number, NewBehaviourDetector(self.hooks), asked),
             UserEdits(self.registry, self.sites),
-            HostFlow(self.record, self.sites),
+            EscapedValues(self.record, self.sites),
             Generation(self, 0),
         )
 

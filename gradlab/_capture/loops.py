@@ -7,7 +7,7 @@ from types import CodeType
 
 from gradlab._capture.patches import Around
 from gradlab._capture.sampling.policy import SamplingPolicy
-from gradlab._capture.source.escaped_values import HostFlow
+from gradlab._capture.source.escaped_values import EscapedValues
 from gradlab._capture.state.graph import Generation
 from gradlab._capture.state.registry import Live, Registry
 from gradlab._capture.state.steps import StepCounter
@@ -38,7 +38,7 @@ class Loop:
         counter: StepCounter,
         sampling: SamplingPolicy,
         edits: UserEdits,
-        escapes: HostFlow,
+        escapes: EscapedValues,
         generation: Generation,
     ) -> None:
         self.number, self.counter, self.sampling = number, counter, sampling

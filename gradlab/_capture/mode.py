@@ -34,6 +34,8 @@ class _Placement:
 
 
 class _PerThread(threading.local):
+    """Whether this thread has the mode."""
+
     placement: _Placement | None = None
 
 

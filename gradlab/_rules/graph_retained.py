@@ -40,7 +40,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
 
 def _at_its_store(run: DescribedRun, pile: Retention) -> Retention:
     """Move its site to the nearest statement that fills the holder, and was not seen to cut."""
-    cut = {run.line(node.site) for node in run.record.nodes.values() if node.kind == "cut"}
+    cuts = {node.site for node in run.record.nodes.values() if node.kind == "cut"}
+    cut = {run.line(caller) for site in cuts for caller in run.record.stack(site)}
     stores = sorted(pile.stores, key=lambda site: run.line(site) in cut)
     return replace(pile, site=stores[0]) if stores else pile
 

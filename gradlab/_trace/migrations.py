@@ -12,6 +12,8 @@ _EVIDENCE_OF_FORMAT_1 = """broadcasts calls clipping edge_gradients gradients le
 
 
 class _Node1(msgspec.Struct):
+    """A node of format 1, which had at most one broadcast."""
+
     broadcast: Broadcast | None = None
 
 

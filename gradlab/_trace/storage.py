@@ -28,6 +28,8 @@ class TraceError(ValueError):
 
 
 class _Envelope(msgspec.Struct):
+    """The outside of a saved file, which is read before the trace in it."""
+
     format: str
     version: int
     trace: msgspec.Raw = msgspec.Raw(b"null")

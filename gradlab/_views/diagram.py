@@ -29,6 +29,8 @@ _CUTS = {
 
 @dataclass(frozen=True)
 class Group:
+    """A module, drawn as a box around its vertices."""
+
     name: str
     type: str
     parent: int | None  # an index into Diagram.groups
@@ -36,6 +38,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Vertex:
+    """One node as it is drawn."""
+
     node: NodeId
     kind: Literal["op", "leaf", "cut", "value"]
     title: str

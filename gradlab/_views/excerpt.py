@@ -17,6 +17,8 @@ _CUT = "..."
 
 @dataclass(frozen=True)
 class Mark:
+    """An underline in a source excerpt, with its label."""
+
     site: Site
     label: str
     symbol: str

@@ -18,6 +18,8 @@ _TIMES = "\N{MULTIPLICATION SIGN}"
 
 @dataclass(eq=False)
 class Fold:
+    """A run of vertices that the report shows as one until it is opened."""
+
     kind: Literal["module", "repeat", "line", "range"]
     title: str
     detail: str

@@ -14,6 +14,8 @@ HEALTHY_RATIO = 1e-3  # the usual rule of thumb for |change| / |weight|
 
 @dataclass
 class Moment:
+    """The gradients and update ratios of one step."""
+
     step: int
     grads: Grads = field(default_factory=dict)  # at Check3
     ratios: dict[ParamId, float] = field(default_factory=dict)

@@ -24,6 +24,8 @@ _LISTED = 4
 
 @dataclass(frozen=True)
 class Summary:
+    """All that the closing lines of a check are made from."""
+
     ranks: Sequence[Judged]  # those that left a trace
     verdict: Verdict  # on all of them
     processes: int = 1

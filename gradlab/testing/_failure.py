@@ -7,6 +7,8 @@ _SHOWN = 20
 
 @dataclass(frozen=True)
 class Mismatch:
+    """One parameter that fails an assertion, in words."""
+
     parameter: str
     expected: str
     observed: str

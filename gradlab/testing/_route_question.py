@@ -17,6 +17,8 @@ from gradlab.testing._arguments import checked_trace
 
 @dataclass(frozen=True)
 class Question:
+    """Whether one loss reaches some parameters, with the recorded graph that answers it."""
+
     record: Record
     loss: str
     roots: list[NodeId]

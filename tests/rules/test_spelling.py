@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from harness import assert_clean, assert_found, batches, mlp, observe, sgd, update
+from harness import assert_blamed, assert_clean, assert_found, batches, mlp, observe, sgd, update
 from torch import nn
 
 TWO, ZERO = 2, 0
@@ -55,6 +55,8 @@ def test_second_division_by_the_window(window, rescale, severity):
         lambda e: e * 0.00,
         lambda e: e.mul(0),
         lambda e: ZERO * e,
+        lambda e: e.mul(other=0),
+        lambda e: torch.ones(()).add(e, alpha=0),
         lambda e: torch.mul(torch.tensor(0.0), e),
         lambda e: e.clone().mul_(0),
     ],
@@ -238,3 +240,59 @@ def test_number_that_comes_back(tmp_path, code):
 )
 def test_unrelated_number(tmp_path, code):
     assert_clean(observe_penalty(tmp_path, code))
+
+
+class Experts(nn.ModuleList):
+    pass
+
+
+@pytest.mark.parametrize("container", [nn.ModuleList, Experts])
+@pytest.mark.parametrize("list_is_kept", [False, True])
+def test_idle_expert(container, list_is_kept):
+    def form():
+        each = [mlp() for _ in range(3)]
+        experts = container(each)
+        each = each if list_is_kept else None
+        optimizer = sgd(experts)
+        for step, (x, y) in enumerate(batches()):
+            update(optimizer, F.mse_loss(experts[step % 2](x), y))
+
+    assert verdict(form) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "base", "severity"),
+    [
+        ("MyAdam", torch.optim.Adam, "note"),
+        ("MyOptimizer", torch.optim.Adam, "note"),
+        ("MyOptimizer", torch.optim.SGD, "warning"),
+        ("NotAdam", torch.optim.SGD, "warning"),
+    ],
+)
+def test_optimizer_of_the_users_own(name, base, severity):
+    def form():
+        model = mlp()
+        optimizer = type(name, (base,), {"__module__": __name__})(model.parameters(), lr=0.01)
+        for step, (x, y) in enumerate(batches(12)):
+            F.mse_loss(model(x), y).backward()
+            if step % 3 == 2:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    assert verdict(form) == [(severity, "accumulation-scale")]
+
+
+def test_the_line_that_keeps_a_graph_is_told_from_one_that_keeps_a_number():
+    def as_number(loss):
+        return loss.tolist()
+
+    def form():
+        model, log = mlp(), []
+        optimizer = sgd(model)
+        for x, y in batches():
+            loss = F.mse_loss(model(x), y)
+            log.append(loss)  # blame
+            log.append(as_number(loss))
+            update(optimizer, loss)
+
+    assert_blamed(observe(form), "graph-retained", form)

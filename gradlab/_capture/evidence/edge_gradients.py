@@ -37,13 +37,13 @@ class EdgeGradients(Evidence):
     traced_only = True
 
     def on_backward(self, backward: BackwardPass) -> Around:
-        graph, guard = self.context.graph, self.context.guard
+        graph, guard, nodes = self.context.graph, self.context.guard, self.context.record.nodes
         zero_edges: list[tuple[NodeId, NodeId]] = []
         event, handles = backward.event, []
         try:
             for live in live_nodes(backward.tops if event.accumulates else ()):
                 node, kind = graph.id_of(live), type(live).__name__
-                if node is not None and kind not in _TRANSPARENT:
+                if node and (kind not in _TRANSPARENT or 0 in (nodes[node].weights or ())):
                     inputs = [None if e is None else graph.id_of(e) for e, _ in live.next_functions]
                     look = partial(_look, event, zero_edges, node, inputs, kind)
                     handles.append(live.register_hook(partial(guard.run, look)))

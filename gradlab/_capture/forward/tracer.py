@@ -36,6 +36,8 @@ class _Block(NamedTuple):
 
 
 class _PerThread(threading.local):
+    """The grad mode is each thread's own."""
+
     no_grad: _Block | None = None  # the one that is open
 
 
@@ -162,7 +164,7 @@ class Tracer(Observer):
 
         edges = [edge for edge, _ in live.next_functions]
         single = all(edge is None or graph.id_of(edge) is not None for edge in edges)
-        linear = coefficients(live, call.args, call.kwargs, output) if single else None
+        linear = coefficients(live, call.operands(), call.kwargs, output) if single else None
         if linear is None or len(edges) > len(linear):
             others = [a for a in call.arguments() if isinstance(a, float)]
             found = (self._value_node(a, site) for a in (*inputs, *others))
@@ -176,7 +178,7 @@ class Tracer(Observer):
                 values.append((value, weight))
         node = graph.copy(live, site, module, call.name, tuple(value for value, _ in values))
         self._record.nodes[node].weights = (*weights, *(weight for _, weight in values))
-        note_elements(self._record.nodes[node], live, call.args)
+        note_elements(self._record.nodes[node], live, call.operands())
         return node
 
     def _value_node(
@@ -208,7 +210,7 @@ class Tracer(Observer):
     def _returning(self, operand: object, site: SiteId | None) -> frozenset[NodeId]:
         """The cuts behind an operand that may have been outside torch."""
         outside = self._thread.loop.escapes
-        if not outside.escapes or site is None:
+        if not outside.latest or site is None:
             return _NO_CUTS
         if isinstance(operand, Tensor):
             foreign = self._registry.marks.get(operand) in (None, Marks())

@@ -45,27 +45,27 @@ class _Escape:
     value: object
 
 
-class HostFlow:
+class EscapedValues:
     """Remembers the latest values that left torch, and tells which of them feed a later call."""
 
     def __init__(self, record: Record, sites: Sites) -> None:
         self._record = record
         self._sites = sites
         self._links: dict[tuple[SiteId, SiteId], bool] = {}
-        self.escapes: dict[SiteId, _Escape] = {}
+        self.latest: dict[SiteId, _Escape] = {}
 
     def leave(self, site: SiteId, cuts: frozenset[NodeId], value: object) -> None:
-        earlier = self.escapes.pop(site, None)
+        earlier = self.latest.pop(site, None)
         if earlier is not None and len(earlier.cuts) < _MAX_ESCAPES:
             cuts |= earlier.cuts
-        self.escapes[site] = _Escape(cuts, value if isinstance(value, float) else None)
-        if len(self.escapes) > _MAX_ESCAPES:
-            del self.escapes[next(iter(self.escapes))]
+        self.latest[site] = _Escape(cuts, value if isinstance(value, float) else None)
+        if len(self.latest) > _MAX_ESCAPES:
+            del self.latest[next(iter(self.latest))]
 
     def cuts_entering(self, site: SiteId, value: object) -> frozenset[NodeId]:
         """The cuts behind a number, array or unknown tensor that is used at this site."""
         cuts: frozenset[NodeId] = frozenset()
-        for origin, escape in self.escapes.items():
+        for origin, escape in self.latest.items():
             if (origin, site) not in self._links:
                 self._links[origin, site] = self._feeds(origin, site, escape.value is not None)
             if self._links[origin, site] or value is escape.value:

@@ -18,6 +18,7 @@ ESCAPES = {
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"}
 _TAKES_ONLY_SHAPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new", BASE, "grad"}
 _TAKES_ONLY_FIRST = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
+_OPERANDS = ("input", "tensors", "other")
 _KEEPS_VALUES = {"requires_grad_", "detach_", "share_memory_", "unsqueeze_", "squeeze_"}
 _IN_PLACE_OPERATORS = {"__setitem__", "__iand__", "__ior__", "__ipow__", "__imod__", "__idiv__"}
 
@@ -43,6 +44,10 @@ class Call:
 
     def arguments(self) -> tuple[Any, ...]:
         return (*self.args[self.name == "new_tensor" :], *self.kwargs.values())
+
+    def operands(self) -> tuple[Any, ...]:
+        """Its positional arguments, with those operands that were passed by keyword."""
+        return (*self.args, *(self.kwargs[key] for key in _OPERANDS if key in self.kwargs))
 
     def written(self) -> list[Tensor]:
         """The tensors that it changed in place."""

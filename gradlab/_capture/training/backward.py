@@ -49,7 +49,7 @@ class BackwardObserver(Observer):
             event.traced = seen_here
             self._record_graph(event, roots, inputs)
         if event.accumulates:
-            loop.escapes.escapes.clear()
+            loop.escapes.latest.clear()
         shown = hooks.BackwardPass(event, roots, seeds, tops)
         begun = hooks.begin(context.hooks.on_backward[has_graph], shown)
         # Held, so that no new gradient can take an old one's address.

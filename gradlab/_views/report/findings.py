@@ -15,6 +15,8 @@ _CONTEXT = 2  # lines on each side of a mark, where the trace has them
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a source excerpt, split around its marked part."""
+
     number: int
     before: str
     marked: str = ""
@@ -26,6 +28,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Card:
+    """A finding with the source lines that it marks."""
+
     finding: Finding
     ranks: str
     files: dict[str, list[Line]]  # by "path:line"

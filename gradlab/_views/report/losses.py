@@ -22,6 +22,8 @@ _WHOLE = "all parameters"
 
 @dataclass(frozen=True)
 class Cell:
+    """What one loss does to one module."""
+
     status: str
     place: str = ""
     code: str = ""
@@ -31,6 +33,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Row:
+    """One module's cells, and the cosine for each pair of losses."""
+
     module: str
     cells: list[Cell]
     cosines: list[float | None]
@@ -38,6 +42,8 @@ class Row:
 
 @dataclass(frozen=True)
 class HeatMap:
+    """The report's table of losses against modules."""
+
     losses: dict[str, float | None]  # each one's weight, if it is known and not 1
     pairs: list[tuple[str, str]]
     rows: list[Row]
