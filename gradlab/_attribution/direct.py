@@ -61,7 +61,6 @@ def attribute(losses: Mapping[str, Tensor], modules: Mapping[str, nn.Module]) ->
             tracked.id: {name: Flat.of(grad) for name, grad in grads[leaf].items()}
             for leaf, tracked in context.registry.live(weights)
         }
-        context.registry.discoveries += 1
         context.update_names()
         context.emit(attribution_event(list(losses), by_param))
         context.registry.forget_tensors()

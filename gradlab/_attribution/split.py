@@ -6,6 +6,7 @@ ones each term is replayed, except one that can be had by subtraction without lo
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 
 from torch import Tensor
 
@@ -37,7 +38,7 @@ class Split:
         self._shared = {leaf for leaf, count in counts.items() if count > 1}
         self._derived = by_subtraction if by_subtraction in terms else None
         self._replayed: LeafGrads = {leaf: {} for leaf in self._shared}
-        self._totals: dict[AutogradNode, Tensor] = {}
+        self._totals: dict[AutogradNode, tuple[Tensor | None]] = {}
         self.next_by_subtraction: str | None = None
         if len(terms) > 1:
             # Even with nothing shared: these graphs hide which parameters a term reaches.
@@ -49,7 +50,8 @@ class Split:
         # will hold this pass's gradient and nothing else.
         self._from_grad = {leaf for leaf in self._shared if _starts_empty(leaf.variable)}
         self._handles = [
-            leaf.register_prehook(self._keeper(leaf)) for leaf in counts.keys() - self._from_grad
+            leaf.register_prehook(partial(self._totals.__setitem__, leaf))  # no code that can fail
+            for leaf in counts.keys() - self._from_grad
         ]
 
     def _replay(self, start: Incoming, terms: Mapping[str, AutogradNode]) -> None:
@@ -59,18 +61,12 @@ class Split:
                 for leaf, received in propagate({top: weights[top]}, self._shared).items():
                     self._replayed[leaf][name] = Flat.of(received[0])
 
-    def _keeper(self, leaf: AutogradNode) -> object:
-        def keep(grads: tuple[Tensor | None, ...]) -> None:
-            if grads[0] is not None:
-                self._totals[leaf] = grads[0]
-
-        return keep
-
     def finish(self) -> LeafGrads | None:
         """None if the subtraction lost too many digits; the next pass then replays every term."""
         while self._handles:
             self._handles.pop().remove()
-        arrived = self._totals | {leaf: leaf.variable.grad for leaf in self._from_grad}
+        arrived = {leaf: grad for leaf, (grad,) in self._totals.items()}
+        arrived |= {leaf: leaf.variable.grad for leaf in self._from_grad}
         totals = {leaf: Flat.of(grad) for leaf, grad in arrived.items() if grad is not None}
         grads: LeafGrads = {
             leaf: {name: totals[leaf]}

@@ -95,7 +95,7 @@ class Context:
         """Name what was discovered since the last time, from this thread's variables."""
         if self.thread.named_discoveries != self.registry.discoveries:
             assign_names(self.registry, self.options.names, self.sites.user_frames())
-            self.thread.named_discoveries = self.registry.discoveries - and_later
+            self.thread.named_discoveries = -1 if and_later else self.registry.discoveries
 
     def _notice_imports(self) -> None:
         self._module_count = len(sys.modules)

@@ -28,7 +28,6 @@ def record_graph(
             return _renamed(context, modules), roots
         context = Context(Options(modules))
         roots = {name: context.graph.node_of(loss) for name, loss in losses.items()}
-        context.registry.discoveries += 1
         context.update_names()
         _infer_detaches(context, list(losses.values()))
         context.registry.forget_tensors()

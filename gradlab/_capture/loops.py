@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType
 
 from gradlab._capture.patches import Around
@@ -25,6 +25,7 @@ class OpenStep:
     nested: bool = False  # it has called another optimizer's step
 
 
+@dataclass(slots=True)
 class Loop:
     """One training loop: its step count, its depth, and what its code did since the last event.
 
@@ -32,23 +33,18 @@ class Loop:
     takes another's gradients for its own.
     """
 
-    def __init__(
-        self,
-        number: int,
-        counter: StepCounter,
-        sampling: SamplingPolicy,
-        edits: UserEdits,
-        escapes: EscapedValues,
-        generation: Generation,
-    ) -> None:
-        self.number, self.counter, self.sampling = number, counter, sampling
-        self.edits, self.escapes, self.generation = edits, escapes, generation
-        self.trainer: threading.Thread | None = None  # the last to make one of its events
-        self.open_step: OpenStep | None = None  # events that come meanwhile are a closure's
-        self.optimizers: set[OptimizerId] = set()  # those that have stepped
-        self.sampled_steps = 0  # how many the policy has been told of
-        self.step_began = 0  # by the clock
-        self.node_count = 0  # autograd's running count, at the last backward pass
+    number: int
+    counter: StepCounter
+    sampling: SamplingPolicy
+    edits: UserEdits
+    escapes: EscapedValues
+    generation: Generation
+    trainer: threading.Thread | None = None  # the last to make one of its events
+    open_step: OpenStep | None = None  # events that come meanwhile are a closure's
+    optimizers: set[OptimizerId] = field(default_factory=set)  # those that have stepped
+    sampled_steps: int = 0  # how many the policy has been told of
+    step_began: int = 0  # by the clock
+    node_count: int = 0  # autograd's running count, at the last backward pass
 
     def abandon_step(self) -> None:
         """Forget an optimizer step that raised, and so never ran its closing hook."""
@@ -58,17 +54,15 @@ class Loop:
 
     def runs_elsewhere(self) -> bool:
         """Whether a live thread other than this one trained it last."""
-        trainer = self.trainer
-        return trainer not in (None, threading.current_thread()) and bool(
-            trainer and trainer.is_alive()
-        )
+        trainer = self.trainer or threading.current_thread()
+        return trainer is not threading.current_thread() and trainer.is_alive()
 
 
 class ThreadState(threading.local):
     """What each thread has to itself."""
 
     hidden = False  # inside an engine whose adapter describes its work instead
-    named_discoveries = 0  # how many of the registry's this thread has looked for names for
+    named_discoveries = -1  # how many of the registry's this thread has looked for names for
 
     def __init__(self, loop: Loop) -> None:
         self.loop, self.thread = loop, threading.current_thread()

@@ -66,7 +66,6 @@ class DeepSpeed(Adapter):
         groups = getattr(flat, "fp16_groups", None) or getattr(flat, "bit16_groups", None)
         held = registry.optimizer(optimizer, site, [p for g in groups or [params] for p in g])
         self.context.record.optimizers[held.key].engine = site
-        registry.discoveries += 1
         self._engines.set(engine, held)
 
     def on_backward(self, backward: BackwardPass) -> Around:

@@ -31,6 +31,6 @@ class Order(Evidence):
             site = None if event.by == "hand" else (event.site, event.params[:1])
             call = (ZeroGrad, site, event.effective)
         else:
-            call = (type(event), event.site, bool(event.params))
+            call = (type(event).__name__, event.site, bool(event.params))
         yield self._previous.get(event.loop), call
         self._previous[event.loop] = call

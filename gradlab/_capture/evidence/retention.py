@@ -18,7 +18,6 @@ from gradlab._trace.events import Retention
 from gradlab._trace.model import SiteId
 
 _FIRST_SEARCH = 4  # finished graphs alive; a search of the variables is too slow for every step
-_MOST_SEARCHES = 16
 _ROOT = "gradlab.generation"
 _SEARCH_DEPTH = 4
 _STORING_METHODS = ("append", "appendleft", "extend", "insert", "setdefault", "update", "add")
@@ -31,7 +30,6 @@ class _Pile:
     alive: weakref.WeakSet[Generation] = field(default_factory=weakref.WeakSet)
     size_to_search: int = _FIRST_SEARCH
     search_from: int = 0  # the step by which enough of them will have been traced
-    searches: int = 0
 
 
 class RetainedGraphs(Evidence):
@@ -52,7 +50,7 @@ class RetainedGraphs(Evidence):
         if backward.tops and backward.tops[0] is not None:
             backward.tops[0].metadata[_ROOT] = loop.generation  # all that a steady step marks
         pile.alive.add(loop.generation)
-        if len(pile.alive) <= pile.size_to_search or pile.searches >= _MOST_SEARCHES:
+        if len(pile.alive) <= pile.size_to_search:
             return
         if not loop.sampling.traced and steps > 2 * pile.search_from:
             loop.sampling.follow_up(steps, 2 * _FIRST_SEARCH)
@@ -60,7 +58,7 @@ class RetainedGraphs(Evidence):
         elif loop.sampling.traced and steps >= pile.search_from:
             finished = set(pile.alive) - {loop.generation}
             # Searching again as the pile grows shows that it does grow.
-            pile.size_to_search, pile.searches = len(finished) * 3 // 2, pile.searches + 1
+            pile.size_to_search = len(finished) * 3 // 2
             self._search(finished)
 
     def _search(self, finished: set[Generation]) -> None:

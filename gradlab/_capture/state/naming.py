@@ -12,21 +12,14 @@ import executing
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradlab._capture import torch_internals as internals
 from gradlab._capture.source.namespace import Variable, is_a, variables
 from gradlab._capture.state.registry import Registry
-from gradlab._capture.torch_internals import (
-    BUFFERS,
-    CHILDREN,
-    PARAMETERS,
-    WRAPPED_AS,
-    buffers_of,
-    children_of,
-    parameters_of,
-)
 from gradlab._trace.model import ModuleId
 
 _SEARCH_DEPTH = 3
 _MAX_ITEMS = 64
+_OWN_TABLES = (internals.BUFFERS, internals.PARAMETERS, internals.CHILDREN)
 _INSIDE_ACCELERATE = re.compile(r"\._(models|optimizers)\[")
 _MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
 
@@ -101,13 +94,13 @@ class _Namer:
             info = self._registry.record.modules[key]
             info.name, info.parent = name, parent
             self._taken.add(name)
-            for attribute, param in parameters_of(module).items():
+            for attribute, param in internals.parameters_of(module).items():
                 if param is not None:
                     self._name_param(param, f"{name}.{attribute}", key)
             for attribute, value in vars(module).items():
                 if is_a(value, Tensor) and self._registry.params.get(value) is not None:
                     self._name_param(value, f"{name}.{attribute}", key)
-            for attribute, child in reversed(list(children_of(module).items())):
+            for attribute, child in reversed(list(internals.children_of(module).items())):
                 if child is not None and _wraps(module, attribute):
                     pending.append((child, name, parent))
                 elif child is not None:
@@ -135,12 +128,12 @@ class _Namer:
 
 def _holdings(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """Its buffers, its class's attributes, and the items of its lists and dicts."""
-    yield from buffers_of(module).items()
+    yield from internals.buffers_of(module).items()
     yield from vars(type(module)).items()
     for name, value in vars(module).items():
         if type(value) in (list, tuple):
             yield from ((f"{name}[{i}]", item) for i, item in enumerate(value[:_MAX_ITEMS]))
-        elif type(value) is dict and name not in (BUFFERS, PARAMETERS, CHILDREN):
+        elif type(value) is dict and name not in _OWN_TABLES:
             items = itertools.islice(value.items(), _MAX_ITEMS)
             yield from ((f"{name}[{k!r}]", item) for k, item in items if type(k) in (str, int))
 
@@ -151,12 +144,13 @@ def _outermost_modules(registry: Registry, found: list[Variable]) -> list[Variab
         f"{variable.path}.{attribute}"
         for variable in found
         if is_a(variable.value, nn.Module)
-        for attribute in vars(variable.value).get(CHILDREN, {}).keys()  # noqa: SIM118
+        for attribute in vars(variable.value).get(internals.CHILDREN, {})
     }
     ranked = []
     for variable in found:
         module = variable.value
-        if is_a(module, nn.Module) and variable.path not in children and CHILDREN in vars(module):
+        built = is_a(module, nn.Module) and internals.CHILDREN in vars(module)
+        if built and variable.path not in children:
             params = list(nn.Module.parameters(module))
             if any(registry.find(param) is not None for param in params):
                 # A bare container only bundles models that may have better names of their own.
@@ -197,11 +191,11 @@ def _short(variable: Variable) -> str:
 def _wraps(module: nn.Module, attribute: str) -> bool:
     if attribute == "module":
         return any(kind.__name__ in _MODULE_WRAPPERS for kind in type(module).__mro__)
-    return attribute in WRAPPED_AS
+    return attribute in internals.WRAPPED_AS
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    for attribute, child in children_of(module).items():
+    for attribute, child in internals.children_of(module).items():
         if child is not None and _wraps(module, attribute):
             return _unwrapped(child)
     return module
