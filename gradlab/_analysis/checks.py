@@ -1,5 +1,8 @@
 """Derives Check1-4 from the events, whatever order the loop runs them in."""
 
+from contextlib import suppress
+
+from gradlab._analysis.loops import by_loop, params_of
 from gradlab._trace.events import Backward, Event, Gap, Step, ZeroGrad
 from gradlab._trace.model import Grads, OptimizerId, ParamId
 from gradlab._trace.record import Record
@@ -18,6 +21,13 @@ def grads_at(record: Record, check: int, step: int, optimizer: OptimizerId | Non
     """
     if check not in CHECKS:
         raise ValueError(f"check must be 1, 2, 3 or 4, not {check!r}")
+    if len(loops := by_loop(record)) > 1:
+        found: Grads = {}
+        for loop in loops:  # each counts its own steps, and keeps different ones
+            with suppress(LookupError):
+                own, grads = params_of(loop), grads_at(loop, check, step, optimizer)
+                found |= {param: grads[param] for param in grads if param in own}
+        return found or grads_at(max(loops, key=lambda loop: loop.steps), check, step, optimizer)
     steps = [s for s in updates(record, step) if optimizer in (None, s.optimizer)]
     if steps:
         result: Grads = {}

@@ -56,7 +56,7 @@ class Context:
         self.hooks = HookTable()
         self.sites = Sites(self.record, options.user_roots)
         self.registry = Registry(self.record, self.sites)
-        self.loops = Loops(self.registry, self._new_loop)
+        self.loops = Loops(self.registry, self._new_loop, self._note_overlap)
         self.thread, self.emit = self.loops.thread, self.loops.emit
         self.graph = Graph(self.registry, lambda: self.thread.loop.generation)
         self.mode = TracingMode(self.guard, self.attending, self.hooks, self.thread)
@@ -99,14 +99,22 @@ class Context:
 
     def _notice_imports(self) -> None:
         self._module_count = len(sys.modules)
-        for library, action in self._awaited[:]:
-            if (module := sys.modules.get(library)) is None:
-                continue
-            if getattr(module.__spec__, "_initializing", False):
-                self._module_count = 0
-            else:
-                self._awaited.remove((library, action))
+        awaited, still_awaited = self._awaited, []
+        for library, action in awaited:  # to which an action may add
+            module = sys.modules.get(library)
+            if module is not None and not getattr(module.__spec__, "_initializing", False):
                 action(module)
+                continue
+            still_awaited.append((library, action))
+            if module is not None:  # look again next time, until it is complete
+                self._module_count = 0
+        self._awaited = still_awaited
+
+    def _note_overlap(self) -> None:
+        """No event can then be pinned on one thread, so no rule may judge by them."""
+        for kind in {"order", "gradients", "weight_changes"}.intersection(self.record.evidence):
+            self.record.evidence.remove(kind)
+            self.miss(kind, "threads that train the same parameters at once", self.sites.here())
 
     def _new_loop(self, number: int) -> Loop:
         options = self.options

@@ -1,5 +1,6 @@
 """The state of each training loop, and which loop the current thread works for."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -12,8 +13,12 @@ from gradlab._capture.state.graph import Generation
 from gradlab._capture.state.registry import Live, Registry
 from gradlab._capture.state.steps import StepCounter
 from gradlab._capture.state.user_edits import UserEdits
-from gradlab._trace.events import Backward, Edit, Event
+from gradlab._capture.torch_internals import running_backward_id
+from gradlab._trace.events import Backward, Edit, Event, Step, ZeroGrad
 from gradlab._trace.model import OptimizerId
+
+# A thread that begins the second of these after another thread's first is not taking its turn.
+_NOT_IN_TURN = {(ZeroGrad, ZeroGrad), (Backward, ZeroGrad), (Backward, Backward), (Step, Step)}
 
 
 @dataclass
@@ -40,6 +45,7 @@ class Loop:
     escapes: EscapedValues
     generation: Generation
     trainer: threading.Thread | None = None  # the last to make one of its events
+    doing: type[Event] | None = None  # the kind of that event
     open_step: OpenStep | None = None  # events that come meanwhile are a closure's
     optimizers: set[OptimizerId] = field(default_factory=set)  # those that have stepped
     sampled_steps: int = 0  # how many the policy has been told of
@@ -65,32 +71,50 @@ class ThreadState(threading.local):
     named_discoveries = -1  # how many of the registry's this thread has looked for names for
 
     def __init__(self, loop: Loop) -> None:
-        self.loop, self.thread = loop, threading.current_thread()
+        self.loop = loop
+
+    @functools.cached_property
+    def thread(self) -> threading.Thread:
+        """Not looked up at once, as that would make `threading` list autograd's own threads."""
+        return threading.current_thread()
 
 
 class Loops:
-    """All the training loops of one watch. A parameter belongs to the loop that first trains it."""
+    """All the training loops of one watch. A parameter belongs to the loop that first trains it.
 
-    def __init__(self, registry: Registry, new_loop: Callable[[int], Loop]) -> None:
-        self._registry, self._new_loop = registry, new_loop
+    Threads may take turns in one loop. If they work in it at once, `on_overlap` is called.
+    """
+
+    def __init__(
+        self, registry: Registry, new_loop: Callable[[int], Loop], on_overlap: Callable[[], None]
+    ) -> None:
+        self._registry, self._new_loop, self._on_overlap = registry, new_loop, on_overlap
         self.all = [new_loop(0)]
         self.thread = ThreadState(self.all[0])
 
-    def join(self, find_params: Callable[[], Iterable[Live]]) -> Loop:
-        """Make this thread work for the loop that trains these parameters, which may be new."""
+    def join(self, find_params: Callable[[], Iterable[Live]], doing: type[Event] | None) -> Loop:
+        """Make this thread work for the loop that trains these parameters, which may be new.
+
+        `doing` is the event that it is about to cause, if any.
+        """
         loop, me = self.thread.loop, self.thread.thread
-        if loop.trainer is me and not loop.sampling.traced and len(self.all) == 1:
-            return loop
-        params = [tracked for tensor, tracked in find_params() if tensor.requires_grad]
-        owner = next((tracked.loop for tracked in params if tracked.loop is not None), None)
-        if owner is not None:
-            loop = self.all[owner]
-        elif loop.runs_elsewhere():
-            self.all.append(loop := self._new_loop(len(self.all)))
-            loop.trainer = me
-        for tracked in params:
-            tracked.loop, loop.trainer = loop.number, me
-        self.thread.loop = loop
+        if loop.trainer is not me or loop.sampling.traced or len(self.all) > 1:
+            params = [tracked for tensor, tracked in find_params() if tensor.requires_grad]
+            owners = {tracked.loop for tracked in params if tracked.loop is not None}
+            if owners:
+                loop = self.all[min(owners)]
+            elif loop.runs_elsewhere() and running_backward_id() == -1:
+                self.all.append(loop := self._new_loop(len(self.all)))
+                loop.trainer = me
+            self.thread.loop = loop
+            for tracked in params:
+                tracked.loop = loop.number
+            if not params or running_backward_id() != -1:  # a hook, perhaps on autograd's thread
+                return loop
+            overlaps = loop.open_step or (loop.doing, doing) in _NOT_IN_TURN
+            if len(owners) > 1 or (overlaps and loop.runs_elsewhere()):
+                self._on_overlap()
+        loop.trainer, loop.doing = me, doing
         return loop
 
     def params(self, loop: Loop) -> list[Live]:

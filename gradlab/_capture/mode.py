@@ -1,8 +1,10 @@
 """The torch function mode that shows each call of a traced step, and keeps out of the way."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,24 +15,28 @@ from gradlab._capture import torch_internals as internals
 from gradlab._capture.guard import Guard
 from gradlab._capture.hooks import HookTable
 from gradlab._capture.loops import ThreadState
+from gradlab._capture.source.stand_ins import drop_stand_ins, through_stand_ins
 from gradlab._capture.state.calls import ESCAPES, Call
 
 _BUILD_NO_GRAPH = frozenset({"shape", "dtype", "device", "requires_grad", "grad_fn", "size", "dim"})
+_RESULTS = (Tensor, tuple, list)
 _SHOWN_FIRST = (internals.SET_GRAD_ENABLED, "detach_")
 
 
+@dataclass
 class _Placement:
     """Says that a thread has the mode, and takes it off that thread's stack as the thread ends.
 
     torch would otherwise release it after Python has left the thread, which crashes the process.
     """
 
-    def __init__(self, mode: "TracingMode") -> None:
-        self._mode, self._thread = mode, threading.get_ident()
+    mode: "TracingMode"
+    thread: int
 
     def __del__(self, current_thread: Callable[[], int] = threading.get_ident) -> None:
-        if self._thread == current_thread():
-            self._mode.leave()
+        if self.thread == current_thread():
+            self.mode.leave()
+        self.mode.forget_thread(self.thread)
 
 
 class _PerThread(threading.local):
@@ -51,6 +57,8 @@ class TracingMode(TorchFunctionMode):
         super().__init__()
         self._guard, self._attending, self._hooks, self._thread = guard, attending, hooks, thread
         self._here = _PerThread()
+        self.threads: set[int] = set()  # those that have it
+        self._when_gone: list[Callable[[], None]] = []
 
     @property
     def placed(self) -> bool:
@@ -61,7 +69,7 @@ class TracingMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not self._thread.loop.sampling.traced:
+        if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name, access = getattr(func, "__name__", "call"), ""
         if name in ("__get__", "__set__"):
@@ -69,10 +77,16 @@ class TracingMode(TorchFunctionMode):
             name, access = attribute.__name__, name
         if name in _BUILD_NO_GRAPH:
             return func(*args, **kwargs)
-        if name in _SHOWN_FIRST:
+        traced = self._thread.loop.sampling.traced
+        if traced and name in _SHOWN_FIRST:
             self._guard.run(self._show, self._hooks.before_call, name, args, kwargs, None, access)
-        result = func(*args, **kwargs)
-        if result is None or isinstance(result, Tensor | tuple | list) or name in ESCAPES:
+        function, positional, keywords = through_stand_ins(sys._getframe(1), (func, args, kwargs))
+        try:
+            result = function(*positional, **keywords)
+        except BaseException as error:
+            drop_stand_ins(error.__traceback__)
+            raise
+        if traced and (result is None or isinstance(result, _RESULTS) or name in ESCAPES):
             self._guard.run(self._show, self._hooks.after_call, name, args, kwargs, result, access)
         return result
 
@@ -90,22 +104,34 @@ class TracingMode(TorchFunctionMode):
         if traced == (here.placement is not None) or internals.running_backward_id() != -1:
             return
         if traced:
-            here.placement = _Placement(self)
+            here.placement = _Placement(self, threading.get_ident())
+            self.threads.add(threading.get_ident())
             self.enter()
-        elif self.leave():
-            here.placement = None
+        else:
+            self.withdraw()
 
-    def withdraw(self) -> None:
-        """The watch is over. Another thread that has it keeps it, idle, until that thread ends."""
-        self.leave()
-        self._here.placement = None
+    def withdraw(self, surely: bool = False) -> None:
+        """Leave this thread, unless a call or a region that has taken it off will put it back."""
+        if self.placed and (self.leave() or surely):
+            self._here.placement = None
+
+    def when_gone(self, action: Callable[[], None]) -> None:
+        """Run the action once no thread has the mode.
+
+        A thread can change only its own stack, so the mode may idle there until that thread ends.
+        """
+        self._when_gone.append(action)
+        self.forget_thread(threading.get_ident())
+
+    def forget_thread(self, thread: int) -> None:
+        self.threads.discard(thread)
+        while self._when_gone and not self.threads:
+            self._when_gone.pop()()
 
     def enter(self) -> None:
         """Go under the user's modes, so that they leave the stack as they would without it."""
-        stack = _take_stack()
-        if self not in stack and self._guard.on:
-            stack.insert(sum(map(_is_default_device, stack)), self)
-        _put_stack(stack)
+        if self.placed and self._guard.on:
+            _put_stack([self, *(mode for mode in _take_stack() if mode is not self)])
 
     def leave(self) -> bool:
         """Get off this thread's stack. False if it was not on it."""
@@ -122,11 +148,6 @@ class TracingMode(TorchFunctionMode):
         finally:
             if was_present:
                 self.enter()
-
-
-def _is_default_device(mode: TorchFunctionMode) -> bool:
-    """That of `set_default_device` must stay at the bottom, unlike a `with torch.device` block."""
-    return isinstance(mode, internals.DeviceContext) and hasattr(mode, "old_device")
 
 
 def _take_stack() -> list[TorchFunctionMode]:

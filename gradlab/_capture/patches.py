@@ -43,19 +43,30 @@ class Patches:
     """The functions that one watch has replaced, and what it takes to put them back.
 
     A replacement calls the original itself, and runs its observer under the guard on either side,
-    so no observer can skip the call, change its result or raise. Once the watch is off, one that
-    someone still holds only calls the original.
+    so no observer can skip the call, change its result or raise. It pickles, and has the original's
+    signature. Once the watch is off, it only calls `when_off` and the original.
     """
 
-    def __init__(self, guard: Guard, attending: Callable[[], bool]) -> None:
-        self._guard = guard
-        self._attending = attending
+    def __init__(
+        self, guard: Guard, attending: Callable[[], bool], when_off: Callable[[], object] = bool
+    ) -> None:
+        self._guard, self._attending, self._when_off = guard, attending, when_off
         self._undo: list[Callable[[], object]] = []
 
     def around(self, owner: Any, name: str, observer: Observer) -> None:
         """Show each call of `owner.name` to the observer."""
         own = vars(owner).get(name)
-        wrapper: Any = self._wrap(getattr(owner, name), observer)
+        is_public_function = inspect.ismodule(owner) and name[0] != "_" and inspect.isfunction(own)
+        if is_public_function and not own.__closure__:  # type: ignore[union-attr]
+            self._in_place(own, observer)
+            return
+        wrapper: Any = self.wrap(getattr(owner, name), observer)
+        # pickle looks a function up by these.
+        if isinstance(owner, type):
+            wrapper.__module__ = owner.__module__
+            wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
+        else:
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
         if isinstance(own, staticmethod):
             wrapper = staticmethod(wrapper)
         setattr(owner, name, wrapper)
@@ -70,11 +81,40 @@ class Patches:
 
         self._undo.append(undo)
 
+    def _in_place(self, function: Any, observer: Observer) -> None:
+        """Observe a function by swapping its code, so that it stays the object that others hold.
+
+        Those who imported it by name are then watched too, and can still pickle it.
+        """
+        original = types.FunctionType(function.__code__, function.__globals__)
+        original.__defaults__, original.__kwdefaults__ = (
+            function.__defaults__,
+            function.__kwdefaults__,
+        )
+        wrapper = self.wrap(functools.update_wrapper(original, function, updated=()), observer)
+        del original.__wrapped__  # type: ignore[attr-defined]
+        attributes, keywords = function.__dict__, {"_gradlab_patch": wrapper}
+        function.__dict__ = {
+            "__signature__": inspect.signature(function),
+            "__wrapped__": original,
+            **attributes,
+        }
+        function.__kwdefaults__ = (original.__kwdefaults__ or {}) | keywords
+        function.__code__ = _skipped_by_warnings(_forward.__code__)
+        never_compile(function)
+
+        def undo() -> None:
+            if function.__kwdefaults__["_gradlab_patch"] is wrapper:
+                function.__code__, function.__dict__ = original.__code__, attributes
+                function.__kwdefaults__ = original.__kwdefaults__
+
+        self._undo.append(undo)
+
     def inside(self, decorated: Any, observer: Observer) -> None:
         """Observe the function that a decorator closed over, which by-name imports share."""
         cell = decorated_function(decorated)
         original = cell.cell_contents
-        cell.cell_contents = self._wrap(original, observer)
+        cell.cell_contents = self.wrap(original, observer)
         self._undo.append(lambda: setattr(cell, "cell_contents", original))
 
     def on_undo(self, action: Callable[[], object]) -> None:
@@ -90,13 +130,17 @@ class Patches:
             next(rest, None)
         return rest
 
-    def _wrap(self, original: Any, observer: Observer) -> Callable[..., Any]:
+    def wrap(self, original: Any, observer: Observer) -> Callable[..., Any]:
+        """A replacement for the original, for the caller to put in its place."""
         # It runs with the original's globals, so it takes all that it needs from this scope.
         is_compiling, guard, begin = torch.compiler.is_compiling, self._guard, self._begin
-        describe, resume, any_error = PatchedCall, next, BaseException
+        describe, resume, any_error, when_off = PatchedCall, next, BaseException, self._when_off
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not guard.on:
+            if is_compiling():
+                return original(*args, **kwargs)
+            if not guard.on:
+                when_off()
                 return original(*args, **kwargs)
             call = describe(args, kwargs)
             rest = guard.run(begin, observer, call)
@@ -112,8 +156,27 @@ class Patches:
             guard.run(resume, rest, None)
             return call.result
 
-        never_compile(wrapper)
         # TorchScript compiles the unwrapped source against the wrapper's globals.
         scope = getattr(inspect.unwrap(original), "__globals__", wrapper.__globals__)
-        twin = types.FunctionType(wrapper.__code__, scope, closure=wrapper.__closure__)
-        return functools.wraps(original)(twin)
+        code = _skipped_by_warnings(wrapper.__code__)
+        twin: Any = functools.wraps(original)(
+            types.FunctionType(code, scope, closure=wrapper.__closure__)
+        )
+        never_compile(twin)
+        # `getfullargspec` does not follow `__wrapped__`.
+        if inspect.isfunction(original) and not hasattr(original, "__wrapped__"):
+            twin.__signature__ = inspect.signature(original)
+        return twin
+
+
+def _forward(*args: Any, _gradlab_patch: Callable[..., Any], **kwargs: Any) -> Any:
+    return _gradlab_patch(*args, **kwargs)
+
+
+@functools.cache
+def _skipped_by_warnings(code: types.CodeType) -> types.CodeType:
+    """`warnings` passes over the frames of files that are named like the import machinery's.
+
+    So a warning that a patched function addresses to its caller still reaches that line.
+    """
+    return code.replace(co_filename=f"{__file__} (unseen by warnings, like importlib._bootstrap)")

@@ -13,14 +13,22 @@ from torch import Tensor, nn
 
 from gradlab._capture import adapters, evidence
 from gradlab._capture.context import Context, Evidence, Observer, Options
+from gradlab._capture.forward.threads import Threads
 from gradlab._capture.forward.tracer import Tracer
 from gradlab._capture.forward.unannounced import UnannouncedCalls
 from gradlab._capture.torch_internals import WATCHING, lacking
 from gradlab._capture.training.backward import BackwardObserver
+from gradlab._capture.training.limit import enforce_limit_after_a_fault
 from gradlab._capture.training.optimizer import OptimizerObserver
 from gradlab._capture.training.user_changes import catch_up
 
-_CORE: tuple[type[Observer], ...] = (Tracer, UnannouncedCalls, OptimizerObserver, BackwardObserver)
+_CORE: tuple[type[Observer], ...] = (
+    Tracer,
+    UnannouncedCalls,
+    Threads,
+    OptimizerObserver,
+    BackwardObserver,
+)
 _running: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
@@ -43,6 +51,8 @@ class Recorder:
             context.guard.give_up(problem)
         for kind in self._kinds:
             context.when_imported(kind.library, functools.partial(self._install, kind))
+        if context.options.step_limit is not None:
+            enforce_limit_after_a_fault(context)
         _running.add(context)
         context.guard.run(self._begin, given)
 
@@ -56,6 +66,7 @@ class Recorder:
             context.guard.run(self._end)
         finally:
             context.guard.on = False
+            context.mode.withdraw(surely=True)
             context.patches.undo()
             _running.discard(context)
             context.registry.forget_tensors()
@@ -79,7 +90,6 @@ class Recorder:
                 registry.own([item])
             else:
                 registry.optimizer(getattr(item, "optimizer", item))
-        context.patches.on_undo(context.mode.withdraw)
         context.mode.follow_depth()
         self._flush()
 

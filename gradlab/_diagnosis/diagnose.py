@@ -5,7 +5,8 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from gradlab._analysis.coverage import missed_evidence
+from gradlab._analysis.coverage import backward_count, missed_evidence
+from gradlab._analysis.loops import by_loop
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, no_gradient
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.record import Record
@@ -22,6 +23,23 @@ class Diagnosis:
 
 
 def diagnose(record: Record) -> Diagnosis:
+    """Each training loop is judged alone. A fault that several have on one line is told once."""
+    loops = [loop for loop in by_loop(record) if backward_count(loop)]
+    if len(loops) < 2:
+        return _diagnose_loop(loops[0] if loops else record)
+    findings: dict[object, Finding] = {}
+    not_checked: dict[object, NotChecked] = {}
+    for diagnosis in map(_diagnose_loop, loops):
+        not_checked |= {(item.rule, item.reason): item for item in diagnosis.not_checked}
+        for finding in diagnosis.findings:
+            site = None if finding.site is None else record.sites[finding.site]
+            key = finding.rule, finding.severity, site and (site.file, site.line)
+            first = findings.setdefault(key, finding)
+            first.params = tuple(dict.fromkeys((*first.params, *finding.params)))
+    return Diagnosis(sorted(findings.values(), key=urgency), [*not_checked.values()])
+
+
+def _diagnose_loop(record: Record) -> Diagnosis:
     run = DescribedRun(record)
     stopped = record.failure and (
         f"gradlab stopped watching after {record.steps} step(s): {record.failure}"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from gradlab._analysis.loops import by_loop
 from gradlab._trace.events import Backward, Event, Step
 from gradlab._trace.model import Grads, ParamId
 from gradlab._trace.record import Record
@@ -31,7 +32,13 @@ class Layer:
 
 
 def history(record: Record) -> list[Moment]:
-    return replay(record.events, {})
+    """In order. Where several loops ran at once, a moment has the step of that number of each."""
+    moments: dict[int, Moment] = {}
+    for moment in (m for loop in by_loop(record) for m in replay(loop.events, {})):
+        joined = moments.setdefault(moment.step, moment)
+        joined.grads |= moment.grads
+        joined.ratios |= moment.ratios
+    return [moments[step] for step in sorted(moments)]
 
 
 def replay(events: Iterable[Event], before: Grads) -> list[Moment]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.text import Text
 
 from gradlab._analysis.coverage import backward_count, traced_steps
+from gradlab._analysis.loops import by_loop
 from gradlab._diagnosis.merge import Judged, rank_names
 from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES
@@ -151,6 +152,8 @@ def _watched(record: Record) -> str:
     if (traced := traced_steps(record)) is not None and record.steps:
         steps += f" ({traced:,} traced in full)"
     lines = [f"{steps}, {counted(backward_count(record), 'backward pass')}"]
+    if (loops := sum(map(bool, map(backward_count, by_loop(record))))) > 1:
+        lines[0] = f"{loops} loops in threads: up to {lines[0]} in all"
     if models:
         updaters = listing([*dict.fromkeys(optimizers)], _LISTED)
         held = {record.params[key].name for update in updates for key in update.params}

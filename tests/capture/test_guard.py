@@ -19,10 +19,14 @@ HOOKING = tuple(str(PACKAGE / name) for name in ("_capture", "_attribution"))
 # What torch or Python calls directly. These only hand over to the guard, or drop a table's row.
 ENTRY_POINTS = {
     "Guard.run",
-    "Patches._wrap.<locals>.wrapper",
+    "Patches.wrap.<locals>.wrapper",
     "PatchedCall.__init__",
     "TracingMode.__torch_function__",
     "OptimizerObserver._guarded.<locals>.step_hook",
+    "through_stand_ins",
+    "drop_stand_ins",
+    "_code_at",
+    "_forward",
     "ThreadState.__init__",
     "WeakTable.set.<locals>.forget",
     "_note_death",

@@ -56,7 +56,7 @@ class Resumes(Evidence):
         self._state_loaded: dict[ParamId, SiteId | None] = {}  # by any optimizer, since a step
         self._optimizers: WeakTable[_OptimizerHistory] = WeakTable()
         patches = self.context.patches
-        patches.around(torch, "load", self._load_file)
+        patches.around(torch.serialization, "load", self._load_file)
         patches.around(nn.Module, "load_state_dict", self._load_weights)
         patches.around(Optimizer, "load_state_dict", self._load_optimizer)
         patches.around(LRScheduler, "__init__", self._schedule)

@@ -7,21 +7,26 @@ import torch
 from torch import nn
 
 from gradlab._capture.context import Observer
-from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.patches import Around, PatchedCall, Patches
 from gradlab._capture.state.calls import Call
+from gradlab._capture.torch_internals import DeviceContext
 
 
 class UnannouncedCalls(Observer):
     """Patches those calls, and shows them to the hooks as the mode would."""
 
     def install(self, module: Any) -> None:
-        around = self.context.patches.around
+        context, around = self.context, self.context.patches.around
         around(nn.Parameter, "__new__", functools.partial(self._construct, "Parameter"))
         variable = type(torch.autograd.Variable)
         around(variable, "__call__", functools.partial(self._construct, "Variable"))
-        for attention in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
-            around(attention, "forward", self._attention)
         around(torch.utils, "swap_tensors", self._swap_tensors)
+        # These are needed for as long as any thread has the mode, which may be after the watch.
+        lasting = Patches(context.guard, lambda: True, when_off=context.mode.withdraw)
+        context.patches.on_undo(lambda: context.mode.when_gone(lasting.undo))
+        for attention in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
+            lasting.around(attention, "forward", self._attention)
+        lasting.around(DeviceContext, "__exit__", self._leave_default_device)
 
     def _construct(self, name: str, call: PatchedCall) -> Around:
         """These wrap a tensor without calling any mode."""
@@ -40,9 +45,14 @@ class UnannouncedCalls(Observer):
         with self.context.mode.absent() as tracing:
             yield
         module, *args = call.args
-        if tracing and self.context.traced:
+        if tracing and self.context.traced and self.context.attending():
             inputs = (*args, list(nn.Module.parameters(module)))
             self._show(Call(type(module).__name__, inputs, call.kwargs, call.result))
+
+    def _leave_default_device(self, call: PatchedCall) -> Around:
+        """It insists on being the lowest mode."""
+        with self.context.mode.absent():
+            yield
 
     def _swap_tensors(self, call: PatchedCall) -> Around:
         registry, tensors = self.context.registry, (*call.args, *call.kwargs.values())

@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -77,10 +78,10 @@ def _locals(frame: FrameType) -> list[tuple[str, Any]]:
 
 
 def _module_parts(found: Variable) -> Iterator[Variable]:
-    attributes = vars(found.value)
+    attributes = dict(vars(found.value))  # copies, since another thread may be changing them
     plain = {k: v for k, v in attributes.items() if k not in _MODULE_INTERNALS}
     for group in (attributes.get(CHILDREN), attributes.get(BUFFERS), plain):
-        for name, part in group.items() if group is not None else ():
+        for name, part in [*group.items()] if group is not None else ():
             # A module's own tree costs no depth, however deep it is.
             yield Variable(f"{found.path}.{name}", part, found.frame, min(found.depth, 1))
 
@@ -95,7 +96,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         count = base.__len__(value)
         # Both ends, since a log's newest entries are the ones that were traced.
         for index in sorted({*range(min(count, _MAX_ITEMS)), *range(max(0, count - 16), count)}):
-            yield f"[{index}]", base.__getitem__(value, index)
+            with suppress(IndexError):  # another thread is emptying it
+                yield f"[{index}]", base.__getitem__(value, index)
     elif not is_a(value, torch.optim.Optimizer):
         try:
             attributes = object.__getattribute__(value, "__dict__")

@@ -16,6 +16,7 @@ import executing
 import torch
 
 from gradlab._capture.source.ipython import cell_name, only_calls_a_magic
+from gradlab._capture.source.stand_ins import STAND_IN
 from gradlab._capture.torch_internals import MODULE_CALL
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
@@ -45,7 +46,7 @@ class Sites:
         frames, is_user_file = [], self._is_user_file
         frame: FrameType | None = sys._getframe(skip + 1)
         while frame:
-            if is_user_file(frame.f_code.co_filename):
+            if is_user_file(frame.f_code.co_filename) and frame.f_code.co_name != STAND_IN:
                 frames.append(frame)
             frame = frame.f_back
         return frames

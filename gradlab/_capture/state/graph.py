@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from gradlab._capture import torch_internals as internals
 from gradlab._capture.measure.tensors import number
@@ -39,6 +40,7 @@ class Graph:
         self._record = registry.record
         self._key = f"gradlab.{next(_graph_numbers)}"
         self._generation = generation
+        self.met_untraced = False  # a result of torch's own operations that no traced call made
 
     def add(self, node: Node) -> NodeId:
         node_id = NodeId(self._registry.clock.tick())
@@ -116,6 +118,8 @@ class Graph:
     def _copy_unseen(self, tensor: Tensor, site: SiteId | None) -> NodeId:
         """A node that no traced call returned, such as a custom Function's."""
         marks = self._registry.marks.get(tensor)
+        if marks is None and not isinstance(grad_fn(tensor), BackwardCFunction):
+            self.met_untraced = True
         if marks is None or not marks.cuts:
             return self.copy(grad_fn(tensor), site)
         # Its forward ran without grad, and looked like a cut until autograd attached the node.

@@ -19,6 +19,7 @@ from gradlab._trace.model import ModuleId
 
 _SEARCH_DEPTH = 3
 _MAX_ITEMS = 64
+_NUMBER = re.compile(r"#\d+$")  # that an earlier round gave to a namesake
 _OWN_TABLES = (internals.BUFFERS, internals.PARAMETERS, internals.CHILDREN)
 _INSIDE_ACCELERATE = re.compile(r"\._(models|optimizers)\[")
 _MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
@@ -44,6 +45,9 @@ def assign_names(registry: Registry, given: Mapping[str, Any], frames: list[Fram
             tracked = registry.params.get(variable.value)
             if tracked is not None and not tracked.named:
                 namer.name(variable.value, _short(variable))
+    for tensor, tracked in registry.params.items():  # such as those of another thread's loop
+        if tracked.owned and tracked.named and tracked.info.module is None:
+            namer.name(tensor, tracked.info.name)
     for optimizer, optimizer_key in registry.optimizers.items():
         namer.name(optimizer, registry.record.optimizers[optimizer_key].name)
 
@@ -97,7 +101,7 @@ class _Namer:
             for attribute, param in internals.parameters_of(module).items():
                 if param is not None:
                     self._name_param(param, f"{name}.{attribute}", key)
-            for attribute, value in vars(module).items():
+            for attribute, value in [*vars(module).items()]:
                 if is_a(value, Tensor) and self._registry.params.get(value) is not None:
                     self._name_param(value, f"{name}.{attribute}", key)
             for attribute, child in reversed(list(internals.children_of(module).items())):
@@ -118,6 +122,7 @@ class _Namer:
         return new
 
     def _unique(self, name: str) -> str:
+        name = _NUMBER.sub("", name)
         unique, count = name, 1
         while unique in self._taken:
             count += 1
@@ -130,11 +135,11 @@ def _holdings(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """Its buffers, its class's attributes, and the items of its lists and dicts."""
     yield from internals.buffers_of(module).items()
     yield from vars(type(module)).items()
-    for name, value in vars(module).items():
+    for name, value in [*vars(module).items()]:
         if type(value) in (list, tuple):
             yield from ((f"{name}[{i}]", item) for i, item in enumerate(value[:_MAX_ITEMS]))
         elif type(value) is dict and name not in _OWN_TABLES:
-            items = itertools.islice(value.items(), _MAX_ITEMS)
+            items = [*itertools.islice(value.items(), _MAX_ITEMS)]
             yield from ((f"{name}[{k!r}]", item) for k, item in items if type(k) in (str, int))
 
 

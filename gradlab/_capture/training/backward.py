@@ -1,5 +1,6 @@
 """Observes backward passes, at the one function that all three backward APIs go through."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class BackwardObserver(Observer):
         context = self.context
         roots, seeds, retain_graph, _, inputs = call.args[:5]
         tops = [grad_fn(root) if isinstance(root, Tensor) else root.node for root in roots]
-        loop = context.loops.join(lambda: self._params_behind(tops))
+        loop = context.loops.join(lambda: self._params_behind(tops), Backward)
         steps, seen_here = loop.counter.steps, context.mode.placed
         catch_up(context, thorough=True)  # an update by hand shows only now, and may be the last
         loop.counter.stop_before_backward(just_stepped=loop.counter.steps > steps)
@@ -73,10 +74,13 @@ class BackwardObserver(Observer):
 
     def _record_graph(self, event: Backward, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
         context = self.context
-        if not event.traced:
-            context.miss("calls", "a forward pass in another thread", event.site)
         event.roots = tuple(self._node(root, event.site) for root in roots)
         event.targets = tuple(self._node(target, event.site) for target in inputs)
+        untraced, context.graph.met_untraced = context.graph.met_untraced, False
+        if not event.traced:
+            context.miss("calls", "a forward pass in another thread", event.site)
+        elif untraced and threading.active_count() > len(context.mode.threads):
+            context.miss("calls", "part of a forward pass, perhaps in another thread", event.site)
         self._name_tensors()
         context.registry.settle_modes()
         context.update_names()

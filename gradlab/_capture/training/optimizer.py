@@ -52,7 +52,7 @@ class OptimizerObserver(Observer):
         context.registry.optimizer(call.args[0], context.sites.here())
         # Name the models now, in case their variables are reused before training starts.
         context.update_names(and_later=True)
-        loop = context.loops.join(list)
+        loop = context.loops.join(list, None)
         loop.sampling.before_training(loop.counter.steps)
         context.mode.follow_depth()
 
@@ -68,7 +68,7 @@ class OptimizerObserver(Observer):
         else:
             params, event.by = context.registry.live(list(owner.parameters())), "module"
             event.params = tuple(tracked.id for _, tracked in params)
-        loop = context.loops.join(lambda: params)
+        loop = context.loops.join(lambda: params, ZeroGrad)
         if loop.sampling.traced or loop.edits.seen_by_hand or loop.open_step:
             catch_up(context)
             with context.mode.absent():
@@ -86,7 +86,7 @@ class OptimizerObserver(Observer):
             step.nested = True  # a subclass or a wrapper calls an inner step
             return
         held = context.registry.optimizer(optimizer)
-        loop = context.loops.join(lambda: held.params)
+        loop = context.loops.join(lambda: held.params, Step)
         loop.abandon_step()
         closures = frozenset(map(_code_of, filter(callable, (*args[1:], *kwargs.values()))))
         next(rest := self._step(optimizer, held, bool(closures)))
