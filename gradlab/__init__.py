@@ -3,6 +3,8 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from gradlab._user_files import keep_loaded as _keep_loaded
+
 if _TYPE_CHECKING:
     from gradlab._api.attribution import attribute
     from gradlab._api.graph import graph
@@ -20,6 +22,8 @@ _HOMES = {
     "load": "trace",
     "watch": "watch",
 }
+
+_keep_loaded()  # the script may be edited long before it reaches its watch
 
 
 def load_ipython_extension(shell: object) -> None:

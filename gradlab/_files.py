@@ -31,6 +31,14 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
             draft.unlink()
 
 
+def working_folder() -> Path:
+    """What paths are shown relative to. If it has been deleted, they stay absolute."""
+    try:
+        return Path.cwd()
+    except OSError:
+        return Path()
+
+
 def strict_json(value: Any, indent: int | None = None) -> str:
     """JSON in which non-finite numbers are the strings "nan", "inf" and "-inf"."""
     separators = (",", ":") if indent is None else None

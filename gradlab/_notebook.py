@@ -26,6 +26,7 @@ from gradlab._check.report import report
 from gradlab._check.request import Request
 from gradlab._check.watch import checking
 from gradlab._command.errors import UsageError
+from gradlab._command.outputs import require_working_folder
 from gradlab._command.parser import Parser
 from gradlab._diagnosis import selection
 from gradlab._launch.messages import AT_LIMIT, Ending, Notice
@@ -69,6 +70,7 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
     __tracebackhide__ = True
     try:
         args = _parser().parse_args(_words(line))
+        require_working_folder()
         rules = selection.choose(Path.cwd(), args.select, args.ignore)
         options.require_outputs(args)
         _require_free(shell, args.variable)
@@ -177,7 +179,7 @@ def _announce(notices: Iterable[Notice]) -> None:
         _display(notice.text)
 
 
-def _show(blocks: list[Text]) -> None:
+def _show(blocks: list[Text], gist: str) -> None:
     _display(rendered(Text("\n\n").join(blocks), colour=True))
 
 

@@ -1,4 +1,12 @@
-"""Counts and lists in English, for the rules and the views."""
+"""Counts, lists, names and commands, as the rules and the views write them."""
+
+import re
+import shlex
+import sys
+import unicodedata
+from collections.abc import Iterable
+
+_UNPRINTABLE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 
 
 def counted(count: int, noun: str) -> str:
@@ -10,3 +18,24 @@ def listing(items: list[str], most: int = 3) -> str:
     if len(items) > most + 1:
         items = [*items[:most], f"{len(items) - most} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that would move the cursor, recolour or reorder the output."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE else char
+        for char in text.replace("\t", "    ")
+    )
+
+
+def command_line(words: Iterable[str]) -> str:
+    """The words, quoted for this platform's shell."""
+    return " ".join(map(_for_windows if sys.platform == "win32" else shlex.quote, words))
+
+
+def _for_windows(word: str) -> str:
+    """`subprocess.list2cmdline` would leave `&` and `|` bare, for cmd.exe to obey."""
+    if re.fullmatch(r"[\w+=:./\\-]+", word):
+        return word
+    # Backslashes are doubled only before a quote. A doubled quote keeps cmd.exe inside the string.
+    return '"' + re.sub(r'(\\*)("|\Z)', r"\1\1\2\2", word) + '"'

@@ -1,10 +1,8 @@
 """How much of a run a thinned record shows, and how to get the rest."""
 
-import shlex
-
 from gradlab._trace.events import Backward, Gap
 from gradlab._trace.record import Record
-from gradlab._wording import listing
+from gradlab._wording import command_line, listing
 
 
 def backward_count(record: Record) -> int:
@@ -31,7 +29,7 @@ def tracing_command(record: Record, step: int) -> str:
     """The shell command that repeats a checked run, and traces the steps around this one."""
     first, last = steps_around(step)
     options = ("--deep", f"{first}:{last}", "--steps", str(last + 3))
-    return f"gradlab check {shlex.join((*options, *record.command))}"
+    return f"gradlab check {command_line((*options, *record.command))}"
 
 
 def missed_evidence(record: Record) -> dict[str, str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradlab._diagnosis.selection import Names, SelectionError, Verdict, choose, judge
+from gradlab._files import working_folder
 from gradlab._rules.finding import Severity
 from gradlab._trace.events import Backward
 from gradlab._trace.record import Record
@@ -47,7 +48,7 @@ def verdict_on(record: Record, select: Names | None, ignore: Names | None) -> Ve
 
 
 def public_findings(record: Record, verdict: Verdict) -> list[Finding]:
-    base = Path.cwd()
+    base = working_folder()
     findings = []
     for finding in verdict.findings:
         fields = finding_json(record, finding, base)
@@ -65,4 +66,4 @@ def _project_folder(record: Record) -> Path:
             if script.is_absolute() and script.is_file():
                 return script.resolve().parent
             break
-    return Path.cwd()
+    return working_folder()

@@ -54,7 +54,7 @@ class Context:
         self.guard = Guard(self.record)
         self.patches = Patches(self.guard, self.attending)
         self.hooks = HookTable()
-        self.sites = Sites(self.record, options.user_roots)
+        self.sites = Sites(self.record, options.user_roots, self.miss)
         self.registry = Registry(self.record, self.sites)
         self.loops = Loops(self.registry, self._new_loop, self._note_overlap)
         self.thread, self.emit = self.loops.thread, self.loops.emit

@@ -1,6 +1,5 @@
 """The guard that all of gradlab's own code runs under, while the user's code is on the stack."""
 
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -8,7 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gradlab._capture.torch_internals import never_compile, no_dispatch_modes, no_function_modes
+from gradlab._stderr import say
 from gradlab._trace.record import Record
+from gradlab._wording import printable
 
 Result = TypeVar("Result")
 
@@ -40,10 +41,9 @@ class Guard:
 
     def give_up(self, reason: str) -> None:
         self.on, self._record.failure = False, reason
-        print(
-            f"gradlab stopped watching after a fault of its own: {reason}."
-            " Training goes on; nothing after this point is checked.",
-            file=sys.stderr,
+        say(
+            f"gradlab stopped watching after a fault of its own: {printable(reason)}."
+            " Training goes on; nothing after this point is checked."
         )
 
 

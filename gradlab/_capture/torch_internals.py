@@ -21,6 +21,7 @@ CLIPPING = "clipping"
 COMPILED_REGIONS = "compiled regions"
 DDP = "DDP"
 RANKS = "other ranks"
+FSDP1 = "FSDP1"
 FSDP2 = "FSDP2"
 ATTRIBUTION = "attribution"
 
@@ -127,6 +128,23 @@ gathered_twin_of = _getter(f"{FSDP_PARAMS}.FSDPParam._unsharded_param", FSDP2)
 _SHARD_LAYOUT = "torch.distributed.tensor._utils.compute_local_shape_and_global_offset"
 _name(_SHARD_LAYOUT, FSDP2)
 
+# FSDP1. A handle's and a flat parameter's own attributes are not declared, and cannot be listed.
+FSDP1_WRAPPER = "torch.distributed.fsdp.fully_sharded_data_parallel"
+FSDP1_ROOT_PRE_FORWARD = _name(f"{FSDP1_WRAPPER}._root_pre_forward", FSDP1)
+FSDP1_PRE_FORWARD = _name(f"{FSDP1_WRAPPER}._pre_forward", FSDP1)
+FSDP1_POST_FORWARD = _name(f"{FSDP1_WRAPPER}._post_forward", FSDP1)
+_FLAT = "torch.distributed.fsdp._flat_param"
+FSDP1_USE_VIEWS = _name(f"{_FLAT}.FlatParamHandle._use_unsharded_views", FSDP1)
+_originals = _getter(f"{_FLAT}.FlatParameter._params", FSDP1)
+_places = _getter(f"{_FLAT}.FlatParameter._param_infos", FSDP1)
+_shapes = _getter(f"{_FLAT}.FlatParameter._shapes", FSDP1)
+_contiguities = _getter(f"{_FLAT}.FlatParameter._contiguities", FSDP1)
+_slices = _getter(f"{_FLAT}.FlatParameter._shard_param_infos", FSDP1)
+_whole_size = _getter(f"{_FLAT}.FlatParameter._unpadded_unsharded_size", FSDP1)
+_shard_size = _getter(f"{_FLAT}.FlatParameter._sharded_size", FSDP1)
+flat_handle_of = attrgetter("_handle")
+syncs_gradients = attrgetter("_sync_gradients")
+
 IN_PLACE_ERROR = "modified by an inplace operation"
 UNFINISHED_REDUCTION_ERROR = "Expected to have finished reduction"
 FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -166,6 +184,36 @@ def dispatches_to_python(tensor: Tensor) -> bool:
 
 def default_store() -> Any:
     return getattr(torch.distributed.distributed_c10d, _DEFAULT_STORE)()
+
+
+def flat_handle_class() -> type:
+    return pkgutil.resolve_name(f"{_FLAT}.FlatParamHandle")
+
+
+def original_params(handle: Any) -> list[Tensor] | None:
+    """The user's parameters in an FSDP1 unit. None without `use_orig_params`."""
+    return _originals(handle.flat_param)
+
+
+def flat_views(handle: Any) -> list[Any]:
+    """What the unit's modules now hold in place of each original parameter."""
+    return [getattr(at.module, at.param_name, None) for at in _places(handle.flat_param)]
+
+
+def flat_layout(handle: Any) -> list[tuple[Tensor, tuple[int, ...], int, int, bool]]:
+    """For each tensor of the unit that gets a `.grad`: itself, its whole shape, the start and the
+    size of this rank's part, and whether it was flattened in the order of its indexes.
+    """
+    flat = handle.flat_param
+    if (originals := _originals(flat)) is None:
+        (whole,), (size,) = _whole_size(flat), _shard_size(flat)
+        start = handle.rank * size if handle.uses_sharded_strategy else 0
+        return [(flat, (whole,), start, max(0, min(size, whole - start)), True)]
+    parts = zip(originals, _shapes(flat), _slices(flat), _contiguities(flat), strict=True)
+    return [
+        (param, tuple(shape), part.intra_param_start_idx or 0, part.numel_in_shard or 0, in_order)
+        for param, shape, part, in_order in parts
+    ]
 
 
 def shard_offset(tensor: Any) -> tuple[int, ...]:

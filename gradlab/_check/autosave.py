@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from gradlab._command.file_kinds import TRACE
 from gradlab._trace import storage
 from gradlab._trace.record import Record
 
@@ -32,6 +33,8 @@ class Autosave:
         try:
             # A pipe cannot be rewritten: it gets the final trace only.
             if os.path.isfile(self._path) or not os.path.exists(self._path):
+                if not TRACE.may_replace(self._path):
+                    raise FileExistsError(f"it is not {TRACE.name}")
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 storage.save(msgspec.structs.replace(record, stopped_early=True), self._path)
         except Exception as error:  # whatever it is, it must not end the watching

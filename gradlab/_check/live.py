@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from rich.console import Console
 from rich.text import Text
 
 from gradlab._check.request import Request
@@ -14,10 +13,11 @@ from gradlab._diagnosis.selection import judge
 from gradlab._launch.messages import Notice
 from gradlab._launch.task import Announce
 from gradlab._rules.finding import Finding
+from gradlab._stderr import write
 from gradlab._trace.record import Record
 from gradlab._views.finding import finding_text
 from gradlab._views.prose import hanging
-from gradlab._views.terminal import rendered
+from gradlab._views.terminal import rendered, takes_colour
 from gradlab._wording import counted
 
 _HOLD_SECONDS = 5.0  # a run that ends within them has only its report, and is judged only once
@@ -74,15 +74,11 @@ class NoticePrinter:
         new = [notice for notice in notices if notice.key not in self._told]
         self._told.update(notice.key for notice in new)
         for notice in new:
-            with suppress(AttributeError, ValueError):  # no stream, or a closed one
-                colour = Console(file=self._stream).color_system is not None
-                self.say(f"\n{rendered(Text.from_ansi(notice.text), colour)}\n")
+            self.say(f"\n{rendered(Text.from_ansi(notice.text), takes_colour(self._stream))}\n")
 
     def say(self, text: str) -> None:
         # Not through rich, which answers a broken pipe by closing stdout and exiting.
-        with suppress(AttributeError, OSError, ValueError):
-            self._stream.write(f"{text}\n")
-            self._stream.flush()
+        write(self._stream, f"{text}\n")
 
 
 def _key(record: Record, finding: Finding) -> str:

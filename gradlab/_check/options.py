@@ -39,13 +39,17 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def require_outputs(args: argparse.Namespace, script: Path | None = None) -> None:
-    from gradlab._command import outputs
+    from gradlab._command import file_kinds, outputs
 
     taken: dict[str, str] = {}
-    for flag, path in (("--json", args.json), ("--save", args.save), ("--html", args.html)):
+    for flag, path, kind in (
+        ("--json", args.json, file_kinds.RESULTS),
+        ("--save", args.save, file_kinds.TRACE),
+        ("--html", args.html, file_kinds.REPORT),
+    ):
         if path is None:
             continue
-        outputs.require_output(path, "an .html" if flag == "--html" else "a .json", script)
+        outputs.require_output(path, kind, script)
         if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
             raise UsageError(f"{other} and {flag} both name {path}")
 

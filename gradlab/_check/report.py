@@ -4,26 +4,29 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from rich.console import Console
 from rich.text import Text
 
 from gradlab._check.request import Request
-from gradlab._command import outputs
+from gradlab._command import file_kinds, outputs
 from gradlab._command.errors import ScriptError, UsageError
 from gradlab._diagnosis.merge import Judged, merge
 from gradlab._diagnosis.selection import Verdict, judge
 from gradlab._diagnosis.why import why
 from gradlab._files import strict_json
-from gradlab._launch.blame import Blame, blame
+from gradlab._launch.blame import Blame, blame, hand_in_problems
 from gradlab._launch.messages import Ending, Outcome
+from gradlab._stderr import conclude
 from gradlab._trace import storage
 from gradlab._trace.record import Record
 from gradlab._views.check_json import check_json
 from gradlab._views.finding import finding_text
 from gradlab._views.prose import hanging, stacked
-from gradlab._views.summary import Summary, summary_text
+from gradlab._views.summary import Summary, headline, shortfall, summary_text
+from gradlab._views.terminal import rendered, takes_colour
+from gradlab._wording import printable
 
-Show = Callable[[list[Text]], None]
+Show = Callable[[list[Text], str], None]  # is given the report's blocks, and their gist
+INCOMPLETE = 4  # the exit code under --strict
 
 
 def report(request: Request, record: Record, ending: Ending, show: Show | None = None) -> int:
@@ -34,7 +37,7 @@ def report(request: Request, record: Record, ending: Ending, show: Show | None =
 def report_ranks(
     request: Request, outcomes: Sequence[Outcome], processes: int, interruption: Ending | None
 ) -> int:
-    traces, problems = [], []
+    traces, problems = [], hand_in_problems(outcomes)
     for outcome in outcomes:
         if outcome.result is not None:
             try:
@@ -69,7 +72,8 @@ def _report(
     ending = cause.ending
     # A bystander's error does not explain why another rank died.
     suspects = [r.verdict for r in ranks if not cause.culprits or r.rank in cause.culprits]
-    summary = Summary(ranks, verdict, processes, _stopped(ending, suspects), cause.waiting)
+    stopped = _stopped(ending, suspects)
+    summary = Summary(ranks, verdict, processes, stopped, cause.waiting, whole_job=True)
     answers = {}
     for name in request.why if ranks else ():
         try:
@@ -80,21 +84,29 @@ def _report(
     if request.json:
         content = check_json(summary, shared)
         content |= {"ended": ending.kind, "failed_ranks": cause.culprits, "why": answers}
-        problems += _write(request.json, strict_json(content, indent=2))
+        content["incomplete"] = shortfall(summary) or None
+        problems += _write(request.json, file_kinds.RESULTS, strict_json(content, indent=2))
     if request.html:
         from gradlab._views.report.page import report_html
 
-        problems += _write(request.html, report_html(request.title, summary, shared))
+        page = report_html(request.title, summary, shared)
+        problems += _write(request.html, file_kinds.REPORT, page)
     if ending.traceback:
         blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
     blocks.append(summary_text(summary))
-    show([*blocks, *(hanging("gradlab: error: ", problem, indent=2) for problem in problems)])
+    blocks += [hanging("gradlab: error: ", problem, indent=2) for problem in problems]
 
+    status = UsageError.exit_code if problems else int(bool(verdict.faults))
     if ending.kind == "signal":
-        return ending.status
-    if ending.kind == "failed" and not _explained(suspects):
-        return ScriptError.exit_code
-    return UsageError.exit_code if problems else int(bool(verdict.faults))
+        status = ending.status
+    elif ending.kind == "failed" and not _explained(suspects):
+        status = ScriptError.exit_code
+    elif not status and request.strict and shortfall(summary):
+        status = INCOMPLETE
+        blocks.append(Text(f"gradlab: the check is incomplete, so --strict exits with {status}"))
+    gist = "; ".join(filter(None, [headline(summary)[0], summary.ending, *problems]))
+    show(blocks, printable(gist))
+    return status
 
 
 def _explained(verdicts: Sequence[Verdict]) -> bool:
@@ -121,24 +133,21 @@ def _answer_text(answer: str) -> Text:
 
 def _save(path: Path, record: Record) -> list[str]:
     try:
-        return _write(path, storage.loadable(record, str(path)))
+        return _write(path, file_kinds.TRACE, storage.loadable(record, str(path)))
     except storage.TraceError as error:
         return [str(error)]
 
 
-def _write(path: Path, content: str) -> list[str]:
+def _write(path: Path, kind: file_kinds.Kind, content: str) -> list[str]:
     try:
+        outputs.require_kind(path, kind)
         outputs.write({path: content})
     except UsageError as error:
         return [str(error)]
     return []
 
 
-def _show(blocks: list[Text]) -> None:
-    if sys.stderr is None or sys.stderr.closed:
-        return
-    # The views have folded their own text.
-    console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
-    for block in blocks:
-        console.print()
-        console.print(block)
+def _show(blocks: list[Text], gist: str) -> None:
+    """Rendered first, since rich answers a broken pipe by exiting with 1."""
+    colour = takes_colour(sys.stderr)
+    conclude("".join(f"\n{rendered(block, colour)}\n" for block in blocks), gist)

@@ -20,6 +20,7 @@ class Request:
     steps: int | None
     deep: tuple[int, int]
     attribute: bool
+    strict: bool
 
     @classmethod
     def of(
@@ -27,5 +28,5 @@ class Request:
     ) -> "Request":
         # Absolute, because the script may change directory.
         json, save, html = (path and path.absolute() for path in (args.json, args.save, args.html))
-        as_given = args.why, args.steps, args.deep, args.attribute
+        as_given = args.why, args.steps, args.deep, args.attribute, getattr(args, "strict", False)
         return cls(rules, title, command, Path.cwd(), json, save, html, *as_given)

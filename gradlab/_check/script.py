@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, replace
 
+from gradlab import _user_files
 from gradlab._check.live import NoticePrinter
 from gradlab._check.report import report, report_ranks
 from gradlab._check.request import Request
@@ -28,6 +29,8 @@ class CheckedScript(Task):
         self._watch = WatchOnImport(checking(self.request, announce, warn, rank, user_roots=roots))
 
     def run(self) -> None:
+        _user_files.keep_as_imported(self.program.roots)
+        _user_files.versions(str(self.program.file.absolute()), imported=True)
         self._watch.arm()
         super().run()
 

@@ -19,11 +19,17 @@ def register(commands: argparse._SubParsersAction) -> None:
         " harm its gradients. The report goes to stderr. Everything after SCRIPT or MODULE is"
         " passed to the script.",
         epilog="Exit code: 0 no error or warning, 1 findings, 2 wrong usage or input, 3 the script"
-        " failed and no rule explains why.",
+        " failed and no rule explains why, 4 with --strict, the check was incomplete.",
     )
     options.add_options(parser)
     parser.add_argument(
         "--processes", type=positive, metavar="N", help="run as N local ranks, like torchrun"
+    )
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="exit with 4 instead of 0 if nothing was checked, watching stopped early, or a"
+        " process that trained was not watched",
     )
 
 
@@ -33,9 +39,11 @@ def execute(args: argparse.Namespace) -> int:
         sys.path[0] = os.devnull  # `python -m gradlab` put the working folder there
     from gradlab._check import script
     from gradlab._check.request import Request
+    from gradlab._command.outputs import require_working_folder
     from gradlab._diagnosis import selection
     from gradlab._launch.program import find
 
+    require_working_folder()
     rank, size = _place_in_job()
     if size > 1 and args.processes:
         raise UsageError(f"a launcher has already started {size} ranks: leave out --processes")

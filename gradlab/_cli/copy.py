@@ -2,12 +2,12 @@
 
 import argparse
 import os
-import shlex
 from pathlib import Path
 
 import gradlab._cases.requirements as requirements
 from gradlab._command.errors import UsageError
 from gradlab._teaching import catalogue
+from gradlab._wording import command_line
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -45,7 +45,7 @@ def execute(args: argparse.Namespace) -> int:
 
     print(*(f"wrote {path}" for path in new), sep="\n")
     launcher = "python" if case.ranks == 1 else f"torchrun --nproc-per-node {case.ranks}"
-    print(f"\nRun it with: {launcher} {shlex.quote(str(script))}")
+    print(f"\nRun it with: {launcher} {command_line([str(script)])}")
     if problem := requirements.missing(*case.needs):
         print(f"But first: {problem}")
     return 0

@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import gradlab._cases.requirements as requirements
 from gradlab._command.errors import UsageError
+from gradlab._wording import command_line
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -48,7 +48,7 @@ def execute(args: argparse.Namespace) -> int:
         print(*(f"  {path.relative_to(folder)}" for path in kept), sep="\n")
     problem = requirements.missing("jupyterlab", "ipywidgets", user="the course")
     if args.no_open:
-        print(f"\nOpen it with: {shlex.join(['gradlab', 'lessons', str(folder)])}")
+        print(f"\nOpen it with: {command_line(['gradlab', 'lessons', str(folder)])}")
         if problem:
             print(f"But first: {problem}")
         return 0

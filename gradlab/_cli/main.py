@@ -4,6 +4,7 @@ A command is a module with `register(commands)`, which adds one parser, and `exe
 are imported for `--help`, so each puts off its slow imports until it runs.
 """
 
+import errno
 import io
 import os
 import sys
@@ -11,13 +12,23 @@ from collections.abc import Sequence
 
 from gradlab import __version__
 from gradlab._cli import check, copy, explain, lessons, list_cases, report, run
-from gradlab._command.errors import CommandError
+from gradlab._command.errors import CommandError, UsageError
 from gradlab._command.parser import Parser
+from gradlab._stderr import conclude, drop_unwritable, say, write
+from gradlab._wording import printable
 
 COMMANDS = (check, copy, explain, lessons, list_cases, report, run)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(argv)
+    finally:
+        drop_unwritable()
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = Parser(
         prog="gradlab",
         description="A gradient-flow debugger and teaching tool for PyTorch.",
@@ -42,11 +53,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
     except CommandError as error:
         if error.args:
-            print(f"gradlab: error: {error}", file=sys.stderr)
+            _fail(str(error))
         return error.exit_code
     except KeyboardInterrupt:
-        print("gradlab: interrupted", file=sys.stderr)
+        say("gradlab: interrupted")
         return 130
-    except BrokenPipeError:  # as in `gradlab list | head -1`; Python flushes once more at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as in `gradlab list | head -1`
+        _drop_stdout()
         return 141
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        _fail(f"cannot write to {error.filename or 'the output'}: {error.strerror}")
+        if write(sys.stdout, "") is not None:
+            _drop_stdout()
+        return UsageError.exit_code
+
+
+def _fail(message: str) -> None:
+    conclude(f"gradlab: error: {message}\n", f"error: {printable(message)}")
+
+
+def _drop_stdout() -> None:
+    """Python flushes once more at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -20,13 +20,14 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from gradlab._api.report import judged
-    from gradlab._command import outputs
+    from gradlab._command import file_kinds, outputs
     from gradlab._diagnosis.selection import SelectionError
     from gradlab._trace import storage
     from gradlab._views import terminal
     from gradlab._views.finding import finding_text
     from gradlab._views.summary import summary_text
 
+    outputs.require_working_folder()
     try:
         summary, findings = judged(storage.load(args.trace))
     except OSError as error:
@@ -36,7 +37,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.html:
         from gradlab._views.report.page import report_html
 
-        outputs.require_output(args.html, "an .html", args.trace)
+        outputs.require_output(args.html, file_kinds.REPORT, args.trace)
         outputs.write({args.html: report_html(args.trace.name, summary, findings)})
 
     console = terminal.console()

@@ -84,8 +84,9 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from gradlab._command import outputs
+    from gradlab._command import file_kinds, outputs
 
+    outputs.require_working_folder()
     case = catalogue.find(args.name)
     is_lab = isinstance(case, catalogue.Lab)
     script_args = _lab_options(case, args) if is_lab else _settle_options(case, args)
@@ -97,7 +98,7 @@ def execute(args: argparse.Namespace) -> int:
         return _show_help(case)
     outputs.require_folder(args.out)
     if args.json:
-        outputs.require_file(args.json)
+        outputs.require_output(args.json, file_kinds.RESULTS)
         if args.out.resolve().is_relative_to(args.json.resolve()):
             raise UsageError(f"cannot write to {args.json}: --out needs it as a folder")
 

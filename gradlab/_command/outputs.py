@@ -8,7 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gradlab._command.errors import UsageError
+from gradlab._command.file_kinds import Kind
 from gradlab._files import write_atomically
+
+
+def require_working_folder() -> None:
+    try:
+        os.getcwd()
+    except OSError:
+        raise UsageError("the working folder has been deleted: change to one that exists") from None
 
 
 def require_folder(folder: Path) -> None:
@@ -31,15 +39,26 @@ def require_file(path: Path) -> None:
             require_folder(path.parent)
 
 
-def require_output(path: Path, kind: str, source: Path | None) -> None:
-    """`require_file`, which also refuses code and the command's input. `kind` is what to name.
+def require_output(path: Path, kind: Kind, source: Path | None = None) -> None:
+    """`require_file`, which also refuses code, the command's input and a file of another kind.
 
     `--json train.py config.py` is a forgotten file name, not a wish to lose train.py.
     """
     require_file(path)
     code = {".py": "a Python script", ".ipynb": "a notebook"}.get(path.suffix)
     if code or (source and path.exists() and path.samefile(source)):
-        raise UsageError(f"will not write over {path}, {code or 'the input'}: name {kind} file")
+        what = code or "the input"
+        raise UsageError(f"will not write over {path}, {what}: name {kind.suffix} file")
+    require_kind(path, kind)
+
+
+def require_kind(path: Path, kind: Kind) -> None:
+    """Worth asking again just before writing: the script may have made the file meanwhile."""
+    with _explained(path):
+        if not kind.may_replace(path):
+            raise UsageError(
+                f"will not write over {path}, which is not {kind.name}: name another file"
+            )
 
 
 def holds(path: Path, content: bytes) -> bool:

@@ -9,7 +9,7 @@ from gradlab._rules import DescribedRun
 from gradlab._rules.shared.cuts import describe_cut
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
-from gradlab._wording import counted
+from gradlab._wording import counted, printable
 
 
 def why(record: Record, name: str) -> str:
@@ -21,7 +21,7 @@ def why(record: Record, name: str) -> str:
     for param in params:
         stories.setdefault((*losses[param], _updates(run, param)), []).append(param)
     return "\n\n".join(
-        "\n  ".join([f"{run.names(group)}: {_state(run, group)}", *story])
+        "\n  ".join(map(printable, [f"{run.names(group)}: {_state(run, group)}", *story]))
         for story, group in stories.items()
     )
 

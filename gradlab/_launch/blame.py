@@ -48,6 +48,15 @@ def blame(outcomes: Sequence[Outcome], interruption: Ending | None) -> Blame:
     return Blame(ending, tuple(o.rank for o in culprits), waiting)
 
 
+def hand_in_problems(outcomes: Sequence[Outcome]) -> list[str]:
+    """One message for all the ranks that could not hand in a result for the same reason."""
+    problems = dict.fromkeys(outcome.problem for outcome in outcomes if outcome.problem)
+    return [
+        f"{rank_names(o.rank for o in outcomes if o.problem == problem)} {problem}"
+        for problem in problems
+    ]
+
+
 def _lost_a_peer(traceback: str) -> bool:
     """Not just any broken connection: that of a data download is the rank's own error."""
     return any(_BACKEND.search(line) for line in traceback.splitlines() if _LOST_PEER.search(line))

@@ -45,6 +45,7 @@ class Outcome:
     ending: Ending
     base: str = ""  # its working folder at the start
     result: bytes | None = None  # its task's; None if the rank died before it could hand one in
+    problem: str = ""  # why it could not, if it lived
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from gradlab._command.errors import UsageError
 from gradlab._launch import rank
 from gradlab._launch.messages import Ending, Message, Outcome
 from gradlab._launch.task import Task, write_task
@@ -25,11 +26,10 @@ class RankProcess:
 
     def __init__(self, task: Task, env: Mapping[str, str], stdin: bool, hold_stderr: bool) -> None:
         self.rank = int(env["RANK"])
-        self._temporary = tempfile.TemporaryDirectory(prefix="gradlab-", ignore_cleanup_errors=True)
+        self._temporary = _prepared_folder(task)
         self._folder = Path(self._temporary.name)
         self._kill_at = math.inf
         self._outcome: Outcome | None = None
-        write_task(task, self._folder / rank.TASK)
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         if getattr(sys.stdout, "write_through", False):
             flags.append("-u")  # as torchrun passes
@@ -60,12 +60,14 @@ class RankProcess:
             return Message(notices=message.notices)
         if status is None:
             return Message()
-        return Message(self._outcome or Outcome(self.rank, self._unreported(status)))
+        outcome = self._outcome or self._from_reserve()
+        return Message(outcome or Outcome(self.rank, self._unreported(status)))
 
     def stop(self) -> None:
         if self._kill_at == math.inf:
             self._kill_at = time.monotonic() + STOP_SECONDS
-            (self._folder / rank.STOP).touch()
+            with suppress(OSError):  # then it is killed when its time is up
+                (self._folder / rank.STOP).touch()
 
     def held_stderr(self) -> str:
         return (self._folder / "stderr").read_bytes().decode(errors="replace")
@@ -75,6 +77,11 @@ class RankProcess:
         with suppress(subprocess.TimeoutExpired):  # stuck in a driver, beyond even SIGKILL
             self.child.wait(STOP_SECONDS)
         self._temporary.cleanup()
+
+    def _from_reserve(self) -> Outcome | None:
+        with suppress(OSError, msgspec.DecodeError):  # it is blank unless the disk was full
+            return msgspec.json.decode((self._folder / rank.RESERVE).read_bytes(), type=Outcome)
+        return None
 
     def _kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -91,3 +98,18 @@ class RankProcess:
             return Ending.by_exit(status)
         name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
         return Ending("failed", f"the script was killed by {name}", 128 - status)
+
+
+def _prepared_folder(task: Task) -> tempfile.TemporaryDirectory[str]:
+    temporary = None
+    try:
+        temporary = tempfile.TemporaryDirectory(prefix="gradlab-", ignore_cleanup_errors=True)
+        write_task(task, Path(temporary.name, rank.TASK))
+        Path(temporary.name, rank.RESERVE).write_bytes(b" " * rank.RESERVE_BYTES)
+        Path(temporary.name, "stderr").touch()
+    except OSError as error:
+        if temporary is not None:
+            temporary.cleanup()
+        problem = rank.no_room(tempfile.tempdir or "for the ranks", error)
+        raise UsageError(problem) from None
+    return temporary

@@ -8,25 +8,37 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from gradlab._files import write_atomically
 from gradlab._launch.messages import Ending, Message, Outcome
+from gradlab._launch.parent import Parent, die_with_workers
 from gradlab._launch.supervise import exit_now, supervised
 from gradlab._launch.task import read_task
 from gradlab._launch.tracebacks import user_place
 
 TASK, STOP, MESSAGE = "task.json", "stop", ".message"  # the folder's files; the last is a suffix
+# Room that the parent sets aside, in which a rank can tell how it ended although the disk is full.
+RESERVE, RESERVE_BYTES = "reserve", 4096
 _STUCK_SECONDS = 1.0
+
+
+def no_room(folder: str | Path, error: OSError) -> str:
+    return (
+        f"cannot write to the temporary folder {folder}: {error.strerror}."
+        " Free some room, or set TMPDIR to another folder"
+    )
 
 
 class _Rank:
     """This process, as a rank. It owns the task, and writes the folder's messages."""
 
     def __init__(self, parent: int, folder: Path) -> None:
-        self._parent, self._folder, self._task = parent, folder, read_task(folder / TASK)
+        self._parent, self._folder, self._task = Parent(parent), folder, read_task(folder / TASK)
         self._number, self._base = int(os.environ["RANK"]), os.getcwd()
         self._stopped: Ending | None = None
         self._handed_in = False
@@ -44,7 +56,8 @@ class _Rank:
     def _finish(self, ending: Ending) -> int:
         self._hand_in(ending)
         if ending.kind != "finished" or self._task.skips_shutdown:
-            exit_now(0)  # a process group left in mid-step may abort or hang as it is destroyed
+            # A process group left in mid-step may abort or hang as it is destroyed.
+            exit_now(ending.status)
         return 0
 
     def _hand_in(self, ending: Ending) -> None:
@@ -53,17 +66,26 @@ class _Rank:
             ending = self._stopped
         with self._lock:
             result = self._task.result(ending)
-            self._post(Message(Outcome(self._number, ending, self._base, result)))
+            try:
+                self._post(Message(Outcome(self._number, ending, self._base, result)))
+            except OSError as error:
+                self._use_reserve(ending, no_room(self._folder.parent, error))
             self._handed_in = True
+
+    def _use_reserve(self, ending: Ending, problem: str) -> None:
+        ending = replace(ending, traceback=ending.traceback[-RESERVE_BYTES // 2 :])
+        outcome = msgspec.json.encode(Outcome(self._number, ending, problem=problem))
+        with suppress(OSError), open(self._folder / RESERVE, "r+b") as reserve:
+            reserve.write(outcome.ljust(RESERVE_BYTES))
 
     def _stand_by(self) -> None:
         """Obeys a request to stop. In a thread, which runs when the script is stuck natively."""
-        while os.getppid() == self._parent or sys.platform == "win32":
+        while self._parent.is_alive():
             if not self._stopped and os.path.exists(self._folder / STOP):
                 self._stop()
             time.sleep(0.1)
         shutil.rmtree(self._folder, ignore_errors=True)
-        os.killpg(os.getpid(), signal.SIGKILL)  # the parent was killed: nobody else will do it
+        die_with_workers()
 
     def _stop(self) -> None:
         main = threading.main_thread().ident or 0

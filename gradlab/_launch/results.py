@@ -3,10 +3,11 @@
 import signal
 import sys
 
-from gradlab._command.errors import ScriptError
-from gradlab._launch.blame import Blame, blame
+from gradlab._command.errors import ScriptError, UsageError
+from gradlab._launch.blame import Blame, blame, hand_in_problems
 from gradlab._launch.job import environments, started
 from gradlab._launch.task import Task
+from gradlab._stderr import write
 
 
 class RankError(ScriptError):
@@ -33,5 +34,7 @@ def results(task: Task, processes: int) -> list[bytes | None]:
         raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
     if cause.ending.kind != "finished":
         raise RankError(cause, stderr)
-    sys.stderr.write(stderr)
+    if problems := hand_in_problems(outcomes):
+        raise UsageError("; ".join(problems))
+    write(sys.stderr, stderr)
     return [outcome.result for outcome in outcomes]

@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from gradlab._launch.messages import AT_LIMIT, Ending
 from gradlab._launch.task import Task
 from gradlab._launch.tracebacks import remove_own_frames, user_place
+from gradlab._stderr import say, write
 
 _STOPPING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)  # from torch.distributed's excepthook
@@ -39,7 +40,7 @@ def supervised(
     _catch_signals()
     supervisor.attempt(task.run)
     if os.getpid() != pid:  # a child that the script forked ends as it would have
-        print(supervisor.ending.traceback, end="", file=sys.stderr)
+        write(sys.stderr, supervisor.ending.traceback)
         sys.exit(supervisor.ending.status)
     if on_failure and supervisor.ending.kind == "failed":
         supervisor.attempt(lambda: on_failure(supervisor.ending))
@@ -95,7 +96,7 @@ class _Supervisor:
             if isinstance(error.code, int | None):
                 self.ending = Ending.by_exit(error.code) if error.code else self.ending
             else:
-                print(error.code, file=sys.stderr)
+                say(str(error.code))
                 self.ending = Ending.by_exit(1)
         else:
             if isinstance(error, KeyboardInterrupt):

@@ -19,6 +19,7 @@ from gradlab._trace.model import (
 )
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
+CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them
 
 
 class Record(Data):

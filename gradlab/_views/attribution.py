@@ -11,7 +11,8 @@ from gradlab._analysis.shares import Shares, attributed_steps, reasons_declined
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
 from gradlab._views.grid import MAX_LOSSES, grid
-from gradlab._views.prose import hanging, printable, stacked
+from gradlab._views.prose import hanging, stacked
+from gradlab._wording import printable
 
 _MAX_PAIRS = 6
 

@@ -7,8 +7,9 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from gradlab._trace.model import Site
-from gradlab._views.prose import hanging, printable
+from gradlab._views.prose import hanging
 from gradlab._views.terminal import WIDTH
+from gradlab._wording import printable
 
 FRAME = "bold blue"
 _WHOLE_STATEMENT = 4  # lines; of a longer statement, only the marked line is shown

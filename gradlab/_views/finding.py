@@ -12,7 +12,8 @@ from gradlab._rules.finding import Finding
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.excerpt import FRAME, Mark, bar, excerpt
-from gradlab._views.prose import hanging, printable, short_path, stacked
+from gradlab._views.prose import hanging, short_path, stacked
+from gradlab._wording import printable
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 

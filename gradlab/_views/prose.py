@@ -1,24 +1,15 @@
 """Text that holds the user's names and code, made safe and folded to a terminal's width."""
 
 import re
-import unicodedata
 from pathlib import Path
 
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
 from gradlab._views.terminal import WIDTH
+from gradlab._wording import printable
 
-_UNPRINTABLE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
 _WORD = re.compile(r"(?:`[^`]*`|\S)+")
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that would move the cursor, recolour or reorder the output."""
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE else char
-        for char in text.replace("\t", "    ")
-    )
 
 
 def hanging(lead: str | Text, text: str, style: str = "", indent: int | None = None) -> Text:

@@ -8,8 +8,8 @@ from rich.text import Text
 from gradlab._analysis.route_table import Cell, Loss, Row, route_table
 from gradlab._trace.record import Record
 from gradlab._views.grid import MAX_LOSSES, grid
-from gradlab._views.prose import hanging, printable, short_path, stacked
-from gradlab._wording import counted
+from gradlab._views.prose import hanging, short_path, stacked
+from gradlab._wording import counted, printable
 
 _STYLES = {"reached": "green", "partly": "cyan", "cut": "bold yellow", "unused": "dim"}
 _MEANINGS = {

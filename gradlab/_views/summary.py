@@ -13,7 +13,7 @@ from gradlab._diagnosis.merge import Judged, rank_names
 from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.events import Step
-from gradlab._trace.record import CELL_MAGIC, Record
+from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Record
 from gradlab._views.attribution import attribution_text
 from gradlab._views.finding import STYLES
 from gradlab._views.prose import hanging, short_path, stacked
@@ -32,6 +32,7 @@ class Summary:
     processes: int = 1
     ending: str = ""  # why the script stopped, if it did not run to its end
     waiting: str = ""  # where the ranks were that did not cause that
+    whole_job: bool = False  # it speaks for every rank, and not only for one saved trace
 
     @property
     def record(self) -> Record:
@@ -79,6 +80,8 @@ def closing_text(summary: Summary) -> Text:
             ("not seen", "\n".join(summary.unseen)),
             ("silenced", ", ".join(f"{count} {rule}" for rule, count in silenced.items())),
         ]
+    elif CHILD_PROCESSES in record.missed:
+        rows.append(("not seen", "\n".join(summary.unseen)))
     elif summary.ranks and not ending and record.failure is None:
         advice = (
             f"put `{CELL_MAGIC}` on the cell that trains"
@@ -87,6 +90,9 @@ def closing_text(summary: Summary) -> Text:
         )
         unwatched = "Processes that it starts are not watched."
         rows.append(("help", f"gradlab judges gradients, so {advice}. {unwatched}"))
+    if _unwatched(summary) and not summary.missing and record.command != (CELL_MAGIC,):
+        advice = "let `gradlab check --processes N` start the ranks, each with RANK and WORLD_SIZE"
+        rows.append(("help", f"to watch every process, {advice}"))
     lines = [hanging(Text(f"  {label:13}", "dim"), text) for label, text in rows if text]
     return stacked([hanging("gradlab: ", *headline(summary), indent=2), *lines])
 
@@ -97,18 +103,51 @@ def headline(summary: Summary) -> tuple[str, str]:
     counts = Counter(finding.severity for finding in verdict.findings)
     found = [counted(counts[kind], kind) for kind in ("error", "warning", "note") if counts[kind]]
     if verdict.faults:
-        return ", ".join(found), STYLES[verdict.faults[0].severity]
-    if failure := next((record.failure for record in records if record.failure), None):
-        return f"stopped watching after a fault of its own: {failure}", STYLES["warning"]
-    if not records:
-        return "nothing was checked, because no rank left a trace", STYLES["warning"]
-    if not verdict.trained:
-        return "nothing was checked, because no backward pass ran", STYLES["warning"]
+        parts = [", ".join(found), _failure(summary) or _unwatched(summary)]
+        return "; ".join(filter(None, parts)), STYLES[verdict.faults[0].severity]
+    if no_verdict := _failure(summary) or _nothing_checked(summary):
+        return no_verdict, STYLES["warning"]
     partial = summary.missing or any(record.stopped_early for record in records)
     clear = "no gradient faults found" + (" so far" if partial else "")
     if _ungrouped(summary):
         return ", ".join([clear, *found, "but the ranks never formed a group"]), STYLES["warning"]
+    if unwatched := _unwatched(summary):
+        return ", ".join([clear, *found, f"but {unwatched}"]), STYLES["warning"]
     return ", ".join([clear, *found]), "bold green"
+
+
+def shortfall(summary: Summary) -> str:
+    """Why having no findings would not clear the run. Empty if it would."""
+    return _failure(summary) or _nothing_checked(summary) or _unwatched(summary)
+
+
+def _failure(summary: Summary) -> str:
+    failed = [rank for rank in summary.ranks if rank.record.failure]
+    if not failed:
+        return ""
+    where = f" {rank_names(rank.rank for rank in failed)}" if summary.processes > 1 else ""
+    return f"stopped watching{where} after a fault of its own: {failed[0].record.failure}"
+
+
+def _nothing_checked(summary: Summary) -> str:
+    if not summary.ranks:
+        return "nothing was checked, because no rank left a trace"
+    if not summary.verdict.trained:
+        where = " in a watched process" if _unwatched(summary) else ""
+        return f"nothing was checked, because no backward pass ran{where}"
+    if not summary.verdict.checked and not summary.verdict.findings:
+        return "nothing was checked in full, because every rule that is on lacked evidence"
+    return ""
+
+
+def _unwatched(summary: Summary) -> str:
+    if summary.missing:
+        return f"{rank_names(summary.missing)} left no trace"
+    if summary.whole_job and summary.world_size > summary.processes:
+        return f"it watched only {summary.processes} of {summary.world_size} ranks"
+    if any(CHILD_PROCESSES in rank.record.missed for rank in summary.ranks):
+        return "child processes were not watched"
+    return ""
 
 
 def _ungrouped(summary: Summary) -> bool:

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -26,6 +27,15 @@ def rendered(text: Text, colour: bool) -> str:
     console = Console(file=buffer, color_system="standard" if colour else None, force_jupyter=False)
     console.print(text, end="", soft_wrap=True)
     return buffer.getvalue()
+
+
+def takes_colour(stream: TextIO | None) -> bool:
+    """Whether ANSI codes may be written straight to it. An old Windows console would show them."""
+    try:
+        probe = Console(file=stream)
+        return bool(stream and probe.color_system) and not probe.legacy_windows
+    except (AttributeError, ValueError):  # closed, or no stream at all
+        return False
 
 
 def section(console: Console, title: str, text: str = "") -> None:

@@ -1,9 +1,9 @@
 """`assert_no_findings`."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gradlab._files import working_folder
 from gradlab._wording import counted
 from gradlab.testing._arguments import checked_trace
 
@@ -30,7 +30,7 @@ def assert_no_findings(
     verdict = verdict_on(record, select, ignore)
     if faults := verdict.faults:
         rules = ", ".join(dict.fromkeys(fault.rule for fault in faults))
-        reports = [finding_text(record, fault, Path.cwd()).plain for fault in faults]
+        reports = [finding_text(record, fault, working_folder()).plain for fault in faults]
         headline = f"{counted(len(faults), 'gradient fault')}: {rules}"
         raise AssertionError("\n\n".join([headline, *reports]))
     if not verdict.checked:

@@ -2,14 +2,14 @@
 
 import itertools
 from collections import deque
-from pathlib import Path
 
 from gradlab._analysis.graph import params_among, upstream
 from gradlab._analysis.routes import OPAQUE, blocking_cuts
+from gradlab._files import working_folder
 from gradlab._trace.model import NodeId, ParamId, SiteId
 from gradlab._trace.record import Record
-from gradlab._views.prose import printable, short_path
-from gradlab._wording import counted, listing
+from gradlab._views.prose import short_path
+from gradlab._wording import counted, listing, printable
 from gradlab.testing._route_question import Question
 
 _CHECKPOINT = "CheckpointFunctionBackward"
@@ -133,7 +133,9 @@ def _source(record: Record, key: SiteId | None, ops: str = "") -> list[str]:
         return [f"    {ops}"] if ops else []
     site = record.sites[key]
     text = record.sources.get(site.file, {}).get(site.line, "").strip()
-    place = f"    {short_path(site.file, Path.cwd())}:{site.line}" + (f" ({ops})" if ops else "")
+    place = f"    {short_path(site.file, working_folder())}:{site.line}" + (
+        f" ({ops})" if ops else ""
+    )
     return [place, f"      {text}"] if text else [place]
 
 

@@ -1,5 +1,8 @@
 """A GradScaler multiplies `.grad` by its scale until it unscales, and skips steps that overflow."""
 
+import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,9 +30,34 @@ class Scaler(Adapter):
 
     def install(self, module: Any) -> None:
         self._stepped: dict[int, bool] = {}  # for each loop inside `scaler.step`: did it step yet?
-        self.context.patches.around(torch.amp.GradScaler, "scale", self._scale)
-        self.context.patches.around(torch.amp.GradScaler, "unscale_", self._unscale)
-        self.context.patches.around(torch.amp.GradScaler, "step", self._step)
+        self._patched: set[type] = set()
+        self._open: set[tuple[int, str]] = set()  # by thread, the methods that are running
+        self.context.patches.around(torch.amp.GradScaler, "__init__", self._construct)
+        kinds = [torch.amp.GradScaler]
+        for kind in kinds:
+            self._patch(kind)
+            kinds += kind.__subclasses__()
+
+    def _construct(self, call: PatchedCall) -> None:
+        for kind in type(call.args[0]).__mro__:
+            if issubclass(kind, torch.amp.GradScaler):
+                self._patch(kind)
+
+    def _patch(self, kind: type) -> None:
+        """A subclass such as `ShardedGradScaler` overrides methods, and may never call torch's."""
+        observers = {"scale": self._scale, "unscale_": self._unscale, "step": self._step}
+        for name in observers.keys() & vars(kind).keys() if kind not in self._patched else ():
+            self.context.patches.around(kind, name, partial(self._once, name, observers[name]))
+        self._patched.add(kind)
+
+    def _once(self, name: str, observer: Callable[..., Around], call: PatchedCall) -> Around:
+        """An override that calls `super()` is still one call."""
+        if (key := (threading.get_ident(), name)) not in self._open:
+            self._open.add(key)
+            try:
+                yield from observer(call)
+            finally:
+                self._open.discard(key)
 
     def on_backward(self, backward: BackwardPass) -> None:
         event = backward.event

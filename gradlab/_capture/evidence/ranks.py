@@ -15,7 +15,7 @@ from gradlab._capture.measure.fingerprints import Fingerprint
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.patches import Around
 from gradlab._capture.state.registry import Live
-from gradlab._capture.torch_internals import RANKS
+from gradlab._capture.torch_internals import FSDP1, RANKS, lacking
 from gradlab._trace.events import Comparison, Step
 from gradlab._trace.model import ParamId
 
@@ -73,7 +73,8 @@ class RankComparisons(Evidence):
 
     def _replicated(self, params: list[Live]) -> list[Live]:
         """Shards differ from rank to rank by design."""
-        if any(m.type == "FullyShardedDataParallel" for m in self.context.record.modules.values()):
+        modules = self.context.record.modules.values()
+        if any(m.type == "FullyShardedDataParallel" for m in modules) and lacking(FSDP1):
             self.context.miss(self.name, "FSDP1's flat shards")
             return []
         return [(w, t) for w, t in params if t.info.trainable and readable(w) and not t.sharded]

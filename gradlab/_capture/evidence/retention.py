@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import executing
 from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.source.namespace import Variable, is_a, variables
+from gradlab._capture.source.running import RunningSource
 from gradlab._capture.state.graph import Generation, grad_fn, live_nodes
 from gradlab._trace.events import Retention
 from gradlab._trace.model import SiteId
@@ -95,7 +95,7 @@ class RetainedGraphs(Evidence):
         """Those that put items into this container, the nearest first. No torch call marks them."""
         found = {}
         for frame in (item.frame, *self.context.sites.user_frames()):
-            tree = executing.Source.for_frame(frame).tree
+            tree = RunningSource.for_frame(frame).tree
             for node in ast.walk(tree) if tree is not None else ():
                 if isinstance(node, ast.Call | ast.Assign | ast.AugAssign):
                     box = _stored_into(node)

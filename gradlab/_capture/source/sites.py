@@ -3,38 +3,37 @@
 import ast
 import functools
 import itertools
-import linecache
-import os
 import sys
-import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-import executing
 import torch
 
 from gradlab._capture.source.ipython import cell_name, only_calls_a_magic
+from gradlab._capture.source.running import RunningSource, was_lost
 from gradlab._capture.source.stand_ins import STAND_IN
 from gradlab._capture.torch_internals import MODULE_CALL
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
+from gradlab._user_files import absolute, is_users, keep_loaded
 
 _MAX_DEPTH = 12
 _OWN_FRAMES = 4  # at least: `here`, an observer, the guard, and the patch or hook that called it
 _MAX_CODE = 80
 _MAX_LINES = 8
-_PACKAGE = Path(__file__).parent.parent
-_LIBRARIES = (Path(sysconfig.get_path("stdlib")), Path(torch.__file__).parent, _PACKAGE)
 
 
 class Sites:
     """Tells the user's code from libraries, and adds its places to the record, each once."""
 
-    def __init__(self, record: Record, user_roots: Iterable[Path] = ()) -> None:
-        self._record = record
-        self._user_roots = (_PACKAGE / "_cases", *user_roots)
+    def __init__(
+        self, record: Record, user_roots: Iterable[Path], miss: Callable[[str, str, SiteId], None]
+    ) -> None:
+        keep_loaded()
+        self._record, self._miss = record, miss
+        self._user_roots = tuple(user_roots)
         self._is_user_file = functools.cache(self._belongs_to_user)
         # Keyed by id, since hashing code is slow; `_codes` keeps those ids taken.
         self._ids: dict[tuple[int, int, SiteId | None], SiteId] = {}
@@ -79,16 +78,11 @@ class Sites:
             return False
         if file.startswith("<"):
             return not file.startswith(("<frozen", "<eval_with_key", "<@"))
-        path = Path(os.path.abspath(file))
-        if any(path.is_relative_to(root) for root in self._user_roots):
-            return True
-        installed = "site-packages" in path.parts or "dist-packages" in path.parts
-        launcher = path.parent == Path(sysconfig.get_path("scripts"))
-        return not (installed or launcher or any(map(path.is_relative_to, _LIBRARIES)))
+        return is_users(file, self._user_roots)
 
     def _add_frame(self, frame: FrameType, caller: SiteId | None) -> SiteId:
         try:
-            node: Any = executing.Source.executing(frame).node
+            node: Any = RunningSource.executing(frame).node
         except Exception:  # any trouble with the source only costs the names
             node = None
         positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
@@ -97,7 +91,10 @@ class Sites:
         span = (line, end_line or line, column or 0, end_column)
         if node is None and cell_name(frame.f_code.co_filename):
             node = _expression_at(frame, span)
-        return self._add(frame, node, span, caller)
+        site = self._add(frame, node, span, caller)
+        if node is None and was_lost(frame):  # a value that leaves torch is followed in the source
+            self._miss("calls", "the source of a file that changed after it was imported", site)
+        return site
 
     def _add(
         self,
@@ -108,13 +105,11 @@ class Sites:
     ) -> SiteId:
         line, end_line, column, end_column = span
         file = frame.f_code.co_filename
-        text = linecache.getline(file, line, frame.f_globals).rstrip("\r\n")
-        file = cell_name(file) or (file if file.startswith("<") else os.path.abspath(file))
+        lines = RunningSource.for_frame(frame).lines
+        text = "".join(lines[line - 1 : line])
+        file = cell_name(file) or (file if file.startswith("<") else absolute(file))
         first, last = _statement_lines(node, line)
-        self._record.sources.setdefault(file, {}).update(
-            (n, linecache.getline(frame.f_code.co_filename, n).rstrip("\r\n"))
-            for n in range(first, last + 1)
-        )
+        self._keep_lines(file, {n: "".join(lines[n - 1 : n]) for n in range(first, last + 1)})
         # Python counts columns in UTF-8 bytes.
         encoded = text.encode(errors="replace")
         start = len(encoded[:column].decode(errors="ignore"))
@@ -133,6 +128,11 @@ class Sites:
             self._record.sites[site].key = _key(node)
             self._record.sites[site].returned = _is_returned(node)
         return site
+
+    def _keep_lines(self, file: str, lines: dict[int, str]) -> None:
+        """A line that reads differently for two sites, as after a reload, is shown for neither."""
+        kept = self._record.sources.setdefault(file, {})
+        kept.update({n: text if kept.get(n, text) == text else "" for n, text in lines.items()})
 
 
 def calling_modules() -> Iterator[torch.nn.Module]:
@@ -153,7 +153,7 @@ def _span(node: ast.expr | ast.stmt) -> tuple[int, int, int, int | None]:
 
 def _expression_at(frame: FrameType, span: tuple[int, int, int, int | None]) -> ast.expr | None:
     """In a notebook, `executing` gives up on a line that holds several statements."""
-    tree = executing.Source.for_frame(frame).tree
+    tree = RunningSource.for_frame(frame).tree
     nodes = ast.walk(tree) if tree is not None else ()
     return next((n for n in nodes if isinstance(n, ast.expr) and _span(n) == span), None)
 

@@ -86,6 +86,12 @@ class Graph:
         assert tracked.leaf is not None
         return tracked.leaf
 
+    def end_at(self, live: AutogradNode, param: Tensor, shape: tuple[int, ...]) -> None:
+        """Let a live node stand for a parameter, and leave out all that lies behind it."""
+        node = self.leaf(param) if param.requires_grad else self.add(Node("value"))
+        self._record.nodes[node].shape = shape
+        live.metadata[self._key] = Stamp(node, self._generation())
+
     def copy(
         self,
         top: AutogradNode,

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from gradlab._capture import torch_internals as internals
 from gradlab._capture.source.namespace import Variable, is_a, variables
+from gradlab._capture.source.running import RunningSource
 from gradlab._capture.state.registry import Registry
 from gradlab._trace.model import ModuleId
 
@@ -149,7 +150,7 @@ def _outermost_modules(registry: Registry, found: list[Variable]) -> list[Variab
         f"{variable.path}.{attribute}"
         for variable in found
         if is_a(variable.value, nn.Module)
-        for attribute in vars(variable.value).get(internals.CHILDREN, {})
+        for attribute in vars(variable.value).get(internals.CHILDREN, {}).keys()  # noqa: SIM118
     }
     ranked = []
     for variable in found:
@@ -175,7 +176,7 @@ def _is_alias(variable: Variable) -> bool:
 
 
 def _is_loop_variable(variable: Variable) -> bool:
-    return variable.path in _loop_variables(executing.Source.for_frame(variable.frame))
+    return variable.path in _loop_variables(RunningSource.for_frame(variable.frame))
 
 
 @functools.lru_cache(maxsize=64)

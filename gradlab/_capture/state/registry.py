@@ -1,6 +1,6 @@
 """The parameters, modules and optimizers that have been discovered."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from gradlab._capture.state.marks import Marks
 from gradlab._capture.state.weak import WeakTable
 from gradlab._capture.torch_internals import children_of, parameters_of
 from gradlab._trace.model import (
+    Grads,
     Module,
     ModuleId,
     NodeId,
@@ -59,6 +60,7 @@ class Tracked:
     scale: float = 1.0  # the loss scale that `.grad` carries
     sharded: bool = False
     engine_holds_grad: bool = False  # `.grad` says nothing; an adapter reports it
+    read_shards: Callable[[set[ParamId]], Grads] | None = None  # if it can at any call
 
 
 Live = tuple[Tensor, Tracked]

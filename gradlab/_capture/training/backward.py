@@ -87,7 +87,8 @@ class BackwardObserver(Observer):
         catch_up(context)  # with the parameters that the graph has just shown
         for tensor, tracked in context.loops.params(context.thread.loop):
             tracked.info.trainable |= tensor.requires_grad
-            describe(tensor, tracked.info)
+            if tracked.read_shards is None:  # else the tensor has only a shard's shape
+                describe(tensor, tracked.info)
 
     def _node(self, source: Any, site: SiteId | None) -> NodeId:
         graph = self.context.graph

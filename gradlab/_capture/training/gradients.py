@@ -45,7 +45,12 @@ def measure(context: Context, params: list[Live], force: bool = False) -> Grads:
     for _, tracked in params if force else ():
         tracked.grad_token = tracked.grad_token and UNKNOWN
     changes = changed(context, params)
-    return snapshots(context, changes) if changes else {}
+    return (snapshots(context, changes) if changes else {}) | _from_shards(params)
+
+
+def _from_shards(params: list[Live]) -> Grads:
+    read = next((tracked.read_shards for _, tracked in params if tracked.read_shards), None)
+    return read({tracked.id for _, tracked in params}) if read is not None else {}
 
 
 def snapshots(context: Context, changes: list[Change]) -> Grads:
@@ -95,6 +100,8 @@ def snapshots(context: Context, changes: list[Change]) -> Grads:
 
 def rescaled(context: Context, params: list[Live], factor: float) -> Grads:
     """Snapshots after a multiplication by a known factor, without a second look if steady."""
+    if any(tracked.read_shards for _, tracked in params):
+        return measure(context, params)
     changes = changed(context, params)
     known = all(tracked.stats is not None and tracked.stats.brief for tracked, _ in changes)
     if context.traced or not known or not 0 < factor < math.inf:

@@ -12,6 +12,61 @@ from gradlab._capture.state.registry import Tracked
 from gradlab._trace.model import Grads, ParamId, RawTensor, Stats
 
 Piece = tuple[int, Tensor]  # where it starts in the flattened gradient, and its values
+Part = tuple[int, Stats | None]  # where it starts, and its snapshot
+
+
+class SharedParts:
+    """Every rank's latest part of each gradient. Ranks send only the parts that have changed."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._parts: list[dict[int, Part]] = []  # for each gradient, by rank
+
+    def add(self, holders: list[int]) -> int:
+        """The key of one more gradient, which these ranks hold between them."""
+        self._parts.append(dict.fromkeys(holders, (0, None)))
+        return len(self._parts) - 1
+
+    def share(self, own: dict[int, Part], moment: str) -> set[int]:
+        """The keys that have changed on any rank.
+
+        If a rank is missing or is at another call, the watch ends: its part cannot be guessed.
+        """
+        context, place = self._context, f"{moment} {len(self._parts)}"
+        sent = context.exchange.gather(msgspec.msgpack.encode((place, own)))
+        messages = [_decode_parts(message) for message in sent or ()]
+        if not messages or any(other != place for other, _ in messages):
+            context.guard.give_up(
+                "it cannot join FSDP1's shards, as another rank did not send its own"
+            )
+            return set()
+        changed = set()
+        for rank, (_, parts) in enumerate(messages):
+            for key, part in parts.items():
+                if rank in self._parts[key]:
+                    self._parts[key][rank] = part
+                    changed.add(key)
+        return changed
+
+    def clear(self, key: int, to_none: bool) -> None:
+        """What `zero_grad` does on every rank."""
+        for rank, (start, stats) in self._parts[key].items():
+            self._parts[key][rank] = start, None if to_none or stats is None else _zeroed(stats)
+
+    def whole(self, key: int, shape: tuple[int, ...]) -> Stats | None:
+        held = sorted((start, rank, s) for rank, (start, s) in self._parts[key].items() if s)
+        parts = [stats for _, _, stats in held]
+        size = sum(math.prod(part.raw.shape) for part in parts if part.raw)
+        return _join(parts, shape, whole=size == math.prod(shape)) if parts else None
+
+
+def _zeroed(stats: Stats) -> Stats:
+    raw = stats.raw and RawTensor(stats.raw.dtype, stats.raw.shape, bytes(len(stats.raw.data)))
+    return Stats(0.0, 0.0, 0.0, head=(0.0,) * len(stats.head), raw=raw)
+
+
+def _decode_parts(message: bytes) -> tuple[str, dict[int, Part]]:
+    return msgspec.msgpack.decode(message, type=tuple[str, dict[int, Part]])
 
 
 def whole_gradients(context: Context, pieces: list[tuple[Tracked, Piece]]) -> Grads:

@@ -89,7 +89,7 @@ def _record_writes(context: Context, params: list[Live]) -> None:
     ratios: dict[ParamId, float] = {}
     site: SiteId | None = None
     for tensor, tracked in params:
-        if tracked.engine_holds_grad:  # the engine swaps its weights in and out
+        if tracked.engine_holds_grad and not tracked.read_shards:  # it swaps its weights in and out
             continue
         access = edits.weights_written.get(tracked.id)
         if not tracked.passes and access is not None and not loop.counter.steps:

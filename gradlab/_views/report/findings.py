@@ -8,7 +8,8 @@ from gradlab._diagnosis.merge import MergedFinding, rank_names
 from gradlab._rules.finding import Finding
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
-from gradlab._views.prose import printable, short_path
+from gradlab._views.prose import short_path
+from gradlab._wording import printable
 
 _CONTEXT = 2  # lines on each side of a mark, where the trace has them
 

@@ -10,8 +10,8 @@ from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 from gradlab._views.diagram import Diagram, build_step
 from gradlab._views.folding import Fold, fold
-from gradlab._views.prose import printable
 from gradlab._views.report.findings import code_at, place
+from gradlab._wording import printable
 
 _GRAPHS = 3
 _VERTICES = 60_000  # over all the graphs; one takes about 35 bytes

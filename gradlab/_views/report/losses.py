@@ -11,9 +11,9 @@ from gradlab._analysis.route_table import Row as RouteRow
 from gradlab._analysis.shares import Shares, attributed_steps, reasons_declined
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
-from gradlab._views.prose import printable
 from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.sampling import rounded, spread
+from gradlab._wording import printable
 
 _PAIRS = 6  # of terms, whose cosines are shown
 _STEPS, _POINTS = 100, 30_000  # over time; the second counts modules, series and steps

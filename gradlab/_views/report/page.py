@@ -10,13 +10,12 @@ from markupsafe import Markup
 from gradlab._analysis.route_table import route_table
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._files import strict_json
-from gradlab._views.prose import printable
 from gradlab._views.report.findings import card
 from gradlab._views.report.graphs import graphs
 from gradlab._views.report.losses import heat_map, shares_over_time
 from gradlab._views.report.steps import curves, step_through
-from gradlab._views.summary import Summary, closing_text, headline
-from gradlab._wording import counted
+from gradlab._views.summary import Summary, closing_text, headline, shortfall
+from gradlab._wording import counted, printable
 
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "layout.js", "graph.js")
@@ -25,7 +24,7 @@ _SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "layou
 def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding]) -> str:
     # With several ranks, the views are of one that shows the first fault.
     record = findings[0].source.record if findings else summary.record
-    base = next((rank.base for rank in summary.ranks if rank.record is record), Path.cwd())
+    base = next((rank.base for rank in summary.ranks if rank.record is record), Path())
     table = route_table(record)
     data = {
         "checks": step_through(record, base),
@@ -34,6 +33,7 @@ def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding])
         "graphs": graphs(record, base, findings),
     }
     severities = [shared.finding.severity for shared in findings]
+    tone = severities[0] if severities else "note"
     facts = [
         counted(record.steps, "step"),
         counted(sum(not param.transient for param in record.params.values()), "parameter tensor"),
@@ -49,7 +49,7 @@ def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding])
     return environment.from_string(_asset("page.html")).render(
         title=title,
         headline=headline(summary)[0],
-        tone=severities[0] if severities else "note",
+        tone="warning" if shortfall(summary) and not summary.verdict.faults else tone,
         facts=facts,
         ending=summary.ending,
         summary=closing_text(summary).plain,

@@ -7,10 +7,10 @@ from gradlab._analysis.checks import CHECKS, grads_at, updates
 from gradlab._trace.events import Backward, Event, Step, ZeroGrad
 from gradlab._trace.record import Record
 from gradlab._views.history import HEALTHY_RATIO, by_layer, history
-from gradlab._views.prose import printable
 from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.sampling import rounded, spread
 from gradlab._views.sizes import layer_of, layer_sizes
+from gradlab._wording import printable
 
 _STEPPED = 6  # steps in the step-through
 _STEPS, _POINTS = 200, 30_000  # in the curves; the second counts layers times steps
