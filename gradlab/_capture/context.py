@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
 from gradlab._capture.distributed.exchange import Exchange
 from gradlab._capture.guard import Guard
 from gradlab._capture.hooks import Hooks, HookTable
@@ -71,13 +73,27 @@ class Context:
 
     def attending(self) -> bool:
         """Whether to observe what this thread does now. First it catches up with new imports."""
-        if self.thread.hidden:
+        if self.thread.hidden or self.stands_down_for_capture():
             return False
         if in_transform() or in_jit_trace():
             self.miss("calls", "torch.func or torch.jit.trace")
             return False
         if len(sys.modules) != self._module_count:
             self._notice_imports()
+        return True
+
+    def stands_down_for_capture(self) -> bool:
+        """A host sync would make the capture of a CUDA graph fail.
+
+        If the graph can hold training, the watch ends: its replays will change gradients and
+        weights unseen, and what is still seen between them would look like faults.
+        """
+        if not _capturing():
+            return False
+        if torch.is_grad_enabled():
+            self.guard.stand_down("anything from the capture of a CUDA graph on")
+        else:
+            self.miss("calls", "a CUDA graph")
         return True
 
     def miss(self, evidence: str, what: str, site: SiteId | None = None) -> None:
@@ -127,6 +143,10 @@ class Context:
             EscapedValues(self.record, self.sites),
             Generation(self, 0),
         )
+
+
+def _capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class Observer(Hooks):

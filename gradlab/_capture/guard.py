@@ -1,10 +1,13 @@
 """The guard that all of gradlab's own code runs under, while the user's code is on the stack."""
 
+import re
 import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from gradlab._capture.torch_internals import never_compile, no_dispatch_modes, no_function_modes
 from gradlab._stderr import say
@@ -13,12 +16,27 @@ from gradlab._wording import printable
 
 Result = TypeVar("Result")
 
+# How a device reports a kernel that failed after its launch had returned.
+_KERNEL_FAILED = re.compile(
+    "device-side assert|illegal memory access|illegal instruction|misaligned address"
+    "|unspecified launch failure|launch timed out|uncorrectable ECC|STATUS_EXECUTION_FAILED"
+)
+_CALLERS_FAULT = re.compile("out of memory|captur")
+
+
+def is_device_error(error: Exception) -> bool:
+    """Whether an earlier kernel failed. That shows at the next sync, whoever makes it."""
+    if isinstance(error, getattr(torch, "AcceleratorError", ())):
+        return not _CALLERS_FAULT.search(str(error))
+    return isinstance(error, RuntimeError) and bool(_KERNEL_FAILED.search(str(error)))
+
 
 class Guard:
     """Runs gradlab's code one thread at a time, unseen by torch modes, and unable to raise.
 
     It owns the lock that protects all of a watch's state, and whether the watch is still on. After
     a fault it turns the watch off and writes `record.failure`, and training goes on unwatched.
+    Only a device's error gets through, because that is the training's own.
     """
 
     def __init__(self, record: Record) -> None:
@@ -34,10 +52,20 @@ class Guard:
             with self._lock, no_function_modes(), no_dispatch_modes():
                 return action(*args) if self.on else None
         except Exception as error:
+            if is_device_error(error):
+                self.stand_down("anything after the device's error")
+                raise
             place = traceback.extract_tb(error.__traceback__)[-1]
             file = Path(place.filename).name
             self.give_up(f"{type(error).__name__}: {error} ({file}:{place.lineno})")
             return None
+
+    def stand_down(self, unseen: str) -> None:
+        """Turn the watch off through no fault of its own. Every rule says what it did not see."""
+        self.on, record = False, self._record
+        record.unseen.setdefault(unseen, None)
+        for evidence in record.evidence:
+            record.missed.setdefault(evidence, []).append(unseen)
 
     def give_up(self, reason: str) -> None:
         self.on, self._record.failure = False, reason

@@ -99,6 +99,8 @@ class Recorder:
             catch_up(self._context, thorough=True)
 
     def _end(self) -> None:
+        if self._context.stands_down_for_capture():
+            return
         for loop in self._context.loops.all:
             self._context.thread.loop = loop
             catch_up(self._context, thorough=True)

@@ -69,7 +69,10 @@ def _reduce(values: Tensor) -> tuple[float, float, float]:
 def widen(values: Tensor) -> Tensor:
     if values.dtype is torch.float64:
         return values
-    return (values.cpu() if values.is_mps else values).double()  # MPS has no float64
+    try:
+        return values.double()
+    except TypeError:  # the device has no float64, as MPS has none
+        return values.cpu().double()
 
 
 def _sparse_head(grad: Tensor) -> list:
