@@ -98,7 +98,8 @@ def attribute(
 
     Pass each loss with its weight applied. `.grad`, the random state, buffers and hooks are left
     alone, and the graph stays usable. Where that cannot hold, as under activation checkpointing,
-    torch.compile, FSDP or ZeRO, it raises RuntimeError with the reason.
+    torch.compile, FSDP, ZeRO or a custom Function whose backward cannot run on copies, it raises
+    RuntimeError with the reason.
     """
     from gradlab._api.arguments import named_losses, named_modules
     from gradlab._attribution import direct

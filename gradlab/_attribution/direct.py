@@ -11,7 +11,7 @@ from gradlab._attribution.hazards import (
     Declined,
     has_hooks,
     require_replayable,
-    undisturbed,
+    require_supported,
 )
 from gradlab._attribution.products import Flat, attribution_event
 from gradlab._attribution.replay import ordered, propagate, seed
@@ -35,9 +35,8 @@ def term_gradients(losses: Mapping[str, Tensor]) -> dict[Tensor, dict[str, Tenso
         if loss.requires_grad:
             start = seed([(loss, torch.ones_like(loss))])
             leaves = set(leaves_behind(start))
-            with undisturbed():
-                for leaf, received in propagate(start, leaves).items():
-                    grads[leaf.variable][name] = received[0]
+            for leaf, received in propagate(start, leaves).items():
+                grads[leaf.variable][name] = received[0]
     return grads
 
 
@@ -51,6 +50,7 @@ def attribute(losses: Mapping[str, Tensor], modules: Mapping[str, nn.Module]) ->
             raise Declined(SHARDED)
         live = [loss for loss in losses.values() if loss.requires_grad]
         nodes = ordered(seed((loss, torch.ones_like(loss)) for loss in live))
+        require_supported(nodes)
         require_replayable(nodes)
         if any(map(has_hooks, nodes)) or _hooked_variable(context, set(nodes)):
             raise Declined(_HOOKED)

@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
 from torch.autograd.function import BackwardCFunction
 
-from gradlab._attribution.replay import PASS_THROUGH
 from gradlab._capture import torch_internals as internals
-from gradlab._capture.distributed.exchange import world
+from gradlab._capture.guard import is_device_error
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.state.graph import AutogradNode, is_leaf, saved_slots
 
@@ -21,34 +19,59 @@ SHARDED = "FSDP and ZeRO free the weights, and gather them with collectives duri
 
 
 class Declined(RuntimeError):
-    """Attribution would disturb the training, or be wrong."""
+    """An extra backward pass would disturb the training, or be wrong."""
 
 
-def require_replayable(nodes: Iterable[AutogradNode]) -> None:
-    """Raise `Declined` unless an extra pass through these nodes is known to leave no trace."""
+def unsafe(function: str, problem: str) -> Declined:
+    return Declined(f"the backward of `{function}` is not known to be safe to repeat: it {problem}")
+
+
+def require_supported(nodes: Iterable[AutogradNode]) -> None:
+    """Raise `Declined` if this torch cannot attribute, or the graph's weights are sharded."""
+    if problem := internals.lacking(internals.ATTRIBUTION):
+        raise Declined(problem)
     for node in nodes:
-        if problem := internals.lacking(internals.ATTRIBUTION) or internals.lacking(
-            internals.SAVED_TENSORS
-        ):
-            raise Declined(problem)
-        name = type(node).__name__
-        if name in _BY_NODE:
-            raise Declined(_BY_NODE[name])
         if is_leaf(node):
             if hasattr(node.variable, "ds_id") or not readable(node.variable):
                 raise Declined(SHARDED)
-        elif isinstance(node, BackwardCFunction) and name not in PASS_THROUGH and world()[1] > 1:
+        elif isinstance(node, BackwardCFunction):
             module = internals.function_of(type(node)).__module__
-            sharded = "fsdp" in module or "deepspeed" in module
-            raise Declined(SHARDED if sharded else f"`{name}` might run a collective a second time")
-        elif (unpack := _unpack_hook(node)) is not None:
+            if module.startswith(("torch.distributed.fsdp.", "deepspeed.runtime.zero.")):
+                raise Declined(SHARDED)
+
+
+def require_replayable(nodes: Iterable[AutogradNode]) -> None:
+    """Raise `Declined` if calling one of these nodes would leave a trace.
+
+    A Python Function passes, because `functions.py` only ever runs a copy of its backward.
+    """
+    for node in nodes:
+        if problem := _hazard(node):
+            raise Declined(problem)
+        require_no_cpp_function(node)
+
+
+def require_no_cpp_function(node: AutogradNode) -> None:
+    if name := internals.cpp_function_name(node):
+        raise unsafe(name, "is written in C++")
+
+
+def is_plain(node: AutogradNode) -> bool:
+    """Whether calling the node runs only torch's own derivative formulas."""
+    custom = isinstance(node, BackwardCFunction) or internals.cpp_function_name(node)
+    return not (custom or type(node).__name__ == internals.WRITE_INTO_VIEW or _hazard(node))
+
+
+def _hazard(node: AutogradNode) -> str | None:
+    if problem := _BY_NODE.get(type(node).__name__):
+        return problem
+    for _, slot in saved_slots(node):
+        if problem := internals.lacking(internals.SAVED_TENSORS):
+            return problem
+        if (unpack := internals.unpack_hook_of(slot)) is not None:
             checkpoint = getattr(unpack, "__module__", "") == "torch.utils.checkpoint"
-            raise Declined(_CHECKPOINT if checkpoint else "saved-tensor hooks would run again")
-
-
-def _unpack_hook(node: AutogradNode) -> object:
-    hooks = (internals.unpack_hook_of(slot) for _, slot in saved_slots(node))
-    return next((hook for hook in hooks if hook is not None), None)
+            return _CHECKPOINT if checkpoint else "saved-tensor hooks would run again"
+    return None
 
 
 def has_hooks(node: AutogradNode) -> bool:
@@ -64,17 +87,13 @@ def has_hooks(node: AutogradNode) -> bool:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
-    """A custom backward may draw random numbers, or fail when it is called out of turn."""
-    in_use = torch.cuda.is_initialized()
-    with torch.random.fork_rng([torch.cuda.current_device()] if in_use else [], device_type="cuda"):
-        try:
-            yield
-        except Declined:
+def declining_on_error() -> Iterator[None]:
+    """A node may fail when it is called out of turn, or find no memory for the extra pass."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Declined) or is_device_error(error):
             raise
-        except Exception as error:
-            if "a second time" in str(error):
-                raise Declined("the graph was already freed: attribute before backward") from None
-            raise Declined(
-                f"an extra backward pass raised {type(error).__name__}: {error}"
-            ) from error
+        if "a second time" in str(error):
+            raise Declined("the graph was already freed: attribute before backward") from None
+        raise Declined(f"an extra backward pass raised {type(error).__name__}: {error}") from error

@@ -4,6 +4,7 @@ The engine would fire tensor, module and DDP hooks a second time, and fill retai
 node called by itself only computes its derivative, and frees nothing.
 """
 
+import threading
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -12,12 +13,12 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
+from gradlab._attribution.functions import backward_of, copies_instead
+from gradlab._attribution.hazards import declining_on_error
 from gradlab._capture.state.graph import AutogradNode
-from gradlab._capture.torch_internals import outputs_of
+from gradlab._capture.torch_internals import PASS_THROUGH, WRITE_INTO_VIEW, outputs_of
 
 Incoming = dict[AutogradNode, dict[int, Tensor]]  # by node, then by its forward output
-# These pass gradient through unchanged, and do bookkeeping that must not run twice.
-PASS_THROUGH = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
 
 
 def seed(roots: Iterable[tuple[Any, Tensor]]) -> Incoming:
@@ -47,15 +48,30 @@ def ordered(
     return order
 
 
-def propagate(start: Incoming, ends: Collection[AutogradNode]) -> Incoming:
-    """The gradient that arrives at each of `ends`. Nodes that lead to none of them do not run."""
-    order = ordered(start, ends)
+def sent_by(node: AutogradNode, grads: Iterable[Tensor | None]) -> Incoming:
+    """Where the gradients that the node returned go next."""
+    incoming: Incoming = {}
+    for (edge, slot), grad in zip(node.next_functions, grads, strict=True):
+        if grad is not None and edge is not None:
+            _deliver(incoming, edge, slot, grad)
+    return incoming
+
+
+def leading_to(ends: Collection[AutogradNode], order: list[AutogradNode]) -> set[AutogradNode]:
+    """`ends`, and those of the `ordered` nodes that send gradient to one of them."""
     useful = set(ends)
     for node in order:
         if any(edge in useful for edge, _ in node.next_functions):
             useful.add(node)
+    return useful
+
+
+def propagate(start: Incoming, ends: Collection[AutogradNode]) -> Incoming:
+    """The gradient that arrives at each of `ends`. Nodes that lead to none of them do not run."""
+    order = ordered(start, ends)
+    useful = leading_to([node for node in order if node in ends], order)
     incoming = {node: dict(grads) for node, grads in start.items() if node in useful}
-    with torch.no_grad():
+    with torch.no_grad(), declining_on_error():
         for node in reversed(order):
             if node in incoming and node not in ends:
                 sent = _derivative(node, incoming.pop(node))
@@ -68,29 +84,32 @@ def propagate(start: Incoming, ends: Collection[AutogradNode]) -> Incoming:
 def _derivative(node: AutogradNode, received: dict[int, Tensor]) -> list[Tensor | None]:
     outputs = outputs_of(node)
     grads = [received.get(slot) for slot in range(len(outputs))]
-    if type(node).__name__ in PASS_THROUGH:
-        return grads
     if not isinstance(node, BackwardCFunction):
-        sent = node(*grads)
+        sent = _call_builtin(node, grads)
         return list(sent) if isinstance(sent, tuple) else [sent]
-    # A custom Function expects zeros for unused outputs, may write into what it is given, and
-    # returns a value for each argument, tensor or not.
-    like = next(iter(received.values()))
-    copies = [
-        like.new_zeros(output.shape, dtype=output.dtype) if grad is None else grad.clone()
-        for grad, output in zip(grads, outputs, strict=True)
-    ]
+    # A custom Function expects zeros for unused outputs, and returns a value for each argument,
+    # tensor or not.
     function: Any = node
-    sent = function.apply(*copies)
-    results = zip(
-        sent if isinstance(sent, tuple) else (sent,), function.needs_input_grad, strict=False
-    )
+    if type(node).__name__ not in PASS_THROUGH:
+        grads = [
+            torch.zeros(like.shape, dtype=like.dtype, device=like.device) if grad is None else grad
+            for grad, like in zip(grads, outputs, strict=True)
+        ]
+    results = zip(backward_of(node, grads), function.needs_input_grad, strict=False)
     wanted = (grad for grad, needed in results if needed)
     return [None if edge is None else next(wanted) for edge, _ in function.next_functions]
 
 
+def _call_builtin(node: AutogradNode, grads: list[Tensor | None]) -> Any:
+    if type(node).__name__ != WRITE_INTO_VIEW:
+        return node(*grads)
+    thread = threading.get_ident()
+    with copies_instead(lambda: threading.get_ident() == thread):
+        return node(*grads)
+
+
 def _deliver(incoming: Incoming, node: AutogradNode, slot: int, grad: Tensor) -> None:
-    """Undo broadcasting and type promotion, as the engine does between nodes."""
+    """Undo broadcasting, type promotion and the move of a scalar, as the engine does."""
     expected = outputs_of(node)[slot]
     if grad.shape != tuple(expected.shape):
         grad = grad.sum_to_size(expected.shape)
@@ -98,6 +117,8 @@ def _deliver(incoming: Incoming, node: AutogradNode, slot: int, grad: Tensor) ->
         grad = grad.real
     if grad.dtype != expected.dtype:
         grad = grad.to(expected.dtype)
+    if grad.dim() == 0:
+        grad = grad.to(expected.device)
     received = incoming.setdefault(node, {})
     if (earlier := received.get(slot)) is not None:
         # sparse + dense is not defined

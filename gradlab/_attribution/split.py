@@ -2,20 +2,31 @@
 
 A parameter that one term reaches needs none: the real pass gives its gradient. For the shared
 ones each term is replayed, except one that can be had by subtraction without losing digits.
+
+A node that only one term passes through gets just that term's gradient in the real pass. So where
+such a node is costly or unsafe to repeat, the replay starts behind it, from what it really sent.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
 
 from gradlab._analysis.routes import OPAQUE
-from gradlab._attribution.hazards import Declined, require_replayable, undisturbed
+from gradlab._attribution.functions import function_names
+from gradlab._attribution.hazards import (
+    Declined,
+    declining_on_error,
+    is_plain,
+    require_replayable,
+    require_supported,
+)
 from gradlab._attribution.products import Flat
-from gradlab._attribution.replay import Incoming, ordered, propagate
+from gradlab._attribution.replay import Incoming, leading_to, ordered, propagate, sent_by
 from gradlab._capture.distributed.exchange import world
-from gradlab._capture.state.graph import AutogradNode, leaves_behind
+from gradlab._capture.guard import Guard
+from gradlab._capture.state.graph import AutogradNode, is_leaf, live_nodes
 from gradlab._capture.torch_internals import accumulation_hooks_of
 
 # A remainder is kept while it is at least this part of what was subtracted from the total.
@@ -31,41 +42,89 @@ class Split:
     """Made before the real pass, and finished after it."""
 
     def __init__(
-        self, start: Incoming, terms: Mapping[str, AutogradNode], by_subtraction: str | None
+        self,
+        start: Incoming,
+        terms: Mapping[str, AutogradNode],
+        by_subtraction: str | None,
+        guard: Guard,
     ) -> None:
-        self._reach = {name: set(leaves_behind([top])) for name, top in terms.items()}
-        counts = Counter(leaf for leaves in self._reach.values() for leaf in leaves)
-        self._shared = {leaf for leaf, count in counts.items() if count > 1}
+        order = ordered(start)
+        behind = {name: set(live_nodes([top], leaves=True)) for name, top in terms.items()}
+        counts = Counter(node for nodes in behind.values() for node in nodes)
+        self._reach = {name: set(filter(is_leaf, nodes)) for name, nodes in behind.items()}
+        self._shared = {node for node, count in counts.items() if count > 1 and is_leaf(node)}
         self._derived = by_subtraction if by_subtraction in terms else None
         self._replayed: LeafGrads = {leaf: {} for leaf in self._shared}
-        self._totals: dict[AutogradNode, tuple[Tensor | None]] = {}
+        self._declined: Declined | None = None  # during the real pass
+        self.leaves = set(filter(is_leaf, order))
         self.next_by_subtraction: str | None = None
+        require_supported(order if self._shared else ())
+        self.functions = function_names(order)
         if len(terms) > 1:
             # Even with nothing shared: these graphs hide which parameters a term reaches.
-            require_replayable(n for n in ordered(start) if self._shared or _hides_reach(n))
-        if self._shared:
-            with undisturbed():
-                self._replay(start, terms)
+            require_replayable(filter(_hides_reach, order))
+
+        useful = leading_to(self._shared, order)
+        own = {
+            name: {n for n in nodes & useful if counts[n] == 1} for name, nodes in behind.items()
+        }
+        observed = {name: nodes for name, nodes in own.items() if not all(map(is_plain, nodes))}
+        not_replayed = set().union(*observed.values())
+        require_replayable(n for n in order if n in useful and n not in not_replayed)
+        weights = propagate(start, useful.intersection(terms.values()))
+        for name, top in terms.items():
+            if name != self._derived and name not in observed and top in weights:
+                self._replay(name, {top: weights[top]})
+
         # Holding on to an arriving gradient makes autograd copy it, so read `.grad` where that
         # will hold this pass's gradient and nothing else.
         self._from_grad = {leaf for leaf in self._shared if _starts_empty(leaf.variable)}
-        self._handles = [
-            leaf.register_prehook(partial(self._totals.__setitem__, leaf))  # no code that can fail
-            for leaf in counts.keys() - self._from_grad
-        ]
+        self._arrivals: dict[AutogradNode, list[tuple[Tensor | None]]] = {
+            leaf: [] for leaf in (self.leaves & counts.keys()) - self._from_grad
+        }
+        # These hooks have no code that can fail.
+        self._handles = [leaf.register_prehook(got.append) for leaf, got in self._arrivals.items()]
+        for name, nodes in observed.items():
+            common = useful - nodes
+            for node in () if name == self._derived else nodes:
+                if any(edge in common for edge, _ in node.next_functions):
+                    hook = partial(guard.run, self._replay_rest, name, node, common)
+                    self._handles.append(node.register_hook(hook))
 
-    def _replay(self, start: Incoming, terms: Mapping[str, AutogradNode]) -> None:
-        weights = propagate(start, set(terms.values()))
-        for name, top in terms.items():
-            if name != self._derived and top in weights:
-                for leaf, received in propagate({top: weights[top]}, self._shared).items():
-                    self._replayed[leaf][name] = Flat.of(received[0])
+    def _replay(self, name: str, start: Incoming) -> None:
+        for leaf, received in propagate(start, self._shared).items():
+            parts, grad = self._replayed[leaf], Flat.of(received[0])
+            parts[name] = Flat(parts[name].values + grad.values) if name in parts else grad
+
+    def _replay_rest(
+        self,
+        name: str,
+        node: AutogradNode,
+        common: set[AutogradNode],
+        sent: Sequence[Tensor | None],
+        _: object,
+    ) -> None:
+        """The real pass has just run a node of one term. Those behind it still wait, unfreed."""
+        try:
+            with declining_on_error():
+                copies = [
+                    grad.detach().clone() if grad is not None and edge in common else None
+                    for (edge, _), grad in zip(node.next_functions, sent, strict=True)
+                ]
+                if self._declined is None:
+                    self._replay(name, sent_by(node, copies))
+        except Declined as reason:
+            self._declined = reason
 
     def finish(self) -> LeafGrads | None:
         """None if the subtraction lost too many digits; the next pass then replays every term."""
         while self._handles:
             self._handles.pop().remove()
-        arrived = {leaf: grad for leaf, (grad,) in self._totals.items()}
+        if self._declined is not None:
+            raise self._declined
+        if any(len(got) > 1 for got in self._arrivals.values()):
+            raise hidden_route(self.functions)
+        arrived = {leaf: grad for leaf, got in self._arrivals.items() for (grad,) in got}
         arrived |= {leaf: leaf.variable.grad for leaf in self._from_grad}
         totals = {leaf: Flat.of(grad) for leaf, grad in arrived.items() if grad is not None}
         grads: LeafGrads = {
@@ -77,7 +136,8 @@ class Split:
         sizes = {leaf: {n: g.norm for n, g in parts.items()} for leaf, parts in shared.items()}
         rests = {leaf: _remainder(totals[leaf], parts) for leaf, parts in shared.items()}
         if self._derived is None:
-            self.next_by_subtraction = _verify(sizes, {k: rest.norm for k, rest in rests.items()})
+            gaps = {leaf: rest.norm for leaf, rest in rests.items()}
+            self.next_by_subtraction = _verify(sizes, gaps, self.functions)
             return grads | shared
         for leaf in shared.keys() & self._reach[self._derived]:
             shared[leaf][self._derived] = rests[leaf]
@@ -86,6 +146,14 @@ class Split:
             return None
         self.next_by_subtraction = self._derived
         return grads | shared
+
+
+def hidden_route(functions: list[str]) -> Declined:
+    suspects = " or ".join(f"`{name}`" for name in functions) or "a hook"
+    return Declined(
+        "a parameter got gradient by a route that the graph does not show, as it would if"
+        f" {suspects} ran a backward pass of its own"
+    )
 
 
 def _starts_empty(param: Tensor) -> bool:
@@ -104,13 +172,18 @@ def _remainder(total: Flat, parts: dict[str, Flat]) -> Flat:
 
 
 def _verify(
-    sizes: dict[AutogradNode, dict[str, float]], gaps: dict[AutogradNode, float]
+    sizes: dict[AutogradNode, dict[str, float]],
+    gaps: dict[AutogradNode, float],
+    functions: list[str],
 ) -> str | None:
     """Check that the terms add up to the real gradient, and choose one to subtract next time."""
     scales = {leaf: sum(by_term.values()) for leaf, by_term in sizes.items()}
     whole = sum(scales.values())
     if any(gaps[leaf] > _ROUNDING * (scale + 0.01 * whole) for leaf, scale in scales.items()):
-        raise Declined("the terms do not add up to the real gradient: a hook changes it on the way")
+        cause = " or ".join(["a hook", *(f"`{name}`" for name in functions)])
+        raise Declined(
+            f"the terms do not add up to the real gradient: {cause} changes it on the way"
+        )
     if not sizes or not sum(gaps.values()) <= _EXACT * whole:
         return None
     names = {name for by_term in sizes.values() for name in by_term}

@@ -9,7 +9,7 @@ from gradlab._analysis.terms import keyed_terms
 from gradlab._attribution.hazards import SHARDED, Declined
 from gradlab._attribution.products import Flat, attribution_event
 from gradlab._attribution.replay import Incoming, seed
-from gradlab._attribution.split import LeafGrads, Split
+from gradlab._attribution.split import LeafGrads, Split, hidden_route
 from gradlab._capture.context import Observer
 from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.patches import Around
@@ -42,7 +42,7 @@ class Attributor(Observer):
             self._sums.pop(tracked.id, None)
         if split is not None:
             try:
-                grads = split.finish()
+                grads = self._finish(split, event)
             except Declined as reason:
                 self._decline(event.site, reason)
             self._by_subtraction[event.site] = split.next_by_subtraction
@@ -77,7 +77,16 @@ class Attributor(Observer):
         if any(tracked.sharded for tracked in params):
             raise Declined(SHARDED)
         start = seed(zip(backward.roots, backward.seeds, strict=True))
-        return Split(start, self._terms(event, start), self._by_subtraction.get(event.site))
+        terms, by_subtraction = self._terms(event, start), self._by_subtraction.get(event.site)
+        return Split(start, terms, by_subtraction, self.context.guard)
+
+    def _finish(self, split: Split, event: Backward) -> LeafGrads | None:
+        grads = split.finish()
+        if split.functions:
+            shown = {self.context.registry.track(leaf.variable).id for leaf in split.leaves}
+            if not shown.issuperset(event.reached):
+                raise hidden_route(split.functions)
+        return grads
 
     def _terms(self, event: Backward, start: Incoming) -> dict[str, Any]:
         """The live node of each term that has one, under a name that no other term has."""

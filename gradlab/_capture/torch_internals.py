@@ -108,6 +108,16 @@ packed_value_of = _getter("torch._C._autograd.SavedTensor.data", SAVED_TENSORS)
 function_of = _getter(
     "torch.utils.checkpoint.CheckpointFunction._backward_cls._forward_cls", ATTRIBUTION
 )
+# The node of an in-place call on a view. It hides the call's own node, which may be a Function's.
+WRITE_INTO_VIEW = "CopySlices"
+# These pass their last arguments' gradient through, and do bookkeeping that must not run twice.
+PASS_THROUGH = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
+# The modules whose Functions may run again: DataParallel's copies between devices, and compiled
+# regions, which autograd's engine tells to keep their saved tensors.
+REPEATABLE_FUNCTIONS = (
+    "torch.nn.parallel._functions",
+    "torch._functorch._aot_autograd.runtime_wrappers",
+)
 
 # Modules. The public iterators can be overridden, and skip a child that is held twice.
 PARAMETERS, BUFFERS, CHILDREN = (
@@ -166,6 +176,11 @@ def never_compile(function: Any, nor_its_calls: bool = False) -> None:
 def saved_attributes(kind: type) -> tuple[str, ...]:
     """The names under which this kind of node keeps tensors for backward."""
     return tuple(name.removeprefix(RAW_SAVED) for name in dir(kind) if name.startswith(RAW_SAVED))
+
+
+def cpp_function_name(node: Any) -> str:
+    """The name of the C++ custom Function that the node belongs to, or else nothing."""
+    return node.name().partition("CppNode<")[2].removesuffix(">")
 
 
 def decorated_function(decorated: Any) -> CellType:

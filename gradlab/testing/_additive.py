@@ -26,19 +26,25 @@ def assert_additive(
 
     An element passes if it is within `atol + rtol * scale`, where `scale` is the parameter's
     largest sum of the terms' gradient magnitudes. The default tolerances allow for rounding in
-    the parameter's dtype. None is not zero, and NaN or Inf never passes.
+    the precision that ran, under autocast and TF32 too. None is not zero, and NaN or Inf never
+    passes.
 
     Call it before `backward`. It runs one `autograd.grad` pass for each loss and one for the
-    total, keeps the graph, and leaves `.grad` alone. Gradient hooks fire in those passes.
+    total, keeps the graph, and leaves `.grad` alone. Gradient hooks fire in those passes. A custom
+    Function's backward runs on copies, and where it cannot, this raises RuntimeError.
     """
     __tracebackhide__ = True
     from gradlab._api.arguments import named_losses, named_modules, parameter_names
+    from gradlab._attribution.hazards import Declined
     from gradlab.testing._additivity import compare
 
     check_tolerances(rtol=rtol, atol=atol)
     terms = named_losses(losses)
     names = parameter_names(named_modules(modules))
-    mismatches, compared = compare(terms, total, names, rtol, atol)
+    try:
+        mismatches, compared = compare(terms, total, names, rtol, atol)
+    except Declined as reason:
+        raise RuntimeError(f"gradlab declines to check the sum: {reason}") from reason.__cause__
     if mismatches:
         parts = " + ".join(f"grad({name})" for name in terms)
         headline = f"grad(total) is not {parts} for {len(mismatches)} of {compared} parameters"

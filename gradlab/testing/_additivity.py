@@ -1,14 +1,23 @@
 """Measures how far grad(total) is from the sum of its terms' gradients."""
 
+from collections.abc import Iterable, Iterator
+
 import torch
 from torch import Tensor
 
-from gradlab._capture.state.graph import leaves_behind
+from gradlab._attribution.functions import copies_instead
+from gradlab._attribution.hazards import require_no_cpp_function
+from gradlab._capture.state.graph import leaves_behind, live_nodes
+from gradlab._capture.torch_internals import running_backward_id
+from gradlab.testing._additivity_rounding import (
+    DOUBLE,
+    HALF,
+    Gradients,
+    Rounding,
+    by_dtype,
+    measured,
+)
 from gradlab.testing._failure import Mismatch, number, tolerance
-
-# By a dtype's bits: the default rtol, and the default atol as a share of the largest gradient
-# anywhere. The second is for gradients that are pure rounding noise, like a bias before BatchNorm.
-_ROUNDING = {16: (3e-2, 4e-3), 32: (1e-5, 2e-6), 64: (1e-10, 1e-13)}
 
 
 def compare(
@@ -20,7 +29,10 @@ def compare(
 ) -> tuple[list[Mismatch], int]:
     """The parameters that differ, and how many were compared."""
     total = _checked_total(terms, total)
-    reached = dict.fromkeys(_leaves([*terms.values(), total]))
+    losses = [*terms.values(), total]
+    for node in live_nodes(loss.grad_fn for loss in losses):
+        require_no_cpp_function(node)
+    reached = dict.fromkeys(_leaves(losses))
     if not reached:
         raise ValueError("no loss requires grad, so nothing would be checked")
     leaves = [p for p in names if p in reached] + [p for p in reached if p not in names]
@@ -35,26 +47,37 @@ def compare(
             sources[leaf].append(name)
     scales = {leaf: _largest(magnitude) for leaf, magnitude in magnitudes.items()}
     largest = max(scales.values(), default=0.0)
-
     whole = _gradients(total, leaves)
-    mismatches = []
-    for leaf in leaves:
-        default_rtol, noise = _ROUNDING[max(torch.finfo(leaf.dtype).bits, 16)]
-        relative = default_rtol if rtol is None else rtol
-        absolute = noise * largest if atol is None else atol
-        allowed = absolute + relative * scales.get(leaf, 0.0)
-        if difference := _difference(sums.get(leaf), whole.get(leaf), allowed):
-            expected, observed, note = difference
-            mismatches.append(
-                Mismatch(
+    roundings = by_dtype(losses, leaves)
+
+    def tolerances(leaf: Tensor, at_least: Rounding) -> tuple[float, float, float]:
+        default = max(roundings[leaf], at_least)
+        relative = default.rtol if rtol is None else rtol
+        absolute = default.noise * largest if atol is None else atol
+        return absolute + relative * scales.get(leaf, 0.0), relative, absolute
+
+    def mismatches(at_least: Rounding) -> Iterator[Mismatch]:
+        for leaf in leaves:
+            allowed, relative, absolute = tolerances(leaf, at_least)
+            if difference := _difference(sums.get(leaf), whole.get(leaf), allowed):
+                expected, observed, note = difference
+                yield Mismatch(
                     names.get(leaf, f"unnamed, of shape {tuple(leaf.shape)} (pass modules=...)"),
                     f"{expected} from {' + '.join(sources[leaf]) or 'the losses'}",
                     f"{observed} from the total",
                     tolerance(allowed, relative, absolute),
                     note,
                 )
-            )
-    return mismatches, len(leaves)
+
+    rounding = DOUBLE
+    # Measuring costs more passes, so it waits until rounding could decide the matter.
+    if any(mismatches(DOUBLE)) and not any(mismatches(HALF)):
+        rounding = measured(
+            sums,
+            lambda factor: _summed_gradients(terms.values(), leaves, factor),
+            lambda leaf, at_least: tolerances(leaf, at_least)[0],
+        )
+    return list(mismatches(rounding)), len(leaves)
 
 
 def _checked_total(terms: dict[str, Tensor], total: Tensor | None) -> Tensor:
@@ -80,12 +103,25 @@ def _leaves(losses: list[Tensor]) -> list[Tensor]:
     return own + [node.variable for node in leaves_behind(loss.grad_fn for loss in losses)]
 
 
-def _gradients(loss: Tensor, leaves: list[Tensor]) -> dict[Tensor, Tensor]:
+def _summed_gradients(losses: Iterable[Tensor], leaves: list[Tensor], factor: float) -> Gradients:
+    sums: Gradients = {}
+    for loss in losses:
+        for leaf, grad in _gradients(loss, leaves, factor).items():
+            sums[leaf] = grad / factor + sums.get(leaf, 0)
+    return sums
+
+
+def _gradients(loss: Tensor, leaves: list[Tensor], factor: float = 1) -> Gradients:
     """The gradients that are not None: dense, on the CPU and in double precision."""
     if not loss.requires_grad:
         return {}
+    with torch.enable_grad():
+        root = loss * factor
+    this_pass: list[int] = []  # its id, by which autograd's own threads know it
+    root.register_hook(lambda _: this_pass.append(running_backward_id()))
     try:
-        grads = torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True)
+        with copies_instead(lambda: running_backward_id() in this_pass):
+            grads = torch.autograd.grad(root, leaves, retain_graph=True, allow_unused=True)
     except RuntimeError as error:
         if "second time" not in str(error):
             raise

@@ -83,3 +83,51 @@ def test_bad_input():
     (a + b).backward()
     with pytest.raises(ValueError, match="call assert_additive before"):
         assert_additive({"a": a, "b": b})
+
+
+class RoundsLikeTF32(torch.autograd.Function):
+    """cuDNN rounds a float32 convolution's inputs to 10 bits of mantissa by default."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ((grad.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+def convolved(precision, seed=0):
+    torch.manual_seed(seed)
+    model = nn.ModuleList([nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3)])
+    kernel = RoundsLikeTF32.apply if precision == "tf32" else torch.clone
+    dtype = getattr(torch, precision, None)
+    with torch.autocast("cpu", dtype, enabled=precision.endswith("16")):
+        hidden = model[1](kernel(model[0](torch.randn(4, 3, 8, 8))))
+        output = kernel(model[2](hidden.relu())).float()
+    return model, output.square().mean(), (output - 1).abs().mean()
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("precision", "fault"), [("float32", 1e-3), ("tf32", 0.03), ("bfloat16", 0.3), ("float16", 0.3)]
+)
+def test_the_tolerance_is_that_of_the_precision_that_ran(precision, fault, seed):
+    model, a, b = convolved(precision, seed)
+    assert_additive({"a": a, "b": b}, model)
+    with pytest.raises(AssertionError):
+        assert_additive({"a": a, "b": b}, model, total=a + (1 + fault) * b)
+
+
+def test_autocast_elsewhere_loosens_nothing():
+    _, a, b = convolved("bfloat16")
+    layer, c, d = line()
+    with pytest.raises(AssertionError, match=r"1 of 7 parameters\s+parameter: fc.weight"):
+        assert_additive({"a": a + c, "b": b + d}, {"fc": layer}, total=a + b + c + 1.001 * d)
+
+
+def test_a_slight_clamp_is_not_taken_for_rounding():
+    layer, a, b = line()
+    layer.weight.register_hook(lambda grad: grad - 1e-3 * grad.clamp(max=29))
+    with pytest.raises(AssertionError):
+        assert_additive({"a": a, "b": b}, layer)
