@@ -6,7 +6,7 @@ import pytest
 # The models are small and the tests run side by side, so more threads would only wait for a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-QUICK_TESTS = "not (slow or ranks or browser or notebook)"
+QUICK_TESTS = "not (slow or ranks or browser or notebook or gpu)"
 
 
 def pytest_configure(config):
@@ -18,7 +18,8 @@ def pytest_configure(config):
 def pytest_terminal_summary(terminalreporter, config):
     if config.getoption("markexpr") == QUICK_TESTS:
         terminalreporter.line(
-            "Tests marked slow, ranks, browser or notebook were left out: name a path, or use -m."
+            "Tests marked slow, ranks, browser, notebook or gpu were left out:"
+            " name a path, or use -m."
         )
 
 

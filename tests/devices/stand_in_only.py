@@ -1,0 +1,175 @@
+"""What only the stand-in can stage. test_stand_in.py runs this file."""
+
+import contextlib
+import threading
+
+import fakegpu
+import pytest
+import torch
+from test_accelerator import Reverse, losses, network, train
+
+import gradlab
+from gradlab._diagnosis.diagnose import diagnose
+from gradlab._rules.catalogue import RULES
+from gradlab.testing import assert_additive
+
+
+@pytest.fixture(autouse=True)
+def state(monkeypatch):
+    monkeypatch.setattr(fakegpu, "state", fakegpu.State())
+    return fakegpu.state
+
+
+def test_the_stand_in_behaves_as_a_device(state):
+    threads = set()
+
+    def block(x):
+        x.register_hook(lambda _: threads.add(threading.get_ident()))
+        return x
+
+    weights = train(network("fake"), block, contextlib.nullcontext())[1]
+    assert threads and threading.get_ident() not in threads
+    assert state.syncs == len(weights)
+    assert weights == train(network("cpu"), block, contextlib.nullcontext())[1]
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device="fake") + torch.ones(2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_without_float64(dtype, state):
+    def figures():
+        net = network("fake").to(dtype)
+        trace, weights = train(net, Reverse.apply, gradlab.watch(net=net, attribute=True), steps=30)
+        assert trace._record.failure is None
+        fit, size = losses(net, Reverse.apply)
+        terms = {"fit": fit, "size": 1e-25 * size}  # whose square is beyond float32
+        assert_additive(terms)
+        tiny = gradlab.attribute(terms).norm("size")
+        assert tiny > 0
+        return weights, trace.grads(3, 0), trace.attribution(0).table(), tiny
+
+    expected = figures()
+    state.has_float64 = False
+    assert figures() == expected
+
+
+@pytest.fixture
+def capture(state, monkeypatch):
+    @contextlib.contextmanager
+    def capturing():
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_initialized", lambda: True)
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            patch.setattr(state, "capturing", True)
+            yield
+        assert state.syncs_in_capture == 0
+
+    return capturing
+
+
+class Loop:
+    def __init__(self):
+        self.net, self.x = network("fake"), torch.ones(6, 4, device="fake")
+        self.optimizer = torch.optim.SGD(self.net.parameters(), lr=0.01)
+
+    def backward(self):
+        self.optimizer.zero_grad()
+        output = self.net[1](self.net[0](self.x))
+        (output.square().mean() + output.abs().mean()).backward()
+        torch.nn.utils.clip_grad_norm_(self.net.parameters(), 100.0)
+
+    def run(self, steps):
+        for _ in range(steps):
+            self.backward()
+            self.optimizer.step()
+
+
+def not_checked(trace, reason):
+    assert trace._record.failure is None
+    return {item.rule for item in diagnose(trace._record).not_checked if reason in item.reason}
+
+
+@pytest.mark.parametrize("warm_up", [0, 3, 30])
+def test_a_captured_step_makes_no_sync_and_its_replays_draw_no_finding(warm_up, capture):
+    loop = Loop()
+    with gradlab.watch(attribute=True) as trace:
+        loop.run(warm_up)
+        with capture():
+            loop.run(1)
+        for _ in range(8):  # as after replays, which give new gradients and run no Python
+            loop.optimizer.step()
+    assert not_checked(trace, "capture of a CUDA graph") == RULES.keys()
+    assert trace.findings() == []
+
+
+@pytest.mark.parametrize("grad_enabled", [True, False])
+def test_a_watch_that_begins_and_ends_within_a_capture(grad_enabled, capture):
+    loop = Loop()
+    loop.run(1)
+    with capture(), torch.set_grad_enabled(grad_enabled), gradlab.watch(net=loop.net) as trace:
+        loop.net[0](loop.x)
+    assert trace._record.failure is None
+    assert "CUDA graph" in str(trace._record.unseen)
+
+
+def test_watching_goes_on_after_a_graph_for_inference(capture):
+    loop = Loop()
+    with gradlab.watch() as trace:
+        loop.run(1)
+        with torch.no_grad(), capture():
+            loop.net[0](loop.x)
+        loop.run(2)
+    assert trace._record.steps == 3
+    assert "graph-cut" in not_checked(trace, "CUDA graph")
+
+
+def test_cuda_is_not_asked_before_it_is_initialized(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    for name in ("is_current_stream_capturing", "current_device", "_lazy_init"):
+        monkeypatch.delattr(torch.cuda, name)
+    trace, _ = train(network("fake"), Reverse.apply, gradlab.watch(attribute=True))
+    assert trace._record.failure is None
+    assert trace.attribution().norm("size") > 0
+
+
+def fail_at(place, error, state):
+    def fail(*_):
+        state.pending_error = error
+
+    loop = Loop()
+    loop.run(30 if place == "steady" else 1)
+    if place == "backward":
+        loop.net[1].register_forward_hook(lambda *args: args[2].register_hook(fail) and None)
+    else:
+        fail()
+    loop.run(1)
+
+
+@pytest.mark.parametrize("place", ["forward", "backward", "steady"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("CUDA error: device-side assert triggered"),
+        torch.AcceleratorError("CUDA error: an illegal memory access was encountered"),
+    ],
+)
+def test_a_kernels_error_is_the_users(error, place, state, capsys):
+    with pytest.raises(RuntimeError, match=str(error)), gradlab.watch(attribute=True) as trace:
+        fail_at(place, error, state)
+    assert not_checked(trace, "device's error") == RULES.keys()
+    assert not capsys.readouterr().err
+    assert torch._C._len_torch_function_stack() == 0
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory"),
+        torch.AcceleratorError("CUDA error: out of memory"),
+    ],
+)
+def test_running_out_of_memory_is_gradlabs_own_fault(error, state, capsys):
+    with gradlab.watch() as trace:
+        fail_at("forward", error, state)
+    assert "out of memory" in trace._record.failure
+    assert "a fault of its own" in capsys.readouterr().err
