@@ -91,7 +91,7 @@ class Context:
         if not _capturing():
             return False
         if torch.is_grad_enabled():
-            self.guard.stand_down("anything from the capture of a CUDA graph on")
+            self.guard.stand_down("the capture of a CUDA graph")
         else:
             self.miss("calls", "a CUDA graph")
         return True

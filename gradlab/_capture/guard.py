@@ -53,19 +53,16 @@ class Guard:
                 return action(*args) if self.on else None
         except Exception as error:
             if is_device_error(error):
-                self.stand_down("anything after the device's error")
+                self.stand_down("the device's error")
                 raise
             place = traceback.extract_tb(error.__traceback__)[-1]
             file = Path(place.filename).name
             self.give_up(f"{type(error).__name__}: {error} ({file}:{place.lineno})")
             return None
 
-    def stand_down(self, unseen: str) -> None:
-        """Turn the watch off through no fault of its own. Every rule says what it did not see."""
-        self.on, record = False, self._record
-        record.unseen.setdefault(unseen, None)
-        for evidence in record.evidence:
-            record.missed.setdefault(evidence, []).append(unseen)
+    def stand_down(self, cause: str) -> None:
+        """Turn the watch off through no fault of its own. `cause` completes "stopped after"."""
+        self.on, self._record.stood_down = False, cause
 
     def give_up(self, reason: str) -> None:
         self.on, self._record.failure = False, reason

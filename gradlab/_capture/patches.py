@@ -57,7 +57,7 @@ class Patches:
         """Show each call of `owner.name` to the observer."""
         own = vars(owner).get(name)
         is_public_function = inspect.ismodule(owner) and name[0] != "_" and inspect.isfunction(own)
-        if is_public_function and not own.__closure__:  # type: ignore[union-attr]
+        if is_public_function and not own.__closure__:
             self._in_place(own, observer)
             return
         wrapper: Any = self.wrap(getattr(owner, name), observer)

@@ -41,14 +41,13 @@ def diagnose(record: Record) -> Diagnosis:
 
 def _diagnose_loop(record: Record) -> Diagnosis:
     run = DescribedRun(record)
-    stopped = record.failure and (
-        f"gradlab stopped watching after {record.steps} step(s): {record.failure}"
+    stopped = record.stop_cause and (
+        f"gradlab stopped watching in step {record.steps}, after {record.stop_cause}"
     )
-    missed = missed_evidence(record)
     if not run.backwards:
-        reason = stopped or missed.get("order") or "no backward pass ran"
-        not_checked = [NotChecked(name, reason) for name in RULES]
+        not_checked = [NotChecked(name, stopped or "no backward pass ran") for name in RULES]
         return Diagnosis(list(no_gradient.without_backward(run)), not_checked)
+    missed = missed_evidence(record)
     results = [result for rule in RULES.values() for result in _apply(rule, run, missed)]
     found = [result for result in results if isinstance(result, Finding)]
     not_checked = [result for result in results if isinstance(result, NotChecked)]

@@ -31,6 +31,7 @@ class Record(Data):
     command: tuple[str, ...] = ()  # what followed `gradlab check`'s own options, if it ran this
     stopped_early: bool = False  # by a step limit, a signal or an exception
     failure: str | None = None  # the fault inside gradlab that ended the watching
+    stood_down: str | None = None  # or what else ended it before the training did
     unseen: dict[str, SiteId | None] = {}  # kinds of code that ran out of sight, and where
     evidence: list[str] = []  # the kinds that were taken
     missed: dict[str, list[str]] = {}  # by kind, the keys of `unseen` that hid some of it
@@ -41,6 +42,11 @@ class Record(Data):
     optimizers: dict[OptimizerId, Optimizer] = {}
     nodes: dict[NodeId, Node] = {}
     events: list[Event] = []
+
+    @property
+    def stop_cause(self) -> str | None:
+        """What the watching stopped after, if it stopped before the training."""
+        return f"a fault of its own: {self.failure}" if self.failure else self.stood_down
 
     def stack(self, site: SiteId | None) -> list[SiteId]:
         """The site, then its callers."""

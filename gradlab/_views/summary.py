@@ -82,7 +82,7 @@ def closing_text(summary: Summary) -> Text:
         ]
     elif CHILD_PROCESSES in record.missed:
         rows.append(("not seen", "\n".join(summary.unseen)))
-    elif summary.ranks and not ending and record.failure is None:
+    elif summary.ranks and not ending and record.stop_cause is None:
         advice = (
             f"put `{CELL_MAGIC}` on the cell that trains"
             if record.command == (CELL_MAGIC,)
@@ -122,11 +122,11 @@ def shortfall(summary: Summary) -> str:
 
 
 def _failure(summary: Summary) -> str:
-    failed = [rank for rank in summary.ranks if rank.record.failure]
+    failed = [rank for rank in summary.ranks if rank.record.stop_cause]
     if not failed:
         return ""
     where = f" {rank_names(rank.rank for rank in failed)}" if summary.processes > 1 else ""
-    return f"stopped watching{where} after a fault of its own: {failed[0].record.failure}"
+    return f"stopped watching{where} after {failed[0].record.stop_cause}"
 
 
 def _nothing_checked(summary: Summary) -> str:

@@ -13,6 +13,7 @@ from torch import nn
 import gradlab
 from gradlab._api.watch import watching
 from gradlab._capture.context import Adapter
+from gradlab._capture.source.stand_ins import STAND_IN
 
 PACKAGE = Path(gradlab.__file__).parent
 HOOKING = tuple(str(PACKAGE / name) for name in ("_capture", "_attribution"))
@@ -25,6 +26,7 @@ ENTRY_POINTS = {
     "OptimizerObserver._guarded.<locals>.step_hook",
     "through_stand_ins",
     "drop_stand_ins",
+    "TracingMode.forget_thread",
     "_code_at",
     "_forward",
     "ThreadState.__init__",
@@ -124,7 +126,9 @@ def test_a_fault_in_any_function_of_capture_never_reaches_the_training(monkeypat
     assert trace._record.failure is None
     # Python itself resumes an abandoned generator expression, and ignores what that raises.
     targets = [
-        c for c in functions if c.co_qualname not in ENTRY_POINTS and c.co_name != "<genexpr>"
+        c
+        for c in functions
+        if c.co_qualname not in ENTRY_POINTS and c.co_name not in ("<genexpr>", STAND_IN)
     ]
     assert {"_look", "Tracer.after_call", "Scaler._unscale"} < {c.co_qualname for c in targets}
     assert len(targets) > 200

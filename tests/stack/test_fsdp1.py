@@ -234,7 +234,7 @@ def only_one_rank_watches():
     with gradlab.watch() if dist.get_rank() == 0 else contextlib.nullcontext() as trace:
         train(model, steps=6)
     if trace is not None:
-        assert "another rank did not send" in trace._record.failure
+        assert "another rank did not send" in trace._record.stood_down
         assert trace.findings() == []
         assert "is None" not in trace.why("model.head.weight")
 

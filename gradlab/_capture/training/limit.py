@@ -12,7 +12,7 @@ from gradlab._trace.record import Record
 
 
 def enforce_limit_after_a_fault(context: Context) -> None:
-    """Count steps in the plainest way once the watch has failed, and stop before a backward pass.
+    """Count steps in the plainest way once the watch has stopped, and stop before a backward pass.
 
     A step is an update by the first optimizer to make one or, with no optimizer, a backward pass.
     It shares no state with the watch, except for the steps that were counted until then.
@@ -23,13 +23,13 @@ def enforce_limit_after_a_fault(context: Context) -> None:
 
     def after_update(optimizer: object, *_: object) -> None:
         nonlocal stepped
-        if record.failure is not None:
+        if record.stop_cause is not None:
             first[:] = first or [id(optimizer)]
             stepped |= id(optimizer) in first
 
     def before_backward(call: object) -> None:
         nonlocal steps, stepped
-        failed = record.failure is not None
+        failed = record.stop_cause is not None
         steps, stepped = steps + (failed and stepped), not (first or record.optimizers)
         if failed and record.steps + steps >= limit:
             raise StepLimitReached

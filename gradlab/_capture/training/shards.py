@@ -36,9 +36,7 @@ class SharedParts:
         sent = context.exchange.gather(msgspec.msgpack.encode((place, own)))
         messages = [_decode_parts(message) for message in sent or ()]
         if not messages or any(other != place for other, _ in messages):
-            context.guard.give_up(
-                "it cannot join FSDP1's shards, as another rank did not send its own"
-            )
+            context.guard.stand_down("another rank did not send its shards of FSDP1's gradients")
             return set()
         changed = set()
         for rank, (_, parts) in enumerate(messages):
