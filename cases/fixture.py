@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import fashion_mnist
+import hardware
 import options
 import torch
 import torch.distributed as dist
@@ -31,14 +32,14 @@ class Fixture:
         if problem := options.batch_problem(self.args.batch_size, self.ranks, len(self.labels)):
             options.refuse(problem)
 
-        on_gpu = torch.cuda.device_count() >= self.ranks
-        self.device = torch.device("cpu")
-        if on_gpu:
-            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-            torch.cuda.set_device(self.device)
+        self.device = hardware.choose(self.ranks)
+        on_cpu = self.device == hardware.CPU
+        if self.device.type == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # TF32 keeps only three digits
+        if self.ranks > 1 and not on_cpu:
+            torch.accelerator.set_device_index(self.device)
         if self.ranks > 1 and not dist.is_initialized():
-            dist.init_process_group("nccl" if on_gpu else "gloo")
+            dist.init_process_group(dist.get_default_backend_for_device(self.device))
             atexit.register(_leave_group)
 
         self.accelerator = None
@@ -46,7 +47,7 @@ class Fixture:
             from accelerate import Accelerator
 
             # Without cpu=True, CPU ranks would silently train as unsynchronised copies.
-            self.accelerator = Accelerator(cpu=not on_gpu)
+            self.accelerator = Accelerator(cpu=on_cpu)
         torch.manual_seed(0)
 
     def initialize(self, model: nn.Module) -> nn.Module:

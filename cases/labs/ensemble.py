@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import lab_setup
 
+import hardware
 import options
 import torch
 from claims import Report
@@ -24,7 +25,7 @@ add("--steps", type=options.positive, default=2000, metavar="N", help="SGD steps
 add("--variant", choices=("all", "correct"), default="all", help="correct: no mistakes, no race")
 args = parser.parse_args()
 report = Report()
-device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+device = hardware.choose()
 RATE = 0.2
 Weights = dict[str, Tensor]
 

@@ -15,6 +15,7 @@ from typing import Any
 import lab_setup
 
 import fashion_tensors
+import hardware
 import options
 import requirements
 import torch
@@ -157,7 +158,7 @@ def main(argv: Sequence[str] | None = None) -> Report:
     if args.batch_size % launched or args.batch_size > len(train):
         options.refuse(f"--batch-size must divide by {launched} ranks and be at most {len(train)}")
     # Ranks with no device each must be told so, or they train as unsynchronised copies.
-    on_cpu = torch.accelerator.device_count() < launched and not is_torch_xla_available()
+    on_cpu = hardware.choose(launched, torch.float32).type == "cpu" and not is_torch_xla_available()
     accelerator = Accelerator(cpu=on_cpu, mixed_precision=args.mixed_precision)
     ranks, checkpoint = accelerator.num_processes, args.out / "fit-best.pt"
     loader = partial(DataLoader, batch_size=args.batch_size // ranks)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import fashion_mnist
+import hardware
 import torch
 from claims import Report
 from matplotlib.figure import Figure
@@ -12,7 +13,7 @@ from torch import Tensor
 
 import gradlab
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = hardware.choose()
 
 
 def add_variant(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import lab_setup
 
 import fashion_tensors
+import hardware
 import options
 import torch
 from claims import Report
@@ -26,7 +27,7 @@ add("--tasks", type=options.positive, default=8, metavar="N", help="MAML tasks (
 add("--variant", choices=("all", "correct"), default="all", help="correct: no first-order shortcut")
 args = parser.parse_args()
 report = Report()
-device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+device = hardware.choose()
 EXACT = 1e-10  # everything is in float64, where equal on paper is equal to ten digits
 Weights = dict[str, Tensor]
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import lab_setup
 
 import fashion_tensors
+import hardware
 import options
 import torch
 from accelerate import Accelerator
@@ -36,7 +37,7 @@ add("--variant", choices=("all", "correct"), default="all", help="correct: leave
 add("--victim", action="store_true", help=argparse.SUPPRESS)  # this is the process that dies
 args = parser.parse_args()
 report = Report()
-device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+device = hardware.choose(dtype=torch.float32)
 generator = torch if device.type == "cpu" else torch.get_device_module(device)  # dropout's
 images, labels = (tensor.to(device) for tensor in fashion_tensors.training_set())
 stores = {backend: Store(args.out / "resume" / backend, args.keep) for backend in BACKENDS}
@@ -54,7 +55,9 @@ class Run:
             optimizer, lambda step: (1 + math.cos(math.pi * step / args.steps)) / 2
         )
         self.backend, self.step, self.position = backend, 0, 0
-        self.accelerator = Accelerator() if backend == "accelerate" else None
+        self.accelerator = (
+            Accelerator(cpu=device.type == "cpu") if backend == "accelerate" else None
+        )
         if self.accelerator:
             model, optimizer, scheduler = self.accelerator.prepare(model, optimizer, scheduler)
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
