@@ -62,10 +62,13 @@ def _getter(path: str, feature: str = WATCHING) -> Callable[[Any], Any]:
 # Where patches go.
 RUN_BACKWARD = _name("torch.autograd._engine_run_backward")  # all three backward APIs call it
 CLIP_WITH_NORM = _name("torch.nn.utils.clip_grad._clip_grads_with_norm_", CLIPPING)
+XLA_REPLACEMENTS = "torch_xla._patched_functions"  # has a `clip_grad_norm_` that calls no other
 DDP_PRE_FORWARD = _name("torch.nn.parallel.DistributedDataParallel._pre_forward", DDP)
 DYNAMO = "torch._dynamo.eval_frame"
 # Called on the way into a compiled function and on the way out, both times with Dynamo off.
-COMPILE_ENTRY_HOOK = _name(f"{DYNAMO}.set_eval_frame_isolate_recompiles_id", COMPILED_REGIONS)
+COMPILE_ENTRY_HOOK = _name(f"{DYNAMO}.set_skip_guard_eval_unsafe", COMPILED_REGIONS)
+# On torch 2.7 this class's wrapper calls it too. It is around every `zero_grad`, compiled or not.
+NOT_COMPILING = _name(f"{DYNAMO}.DisableContext", COMPILED_REGIONS)
 FSDP_PARAMS = "torch.distributed.fsdp._fully_shard._fsdp_param"
 FSDP_GATHER = _name(f"{FSDP_PARAMS}.FSDPParam.to_unsharded", FSDP2)
 

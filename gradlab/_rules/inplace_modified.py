@@ -10,11 +10,15 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         if failed.overwrite is not None:
             yield _explain(run, failed, failed.overwrite)
         else:
+            # Where torch hides its saved tensors, a traced step shows no more.
+            rerun = (
+                "" if "overwrites" in run.record.missed else f"; {run.rerun_advice(failed.step)}"
+            )
             yield Finding(
                 severity="error",
                 message=f"a tensor that {run.loss(failed)} needs for backward was overwritten",
                 help="look between the forward pass and this line for `+=`, an indexed assignment,"
-                f" `inplace=True` or an optimizer step; {run.rerun_advice(failed.step)}",
+                f" `inplace=True` or an optimizer step{rerun}",
                 site=failed.site,
                 label="raises here",
                 evidence=("the overwritten tensor could not be identified",),

@@ -142,8 +142,9 @@ def test_torch_features_that_hooks_tend_to_break():
         with torch.device("meta"):
             assert nn.Linear(2, 2)(torch.ones(2)).is_meta
         slopes = torch.func.vmap(torch.func.grad(torch.square))(torch.arange(3.0))
-        scripted = torch.jit.script(nn.MultiheadAttention(4, 2))
-        assert scripted(*[torch.ones(3, 4)] * 3)[0].shape == (3, 4)
+        if hasattr(torch.jit, "script"):  # torch 2.16 has none
+            scripted = torch.jit.script(nn.MultiheadAttention(4, 2))
+            assert scripted(*[torch.ones(3, 4)] * 3)[0].shape == (3, 4)
     assert slopes.tolist() == [0, 2, 4]
     assert model.bias.tolist() == [0, 0]
     assert trace._record.failure is None

@@ -15,11 +15,18 @@ from gradlab._diagnosis.diagnose import diagnose
 from gradlab._rules.catalogue import RULES
 
 PACKAGE = Path(gradlab.__file__).parent
+# Every other name is in each version from 2.7 on.
+ADDED_IN = {
+    "torch._C._autograd.SavedTensor.unpack_hook": (2, 10),
+    "torch._C._autograd.SavedTensor.data": (2, 10),
+}
+VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+ABSENT = [name for name, first in ADDED_IN.items() if first > VERSION]
 
 
 @pytest.mark.parametrize("name", FEATURES)
 def test_torch_has(name):
-    assert torch_internals.exists(name), f"{FEATURES[name]} needs {name}"
+    assert torch_internals.exists(name) == (name not in ABSENT), f"{FEATURES[name]} needs {name}"
 
 
 def test_the_step_wrapper_is_what_runs_around_every_step():
@@ -49,7 +56,11 @@ def test_no_other_module_spells_a_private_name_of_torch():
 def without(monkeypatch):
     def hide(name):
         exists = torch_internals.exists
-        monkeypatch.setattr(torch_internals, "exists", lambda path: path != name and exists(path))
+        # Of a feature's missing names only the first is told, so this one must be the only one.
+        others = [path for path in ABSENT if FEATURES[path] == FEATURES[name]]
+        monkeypatch.setattr(
+            torch_internals, "exists", lambda p: p != name and (p in others or exists(p))
+        )
         torch_internals.lacking.cache_clear()
 
     yield hide
@@ -91,3 +102,19 @@ def test_a_missing_name_leaves_its_rules_not_checked_and_is_named(name, without)
         train_until_an_overwrite()
     not_checked = diagnose(trace._record).not_checked
     assert {item.rule for item in not_checked if name in item.reason} == UNCHECKED[FEATURES[name]]
+
+
+def test_this_torch_leaves_only_the_rules_of_its_absent_names_not_checked():
+    """Nothing here is compiled, though every optimizer imports Dynamo and calls its wrappers."""
+    with gradlab.watch(attribute=True) as trace:
+        train_until_an_overwrite()
+    expected = {rule for name in ABSENT for rule in UNCHECKED[FEATURES[name]]}
+    assert {item.rule for item in diagnose(trace._record).not_checked} == expected
+
+
+def test_an_overwrite_that_no_rerun_would_locate_draws_no_advice_to_rerun(without):
+    without("torch._C._autograd.SavedTensor.unpack_hook")
+    with gradlab.watch() as trace:
+        train_until_an_overwrite()
+    (finding,) = trace.findings(select="inplace-modified")
+    assert finding.help.endswith("or an optimizer step")

@@ -7,10 +7,12 @@ import functools
 import inspect
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch import nn
 
 import gradlab
+from gradlab._capture.torch_internals import SAVED_TENSORS, lacking
 from gradlab._diagnosis.diagnose import RULE_FAULT, diagnose
 from gradlab._rules.catalogue import RULES
 from gradlab._rules.finding import Finding
@@ -69,12 +71,17 @@ def assert_clean(outcome):
 
 
 def assert_found(outcome, rule, *, crashes=False):
+    """On a torch that hides its saved tensors, it skips what needs them."""
     assert (outcome.crash is not None) == crashes, f"crash: {outcome.crash}"
+    if rule in ("loss-conflict", "loss-dominated") and lacking(SAVED_TENSORS):
+        pytest.skip(lacking(SAVED_TENSORS))
     if rule in NOTES:
         assert rule in outcome.notes, repr(outcome)
         assert not outcome.faults, repr(outcome)
     else:
         assert [finding.rule for finding in outcome.faults] == [rule], repr(outcome)
+    if rule == "inplace-modified" and lacking(SAVED_TENSORS):
+        pytest.skip(f"found, but not at its line: {lacking(SAVED_TENSORS)}")
 
 
 def assert_blamed(outcome, rule, form):

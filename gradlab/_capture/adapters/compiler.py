@@ -6,7 +6,12 @@ from typing import Any
 
 from gradlab._capture.context import Adapter
 from gradlab._capture.patches import PatchedCall
-from gradlab._capture.torch_internals import COMPILE_ENTRY_HOOK, COMPILED_REGIONS, DYNAMO
+from gradlab._capture.torch_internals import (
+    COMPILE_ENTRY_HOOK,
+    COMPILED_REGIONS,
+    DYNAMO,
+    NOT_COMPILING,
+)
 
 
 class Compiler(Adapter):
@@ -25,6 +30,8 @@ class Compiler(Adapter):
         context, frame = self.context, sys._getframe(1)
         while frame.f_globals is not self._globals and frame.f_back is not None:
             frame = frame.f_back
+        if frame.f_code.co_qualname.startswith(NOT_COMPILING):
+            return
         # For each open region: its frame's id, and whether the mode was on the stack.
         regions: list[tuple[int, bool]] = vars(self._thread).setdefault("regions", [])
         if regions and regions[-1][0] == id(frame):

@@ -1,4 +1,4 @@
-"""Calls of torch's two clipping functions."""
+"""Calls of torch's two clipping functions, and of torch_xla's replacement for one."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from torch.nn.utils import clip_grad
 from gradlab._capture.context import Evidence
 from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
-from gradlab._capture.torch_internals import CLIP_WITH_NORM, CLIPPING
+from gradlab._capture.torch_internals import CLIP_WITH_NORM, CLIPPING, XLA_REPLACEMENTS
 from gradlab._capture.training import gradients
 from gradlab._capture.training.user_changes import catch_up
 from gradlab._trace.events import Clip
@@ -27,12 +27,21 @@ class Clipping(Evidence):
     def install(self, module: Any) -> None:
         self.context.patches.inside(getattr(clip_grad, CLIP_WITH_NORM), self._by_norm)
         self.context.patches.inside(clip_grad.clip_grad_value_, self._by_value)
+        self.context.when_imported(XLA_REPLACEMENTS, self._install_xla)
+
+    def _install_xla(self, module: Any) -> None:
+        if (replacement := getattr(module, "clip_grad_norm_", None)) is not None:
+            self.context.patches.in_place(replacement, self._by_norm_xla)
 
     def keys(self, event: Clip) -> Iterator[Hashable]:
         yield event.site, event.measured > event.limit, event.scaled
 
     def _by_norm(self, call: PatchedCall) -> Around:
         return self._clip(call, Clip(by="norm", limit=number(call.argument(1, "max_norm")) or 0.0))
+
+    def _by_norm_xla(self, call: PatchedCall) -> Around:
+        with self.context.mode.absent():  # or its writes would be taken for the user's
+            yield from self._by_norm(call)
 
     def _by_value(self, call: PatchedCall) -> Around:
         limit = number(call.argument(1, "clip_value"))
@@ -51,7 +60,9 @@ class Clipping(Evidence):
         if event.by == "value":
             event.measured = max((stats.absmax * scale for stats, scale in held), default=0.0)
         else:
-            event.measured = number(call.argument(2, "total_norm")) or math.hypot(
+            # torch's inner function is given the norm, and torch_xla's returns it.
+            total = call.argument(2, "total_norm") if call.result is None else call.result
+            event.measured = number(total) or math.hypot(
                 *(stats.norm * scale for stats, scale in held)
             )
             if math.isfinite(event.measured):
