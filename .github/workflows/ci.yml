@@ -29,3 +29,28 @@ jobs:
       - name: Let git read a checkout that the container's user does not own
         run: git config --global --add safe.directory '*'
       - run: .ci/run
+
+  matrix:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest]
+        entry: ["2.7", "2.9", "2.11", newest, xla]
+        include:
+          - {os: macos-latest, entry: "2.7"}
+          - {os: macos-latest, entry: newest}
+          - {os: windows-latest, entry: "2.7"}
+          - {os: windows-latest, entry: newest}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    env:
+      UV_TORCH_BACKEND: cpu
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"  # runs the script; torch_xla also needs its shared library
+      - run: pip install uv
+      - run: python .ci/matrix ${{ matrix.entry }}
