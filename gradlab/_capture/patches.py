@@ -39,13 +39,6 @@ class PatchedCall:
 Observer = Callable[[PatchedCall], Around | None]  # a plain function runs before the call
 
 
-def _call_wrapper(*args: Any, _wrapper: Any, **kwargs: Any) -> Any:
-    return _wrapper(*args, **kwargs)
-
-
-never_compile(_call_wrapper)
-
-
 class Patches:
     """The functions that one watch has replaced, and what it takes to put them back.
 
@@ -123,21 +116,6 @@ class Patches:
         original = cell.cell_contents
         cell.cell_contents = self.wrap(original, observer)
         self._undo.append(lambda: setattr(cell, "cell_contents", original))
-
-    def in_place(self, function: Any, observer: Observer) -> None:
-        """Observe a function that has no closure by changing its code, which imports share."""
-        code, keywords, attributes = function.__code__, function.__kwdefaults__, vars(function)
-        original = types.FunctionType(code, function.__globals__, argdefs=function.__defaults__)
-        original.__kwdefaults__ = keywords
-        function.__dict__ = attributes | {"__signature__": inspect.signature(function)}
-        function.__kwdefaults__ = {"_wrapper": self._wrap(original, observer)}
-        function.__code__ = _call_wrapper.__code__
-
-        def undo() -> None:
-            function.__code__, function.__kwdefaults__ = code, keywords
-            function.__dict__ = attributes
-
-        self._undo.append(undo)
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from types import SimpleNamespace
+from types import ModuleType
 
 import pytest
 import torch
@@ -21,7 +21,8 @@ def clip_grad_norm_(parameters, max_norm: float, norm_type=2.0):
 
 
 def test_it_is_one_clip_however_it_was_imported_and_is_left_as_it_was(monkeypatch):
-    module = SimpleNamespace(clip_grad_norm_=clip_grad_norm_, __spec__=None)
+    module = ModuleType(XLA_REPLACEMENTS)
+    module.clip_grad_norm_ = clip_grad_norm_
     monkeypatch.setitem(sys.modules, XLA_REPLACEMENTS, module)
     code, signature = clip_grad_norm_.__code__, inspect.signature(clip_grad_norm_)
     weight = nn.Parameter(torch.zeros(2))

@@ -30,8 +30,8 @@ class Clipping(Evidence):
         self.context.when_imported(XLA_REPLACEMENTS, self._install_xla)
 
     def _install_xla(self, module: Any) -> None:
-        if (replacement := getattr(module, "clip_grad_norm_", None)) is not None:
-            self.context.patches.in_place(replacement, self._by_norm_xla)
+        if hasattr(module, "clip_grad_norm_"):
+            self.context.patches.around(module, "clip_grad_norm_", self._by_norm_xla)
 
     def keys(self, event: Clip) -> Iterator[Hashable]:
         yield event.site, event.measured > event.limit, event.scaled
