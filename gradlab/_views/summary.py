@@ -190,9 +190,10 @@ def _watched(record: Record) -> str:
     steps = counted(record.steps, "step")
     if (traced := traced_steps(record)) is not None and record.steps:
         steps += f" ({traced:,} traced in full)"
-    lines = [f"{steps}, {counted(backward_count(record), 'backward pass')}"]
+    passes = counted(backward_count(record), "backward pass")
+    lines = [f"{steps}, {passes}"]
     if (loops := sum(map(bool, map(backward_count, by_loop(record))))) > 1:
-        lines[0] = f"{loops} loops in threads: up to {lines[0]} in all"
+        lines[0] = f"{loops} loops in threads, of up to {counted(record.steps, 'step')}; {passes}"
     if models:
         updaters = listing([*dict.fromkeys(optimizers)], _LISTED)
         held = {record.params[key].name for update in updates for key in update.params}

@@ -142,6 +142,22 @@ def test_a_forward_pass_on_a_thread_that_is_older_than_the_watch_is_said_to_be_u
     assert "another thread" in not_checked(trace)["graph-cut"]
 
 
+def test_an_idle_older_thread_and_logging_as_tracing_resumes_leave_everything_checked():
+    """As in a notebook. The loss that is logged after step 59 was made in a steady step."""
+    model, over = nn.Linear(4, 1), threading.Event()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    threading.Thread(target=over.wait, daemon=True).start()
+    with gradlab.watch() as trace:
+        for _ in range(64):
+            optimizer.zero_grad()
+            loss = (model(torch.randn(8, 4)) - 1).square().mean()
+            loss.backward()
+            optimizer.step()
+            loss.item()
+    over.set()
+    assert not not_checked(trace)
+
+
 def test_threads_that_take_turns_on_one_model_are_one_loop():
     model = nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

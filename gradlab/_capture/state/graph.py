@@ -40,7 +40,7 @@ class Graph:
         self._record = registry.record
         self._key = f"gradlab.{next(_graph_numbers)}"
         self._generation = generation
-        self.met_untraced = False  # a result of torch's own operations that no traced call made
+        self.untraced: set[NodeId] = set()  # results of torch's own calls that were not traced
 
     def add(self, node: Node) -> NodeId:
         node_id = NodeId(self._registry.clock.tick())
@@ -124,10 +124,11 @@ class Graph:
     def _copy_unseen(self, tensor: Tensor, site: SiteId | None) -> NodeId:
         """A node that no traced call returned, such as a custom Function's."""
         marks = self._registry.marks.get(tensor)
-        if marks is None and not isinstance(grad_fn(tensor), BackwardCFunction):
-            self.met_untraced = True
         if marks is None or not marks.cuts:
-            return self.copy(grad_fn(tensor), site)
+            node = self.copy(grad_fn(tensor), site)
+            if marks is None and not isinstance(grad_fn(tensor), BackwardCFunction):
+                self.untraced.add(node)
+            return node
         # Its forward ran without grad, and looked like a cut until autograd attached the node.
         hidden: tuple[NodeId, ...] = ()
         if type(grad_fn(tensor)).__name__ == "CheckpointFunctionBackward":

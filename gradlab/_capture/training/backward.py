@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlab._analysis.graph import upstream
 from gradlab._capture import hooks
 from gradlab._capture.context import Observer
 from gradlab._capture.measure.tensors import number
@@ -76,10 +77,11 @@ class BackwardObserver(Observer):
         context = self.context
         event.roots = tuple(self._node(root, event.site) for root in roots)
         event.targets = tuple(self._node(target, event.site) for target in inputs)
-        untraced, context.graph.met_untraced = context.graph.met_untraced, False
+        # Only a thread without the mode could have hidden a call of this very step.
+        untraced = threading.active_count() > len(context.mode.threads) and context.graph.untraced
         if not event.traced:
             context.miss("calls", "a forward pass in another thread", event.site)
-        elif untraced and threading.active_count() > len(context.mode.threads):
+        elif untraced and not untraced.isdisjoint(upstream(context.record, event.roots)):
             context.miss("calls", "part of a forward pass, perhaps in another thread", event.site)
         self._name_tensors()
         context.registry.settle_modes()
