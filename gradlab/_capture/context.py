@@ -1,6 +1,7 @@
 """All that an observer is given, and the two kinds of observer that extend capture."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,6 +44,9 @@ class Options:
     on_progress: Progress | None = None
 
 
+running: weakref.WeakSet["Context"] = weakref.WeakSet()
+
+
 class Context:
     """The state of one watch, which observers share. It knows none of them.
 
@@ -73,8 +77,11 @@ class Context:
 
     def attending(self) -> bool:
         """Whether to observe what this thread does now. First it catches up with new imports."""
-        if self.thread.hidden or self.stands_down_for_capture():
+        thread = self.thread
+        if thread.hidden or self.stands_down_for_capture():
             return False
+        if not thread.inside and any(other.thread.inside for other in list(running)):
+            return False  # it works for another watch
         if in_transform() or in_jit_trace():
             self.miss("calls", "torch.func or torch.jit.trace")
             return False
@@ -118,11 +125,15 @@ class Context:
         awaited, still_awaited = self._awaited, []
         for library, action in awaited:  # to which an action may add
             module = sys.modules.get(library)
-            if module is not None and not getattr(module.__spec__, "_initializing", False):
+            # `gradlab check` starts the watch as the last act of importing torch.
+            loading = library != "torch" and getattr(
+                getattr(module, "__spec__", None), "_initializing", False
+            )
+            if module is not None and not loading:
                 action(module)
                 continue
             still_awaited.append((library, action))
-            if module is not None:  # look again next time, until it is complete
+            if loading:  # look again next time
                 self._module_count = 0
         self._awaited = still_awaited
 
@@ -130,7 +141,7 @@ class Context:
         """No event can then be pinned on one thread, so no rule may judge by them."""
         for kind in {"order", "gradients", "weight_changes"}.intersection(self.record.evidence):
             self.record.evidence.remove(kind)
-            self.miss(kind, "threads that train the same parameters at once", self.sites.here())
+            self.miss(kind, "threads that work in one training loop at once", self.sites.here())
 
     def _new_loop(self, number: int) -> Loop:
         options = self.options

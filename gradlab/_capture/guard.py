@@ -16,6 +16,7 @@ from gradlab._wording import printable
 
 Result = TypeVar("Result")
 
+_PACKAGE = str(Path(__file__).parents[1])
 # How a device reports a kernel that failed after its launch had returned.
 _KERNEL_FAILED = re.compile(
     "device-side assert|illegal memory access|illegal instruction|misaligned address"
@@ -31,12 +32,24 @@ def is_device_error(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and bool(_KERNEL_FAILED.search(str(error)))
 
 
+def _from_a_signal_handler(error: Exception) -> bool:
+    """A handler runs on top of whatever it interrupts, and is the only code given that frame."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    foreign = (frame for frame in frames if not frame.f_code.co_filename.startswith(_PACKAGE))
+    for frame in foreign:
+        values = [*frame.f_locals.values()]
+        values += [item for value in values if type(value) is tuple for item in value]  # `*args`
+        if any(value is frame.f_back for value in values):
+            return True
+    return False
+
+
 class Guard:
     """Runs gradlab's code one thread at a time, unseen by torch modes, and unable to raise.
 
     It owns the lock that protects all of a watch's state, and whether the watch is still on. After
     a fault it turns the watch off and writes `record.failure`, and training goes on unwatched.
-    Only a device's error gets through, because that is the training's own.
+    Only an error of a device or of a signal handler gets through, as that is the training's own.
     """
 
     def __init__(self, record: Record) -> None:
@@ -52,8 +65,8 @@ class Guard:
             with self._lock, no_function_modes(), no_dispatch_modes():
                 return action(*args) if self.on else None
         except Exception as error:
-            if is_device_error(error):
-                self.stand_down("the device's error")
+            if is_device_error(error) or _from_a_signal_handler(error):
+                self.stand_down("the device's error" if is_device_error(error) else "a signal")
                 raise
             place = traceback.extract_tb(error.__traceback__)[-1]
             file = Path(place.filename).name

@@ -67,6 +67,7 @@ class Loop:
 class ThreadState(threading.local):
     """What each thread has to itself."""
 
+    inside = False  # it began the watch, or does work that such a thread handed over
     hidden = False  # inside an engine whose adapter describes its work instead
     named_discoveries = -1  # how many of the registry's this thread has looked for names for
 
@@ -80,7 +81,7 @@ class ThreadState(threading.local):
 
 
 class Loops:
-    """All the training loops of one watch. A parameter belongs to the loop that first trains it.
+    """All the training loops of one watch. A parameter belongs to the loop that trained it last.
 
     Threads may take turns in one loop. If they work in it at once, `on_overlap` is called.
     """
@@ -102,7 +103,7 @@ class Loops:
             params = [tracked for tensor, tracked in find_params() if tensor.requires_grad]
             owners = {tracked.loop for tracked in params if tracked.loop is not None}
             if owners:
-                loop = self.all[min(owners)]
+                loop = loop if loop.number in owners else self.all[min(owners)]
             elif loop.runs_elsewhere() and running_backward_id() == -1:
                 self.all.append(loop := self._new_loop(len(self.all)))
                 loop.trainer = me
@@ -111,9 +112,10 @@ class Loops:
                 tracked.loop = loop.number
             if not params or running_backward_id() != -1:  # a hook, perhaps on autograd's thread
                 return loop
-            overlaps = loop.open_step or (loop.doing, doing) in _NOT_IN_TURN
-            if len(owners) > 1 or (overlaps and loop.runs_elsewhere()):
-                self._on_overlap()
+            for owner in map(self.all.__getitem__, owners):
+                overlaps = owner.open_step or (owner.doing, doing) in _NOT_IN_TURN
+                if overlaps and owner.runs_elsewhere():
+                    self._on_overlap()
         loop.trainer, loop.doing = me, doing
         return loop
 

@@ -1,11 +1,12 @@
 """Temporary changes to torch and to other libraries, and their undoing."""
 
-import functools
 import inspect
+import threading
 import types
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial, wraps
+from typing import Any, NamedTuple
 
 import torch
 
@@ -39,6 +40,18 @@ class PatchedCall:
 Observer = Callable[[PatchedCall], Around | None]  # a plain function runs before the call
 
 
+class _Layer(NamedTuple):
+    """One change, which can be taken back only while no other lies on top of it."""
+
+    is_on_top: Callable[[], bool]
+    remove: Callable[[], object]
+
+
+# Watches in different threads need not end in the order that they began.
+_unwanted: list[_Layer] = []
+_lock = threading.RLock()
+
+
 class Patches:
     """The functions that one watch has replaced, and what it takes to put them back.
 
@@ -51,78 +64,69 @@ class Patches:
         self, guard: Guard, attending: Callable[[], bool], when_off: Callable[[], object] = bool
     ) -> None:
         self._guard, self._attending, self._when_off = guard, attending, when_off
-        self._undo: list[Callable[[], object]] = []
+        self._layers: list[_Layer] = []
 
-    def around(self, owner: Any, name: str, observer: Observer) -> None:
-        """Show each call of `owner.name` to the observer."""
-        own = vars(owner).get(name)
-        is_public_function = inspect.ismodule(owner) and name[0] != "_" and inspect.isfunction(own)
-        if is_public_function and not own.__closure__:
-            self._in_place(own, observer)
-            return
-        wrapper: Any = self.wrap(getattr(owner, name), observer)
-        # pickle looks a function up by these.
-        if isinstance(owner, type):
-            wrapper.__module__ = owner.__module__
-            wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
-        else:
-            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
-        if isinstance(own, staticmethod):
-            wrapper = staticmethod(wrapper)
-        setattr(owner, name, wrapper)
-
-        def undo() -> None:
-            if vars(owner).get(name) is not wrapper:
-                return  # someone patched over it, and their patch must survive
-            if own is None:
-                delattr(owner, name)
+    def around(self, owner: Any, name: str, observer: Observer, compiles: bool = False) -> None:
+        """Show each call of `owner.name` to the observer. See `wrap` for `compiles`."""
+        with _lock:
+            own = vars(owner).get(name)
+            is_public = inspect.ismodule(owner) and name[0] != "_"
+            if is_public and inspect.isfunction(own) and not own.__closure__:
+                self._in_place(own, observer)
+                return
+            wrapper: Any = self.wrap(getattr(owner, name), observer, compiles)
+            # pickle looks a function up by these.
+            if isinstance(owner, type):
+                wrapper.__module__ = owner.__module__
+                wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
             else:
-                setattr(owner, name, own)
-
-        self._undo.append(undo)
+                wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+            wrapper = staticmethod(wrapper) if isinstance(own, staticmethod) else wrapper
+            setattr(owner, name, wrapper)
+        restore = (
+            partial(delattr, owner, name) if own is None else partial(setattr, owner, name, own)
+        )
+        self._layers.append(_Layer(lambda: vars(owner).get(name) is wrapper, restore))
 
     def _in_place(self, function: Any, observer: Observer) -> None:
         """Observe a function by swapping its code, so that it stays the object that others hold.
 
         Those who imported it by name are then watched too, and can still pickle it.
         """
-        original = types.FunctionType(function.__code__, function.__globals__)
-        original.__defaults__, original.__kwdefaults__ = (
-            function.__defaults__,
-            function.__kwdefaults__,
-        )
-        wrapper = self.wrap(functools.update_wrapper(original, function, updated=()), observer)
-        del original.__wrapped__  # type: ignore[attr-defined]
-        attributes, keywords = function.__dict__, {"_gradlab_patch": wrapper}
-        function.__dict__ = {
-            "__signature__": inspect.signature(function),
-            "__wrapped__": original,
-            **attributes,
-        }
-        function.__kwdefaults__ = (original.__kwdefaults__ or {}) | keywords
+        code, keywords, attributes = function.__code__, function.__kwdefaults__, function.__dict__
+        original = types.FunctionType(code, function.__globals__, argdefs=function.__defaults__)
+        original.__kwdefaults__ = keywords
+        patched = (keywords or {}) | {"_gradlab_patch": self.wrap(original, observer)}
+        looks = {"__signature__": inspect.signature(function), "__wrapped__": original}
+        function.__dict__, function.__kwdefaults__ = looks | attributes, patched
         function.__code__ = _skipped_by_warnings(_forward.__code__)
         never_compile(function)
 
-        def undo() -> None:
-            if function.__kwdefaults__["_gradlab_patch"] is wrapper:
-                function.__code__, function.__dict__ = original.__code__, attributes
-                function.__kwdefaults__ = original.__kwdefaults__
+        def restore() -> None:
+            function.__code__, function.__kwdefaults__ = code, keywords
+            function.__dict__ = attributes
 
-        self._undo.append(undo)
+        self._layers.append(_Layer(lambda: function.__kwdefaults__ is patched, restore))
 
     def inside(self, decorated: Any, observer: Observer) -> None:
         """Observe the function that a decorator closed over, which by-name imports share."""
         cell = decorated_function(decorated)
-        original = cell.cell_contents
-        cell.cell_contents = self.wrap(original, observer)
-        self._undo.append(lambda: setattr(cell, "cell_contents", original))
+        with _lock:
+            restore = partial(setattr, cell, "cell_contents", cell.cell_contents)
+            cell.cell_contents = wrapper = self.wrap(cell.cell_contents, observer)
+        self._layers.append(_Layer(lambda: cell.cell_contents is wrapper, restore))
 
     def on_undo(self, action: Callable[[], object]) -> None:
-        self._undo.append(action)
+        self._layers.append(_Layer(lambda: True, action))
 
     def undo(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        """A patch that lies under someone else's stays, idle, until a later watch can remove it."""
+        with _lock:
+            _unwanted.extend(self._layers)
+            self._layers.clear()
+            while layer := next((one for one in reversed(_unwanted) if one.is_on_top()), None):
+                _unwanted.remove(layer)
+                layer.remove()
 
     def _begin(self, observer: Observer, call: PatchedCall) -> Around | None:
         rest = observer(call) if self._attending() else None
@@ -130,8 +134,11 @@ class Patches:
             next(rest, None)
         return rest
 
-    def wrap(self, original: Any, observer: Observer) -> Callable[..., Any]:
-        """A replacement for the original, for the caller to put in its place."""
+    def wrap(self, original: Any, observer: Observer, compiles: bool = False) -> Callable[..., Any]:
+        """A replacement for the original, for the caller to put in its place.
+
+        `compiles` is for a `forward`: torch.compile may start from its frame, and must not skip it.
+        """
         # It runs with the original's globals, so it takes all that it needs from this scope.
         is_compiling, guard, begin = torch.compiler.is_compiling, self._guard, self._begin
         describe, resume, any_error, when_off = PatchedCall, next, BaseException, self._when_off
@@ -159,10 +166,9 @@ class Patches:
         # TorchScript compiles the unwrapped source against the wrapper's globals.
         scope = getattr(inspect.unwrap(original), "__globals__", wrapper.__globals__)
         code = _skipped_by_warnings(wrapper.__code__)
-        twin: Any = functools.wraps(original)(
-            types.FunctionType(code, scope, closure=wrapper.__closure__)
-        )
-        never_compile(twin)
+        twin: Any = wraps(original)(types.FunctionType(code, scope, closure=wrapper.__closure__))
+        if not compiles:
+            never_compile(twin)
         # `getfullargspec` does not follow `__wrapped__`.
         if inspect.isfunction(original) and not hasattr(original, "__wrapped__"):
             twin.__signature__ = inspect.signature(original)
@@ -173,7 +179,6 @@ def _forward(*args: Any, _gradlab_patch: Callable[..., Any], **kwargs: Any) -> A
     return _gradlab_patch(*args, **kwargs)
 
 
-@functools.cache
 def _skipped_by_warnings(code: types.CodeType) -> types.CodeType:
     """`warnings` passes over the frames of files that are named like the import machinery's.
 

@@ -4,7 +4,6 @@ import functools
 import importlib
 import os
 import pkgutil
-import weakref
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradlab._capture import adapters, evidence
-from gradlab._capture.context import Context, Evidence, Observer, Options
+from gradlab._capture.context import Context, Evidence, Observer, Options, running
 from gradlab._capture.forward.threads import Threads
 from gradlab._capture.forward.tracer import Tracer
 from gradlab._capture.forward.unannounced import UnannouncedCalls
@@ -29,7 +28,6 @@ _CORE: tuple[type[Observer], ...] = (
     OptimizerObserver,
     BackwardObserver,
 )
-_running: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
 class Recorder:
@@ -53,7 +51,8 @@ class Recorder:
             context.when_imported(kind.library, functools.partial(self._install, kind))
         if context.options.step_limit is not None:
             enforce_limit_after_a_fault(context)
-        _running.add(context)
+        running.add(context)
+        context.thread.inside = True
         context.guard.run(self._begin, given)
 
     def flush(self) -> None:
@@ -68,7 +67,7 @@ class Recorder:
             context.guard.on = False
             context.mode.withdraw(surely=True)
             context.patches.undo()
-            _running.discard(context)
+            running.discard(context)
             context.registry.forget_tensors()
             context.options.names = {}
 
@@ -118,7 +117,7 @@ def _defined_in(package: ModuleType) -> Iterator[type[Observer]]:
 
 def _stand_down_in_child() -> None:
     """A forked DataLoader worker inherits the hooks, but its work is not the training."""
-    for context in list(_running):
+    for context in list(running):
         context.guard.on = False
         context.mode.withdraw()
 

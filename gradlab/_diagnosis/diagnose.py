@@ -1,5 +1,6 @@
 """Runs every rule on a record, and leaves one finding for each fault."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import get_args
 
@@ -28,15 +29,19 @@ def diagnose(record: Record) -> Diagnosis:
     if len(loops) < 2:
         return _diagnose_loop(loops[0] if loops else record)
     findings: dict[object, Finding] = {}
-    not_checked: dict[object, NotChecked] = {}
+    reasons: Counter[tuple[str, str]] = Counter()
     for diagnosis in map(_diagnose_loop, loops):
-        not_checked |= {(item.rule, item.reason): item for item in diagnosis.not_checked}
+        reasons.update([*dict.fromkeys((item.rule, item.reason) for item in diagnosis.not_checked)])
         for finding in diagnosis.findings:
             site = None if finding.site is None else record.sites[finding.site]
             key = finding.rule, finding.severity, site and (site.file, site.line)
             first = findings.setdefault(key, finding)
             first.params = tuple(dict.fromkeys((*first.params, *finding.params)))
-    return Diagnosis(sorted(findings.values(), key=urgency), [*not_checked.values()])
+    not_checked = [
+        NotChecked(rule, reason + f" (in {count} of {len(loops)} loops)" * (count < len(loops)))
+        for (rule, reason), count in reasons.items()
+    ]
+    return Diagnosis(sorted(findings.values(), key=urgency), not_checked)
 
 
 def _diagnose_loop(record: Record) -> Diagnosis:

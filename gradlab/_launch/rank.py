@@ -1,9 +1,7 @@
 """The script that a rank's process runs: it does the task in its folder, and reports there."""
 
-import _thread
 import os
 import shutil
-import signal
 import sys
 import threading
 import time
@@ -17,7 +15,7 @@ import msgspec
 from gradlab._files import write_atomically
 from gradlab._launch.messages import Ending, Message, Outcome
 from gradlab._launch.parent import Parent, die_with_workers
-from gradlab._launch.supervise import exit_now, supervised
+from gradlab._launch.supervise import exit_now, supervised, terminate_main_thread
 from gradlab._launch.task import read_task
 from gradlab._launch.tracebacks import user_place
 
@@ -93,10 +91,7 @@ class _Rank:
         self._stopped = Ending("stopped", where=place)
         if self._handed_in:
             return  # it has ended by itself, and is on its way out
-        if sys.platform == "win32":
-            _thread.interrupt_main(signal.SIGTERM)
-        elif callable(signal.getsignal(signal.SIGTERM)):  # else it would die without its result
-            signal.pthread_kill(main, signal.SIGTERM)
+        terminate_main_thread()
         time.sleep(_STUCK_SECONDS)
         with self._lock:
             if not self._handed_in:

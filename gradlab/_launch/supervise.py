@@ -1,5 +1,6 @@
 """Runs a task in this process, through to its exit handlers, however it ends."""
 
+import _thread
 import atexit
 import gc
 import io
@@ -86,8 +87,8 @@ class _Supervisor:
             self._end(error)
 
     def _end(self, error: BaseException) -> None:
-        if isinstance(error, Terminated) and self.ending.traceback:
-            return  # a failed rank, stopped on its way out: the error is what matters
+        if isinstance(error, Terminated) and (self.ending.traceback or self.ending is AT_LIMIT):
+            return  # stopped on its way out: what ended it is what matters
         if self._task.is_limit(error):
             self.ending = AT_LIMIT
         elif isinstance(error, Terminated):
@@ -120,7 +121,10 @@ class _Supervisor:
     def _thread_ended(self, args: threading.ExceptHookArgs) -> None:
         if (error := args.exc_value) is not None:
             if self._task.is_limit(error):
-                return self._end(error)
+                if not self.cut_short:  # else the main thread is already on its way out
+                    self._end(error)
+                    terminate_main_thread()  # it may be waiting for this one's work
+                return
             remove_own_frames(error)
             args = threading.ExceptHookArgs((type(error), error, error.__traceback__, args.thread))
         self._thread_hook(args)
@@ -152,6 +156,14 @@ def _release_signals() -> None:
 def _terminate(number: int, frame: object) -> NoReturn:
     _release_signals()  # a second signal kills, even if the script swallows this one
     raise Terminated(number)
+
+
+def terminate_main_thread() -> None:
+    """Make it run the handler of SIGTERM, even if it is blocked."""
+    if sys.platform == "win32":
+        _thread.interrupt_main(signal.SIGTERM)
+    elif callable(signal.getsignal(signal.SIGTERM)):  # else the process would die at once
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def _stop_children() -> None:

@@ -103,6 +103,7 @@ def test_an_untraced_origin_says_how_to_get_it(fault, rule, line):
     assert line in source(faults(again)[0])
 
 
+@pytest.mark.slow
 def test_the_record_hardly_grows_with_ten_times_the_steps():
     short, long = (train(steps=steps)[0]._record for steps in (1000, 10_000))
     assert len(long.events) < 2 * len(short.events)
@@ -117,6 +118,19 @@ def test_a_loop_that_never_steps_is_bounded_too():
     assert len(trace._record.events) < 4500
     assert len(trace._record.nodes) < 1000
     assert trace.grads()["weight"].norm == 12_000
+
+
+def test_a_steady_snapshot_is_true_after_a_write_through_data_and_a_clip():
+    weight = nn.Parameter(torch.zeros(2))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with gradlab.watch() as trace:
+        for _ in range(30):
+            optimizer.zero_grad()
+            (weight * torch.tensor([300.0, 400.0])).sum().backward()
+            weight.grad.data.div_(100)
+            nn.utils.clip_grad_norm_([weight], 1.0)
+            optimizer.step()
+    assert trace.grads(4, -1)["weight"].norm == pytest.approx(1.0, rel=1e-5)
 
 
 def gan():

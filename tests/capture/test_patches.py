@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import pickle
+import signal
 import sys
 import traceback
 import warnings
@@ -48,13 +49,13 @@ def test_every_patch_pickles_keeps_its_signature_and_is_undone(monkeypatch):
     patched = {}
 
     def spy(method, find):
-        def spying(patches, *args):
+        def spying(patches, *args, **options):
             *place, _ = args
             function = find(*place)
             state = getattr(function, "__code__", None), dict(getattr(function, "__dict__", {}))
             before = (find, function, appearance(function), state)
             patched.setdefault(tuple(place), before)
-            method(patches, *args)
+            method(patches, *args, **options)
 
         monkeypatch.setattr(Patches, method.__name__, spying)
 
@@ -117,7 +118,13 @@ class Closure:
 
 @pytest.mark.parametrize(
     "form",
-    [lambda c: c, lambda c: c.__call__, lambda c: functools.partial(c, 2), lambda c: lambda: c()],
+    [
+        lambda c: c,
+        lambda c: c.__call__,
+        lambda c: functools.partial(c, 2),
+        lambda c: lambda: c(),
+        lambda c: torch.enable_grad()(lambda: c()),
+    ],
 )
 def test_a_closure_arrives_as_it_was_passed_and_is_traced(form):
     model = nn.Linear(2, 1)
@@ -219,6 +226,44 @@ def test_the_step_limit_outlasts_a_fault_of_gradlabs_own(updater, monkeypatch):
                     optimizer.step()
                 done += weight is weights[0]
     assert done == 5 and "ZeroDivisionError" in trace._record.failure
+
+
+def test_what_a_signal_handler_raises_inside_gradlab_is_still_the_users(monkeypatch):
+    def interrupt(*args):
+        raise TimeoutError("time is up")
+
+    monkeypatch.setattr(gradients, "summarize", lambda *_: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, interrupt)
+    try:
+        with gradlab.watch() as trace, pytest.raises(TimeoutError, match="time is up"):
+            nn.Parameter(torch.ones(())).backward()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert (trace._record.failure, trace._record.stood_down) == (None, "a signal")
+
+
+def test_a_patched_layer_compiles_as_it_would_unwatched():
+    def graphs(context):
+        torch.compiler.reset()
+        compiled = []
+        layer = nn.TransformerEncoderLayer(4, 1, 4, dropout=0.0)
+        layer = torch.compile(layer, backend=lambda g, _: compiled.append(g) or g, fullgraph=True)
+        with context:
+            layer(torch.ones(3, 1, 4)).sum().backward()
+        return len(compiled)
+
+    assert graphs(gradlab.watch()) == graphs(contextlib.nullcontext()) == 1
+
+
+def test_a_closure_that_step_was_not_given_is_said_to_be_unseen():
+    class Stored(torch.optim.SGD):
+        def step(self):
+            return Closure(model)()
+
+    model = nn.Linear(2, 1)
+    with gradlab.watch() as trace:
+        Stored(model.parameters()).step()
+    assert "closure" in trace._record.missed["calls"][0]
 
 
 class Logging(TorchFunctionMode):

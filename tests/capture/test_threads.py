@@ -139,7 +139,7 @@ def test_a_forward_pass_on_a_thread_that_is_older_than_the_watch_is_said_to_be_u
         train_on(net, lambda parts: [tasks.put(x) or results.get() for x in parts])
     tasks.put(None)
     worker.join()
-    assert "another thread" in not_checked(trace)["graph-cut"]
+    assert "part of a forward pass" in not_checked(trace)["graph-cut"]
 
 
 def test_an_idle_older_thread_and_logging_as_tracing_resumes_leave_everything_checked():
@@ -191,7 +191,7 @@ def test_threads_that_race_on_one_model_draw_no_finding_and_are_said_to_be_unche
     with gradlab.watch() as trace:
         in_threads(race, race)
     assert not trace.findings()
-    assert "the same parameters at once" in not_checked(trace)["double-optimized"]
+    assert "one training loop at once" in not_checked(trace)["double-optimized"]
 
 
 def test_a_thread_that_loads_and_evaluates_changes_nothing_for_the_one_that_trains():
@@ -230,3 +230,63 @@ def test_a_thread_that_outlives_the_watch_gets_the_same_numbers_and_leaves_no_pa
     evaluate()
     assert torch.equal(*results)
     assert nn.TransformerEncoder.forward is forward
+
+
+def test_parts_that_threads_trained_earlier_can_be_trained_together():
+    body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(6):
+            optimizer.zero_grad()
+            (model(torch.randn(8, 4)) - 1).square().mean().backward()
+            optimizer.step()
+
+    with gradlab.watch() as trace:
+        train(head)
+        in_threads(lambda: train(body))
+        train(nn.Sequential(body, head))
+    assert not trace.findings() and not not_checked(trace).keys() - {
+        "loss-conflict",
+        "loss-dominated",
+    }
+
+
+def test_a_reason_that_holds_for_one_loop_says_so():
+    probe = nn.Linear(4, 1)
+    with gradlab.watch() as trace:
+        trial(0, threading.Barrier(1))
+        in_threads(lambda: probe(torch.ones(4)).backward())
+    assert not_checked(trace)["double-optimized"] == "no optimizer stepped (in 1 of 2 loops)"
+
+
+def test_watches_in_two_threads_may_end_in_any_order():
+    before = torch.optim.Optimizer.zero_grad, threading.Thread.start, torch.load.__code__
+    began, may_begin, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def first():
+        with gradlab.watch() as trace:
+            may_begin.set()
+            began.wait(60)
+            trial(0, threading.Barrier(1), steps=6, clears=False)
+        ended.set()
+        return trace
+
+    def second():
+        may_begin.wait(60)
+        with gradlab.watch() as trace:
+            began.set()
+            ended.wait(60)
+            trial(1, threading.Barrier(1), steps=6)
+        return trace
+
+    one, other = in_threads(first, second)
+    assert [finding.rule for finding in one.findings()] == ["stale-gradient"]
+    assert not other.findings()
+    assert [row["event"] for row in other.timeline()] == [
+        "zero_grad",
+        "backward",
+        "clip",
+        "step",
+    ] * 6
+    assert (torch.optim.Optimizer.zero_grad, threading.Thread.start, torch.load.__code__) == before

@@ -139,3 +139,30 @@ def test_sigterm_gives_the_findings_so_far(tmp_path):
     assert [finding["line"] for finding in result["findings"]] == [CUT_LINE]
     assert gradlab.load(tmp_path / "trace.json").steps == 2
     assert "Traceback" not in done.stderr
+
+
+def test_a_thread_that_starts_before_any_torch_call_is_watched(tmp_path):
+    body = "".join(f"    {line}\n" for line in SETUP.splitlines()[2:])
+    (tmp_path / "train.py").write_text(
+        "import threading, torch\nfrom torch import nn\ndef main():\n"
+        f"{body}    for _ in range(4):\n        step(cut=True)\n"
+        "threading.Thread(target=main).start()\n"
+    )
+    _, result = check(tmp_path, "train.py")
+    assert [(f["rule"], f["line"]) for f in result["findings"]] == [("graph-cut", CUT_LINE + 1)]
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "threading.Thread(target=train).start()\nqueue.Queue().get()",
+        "multiprocessing.pool.ThreadPool(1).apply(train)",
+    ],
+)
+def test_the_step_limit_ends_a_script_that_waits_for_the_thread_that_trains(tmp_path, wait):
+    (tmp_path / "train.py").write_text(
+        f"{SETUP}import multiprocessing.pool, queue, threading\n"
+        f"def train():\n    while True:\n        step(cut=False)\n{wait}\n"
+    )
+    done, result = check(tmp_path, "--steps", "3", "train.py")
+    assert (done.returncode, result["steps"], result["ended"]) == (0, 3, "limit")

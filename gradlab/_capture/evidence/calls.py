@@ -13,6 +13,7 @@ from gradlab._trace.model import ParamId, SiteId
 
 _SUMMING = ("AddBack", "SubBack", "MulBack", "DivBack", "NegBack", "SumBack", "StackBack")
 _OUTLINE = 16
+_CHAIN = 6
 
 
 class Calls(Evidence):
@@ -44,13 +45,20 @@ class Calls(Evidence):
 
 
 def _outline(top: AutogradNode) -> tuple[tuple[str, ...], int]:
-    """The kinds of node that sum up a loss, and the most axes longer than 1 that enter one."""
+    """The kinds of node that sum up a loss, and the most axes that are reduced on the way."""
     nodes, kinds, axes = [top], [], 0
     for live in nodes:
         kinds.append(kind := type(live).__name__)
-        edges = [edge for edge, _ in live.next_functions if edge is not None]
+        edges = _inputs(live)
         if kind.startswith(_SUMMING) and len(nodes) < _OUTLINE:
             nodes += edges
-        if edges and (shape := output_shape(edges[0])):
+        for _ in range(_CHAIN):  # as in `.mean(1).sqrt().mean()`
+            shape = (output_shape(edges[0]) if edges else None) or ()
             axes = max(axes, len(shape) - shape.count(1))
+            if axes > 1 or not edges or len(edges := _inputs(edges[0])) != 1:
+                break
     return tuple(kinds[:_OUTLINE]), axes
+
+
+def _inputs(live: AutogradNode) -> list[AutogradNode]:
+    return [edge for edge, _ in live.next_functions if edge is not None]

@@ -62,10 +62,10 @@ class Clipping(Evidence):
         else:
             # torch's inner function is given the norm, and torch_xla's returns it.
             total = call.argument(2, "total_norm") if call.result is None else call.result
-            event.measured = number(total) or math.hypot(
-                *(stats.norm * scale for stats, scale in held)
-            )
-            if math.isfinite(event.measured):
+            known = math.hypot(*(stats.norm * scale for stats, scale in held))
+            event.measured = number(total) or known
+            # If the two differ, a write through `.data` has outdated the snapshots.
+            if math.isfinite(known) and math.isclose(event.measured, known, rel_tol=1e-4):
                 factor = min(1.0, event.limit / (event.measured + 1e-6))  # the epsilon is torch's
         event.site, event.params = context.sites.here(), tuple(t.id for _, t in params)
         event.scaled = any(scale != 1 for _, scale in held)

@@ -6,7 +6,7 @@ from typing import Any
 
 from gradlab._capture.context import Observer
 from gradlab._capture.loops import Loop
-from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.patches import Around, PatchedCall, Patches
 from gradlab._capture.state.weak import WeakTable
 
 
@@ -18,35 +18,43 @@ class Threads(Observer):
     """
 
     def install(self, module: Any) -> None:
-        self._submitted_by: WeakTable[Loop] = WeakTable()
-        around = self.context.patches.around
+        self._submitted_by: WeakTable[tuple[Loop, bool]] = WeakTable()
+        # Not `attending`: a thread belongs to a watch only once these have run.
+        self._patches = Patches(self.context.guard, lambda: True)
+        self.context.patches.on_undo(self._patches.undo)
+        around = self._patches.around
         around(threading.Thread, "start", self._start)
         around(thread_pools._WorkItem, "__init__", self._submit)
         around(thread_pools._WorkItem, "run", self._run_task)
 
     def _start(self, call: PatchedCall) -> None:
         """A subclass may override `run`, so the thread's own is wrapped, for one call."""
-        thread, loop = call.args[0], self.context.thread.loop
+        thread, origin = call.args[0], self._origin()
         own = vars(thread).get("run")
 
         def run(_: PatchedCall) -> Around:
             vars(thread).pop("run", None)
             if own is not None:
                 thread.run = own
-            return self._work_for(loop)
+            return self._work_for(*origin)
 
         if thread.ident is None:
-            thread.run = self.context.patches.wrap(thread.run, run)
+            thread.run = self._patches.wrap(thread.run, run)
 
     def _submit(self, call: PatchedCall) -> None:
-        self._submitted_by.set(call.args[0], self.context.thread.loop)
+        self._submitted_by.set(call.args[0], self._origin())
 
     def _run_task(self, call: PatchedCall) -> Around:
-        return self._work_for(self._submitted_by.get(call.args[0]) or self.context.thread.loop)
+        return self._work_for(*self._submitted_by.get(call.args[0]) or self._origin())
 
-    def _work_for(self, loop: Loop) -> Around:
-        self.context.thread.loop = loop
-        self.context.mode.follow_depth()
+    def _origin(self) -> tuple[Loop, bool]:
+        return self.context.thread.loop, self.context.thread.inside
+
+    def _work_for(self, loop: Loop, inside: bool) -> Around:
+        thread = self.context.thread
+        thread.loop, thread.inside = loop, inside
+        if self.context.attending():
+            self.context.mode.follow_depth()
         try:
             yield
         finally:

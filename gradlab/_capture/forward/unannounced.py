@@ -25,7 +25,7 @@ class UnannouncedCalls(Observer):
         lasting = Patches(context.guard, lambda: True, when_off=context.mode.withdraw)
         context.patches.on_undo(lambda: context.mode.when_gone(lasting.undo))
         for attention in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
-            lasting.around(attention, "forward", self._attention)
+            lasting.around(attention, "forward", self._attention, compiles=True)
         lasting.around(DeviceContext, "__exit__", self._leave_default_device)
 
     def _construct(self, name: str, call: PatchedCall) -> Around:

@@ -78,7 +78,7 @@ class Held(NamedTuple):
 class Registry:
     """Pairs live tensors, modules and optimizers with their entries in the record.
 
-    It alone adds such entries, and it keeps none of the objects alive.
+    It alone adds such entries. Its references are weak, except to a live optimizer's parameters.
     """
 
     def __init__(self, record: Record, sites: Sites) -> None:

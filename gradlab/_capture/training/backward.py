@@ -79,10 +79,13 @@ class BackwardObserver(Observer):
         event.targets = tuple(self._node(target, event.site) for target in inputs)
         # Only a thread without the mode could have hidden a call of this very step.
         untraced = threading.active_count() > len(context.mode.threads) and context.graph.untraced
+        step = context.thread.loop.open_step
         if not event.traced:
             context.miss("calls", "a forward pass in another thread", event.site)
+        elif step is not None and not step.closures and event.accumulates:
+            context.miss("calls", "a closure that was not passed to `step`", event.site)
         elif untraced and not untraced.isdisjoint(upstream(context.record, event.roots)):
-            context.miss("calls", "part of a forward pass, perhaps in another thread", event.site)
+            context.miss("calls", "part of a forward pass", event.site)
         self._name_tensors()
         context.registry.settle_modes()
         context.update_names()

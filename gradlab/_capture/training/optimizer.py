@@ -71,6 +71,7 @@ class OptimizerObserver(Observer):
         loop = context.loops.join(lambda: params, ZeroGrad)
         if loop.sampling.traced or loop.edits.seen_by_hand or loop.open_step:
             catch_up(context)
+            context.mode.follow_depth()  # the loop may be new to this thread
             with context.mode.absent():
                 yield
         else:
@@ -122,4 +123,4 @@ def _code_of(closure: Any) -> CodeType | None:
     while isinstance(closure, functools.partial):
         closure = closure.func
     function = closure if inspect.isroutine(closure) else type(closure).__call__
-    return getattr(function, "__code__", None)
+    return getattr(inspect.unwrap(function), "__code__", None)  # `step` may share its decorator
