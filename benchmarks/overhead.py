@@ -19,8 +19,8 @@ from workloads import Step, Workload, compare
 
 import gradlab
 
-STEADY, FULL = "gradlab, steady", "gradlab, full depth"
-# Steps in a round, rounds, and the targets for steady state and full depth.
+STEADY, TRACED = "gradlab, steady", "gradlab, traced"
+# Steps in a round, rounds, and the targets for steady and traced steps.
 PLANS = {
     "cnn": (8, 41, 1.03, 1.2),
     "transformer": (1, 31, 1.03, 1.2),
@@ -45,7 +45,7 @@ def steady(work: Workload, stack: ExitStack) -> None:
     stack.enter_context(gradlab.watch())
 
 
-def full_depth(work: Workload, stack: ExitStack) -> None:
+def traced(work: Workload, stack: ExitStack) -> None:
     stack.enter_context(gradlab.watch(deep=True))
 
 
@@ -82,7 +82,7 @@ TOOLS = {
     "unwatched control": (unwatched, "torch"),
     "bare foreach norm": (foreach_norm, "torch"),
     STEADY: (steady, "torch"),
-    FULL: (full_depth, "torch"),
+    TRACED: (traced, "torch"),
     "anomaly mode": (anomaly_mode, "torch"),
     "torchlens checks": (torchlens_checks, "torchlens"),
     "torch-audit": (torch_audit, "torch_audit"),
@@ -117,7 +117,7 @@ def main() -> int:
         results = compare(variants, rounds, steps)
         plain = results.pop("unwatched")
         print(f"{workload}: {plain.seconds * 1000:.4g} ms a step unwatched")
-        goals = dict(zip((STEADY, FULL), targets, strict=True))
+        goals = dict(zip((STEADY, TRACED), targets, strict=True))
         for name, result in results.items():
             goal = goals.get(name)
             verdict = (
