@@ -36,6 +36,7 @@ class Site(Data):
     caller: SiteId | None = None
     key: str | None = None  # the literal key that it is stored under in a dict
     returned: bool = False  # its value is what the function returns
+    library: bool = False  # in an installed library, which the user's code called
 
 
 class Module(Data):
