@@ -93,6 +93,7 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
 
     if trace is not None:
         trace._data.stopped_early = error is not None
+        trace._data.note_error(error)
         if args.variable:
             shell.user_ns[args.variable] = trace
         report(request, trace._data, _ending(error), _show)

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from gradlab._trace.model import NodeId, ParamId
 from gradlab._trace.record import Record
 
+# The kinds of cut that a call makes without being asked to.
+SILENT_CUTS = frozenset({"sample", "draw", "integer", "grad", "gather", "deepcopy"})
+
 
 def upstream(record: Record, roots: Iterable[NodeId], *, across_cuts: bool = False) -> set[NodeId]:
     """The roots and every node that their gradient reaches, or that their value came from."""

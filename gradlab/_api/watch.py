@@ -62,8 +62,9 @@ def watching(
     recorder.start([*unnamed, *names.values()])
     try:
         yield Trace(recorder.record, recorder.flush)
-    except BaseException:
+    except BaseException as error:
         recorder.record.stopped_early = True
+        recorder.record.note_error(error)
         raise
     finally:
         recorder.stop()

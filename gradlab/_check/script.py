@@ -32,7 +32,11 @@ class CheckedScript(Task):
         _user_files.keep_as_imported(self.program.roots)
         _user_files.versions(str(self.program.file.absolute()), imported=True)
         self._watch.arm()
-        super().run()
+        try:
+            super().run()
+        except Exception as error:
+            self._watch.record.note_error(error)
+            raise
 
     def is_limit(self, error: BaseException | None) -> bool:
         return isinstance(error, self._watch.limit)

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from gradlab._analysis.graph import describe, upstream
 from gradlab._analysis.routes import blocking_cuts, distinct_passes
 from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._rules.shared.blocked_terms import PASSES_EXAMINED, blocked_finding, blocked_terms
 from gradlab._rules.shared.cuts import describe_cut
 from gradlab._rules.shared.dead_terms import DeadTerm, dead_terms
 from gradlab._rules.shared.idle_optimizers import frozen_since_last_pass
 from gradlab._rules.shared.lost_gradients import Lost, lost_gradients
+from gradlab._rules.shared.missing_gradients import Crash, crashes_behind_cuts
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 
 _NO_GRAPH_ERROR = "does not require grad"
-_PASSES_EXAMINED = 3  # of each different loss
 
 
 @dataclass
@@ -25,6 +26,7 @@ class _Fault:
     term: DeadTerm | None = None
     starved: set[ParamId] = field(default_factory=set)
     since: int | None = None  # if they had gradients until then
+    early: bool = False  # so soon that it may be the end of a warm-up
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
@@ -35,7 +37,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     excused = {turn.backward.id for turn in run.frozen_turns}
     passes = [
         backward
-        for backward in distinct_passes(run.record, each=_PASSES_EXAMINED)
+        for backward in distinct_passes(run.record, each=PASSES_EXAMINED)
         if backward.id not in excused and not (frozen and backward is crash)
     ]
 
@@ -57,10 +59,20 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         if loss.cut is not None:
             fault = fault_at(loss.cut, loss.traced)
             fault.starved |= loss.params
-            fault.since = loss.first.step
+            fault.since, fault.early = loss.first.step, loss.early
         else:
             yield _unlocated(run, loss)
+    lines = set(faults)
+    for missed in crashes_behind_cuts(run):
+        lines.add(line := run.line(run.record.nodes[missed.cut].site))
+        faults.pop(line, None)
+        yield _crashed(run, missed)
     yield from (_finding(run, fault) for fault in faults.values())
+    for blocked_term in blocked_terms(run, by="cut"):
+        stop = run.record.nodes[blocked_term.stop]
+        if run.line(stop.site) not in lines:
+            lines.add(run.line(stop.site))
+            yield blocked_finding(run, blocked_term, *describe_cut(run.record, stop))
 
     if crash is not None and frozen:
         yield _left_frozen(run, crash, frozen)
@@ -77,7 +89,7 @@ def _lasting_dead_terms(run: DescribedRun, passes: list[Backward]) -> Iterator[D
     for terms in sightings.values():
         steps = {term.backward.step for term in terms}
         values = {run.record.nodes[term.node].value for term in terms}
-        missed_later = len(terms) < _PASSES_EXAMINED and any(b.step > 0 for b in passes)
+        missed_later = len(terms) < PASSES_EXAMINED and any(b.step > 0 for b in passes)
         only_at_start = steps == {0} and missed_later
         constant = len(steps) > 1 and len(values) == 1 and None not in values
         guessed = run.record.nodes[terms[0].cuts[0]].op in ("item", "numpy")
@@ -118,13 +130,14 @@ def _finding(run: DescribedRun, fault: _Fault) -> Finding:
         named = record.nodes[term.node].name
         if named is None and cut.site is not None and cut.op == "item":
             named = record.sites[cut.site].target
-        if named is None and source.shape == ():
+        if named is None and source.shape == () and cut.op != "grad":
             named = source.name
         message = f"`{named or describe(record, term.node)}` changes {loss} but trains nothing"
         evidence.append(f"it depends on {run.names(term.params)}, but only through the cut")
     else:
-        message = f"{run.names(params)} cannot learn: the path to {loss} is cut"
-        if cut.op != "no_grad":
+        verb = "stops learning" if fault.early else "cannot learn"
+        message = f"{run.names(params)} {verb}: the path to {loss} is cut"
+        if cut.op in ("detach", "data"):
             advice += f"; to keep {run.names(params)} frozen instead, use `requires_grad_(False)`"
     if term is not None:
         places += [(record.nodes[other].site, "also cut here") for other in term.cuts[1:3]]
@@ -133,7 +146,7 @@ def _finding(run: DescribedRun, fault: _Fault) -> Finding:
     elif fault.starved:
         when = run.steps_phrase(step.step for step in run.updates)
         evidence.append(f"`.grad` of {run.counted(fault.starved)} is None {when}")
-    frozen_on_purpose = term is None and run.in_eval(params)
+    frozen_on_purpose = term is None and (fault.early or run.in_eval(params))
     return Finding(
         severity="error" if backward.error else "note" if frozen_on_purpose else "warning",
         message=message,
@@ -144,6 +157,21 @@ def _finding(run: DescribedRun, fault: _Fault) -> Finding:
         params=tuple(sorted(params)),
         evidence=tuple(evidence),
         step=backward.step if fault.since is None else fault.since,
+    )
+
+
+def _crashed(run: DescribedRun, crash: Crash) -> Finding:
+    cut, names = run.record.nodes[crash.cut], run.names(crash.params)
+    label, advice = describe_cut(run.record, cut)
+    return Finding(
+        severity="error",
+        message=f"{names} has no gradient: the path to {run.loss(crash.backward)} is cut",
+        help=advice,
+        site=cut.site,
+        label=label,
+        related=related((crash.site, "needs that gradient, and raises")),
+        params=tuple(sorted(crash.params)),
+        step=crash.backward.step,
     )
 
 
@@ -212,20 +240,26 @@ Gradient travels only along the graph. `detach`, `.item()`, `.data`, `no_grad`, 
 Parameter constructor and any integer result pass the value on and leave the graph behind. The \
 loss still changes, so the logs look right, while nothing behind the cut learns from it.
 
+Some calls cut without being asked to: a distribution's `sample()`, `autograd.grad` without \
+`create_graph`, `dist.all_gather` and `copy.deepcopy`. Each term is judged by itself, so such a cut \
+is reported even while another term still trains what lies behind it.
+
 If the whole loss is cut, backward raises "does not require grad". If only a term or a branch is, \
-nothing raises.""",
+nothing raises, unless your code goes on to use the `.grad` that is None.""",
     wrong_fixes=(
         "`loss.requires_grad = True`, or `Variable(loss, requires_grad=True)`. That starts a new, "
         "empty graph: the error goes, and no parameter gets a gradient.",
         "Raising the weight of the dead term. Any multiple of no gradient is none.",
     ),
-    quiet_on="Cuts that do no harm: logging, targets, baselines, straight-through estimators, and "
-    "parameters that another loss trains. A cut-off module in eval mode is only a note. A "
-    "value that leaves torch by `.item()` or `.numpy()` is followed through the variables and "
-    "containers of the function that uses it, in source order. Once changed by arithmetic, it is "
-    "lost if it comes back in a later iteration or through another function's side effects. A "
-    "variable that only some branches rebind may still hold it, and a container counts as a "
-    "whole, except for entries stored under a literal key.",
+    quiet_on="Cuts that do no harm: logging, targets, baselines, straight-through estimators, a "
+    "sample whose `log_prob` is weighted by its result, and a `detach` or `no_grad` in a term that "
+    "still trains something, before parameters that another term trains. Only notes: a cut-off "
+    "module in eval mode, a cut that starts in the first 20 steps, a discrete choice on the way to "
+    "a layer, and an inner update with no graph. A value that leaves torch by `.item()` or "
+    "`.numpy()` is followed through variables, containers, arguments and results, in source order. "
+    "Once changed by arithmetic, it is lost if it comes back in a later iteration or through a "
+    "function's side effects. A variable that only some branches rebind may still hold it, and a "
+    "container counts as a whole, except for entries stored under a literal key.",
     check=check,
     needs=("calls", "gradients"),
     consequence_of=("graph-freed", "ddp-unused-parameter"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from gradlab._analysis.facts import FrozenTurn
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.idle_optimizers import steps_after_the_last_backward
+from gradlab._rules.shared.missing_gradients import crashes_on_none
 from gradlab._trace.events import Step
 from gradlab._trace.model import ParamId
 from gradlab._wording import counted
@@ -12,6 +13,7 @@ _ENOUGH_TURNS = 3
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
+    yield from crashes_on_none(run)
     if not run.updates:
         yield NotChecked(RULE.name, "no optimizer stepped")
     elif run.record.stopped_early and run.record.steps < 2:

@@ -3,13 +3,15 @@ from collections.abc import Iterator
 
 from gradlab._analysis.graph import params_among, upstream
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
+from gradlab._rules.shared.blocked_terms import blocked_finding, blocked_terms
 from gradlab._trace.events import Backward
-from gradlab._trace.model import NodeId, ParamId
+from gradlab._trace.model import Node, NodeId, ParamId
 from gradlab._wording import counted
 
 _STEPS_FROM_START = 4  # of nothing but zeros, for a parameter that never had anything else
 _STEPS_AFTER_LEARNING = 16  # the same for a model that did learn
 _RECENT_STEPS = 2  # if a layer's zeros ended this recently, the next layer's may yet end
+_LABEL = "receives gradient, and passes on only zeros"
 _ADVICE = {
     ("Round", "Floor", "Ceil", "Sign", "Trunc"): "pass the gradient straight through, as in"
     " `x + (x.round() - x).detach()`, or use a smooth function",
@@ -32,6 +34,8 @@ _ADVICE = {
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
+    for term in blocked_terms(run, by="op"):
+        yield blocked_finding(run, term, _LABEL, _advice(run.record.nodes[term.stop]))
     zero = {
         p
         for p in run.stepped & run.passes.keys() & run.history.keys()
@@ -114,7 +118,6 @@ def _finding(run: DescribedRun, key: NodeId, params: set[ParamId], since: int = 
     record = run.record
     node = record.nodes[key]
     operation = f"`{(node.call or node.op).strip('_')}`"
-    advice = next((c for kinds, c in _ADVICE.items() if node.op.startswith(kinds)), None)
     starts = [(record.params[p].initialized, "initialized here") for p in sorted(params)]
     product = node.op.startswith(("Mm", "Addmm", "Bmm", "Convolution"))
     # A factor that is the number zero keeps a branch in the graph, or switches it off, on purpose.
@@ -122,9 +125,9 @@ def _finding(run: DescribedRun, key: NodeId, params: set[ParamId], since: int = 
     return Finding(
         severity="note" if switched_off else "warning",
         message=f"{operation} turns the gradient of {run.names(params)} into zeros",
-        help=advice or "its derivative is zero for these inputs: use a smooth function",
+        help=_advice(node),
         site=node.site,
-        label="receives gradient, and passes on only zeros",
+        label=_LABEL,
         related=related(*starts)[:2] if product else (),
         params=tuple(sorted(params)),
         evidence=(
@@ -133,6 +136,11 @@ def _finding(run: DescribedRun, key: NodeId, params: set[ParamId], since: int = 
         ),
         step=since,
     )
+
+
+def _advice(node: Node) -> str:
+    fitting = (advice for kinds, advice in _ADVICE.items() if node.op.startswith(kinds))
+    return next(fitting, "its derivative is zero for these inputs: use a smooth function")
 
 
 RULE = Rule(

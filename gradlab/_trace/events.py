@@ -90,6 +90,15 @@ class Read(BaseEvent, kw_only=True, tag="read"):
     whole: bool = False  # kept every element, rather than a summary such as a norm
 
 
+class MissingGrad(BaseEvent, kw_only=True, tag="missing_grad"):
+    """The last torch call of the watch read a `.grad` that was None."""
+
+    param: ParamId | None = None
+    leaf: bool = True
+    requires_grad: bool = True
+    made: SiteId | None = None  # where the tensor was computed
+
+
 class Edit(BaseEvent, kw_only=True, tag="edit"):
     """`.grad` changed outside backward, zero_grad, clipping and the optimizer."""
 
@@ -182,6 +191,7 @@ Event = (
     | Clip
     | Unscale
     | Read
+    | MissingGrad
     | Edit
     | Write
     | Step

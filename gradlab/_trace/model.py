@@ -149,7 +149,8 @@ class Node(Data):
     op:    an autograd node; `op` is its class name, such as "AddmmBackward0".
     leaf:  a parameter. It has inputs only if it was wrapped around a cut value.
     cut:   a place where the value went on without its graph; `op` says how: "detach", "data",
-           "item", "numpy", "no_grad", "checkpoint", "constructor", "integer", "grad" or "opaque".
+           "item", "numpy", "no_grad", "checkpoint", "constructor", "integer", "grad", "gather",
+           "deepcopy", "opaque", or a distribution's "sample" ("draw" if it has no `rsample`).
            Cuts in one no_grad block form a chain, each an input of the next.
     value: a tensor or number with no graph that came from cuts, which are its inputs.
 
@@ -166,6 +167,7 @@ class Node(Data):
     call: str | None = None  # the torch function that the user's code called
     param: ParamId | None = None
     value: float | None = None  # of a "value" node that is one number
+    asked: bool = False  # a cut whose value the user's code then detached, or took out of torch
     reduction: Literal["mean", "sum"] | None = None  # how it reduced a batch to one number
     saves: bool = False  # keeps tensors for backward, so a backward pass frees it
     # If the node is linear in its inputs, their coefficients (NaN where one is a tensor).

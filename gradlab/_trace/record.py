@@ -1,6 +1,7 @@
 """The whole of a trace as plain data."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 from gradlab._trace.events import Event
@@ -20,6 +21,7 @@ from gradlab._trace.model import (
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
 CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them
+_MAX_ERROR = 200
 
 
 class Record(Data):
@@ -30,6 +32,7 @@ class Record(Data):
     rank: int = 0
     command: tuple[str, ...] = ()  # what followed `gradlab check`'s own options, if it ran this
     stopped_early: bool = False  # by a step limit, a signal or an exception
+    error: str | None = None  # the message of that exception
     failure: str | None = None  # the fault inside gradlab that ended the watching
     stood_down: str | None = None  # or what else ended it before the training did
     unseen: dict[str, SiteId | None] = {}  # kinds of code that ran out of sight, and where
@@ -47,6 +50,11 @@ class Record(Data):
     def stop_cause(self) -> str | None:
         """What the watching stopped after, if it stopped before the training."""
         return f"a fault of its own: {self.failure}" if self.failure else self.stood_down
+
+    def note_error(self, error: BaseException | None) -> None:
+        """Keep the start of what the exception that ended the training said."""
+        if isinstance(error, Exception):
+            self.error = "".join(traceback.format_exception_only(error))[:_MAX_ERROR].strip()
 
     def stack(self, site: SiteId | None) -> list[SiteId]:
         """The site, then its callers."""

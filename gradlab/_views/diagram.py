@@ -23,6 +23,10 @@ _CUTS = {
     "checkpoint": "reentrant checkpoint",
     "constructor": "copied into a new tensor",
     "integer": "integer result",
+    "sample": "sampled",
+    "draw": "sampled",
+    "gather": "gathered without its graph",
+    "deepcopy": "copied",
     "opaque": "graph lost",
 }
 

@@ -12,7 +12,7 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.measure.tensors import non_finite, quick_sum
 from gradlab._capture.patches import Around
-from gradlab._capture.state.graph import live_nodes
+from gradlab._capture.state.graph import edges_of, live_nodes
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId
 
@@ -44,7 +44,9 @@ class EdgeGradients(Evidence):
             for live in live_nodes(backward.tops if event.accumulates else ()):
                 node, kind = graph.id_of(live), type(live).__name__
                 if node and (kind not in _TRANSPARENT or 0 in (nodes[node].weights or ())):
-                    inputs = [None if e is None else graph.id_of(e) for e, _ in live.next_functions]
+                    inputs = [
+                        None if edge is None else graph.id_of(edge) for edge in edges_of(live)
+                    ]
                     look = partial(_look, event, zero_edges, node, inputs, kind)
                     handles.append(live.register_hook(partial(guard.run, look)))
             yield

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from gradlab._analysis.graph import SILENT_CUTS
 from gradlab._capture.context import Observer
 from gradlab._capture.forward.term_weights import coefficients, note_elements
 from gradlab._capture.hooks import Output
 from gradlab._capture.loops import OpenStep
-from gradlab._capture.state.calls import ESCAPES, Call, tensors_in
-from gradlab._capture.state.graph import grad_fn, shape_of
+from gradlab._capture.source.namespace import is_a
+from gradlab._capture.state.calls import ESCAPES, GATHERS, Call, tensors_in
+from gradlab._capture.state.graph import edges_of, grad_fn, shape_of
 from gradlab._capture.state.marks import Marks, Operand
 from gradlab._capture.torch_internals import STEP_WRAPPER, base_of
 from gradlab._trace.model import Node, NodeId, SiteId
@@ -72,7 +75,15 @@ class Tracer(Observer):
         if call.access == "__set__" or (call.access and call.name == "grad"):
             loop.edits.attribute(call)
             if call.name == "data" and grad_fn(call.args[1]) is not None:
-                self._cut_into_weights(*call.args)
+                self._cut_into([call.args[0]], call.args[1], "data")
+            return
+        if call.name in GATHERS and len(call.args) > 1:
+            self._cut_into(tensors_in(call.args[:1]), call.args[1], "gather")
+            return
+        if call.name == "deepcopy":
+            # A copy that is older than the training is a model of its own.
+            if (original := self._registry.find(call.args[0])) is not None and original.stepped:
+                self._cut_into([call.result], call.args[0], "deepcopy")
             return
         written = call.written()
         outputs = written or tensors_in((call.result,))
@@ -89,7 +100,7 @@ class Tracer(Observer):
         if call.name in ESCAPES:
             cuts = self._cuts_through(inputs, self._cuts_in(inputs), ESCAPES[call.name], site)
             if cuts and site is not None:
-                loop.escapes.leave(site, cuts, call.result)
+                loop.escapes.leave(site, frozenset(map(self._asked_for, cuts)), call.result)
             return
         operands = [(tensor, self._registry.marks.get(tensor)) for tensor in inputs]
         for output in outputs:
@@ -98,12 +109,18 @@ class Tracer(Observer):
             elif not (written and output.requires_grad and grad_fn(output) is None):
                 self._follow(call, operands, output, site, bool(written))
 
-    def _cut_into_weights(self, weight: Tensor, value: Tensor) -> None:
-        """`weight.data = value` takes the numbers, and leaves their graph behind."""
-        cuts = self._cuts_through([value], _NO_CUTS, "data", self._sites.here())
-        self._registry.marks_of(weight).cuts = cuts
-        if (tracked := self._registry.find(weight)) is not None:
-            tracked.leaf = None
+    def _cut_into(self, targets: list[Tensor], source: Tensor, kind: str) -> None:
+        """The targets have taken the source's numbers, and left its graph behind."""
+        site = self._sites.here()
+        cuts = self._cuts_through([source], self._cuts_in([source]), kind, site)
+        for target in targets if cuts else ():
+            marks = self._registry.marks_of(target)
+            marks.cuts, marks.node = cuts, None
+            marks.site = site if marks.site is None or kind == "gather" else marks.site
+            if (base := base_of(target)) is not None and kind == "gather":
+                self._registry.marks_of(base).cuts |= cuts
+            if (tracked := self._registry.find(target)) is not None:
+                tracked.leaf = None
 
     def _note_unchanged(self, call: Call, tensor: Tensor, site: SiteId | None) -> None:
         if call.name == "requires_grad_" and grad_fn(tensor) is None:
@@ -138,9 +155,18 @@ class Tracer(Observer):
             for argument in call.arguments():
                 cuts |= self._returning(argument, site)
             marks.cuts = self._cuts_through(inputs, cuts, call.cut_kind(output), site, call.name)
+            if call.name in ("detach", "data"):
+                marks.cuts = frozenset(map(self._asked_for, marks.cuts))
             if in_place and marks.cuts and (base := base_of(output)) is not None:
                 self._registry.marks_of(base).cuts |= marks.cuts
         marks.site, marks.time, marks.node = site, self._registry.clock.now, None
+
+    def _asked_for(self, cut: NodeId) -> NodeId:
+        """A silent cut as it is for a value that the user goes on to take out of the graph."""
+        node = self._record.nodes.get(cut)
+        if node is None or node.asked or node.op not in SILENT_CUTS:
+            return cut
+        return self._graph.add(replace(node, asked=True))
 
     def _copies_weights(self, inputs: list[Tensor], in_place: bool) -> bool:
         """Whether a Parameter is being initialized, loaded or copied, and not made in a forward."""
@@ -162,7 +188,7 @@ class Tracer(Observer):
             if grad_fn(tensor) is not None and tensor is not output:
                 graph.node_of(tensor, site)
 
-        edges = [edge for edge, _ in live.next_functions]
+        edges = edges_of(live)
         single = all(edge is None or graph.id_of(edge) is not None for edge in edges)
         linear = coefficients(live, call.operands(), call.kwargs, output) if single else None
         if linear is None or len(edges) > len(linear):
@@ -213,14 +239,20 @@ class Tracer(Observer):
         if not outside.latest or site is None:
             return _NO_CUTS
         if isinstance(operand, Tensor):
-            foreign = self._registry.marks.get(operand) in (None, Marks())
-            foreign = foreign and grad_fn(operand) is None and not isinstance(operand, nn.Parameter)
+            foreign = not self._is_traced(operand)
         elif isinstance(operand, list | tuple):
             foreign = bool(operand) and not isinstance(operand[0], Tensor | int | slice)
         else:
             foreign = isinstance(operand, float | np.ndarray | np.floating)
             foreign = foreign and not self._is_literal(operand)
-        return outside.cuts_entering(site, operand) if foreign else _NO_CUTS
+        return outside.cuts_entering(site, operand, self._is_traced) if foreign else _NO_CUTS
+
+    def _is_traced(self, value: Any) -> bool:
+        """Whether it is a tensor that is known not to come straight from outside torch."""
+        if not is_a(value, Tensor):
+            return False
+        marked = self._registry.marks.get(value) not in (None, Marks())
+        return marked or grad_fn(value) is not None or isinstance(value, nn.Parameter)
 
     def _is_literal(self, operand: Any) -> bool:
         frame = next(iter(self._sites.user_frames()), None) or sys._getframe()
@@ -268,7 +300,8 @@ def _open_block(site: SiteId | None) -> _Block:
         if code is _CHECKPOINT_FORWARD:
             return _Block("checkpoint", site)
         if code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS):
-            return _Block("no_grad", site, "sample")
+            smooth = getattr(frame.f_locals.get("self"), "has_rsample", False) is True
+            return _Block("sample" if smooth else "draw", site, "sample")
         frame = frame.f_back
     return _Block("no_grad", site)
 

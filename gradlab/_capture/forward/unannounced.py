@@ -20,6 +20,7 @@ class UnannouncedCalls(Observer):
         around(nn.Parameter, "__new__", functools.partial(self._construct, "Parameter"))
         variable = type(torch.autograd.Variable)
         around(variable, "__call__", functools.partial(self._construct, "Variable"))
+        around(nn.Parameter, "__deepcopy__", self._copy)
         around(torch.utils, "swap_tensors", self._swap_tensors)
         # These are needed for as long as any thread has the mode, which may be after the watch.
         lasting = Patches(context.guard, lambda: True, when_off=context.mode.withdraw)
@@ -36,6 +37,12 @@ class UnannouncedCalls(Observer):
             # A Parameter's line is worth having at any depth.
             if tracing or (name == "Parameter" and not mode.placed):
                 self._show(Call(name, call.args[1:], call.kwargs, call.result))
+
+    def _copy(self, call: PatchedCall) -> Around:
+        yield
+        with self.context.mode.absent() as tracing:
+            if tracing:
+                self._show(Call("deepcopy", call.args[:1], {}, call.result))
 
     def _attention(self, call: PatchedCall) -> Around | None:
         """In eval, a mode turns off a fused path with other numbers, so trace it as one call."""

@@ -15,6 +15,8 @@ ESCAPES = {
     "numpy": "numpy",
     "__array__": "numpy",
 }
+# These fill their first argument from every rank's second.
+GATHERS = {"all_gather", "all_gather_single", "all_gather_into_tensor", "all_to_all_single"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"}
 _TAKES_ONLY_SHAPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new", BASE, "grad"}
 _TAKES_ONLY_FIRST = {"type_as", "expand_as", "view_as", "reshape_as", "to"}

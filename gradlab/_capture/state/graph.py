@@ -60,6 +60,9 @@ class Graph:
         """The node for any tensor, with or without a graph."""
         live = grad_fn(tensor)
         if live is not None:
+            if (source := node_behind(tensor)) is not live:
+                self._registry.marks_of(tensor).cuts = frozenset()
+                return self.copy(source, site)
             known = self.id_of(live)
             return known if known is not None else self._copy_unseen(tensor, site)
         if tensor.requires_grad:
@@ -107,7 +110,7 @@ class Graph:
             if self.id_of(live) is not None:
                 pending.pop()
                 continue
-            edges = [edge for edge, _ in live.next_functions if edge is not None]
+            edges = [edge for edge in edges_of(live) if edge is not None]
             inputs = [self.id_of(edge) for edge in edges]
             if None in inputs:
                 pending += [e for e, i in zip(edges, inputs, strict=True) if i is None][::-1]
@@ -158,6 +161,27 @@ def grad_fn(tensor: Tensor) -> AutogradNode:
         return tensor.grad_fn
     except RuntimeError:  # a view made under no_grad whose base has since changed
         return None
+
+
+def edges_of(live: AutogradNode) -> list[AutogradNode]:
+    """The nodes that it sends gradient to, with None for an operand that takes none."""
+    return [edge and _past_wrappers(edge, output) for edge, output in live.next_functions]
+
+
+def node_behind(tensor: Tensor) -> AutogradNode:
+    live = grad_fn(tensor)
+    return live and _past_wrappers(live, tensor.output_nr)
+
+
+def _past_wrappers(live: AutogradNode, output: int) -> AutogradNode:
+    """DDP and backward hooks pass several tensors through one node, as if it mixed them."""
+    while type(live).__name__ in internals.PASS_THROUGH:
+        edges = live.next_functions
+        # Outputs that are not tensors have a number, but no edge.
+        if (output and len(edges) != len(internals.outputs_of(live))) or edges[output][0] is None:
+            break
+        live, output = edges[output]
+    return live
 
 
 def is_leaf(live: AutogradNode) -> bool:

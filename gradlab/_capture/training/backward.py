@@ -13,7 +13,7 @@ from gradlab._capture.context import Observer
 from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.source.namespace import is_a, variables
-from gradlab._capture.state.graph import grad_fn, leaves_behind
+from gradlab._capture.state.graph import grad_fn, leaves_behind, node_behind
 from gradlab._capture.state.registry import Live, describe
 from gradlab._capture.torch_internals import RUN_BACKWARD, running_backward_id
 from gradlab._capture.training import gradients
@@ -108,7 +108,7 @@ class BackwardObserver(Observer):
             if not is_a(variable.value, Tensor):
                 continue
             if grad_fn(variable.value) is not None:
-                key = context.graph.id_of(grad_fn(variable.value))
+                key = context.graph.id_of(node_behind(variable.value))
             else:
                 marks = context.registry.marks.get(variable.value)
                 key = marks.node if marks is not None else None

@@ -28,9 +28,26 @@ _BY_KIND = {
     ),
     "integer": (
         "has an integer or boolean result, which carries no gradient",
-        "use a smooth stand-in, such as `softmax` for `argmax` or `sigmoid` for a threshold",
+        "use a smooth stand-in, such as `softmax` for `argmax` or `sigmoid` for a threshold, or"
+        " pass the gradient straight through, as in `x + (snapped - x).detach()`",
     ),
     "grad": ("returns gradients with no graph of their own", "pass `create_graph=True`"),
+    "gather": (
+        "gathers the values without their graph",
+        "gather with `torch.distributed.nn.all_gather`, or put this rank's own tensor back in its"
+        " place among the results",
+    ),
+    "deepcopy": (
+        "the copy's parameters are new leaves, with no path back",
+        "compute the new weights from the original's, and run them with"
+        " `torch.func.functional_call`",
+    ),
+    "sample": ("`sample()` carries no gradient", "draw it with `rsample()`"),
+    "draw": (
+        "a discrete sample carries no gradient",
+        "put the sample's `log_prob` in the loss, weighted by its result, or use"
+        " `F.gumbel_softmax`",
+    ),
     "opaque": ("has no derivative", "use a differentiable operation"),
 }
 _SAMPLED = (
@@ -47,7 +64,9 @@ _DETACHED_WEIGHTS = (
 
 def describe_cut(record: Record, cut: Node) -> tuple[str, str]:
     """What happens at the cut, and what to do about it."""
-    if (cut.op, cut.call) in (("no_grad", "sample"), ("integer", "multinomial")):
+    if (cut.op, cut.call) == ("integer", "multinomial"):
+        return _BY_KIND["draw"]
+    if (cut.op, cut.call) == ("no_grad", "sample"):  # trace format 1
         return _SAMPLED
     sources = (record.nodes[source].param for source in cut.inputs)
     if cut.op == "detach" and any(p is not None and not record.params[p].plain for p in sources):

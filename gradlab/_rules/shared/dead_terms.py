@@ -29,7 +29,7 @@ def dead_terms(run: Facts, backward: Backward) -> list[DeadTerm]:
     """
     record = run.record
     graph = upstream(record, backward.roots)
-    summed = _summed(run, backward, graph)
+    summed = summed_nodes(run, backward, graph)
     read = {param for event in run.events(Read) for param in event.params}
 
     def is_constant(key: NodeId) -> bool:
@@ -42,13 +42,13 @@ def dead_terms(run: Facts, backward: Backward) -> list[DeadTerm]:
         return []
     others = {i for node in graph for i in record.nodes[node].inputs} - summed
     used_live = {c for node in others if is_constant(node) for c in record.nodes[node].inputs}
-    last_step = max((step.id for step in run.updates if step.step < backward.step), default=0)
+    last_step = step_began(run, backward)
     whole = all(record.nodes[n].kind == "op" or is_constant(n) for n in graph)
 
     found = []
     for constant in constants:
         cuts = list(record.nodes[constant].inputs)
-        if any(_straight_through(run, cut, summed) for cut in cuts):
+        if any(_straight_through(run, constant, cut, summed) for cut in cuts):
             return []
         trains = {
             cut: params
@@ -62,7 +62,12 @@ def dead_terms(run: Facts, backward: Backward) -> list[DeadTerm]:
     return found
 
 
-def _summed(run: Facts, backward: Backward, graph: set[NodeId]) -> set[NodeId]:
+def step_began(run: Facts, backward: Backward) -> int:
+    """When the step before this pass's ended. What was cut earlier is data by now."""
+    return max((step.id for step in run.updates if step.step < backward.step), default=0)
+
+
+def summed_nodes(run: Facts, backward: Backward, graph: set[NodeId]) -> set[NodeId]:
     """The nodes that reach the loss through sums and scalar factors alone."""
     nodes = run.record.nodes
     uses = defaultdict(list)
@@ -80,11 +85,15 @@ def _summed(run: Facts, backward: Backward, graph: set[NodeId]) -> set[NodeId]:
     return summed
 
 
-def _straight_through(run: Facts, cut: NodeId, summed: set[NodeId]) -> bool:
+def _straight_through(run: Facts, value: NodeId, cut: NodeId, summed: set[NodeId]) -> bool:
     """Whether the cut is like that of `y + (x - y).detach()`, which sets a value on purpose."""
     nodes = run.record.nodes
+    if nodes[cut].op == "grad":
+        return False  # its value is not that of its source
     sources = set(nodes[cut].inputs)
     sources |= {i for s in sources if nodes[s].op.startswith("Sub") for i in nodes[s].inputs}
+    if nodes[value].site == nodes[cut].site:  # `hard + x - x.detach()`, whatever else uses `x`
+        summed = summed | {i for key in summed if nodes[key].weights for i in nodes[key].inputs}
     return any(nodes[source].kind == "op" for source in sources & summed)
 
 

@@ -1,13 +1,14 @@
-"""Finds parameters that a loss had trained for a long time, and then stopped reaching."""
+"""Finds parameters that a loss had trained, and then stopped reaching."""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.graph import upstream
 from gradlab._analysis.routes import blocking_cuts
+from gradlab._rules.rule import ENOUGH_STEPS
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 
@@ -22,6 +23,7 @@ class Lost:
     first: Backward
     traced: Backward  # the pass that shows the cut; `first` if none does
     cut: NodeId | None
+    early: bool = False  # before the loss had settled
 
 
 def lost_gradients(run: Facts) -> Iterator[Lost]:
@@ -30,6 +32,7 @@ def lost_gradients(run: Facts) -> Iterator[Lost]:
         if backward.accumulates and not backward.error:
             by_site[backward.site].append(backward)
     for passes in by_site.values():
+        yield from _lost_for_good(run, passes)
         always = run.stepped.intersection(*(b.reached for b in passes[:_SETTLED]))
         for index in range(_SETTLED, len(passes)):
             first = passes[index]
@@ -38,6 +41,18 @@ def lost_gradients(run: Facts) -> Iterator[Lost]:
             missed -= {p for p in missed if any(b.step == first.step for b in run.passes[p])}
             if missed:
                 yield from _explain(run, missed, passes[:index], passes[index:])
+
+
+def _lost_for_good(run: Facts, passes: list[Backward]) -> Iterator[Lost]:
+    """An early change counts only if no gradient ever comes again, for longer than it had."""
+    always = run.stepped.intersection(passes[0].reached)
+    for index, first in enumerate(passes[:_SETTLED]):
+        missed = always.difference(first.reached)
+        always -= missed
+        missed = {param for param in missed if run.passes[param][-1].id < first.id}
+        if missed and first.roots and len(passes) - index >= max(index, ENOUGH_STEPS):
+            for lost in _explain(run, missed, passes[:index], passes[index:]):
+                yield replace(lost, early=True)
 
 
 def _unused(backward: Backward) -> int | None:

@@ -1,0 +1,229 @@
+"""Finds terms that cannot train some parameters, although the rest of the same loss does."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from gradlab._analysis.facts import Facts
+from gradlab._analysis.graph import SILENT_CUTS, describe, params_among, upstream
+from gradlab._analysis.routes import distinct_passes
+from gradlab._analysis.terms import given_name
+from gradlab._rules.finding import Finding, Severity, related
+from gradlab._rules.shared.dead_terms import step_began
+from gradlab._rules.shared.described_run import DescribedRun
+from gradlab._rules.shared.stopped_values import Mask, PassGraph, mask_of, params_in
+from gradlab._trace.events import Backward
+from gradlab._trace.model import Node, NodeId, ParamId
+
+PASSES_EXAMINED = 3  # of each different loss
+_SMOOTH_DRAWS = ("sample", "Normal")  # each has a form that passes gradient
+_DISCRETE_DRAWS = ("draw", "multinomial", "Bernoulli", "Poisson")
+_COMPARES = ("Add", "Sub", "Rsub", "Mse", "L1", "SmoothL1", "Huber")
+
+How = Literal["unapplied", "bypassed", "partial"]
+
+
+@dataclass
+class BlockedTerm:
+    """A term whose value depends on `params`, and whose gradient ends at `stop`.
+
+    unapplied: no step applies the gradient that it does give.
+    bypassed:  it trains what lies after the stop, and other terms train `params`.
+    partial:   it trains `params`, but not through the derivative that `stop` took.
+    """
+
+    backward: Backward
+    name: str
+    stop: NodeId  # a cut, or an operation whose derivative is always zero
+    params: set[ParamId]
+    how: How
+    severity: Severity = "warning"
+    trains: frozenset[ParamId] = frozenset()  # those that its gradient does reach
+    factors: frozenset[float] = frozenset()  # on the log-probability of a sample
+
+
+def blocked_terms(run: Facts, by: Literal["cut", "op"]) -> list[BlockedTerm]:
+    """Those that this kind of node blocks, in more than one pass if there were several."""
+    applied: dict[Hashable, set[ParamId]] = defaultdict(set)
+    for application in run.ledger.applications:
+        for backward in filter(None, application.fresh):
+            applied[_loss_key(run, backward)].add(application.param)
+    sightings = defaultdict(list)
+    passes = [b for b in distinct_passes(run.record, PASSES_EXAMINED) if _is_applied(run, b)]
+    for backward in passes:
+        key = _loss_key(run, backward)
+        for term in _Search(run, backward, mask_of(applied[key])).terms(by):
+            sightings[key, run.record.nodes[term.stop].site].append(term)
+    examined = Counter(_loss_key(run, backward) for backward in passes)
+    return [
+        terms[0]
+        for (key, _), terms in sightings.items()
+        if len(terms) >= min(2, examined[key])
+        if terms[0].how == "unapplied" or len({term.factors for term in terms}) == 1
+    ]
+
+
+def _loss_key(run: Facts, backward: Backward) -> Hashable:
+    """One total may be backpropagated for several optimizers in turn."""
+    roots = run.with_graph(backward).roots
+    return tuple(run.record.nodes[root].site for root in roots)
+
+
+def _is_applied(run: Facts, backward: Backward) -> bool:
+    return backward.traced and bool(run.ledger.applied_by[backward.id])
+
+
+def _kind(stop: Node) -> str:
+    if stop.kind == "op":
+        return stop.op.partition("Backward")[0]
+    return "multinomial" if stop.call == "multinomial" else stop.op
+
+
+class _Search:
+    """Judges each stop of one pass. `applied` are the parameters that this loss ever trains."""
+
+    def __init__(self, run: Facts, backward: Backward, applied: Mask) -> None:
+        self._run, self._backward, self._nodes = run, backward, run.record.nodes
+        self._graph = PassGraph(run, backward)
+        # What the user's own code does with a gradient is not known.
+        self._applied = -1 if backward.id in run.ledger.consumed else applied
+        stepped = {p for step in run.ledger.applied_by[backward.id] for p in step.params}
+        # Those that get nothing at all, or only zeros, are another finding's.
+        fed = (p for p in stepped if any(not stats.zero for _, stats in run.history.get(p, ())))
+        self._learning = mask_of(fed)
+
+    def terms(self, by: str) -> Iterator[BlockedTerm]:
+        graph, nodes, began = self._graph, self._nodes, step_began(self._run, self._backward)
+        has_idle_part = any(
+            nodes[key].kind == "op" and not graph.reach[key] & self._applied for key in graph.summed
+        )
+        groups: dict[tuple[object, str, bool], dict[NodeId, list[NodeId]]] = defaultdict(dict)
+        for key, entries in graph.entries().items():
+            stop = nodes[key]
+            silent = stop.kind == "op" or (stop.op in SILENT_CUTS and not stop.asked)
+            if stop.kind == by and key > began and (silent or has_idle_part):
+                groups[stop.site, _kind(stop), silent][key] = entries
+        for (_, kind, silent), stops in groups.items():
+            starts = {entry for found in stops.values() for entry in found}
+            judge = self._derivative if kind == "grad" and silent else self._judge
+            if term := judge(set(stops), starts, silent):
+                yield term
+
+    def _judge(self, stops: set[NodeId], entries: set[NodeId], silent: bool) -> BlockedTerm | None:
+        graph, nodes, stop = self._graph, self._nodes, min(stops)
+        kind, sources = _kind(nodes[stop]), graph.sources(stops)
+        hidden = mask_of(params_among(graph.record, upstream(graph.record, sources)))
+        if not hidden & self._learning:
+            return None
+        if kind in _SMOOTH_DRAWS or not silent:
+            # A decoder may share a trunk with the source, but not the source's own head.
+            alike = {nodes[source].site: source for source in sources}.values()
+            masks = [
+                mask_of(params_among(graph.record, upstream(graph.record, [s]))) for s in alike
+            ]
+            journey = graph.follow(entries, lambda mask: any(not m & ~mask for m in masks))
+        else:
+            chosen = (e for e in entries if nodes[e].kind == "op" or self._only_silent(e))
+            journey = graph.follow(chosen, lambda mask: bool(mask & hidden))
+        terms = [t for t in journey.terms if hidden & self._learning & ~graph.reach[t]]
+        if not terms or (kind in _DISCRETE_DRAWS and journey.merges):
+            return None
+        factors = graph.factors_of_merges(journey, stops) if journey.merges else frozenset()
+        if factors is None and (kind in _SMOOTH_DRAWS or not silent):
+            return None  # a score-function term stands in
+
+        idle = [t for t in terms if self._is_idle(t, kind, sources)]
+        if idle and (silent or idle == journey.terms):
+            return self._found(idle[0], stop, hidden, "unapplied")
+        used = terms if kind == "gather" else [t for t in terms if t in journey.decoded]
+        if not (used and silent) or kind == "deepcopy":
+            return None
+        found = self._found(used[0], stop, hidden, "bypassed")
+        if kind in _SMOOTH_DRAWS:
+            found.factors = factors or frozenset()
+        elif kind != "gather":
+            found.severity = "note"
+        return found
+
+    def _derivative(self, stops: set[NodeId], entries: set[NodeId], _: bool) -> BlockedTerm | None:
+        """A derivative with no graph, in an inner update or in an equation that the loss holds."""
+        graph, nodes, stop = self._graph, self._nodes, min(stops)
+        calls = (b for b in self._run.backwards if b.site == nodes[stop].site and b.id < max(stops))
+        targets = {target for call in calls for target in call.targets}
+        adapted = mask_of(params_among(graph.record, upstream(graph.record, targets)))
+        hidden = graph.hidden_by(stop) & self._learning & ~adapted
+        users = [nodes[user] for entry in entries - graph.summed for user in graph.users[entry]]
+        journey = graph.follow(entries - graph.summed, lambda mask: False)
+        if not (hidden and journey.terms):
+            return None
+        found = self._found(journey.terms[0], stop, hidden, "partial")
+        if adapted & self._learning:
+            # With nothing else behind the cut, this is plain first-order meta-learning.
+            found.severity = "note"
+            return found if any(targets.intersection(user.inputs) for user in users) else None
+        if journey.decoded:
+            return None  # a perturbed input, as in adversarial training
+        if not any(user.op.startswith(_COMPARES) for user in users):
+            found.severity = "note"
+        return found
+
+    def _only_silent(self, entry: NodeId) -> bool:
+        return all(self._nodes[cut].op in SILENT_CUTS for cut in self._nodes[entry].inputs)
+
+    def _is_idle(self, term: NodeId, kind: str, sources: set[NodeId]) -> bool:
+        """Whether it trains nothing, and is not the value half of a straight-through estimator."""
+        graph, node = self._graph, self._nodes[term]
+        if graph.reach[term] & self._applied or (node.kind != "op" and kind != "sample"):
+            return False  # `dead_terms` judges the other constants
+        beside = (user for source in sources for user in graph.users[source])
+        added = any(user in graph.summed and self._nodes[user].weights for user in beside)
+        return not (added and not graph.reach[term])
+
+    def _found(self, term: NodeId, stop: NodeId, hidden: Mask, how: How) -> BlockedTerm:
+        reach = self._graph.reach[term]
+        missed = hidden & self._learning & (-1 if how == "partial" else ~reach)
+        found = BlockedTerm(self._backward, self._name(term), stop, params_in(missed), how)
+        found.trains = frozenset(params_in(reach))
+        return found
+
+    def _name(self, term: NodeId) -> str:
+        """The user's name for it, or for the nearest sum or multiple of it alone."""
+        graph, node = self._graph, term
+        while (name := given_name(graph.record, node)) is None:
+            alone = (u for u in graph.users[node] if graph.reach[u] == graph.reach[term])
+            if (above := next(alone, None)) is None:
+                return describe(graph.record, node)
+            node = above
+        return name
+
+
+def blocked_finding(run: DescribedRun, term: BlockedTerm, label: str, advice: str) -> Finding:
+    """`label` and `advice` are the rule's words for the stop."""
+    names, loss, site = (
+        run.names(term.params),
+        run.loss(term.backward),
+        run.record.nodes[term.stop].site,
+    )
+    if term.how == "partial":
+        message = f"`{term.name}` trains {names} as if this derivative were a constant"
+        seen = f"the derivative depends on {names}, and goes into the loss without its graph"
+    else:
+        within = "" if f"`{term.name}`" == loss else f", in {loss},"
+        message = f"`{term.name}`{within} depends on {names} but does not train it"
+        seen = f"{names} gets its gradient only from the rest of the loss"
+    evidence = [seen]
+    if term.how == "unapplied" and term.trains:
+        evidence.append(f"it reaches only {run.names(term.trains)}, and no step applies that")
+    elsewhere = run.line(term.backward.site) != run.line(site)
+    return Finding(
+        severity=term.severity,
+        message=message,
+        help=advice,
+        site=site,
+        label=label,
+        related=related((term.backward.site, "this term's gradient ends there")) * elsewhere,
+        params=tuple(sorted(term.params)),
+        evidence=tuple(evidence),
+        step=term.backward.step,
+    )
