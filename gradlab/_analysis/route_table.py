@@ -1,19 +1,21 @@
-"""Every loss against every part of the model: reached, cut or unused."""
+"""Every loss against every part of the model: reached, cut, frozen or unused."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from gradlab._analysis.routes import Reach, few_names, reach_of_run
+from gradlab._analysis.inputs import mere_inputs
+from gradlab._analysis.reach import Reach, Status
+from gradlab._analysis.routes import few_names, reach_of_run
 from gradlab._trace.events import Backward, Edit
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
 
-Status = Literal["reached", "partly", "cut", "unused"]
 Part = tuple[str, tuple[ParamId, ...]]
 
 _MAX_ROWS = 24
+_ORDER: tuple[Status, ...] = get_args(Status)  # of several parameters, the first speaks for all
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,9 @@ class Loss:
 class Cell:
     """Whether one term's gradient reaches one row's parameters."""
 
-    status: Status
+    status: Status | Literal["partly"]
     site: SiteId | None = None  # of the cut, also where it stops only a part of the row
+    reason: str = ""  # for "cannot tell" and "not reached"
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Row:
     module: str
     params: tuple[ParamId, ...]
     cells: list[Cell]
-    frozen: bool = False
+    frozen: bool = False  # none of its parameters was ever trainable
+    members: tuple[str, ...] = ()  # the like siblings, if it stands for several
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ class RouteTable:
                 "weight": loss.weight,
                 "module": row.module,
                 "status": cell.status,
-                "frozen": row.frozen,
+                "frozen": row.frozen or cell.status == "frozen",
+                "reason": cell.reason or None,
                 "file": None if cell.site is None else record.sites[cell.site].file,
                 "line": None if cell.site is None else record.sites[cell.site].line,
             }
@@ -77,25 +82,36 @@ def route_table(record: Record) -> RouteTable:
         caveats.append(
             f"no row for {few_names(record, assigned)}, whose `.grad` your code sets by hand"
         )
-    # By name, so that the models which a loop builds one after another count as one.
-    ends = [(record.by_name(reach.reached), record.by_name(reach.cut)) for reach in reaches]
+    routes = [_statuses(record, reach) for reach in reaches]
 
     def pattern(params: Iterable[ParamId]) -> frozenset[Hashable]:
-        return frozenset(
-            tuple((name in reached, name in cut) for reached, cut in ends)
-            for name in record.by_name(_trainable(record, params))
-        )
+        params = list(params)
+        names = record.by_name(_trainable(record, params))
+        if not names:  # a frozen model stays whole, even if some of its layers go unused
+            return frozenset({("frozen", *(reach.frozen.isdisjoint(params) for reach in reaches))})
+        return frozenset(tuple(statuses[name] for statuses in routes) for name in names)
 
     def mixed(params: tuple[ParamId, ...], parts: list[Part]) -> bool:
-        return len(pattern(params)) > 1 or len({bool(pattern(p)) for _, p in parts}) > 1
+        frozen = {not _trainable(record, held) for _, held in parts}
+        return len(pattern(params)) > 1 or len(frozen) > 1
 
-    rows = []
-    for name, params in split_modules(record, mixed, pattern, without=assigned):
-        trainable = _trainable(record, params)
-        cells = [_cell(record, reach, trainable) for reach in reaches]
-        rows.append(Row(name, params, cells, frozen=not trainable))
+    parts = split_modules(record, mixed, pattern, without=assigned)
+    rows = [_row(record, reaches, name, params) for name, params in parts]
+    caveats += dict.fromkeys(
+        cell.reason for row in rows for cell in row.cells if cell.status == "cannot tell"
+    )
     losses = [Loss(reach.name, reach.weight, reach.varies) for reach in reaches]
     return RouteTable(losses, rows, caveats)
+
+
+def _row(record: Record, reaches: list[Reach], name: str, params: tuple[ParamId, ...]) -> Row:
+    cells = [_cell(record, reach, params) for reach in reaches]
+    paths = [_path(record, param) for param in params]
+    members: tuple[str, ...] = ()
+    if name not in paths[0]:
+        depth = next(i for i, level in enumerate(zip(*paths, strict=False)) if len(set(level)) > 1)
+        members = tuple(dict.fromkeys(path[depth] for path in paths))
+    return Row(name, params, cells, not _trainable(record, params), members)
 
 
 def split_modules(
@@ -108,7 +124,8 @@ def split_modules(
 
     Where there is too little, the most siblings that share a `pattern` become one part.
     """
-    shown = (key for key, info in record.params.items() if not (info.transient or key in without))
+    inputs = mere_inputs(record)
+    shown = (key for key in record.params if not (key in inputs or key in without))
     paths = {key: _path(record, key) for key in shown}
     pending = deque([("", tuple(paths), 0)])
     done: list[Part] = []
@@ -172,10 +189,22 @@ def _assigned(record: Record, reaches: list[Reach]) -> set[ParamId]:
     return given.difference(*in_graphs, *written)
 
 
-def _cell(record: Record, reach: Reach, params: list[ParamId]) -> Cell:
-    reached = record.by_name(reach.reached.intersection(params))
-    cut = next((record.nodes[reach.cut[p]] for p in params if p in reach.cut), None)
-    site = None if cut is None else cut.site
-    if reached:
-        return Cell("reached" if len(reached) == len(record.by_name(params)) else "partly", site)
-    return Cell("unused" if cut is None else "cut", site)
+def _statuses(record: Record, reach: Reach) -> dict[str, Status]:
+    """By name, so that the models which a loop builds one after another count as one."""
+    found = defaultdict(list)
+    for param, info in record.params.items():
+        found[info.name].append(reach.route(param).status)
+    return {name: min(statuses, key=_ORDER.index) for name, statuses in found.items()}
+
+
+def _cell(record: Record, reach: Reach, params: tuple[ParamId, ...]) -> Cell:
+    routes = {param: reach.route(param) for param in params}
+    reached = record.by_name(p for p, route in routes.items() if route.status == "reached")
+    rest = [route for p, route in routes.items() if record.params[p].name not in reached]
+    if reached and reached.keys() >= record.by_name(_trainable(record, params)).keys():
+        return Cell("reached")
+    status, cut, reason = min(rest, key=lambda route: _ORDER.index(route.status))
+    site = None if cut is None else record.nodes[cut].site
+    if reached and status != "cannot tell":
+        return Cell("partly", site)
+    return Cell(status, site, reason)

@@ -1,77 +1,176 @@
 """Which loss term reaches which parameter, and which cut stops the others."""
 
-import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
-from pathlib import PurePath
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import cached_property
 
+from gradlab._analysis.columns import columns
 from gradlab._analysis.graph import behind, cuts_feeding, params_among, upstream
-from gradlab._analysis.terms import Term, keyed_terms, terms
+from gradlab._analysis.inputs import mere_inputs
+from gradlab._analysis.reach import HIDDEN, LEFT_NOTHING, UNRECORDED, UNSEEN_USE, Reach
+from gradlab._analysis.sources import CHECKPOINT, COMPILED, SourceIndex, Sources, bits, members
+from gradlab._analysis.terms import Term, keyed_terms, loss_name, stem, subtotals
 from gradlab._trace.events import Backward
-from gradlab._trace.model import NodeId, ParamId, SiteId, TermKey
+from gradlab._trace.model import FROZEN_EVIDENCE, NodeId, ParamId, SiteId, TermKey
 from gradlab._trace.record import Record
 from gradlab._wording import listing
 
-# One autograd node stands for a whole region, so each output seems to depend on all that is in it.
-OPAQUE = {
-    "CompiledFunctionBackward": "a compiled region",
-    "CheckpointFunctionBackward": "a reentrant checkpoint",
-}
-_PASSES_SEARCHED_FOR_CUTS = 3
 
+class Routes:
+    """Derives the `Reach` of a record's losses, from its graphs and from what the passes wrote."""
 
-@dataclass(frozen=True)
-class Route:
-    """Where one term's gradient goes in one backward pass."""
+    def __init__(self, record: Record) -> None:
+        self._record, self._sources = record, SourceIndex(record)
+        self._passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
+        self._seen = [(b, keyed_terms(record, b)) for b in self._passes if b.traced and b.roots]
+        self._at_site: dict[SiteId | None, set[NodeId]] = defaultdict(set)  # the terms
+        self._linked: dict[SiteId | None, int] = defaultdict(int)
+        self._written: dict[SiteId | None, set[ParamId]] = defaultdict(set)
+        for backward, terms in self._seen:
+            self._at_site[backward.site].update(term.node for term in terms.values())
+            self._linked[backward.site] |= self._sources.of(backward.roots).linked
+        for backward in self._passes:
+            self._written[backward.site].update(backward.reached)
 
-    term: Term
-    reached: set[ParamId]
-    cut: dict[ParamId, NodeId]  # parameters that shaped the value, and the cut nearest the loss
+    @cached_property
+    def terms(self) -> list[Reach]:
+        """Every different term, uniquely named."""
+        found: dict[TermKey, Reach] = {}
+        counts: dict[SiteId | None, set[int]] = defaultdict(set)
+        for backward, terms in self._seen:
+            for site, count in Counter(site for _, site, _ in terms).items():
+                counts[site].add(count)
+            for key, term in terms.items():
+                if key not in found:
+                    stack = _naming_stack(self._record, term)
+                    found[key] = Reach(term.name, stack, term.weight, [key])
+                found[key].weigh(term.weight)
+                self._follow(found[key], [term.node], backward)
+        sequences = {site for site, seen in counts.items() if len(seen) > 1}
+        reaches = columns(self._record, found.values(), sequences)
+        for reach in reaches:
+            self._settle(reach, set(reach.nodes))
+        return reaches
 
+    def called(self, name: str) -> Reach:
+        """A term, a subtotal or a total by its name. Raises LookupError if there is none."""
+        record, reach, parts = self._record, Reach(name), set()
+        known = dict.fromkeys(term.name for term in self.terms)
+        if name in known:
+            return next(term for term in self.terms if term.name == name)
+        for backward, terms in self._seen:
+            roots = [t.node for t in terms.values() if name in (t.name, stem(t.name))]
+            sums = subtotals(record, backward) | {loss_name(record, backward): [*backward.roots]}
+            known |= dict.fromkeys(sums)
+            if roots := roots or sums.get(name, []):
+                self._follow(reach, roots, backward)
+                parts |= upstream(record, roots)
+        if not reach.nodes:
+            names = listing([f"`{name}`" for name in known], 12)
+            advice = f"the trace has {names}" if known else "no backward pass was recorded"
+            raise LookupError(f"no loss is called {name!r}; {advice}")
+        self._settle(reach, parts)
+        return reach
 
-@dataclass
-class Reach:
-    """Where one term's gradient goes over the whole run."""
+    def of_node(self, root: NodeId) -> Reach:
+        """That of a tensor, from its graph alone."""
+        reach, sources = Reach(""), self._sources.of([root])
+        self._follow(reach, [root], None)
+        if sources.checkpoint:  # its node has no edges to what the function closes over
+            reach.hidden = dict.fromkeys(self._record.params, HIDDEN[CHECKPOINT]) | reach.hidden
+        return reach
 
-    name: str
-    stack: list[SiteId]  # where it was made, from the line that names it outwards
-    weight: float
-    keys: list[TermKey]
-    varies: bool = False
-    reached: set[ParamId] = field(default_factory=set)  # in any pass
-    cut: dict[ParamId, NodeId] = field(default_factory=dict)  # and never reached
-    opaque: set[str] = field(default_factory=set)  # the kinds of region that it passes through
-    nodes: list[NodeId] = field(default_factory=list)  # one for each time that it was computed
+    def caveats(self) -> list[str]:
+        """What the terms' routes leave out."""
+        caveats = []
+        # A steady step's pass has no roots, and the traced ones stand for it.
+        if any(backward.roots and not backward.traced for backward in self._passes):
+            caveats.append("backward passes whose forward pass was not seen are left out")
+        missed = set().union(*self._written.values()) - mere_inputs(self._record)
+        for reach in self.terms:
+            missed -= reach.reached | {p for p, why in reach.hidden.items() if why != UNRECORDED}
+        if self.terms and missed:
+            names = few_names(self._record, missed)
+            caveats.append(f"{names} got gradient by a route that was not recorded")
+        return caveats
+
+    def _follow(self, reach: Reach, roots: list[NodeId], backward: Backward | None) -> None:
+        """Add what one pass's graph shows."""
+        record, sources = self._record, self._sources.of(roots)
+        reach.nodes += roots
+        allowed = -1
+        if backward is not None:
+            reach.passes[backward.site] = None
+            if backward.targets:
+                allowed = bits(params_among(record, backward.targets))
+        reach.reached |= members(sources.sure & allowed)
+        reach.hidden |= dict.fromkeys(
+            members(sources.linked & ~sources.sure & allowed), _hider(sources)
+        )
+        reach.unreached |= dict.fromkeys(members(sources.linked & ~allowed), LEFT_NOTHING)
+        reach.frozen |= members(sources.frozen)
+        if members(sources.shaping & ~sources.linked).difference(reach.cut, reach.reached):
+            reach.cut = blocking_cuts(record, upstream(record, roots)) | reach.cut
+
+    def _settle(self, reach: Reach, own: set[NodeId]) -> None:
+        """Hold the graphs against the `.grad` that the passes wrote. `own` has its own terms."""
+        record, sources = self._record, self._sources.of(reach.nodes)
+        written = set().union(*(self._written[site] for site in reach.passes))
+        # A failed pass, or an optimizer that runs inside the pass, leaves nothing to go by.
+        if written and not any(b.error and b.site in reach.passes for b in self._passes):
+            for param in reach.reached.union(reach.hidden) - written:
+                reach.reached.discard(param)
+                reach.hidden.pop(param, None)
+                reach.unreached[param] = LEFT_NOTHING
+        for site in reach.passes:
+            others = self._at_site[site] - own
+            unexplained = self._written[site] - members(self._linked[site])
+            if others:
+                why = _hider(sources) if sources.checkpoint else UNRECORDED
+                reach.hidden = dict.fromkeys(unexplained, why) | reach.hidden
+            rivals = members(self._sources.of(others).linked) | (unexplained if others else set())
+            # A compiled region hands zeros to the parameters behind its unused outputs.
+            given = self._pushed[site] if sources.compiled else self._written[site]
+            reach.reached |= (given - rivals) & (reach.hidden.keys() | unexplained)
+        if FROZEN_EVIDENCE not in record.evidence or "calls" in record.missed:
+            self._doubt_unused(reach)
+
+    def _doubt_unused(self, reach: Reach) -> None:
+        """Where frozen use was out of sight, a parameter outside the graph may have had some."""
+        in_graph = {p for site in reach.passes for p in members(self._linked[site])}
+        trained = set().union(*self._written.values())
+        for param, info in self._record.params.items():
+            if not info.trainable:
+                reach.frozen.add(param)
+            elif param in trained and param not in in_graph:
+                reach.unreached.setdefault(param, UNSEEN_USE)
+
+    @cached_property
+    def _pushed(self) -> dict[SiteId | None, set[ParamId]]:
+        """The parameters to which each line's passes added a gradient that was not zero."""
+        pushed: dict[SiteId | None, set[ParamId]] = defaultdict(set)
+        norms: dict[ParamId, float] = {}
+        for event in self._record.events:
+            for param, stats in event.grads.items():
+                before, norms[param] = norms.get(param, 0.0), stats.norm if stats else 0.0
+                if isinstance(event, Backward) and abs(norms[param] - before) > 1e-4 * before:
+                    pushed[event.site].update([param] if norms[param] else [])
+        return pushed
 
 
 def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
-    """Every different term, uniquely named, and the reasons to doubt their routes."""
-    found: dict[TermKey, Reach] = {}
-    at_site: dict[SiteId | None, set[TermKey]] = defaultdict(set)
-    passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
-    for backward in (event for event in passes if event.traced and event.roots):
-        allowed = params_among(record, backward.targets) if backward.targets else None
-        for key, term in keyed_terms(record, backward).items():
-            if key not in found:
-                found[key] = Reach(term.name, _naming_stack(record, term), term.weight, [key])
-            at_site[backward.site].add(key)
-            _extend(record, found[key], term, allowed)
-
-    # A pass whose graph is gone, or hid something, still says which `.grad` it wrote.
-    for backward in passes:
-        if len(at_site[backward.site]) == 1:
-            found[next(iter(at_site[backward.site]))].reached.update(backward.reached)
-    for reach in found.values():
-        reach.cut = {p: cut for p, cut in reach.cut.items() if p not in reach.reached}
-    reaches = _merged(record, found.values())
-    _name_apart(record, reaches)
-    return reaches, _caveats(record, reaches, passes)
+    """Every different term, uniquely named, and what their routes leave out."""
+    routes = Routes(record)
+    return routes.terms, routes.caveats()
 
 
 def run_names(record: Record) -> dict[TermKey, str]:
     """What the routes call each term, for other views to call it the same."""
-    return {key: reach.name for reach in reach_of_run(record)[0] for key in reach.keys}
+    return {key: reach.name for reach in Routes(record).terms for key in reach.keys}
+
+
+def _hider(sources: Sources) -> str:
+    return HIDDEN[COMPILED if sources.compiled else CHECKPOINT]
 
 
 def _naming_stack(record: Record, term: Term) -> list[SiteId]:
@@ -81,88 +180,8 @@ def _naming_stack(record: Record, term: Term) -> list[SiteId]:
     return stack[next(naming, 0) :]
 
 
-def _extend(record: Record, reach: Reach, term: Term, allowed: set[ParamId] | None) -> None:
-    nodes = upstream(record, [term.node])
-    reached = params_among(record, nodes)
-    reach.reached |= reached if allowed is None else reached & allowed
-    reach.opaque |= {OPAQUE[op] for node in nodes if (op := record.nodes[node].op) in OPAQUE}
-    reach.varies |= abs(term.weight - reach.weight) > 1e-6 * abs(term.weight)
-    reach.weight = term.weight
-    reach.nodes.append(term.node)
-    if len(reach.nodes) <= _PASSES_SEARCHED_FOR_CUTS:
-        reach.cut = blocking_cuts(record, nodes) | reach.cut
-
-
-def _merged(record: Record, reaches: Iterable[Reach]) -> list[Reach]:
-    """Joins the repeats of one expression with the same routes, as in micro-batches or folds."""
-    merged: dict[Hashable, Reach] = {}
-    for reach in reaches:
-        place = [(record.sites[s].file, record.sites[s].line) for s in reach.stack[:1]]
-        reached, cut = (frozenset(record.by_name(params)) for params in (reach.reached, reach.cut))
-        key: Hashable = (reach.name, tuple(place), reached, cut)
-        first = merged.setdefault(key, reach)
-        if first is reach:
-            continue
-        first.keys += reach.keys
-        first.nodes += reach.nodes
-        first.reached |= reach.reached
-        first.cut |= reach.cut
-        first.opaque |= reach.opaque
-        first.varies |= reach.varies or not (
-            math.isnan(reach.weight) or math.isclose(first.weight, reach.weight, rel_tol=1e-6)
-        )
-    return list(merged.values())
-
-
-def _name_apart(record: Record, reaches: list[Reach]) -> None:
-    """Tell namesakes apart by the innermost lines that differ, or else by number."""
-    namesakes = defaultdict(list)
-    for reach in reaches:
-        namesakes[reach.name].append(reach)
-    for name, group in namesakes.items():
-        if len(group) == 1:
-            continue
-        marks = [f"#{number}" for number in range(1, len(group) + 1)]
-        for level in zip(*(reach.stack for reach in group), strict=False):
-            sites = [record.sites[site] for site in level]
-            lines = [f" (line {site.line})" for site in sites]
-            if len({site.file for site in sites}) > 1:
-                lines = [f" ({PurePath(site.file).name}:{site.line})" for site in sites]
-            if len(set(lines)) == len(group):
-                marks = lines
-                break
-        for reach, mark in zip(group, marks, strict=True):
-            reach.name = name + mark
-
-
-def _caveats(record: Record, reaches: list[Reach], passes: list[Backward]) -> list[str]:
-    caveats = [
-        f"{region} hides its inside: a loss that uses any of its outputs seems to reach all of"
-        " its parameters and inputs"
-        for region in sorted({region for reach in reaches for region in reach.opaque})
-    ]
-    # A steady step's pass has no roots, and the traced ones stand for it.
-    if any(backward.roots and not backward.traced for backward in passes):
-        caveats.append("backward passes whose forward pass was not seen are left out")
-    written = {param for backward in passes for param in backward.reached}
-    missed = sorted(written.difference(*(reach.reached for reach in reaches)))
-    if reaches and (missed := [p for p in missed if not record.params[p].transient]):
-        caveats.append(f"{few_names(record, missed)} got gradient by a route that was not recorded")
-    return caveats
-
-
 def few_names(record: Record, params: Iterable[ParamId]) -> str:
     return listing([f"`{name}`" for name in record.by_name(params)], 1)
-
-
-def routes(record: Record, backward: Backward) -> list[Route]:
-    found = []
-    for term in terms(record, backward):
-        nodes = upstream(record, [term.node])
-        reached = params_among(record, nodes)
-        cut = {p: node for p, node in blocking_cuts(record, nodes).items() if p not in reached}
-        found.append(Route(term, reached, cut))
-    return found
 
 
 def blocking_cuts(record: Record, nodes: Iterable[NodeId]) -> dict[ParamId, NodeId]:

@@ -68,8 +68,9 @@ def attributed_steps(record: Record) -> list[Shares]:
         if isinstance(event, Attribution) and event.declined is None:
             by_step[event.step].append(event)
     keys = {key for events in by_step.values() for event in events for key in event.keys}
-    # Only namesakes need the routes, which take a walk over every recorded graph.
-    names = run_names(record) if len({name for name, *_ in keys}) < len(keys) else None
+    # The routes take a walk over every recorded graph, and leave a unique variable's name alone.
+    plain = {name for name, *_ in keys if name.isidentifier()}
+    names = run_names(record) if len(plain) < len(keys) else None
     return [Shares(step, events, names) for step, events in by_step.items()]
 
 

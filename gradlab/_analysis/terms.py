@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 
 from gradlab._analysis.graph import describe
@@ -13,6 +14,7 @@ from gradlab._trace.record import Record
 _SCALES = ("Mul", "Div", "Neg", "Dot")
 _STACKS = ("Stack", "Cat")
 _DICT_ENTRY = re.compile(r".+\['([^'\\]+)'\]")
+_LIST_ENTRY = re.compile(r"([\w.]+)\[\d+\]")
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,38 @@ def keyed_terms(record: Record, backward: Backward) -> dict[TermKey, Term]:
     return keyed
 
 
+def subtotals(record: Record, backward: Backward) -> dict[str, list[NodeId]]:
+    """The named sums and products on the way from the terms to the total."""
+    found = defaultdict(list)
+    ends = {term.node for term in terms(record, backward)}
+    for root in backward.roots:
+        for node in sorted(_sum_tree(record, root, ends).keys() - ends):
+            if name := given_name(record, node):
+                found[stem(name)].append(node)
+    return dict(found)
+
+
+def stem(name: str) -> str:
+    """`losses`, for `losses[3]`."""
+    return entry[1] if (entry := _LIST_ENTRY.fullmatch(name)) else name
+
+
 def given_name(record: Record, node_id: NodeId, key_first: bool = False) -> str | None:
     """The user's variable or dict key for this tensor, even in a function that has returned."""
-    node = record.nodes[node_id]
-    key = target = None
-    for site in (record.sites[site] for site in record.stack(node.site)):
-        key, target = site.key or key, site.target or target
-        if not site.returned:
-            break
+    node, (key, target) = record.nodes[node_id], _key_and_target(record, node_id)
     if node.name is not None and (entry := _DICT_ENTRY.fullmatch(node.name)):
         return entry[1]
     return (key if key_first else None) or node.name or key or target
+
+
+def _key_and_target(record: Record, node: NodeId) -> tuple[str | None, str | None]:
+    """What the source stores the tensor as, in the outermost function that it is returned to."""
+    key = target = None
+    for site in (record.sites[site] for site in record.stack(record.nodes[node].site)):
+        key, target = site.key or key, site.target or target
+        if not site.returned:
+            break
+    return key, target
 
 
 def _total_name(record: Record, root: NodeId) -> str:
@@ -127,15 +150,69 @@ def _passed_on(node: Node, weights: list[float], position: int, size: int) -> li
     return [weight * factor for weight, factor in zip(weights, factors, strict=True)]
 
 
-def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
-    nodes = record.nodes
-    parts = {}
+def _sum_tree(
+    record: Record, root: NodeId, ends: Container[NodeId] = ()
+) -> dict[NodeId, list[NodeId]]:
+    """The parts of the root, and of each of those."""
+    parts: dict[NodeId, list[NodeId]] = {}
     pending = [root]
     while pending:
         node = pending.pop()
         if node not in parts:
-            parts[node] = _parts(record, node)
+            parts[node] = [] if node in ends else _parts(record, node)
             pending += parts[node]
+    return parts
+
+
+def _name_repeats(record: Record, names: dict[NodeId, str | None]) -> set[NodeId]:
+    """Call the results of one expression in a loop alike, and return those that now are.
+
+    Only the ends of a long list have names, and a loop's variable holds only the last result.
+    """
+    by_site = defaultdict(list)
+    for node in names:
+        by_site[record.nodes[node].site, record.nodes[node].op].append(node)
+    alike = set()
+    for (site, _), group in by_site.items():
+        held = [name for node in group if (name := record.nodes[node].name)]
+        if site is None or len(group) == 1 or any(map(_DICT_ENTRY.fullmatch, held)):
+            continue
+        lists = {stem(name) for name in held if stem(name) != name}
+        written = _written_name(record, group[0])
+        if len(lists) == 1 and not written:
+            (name,) = lists
+            names.update({node: name for node in group if stem(names[node] or "") != name})
+        elif len(held) <= 1 or len(lists) == 1:
+            names.update(dict.fromkeys(group, written))
+        if len({stem(names[node] or "") for node in group}) == 1:
+            alike.update(group)
+    return alike
+
+
+def _written_name(record: Record, node: NodeId) -> str | None:
+    key, target = _key_and_target(record, node)
+    return key or target
+
+
+def _only_term(record: Record, root: NodeId, only: Term, weights: dict[NodeId, float]) -> Term:
+    """A loss with one term and no other name is the total itself, with whatever it divides by."""
+    total = _total_name(record, root)
+    if (name := record.nodes[only.node].name) and name != total:
+        return only
+    # Pass what a scaler or Accelerate added, and what the user applied to a named total.
+    chain = [root]
+    while (node := chain[-1]) != only.node and (parts := _parts(record, node)):
+        chain.append(next(part for part in parts if part in weights))
+    added = weights[root] != 1
+    start = next((i for i, n in enumerate(chain) if added and math.isclose(weights[n], 1)), 0)
+    named = [n for n in chain[start:] if record.nodes[n].name]
+    named = named or [n for n in chain[start:] if given_name(record, n) == total]
+    node = named[0] if named else only.node if added and not start else chain[start]
+    return Term(total, node, weights[node])
+
+
+def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
+    nodes, parts = record.nodes, _sum_tree(record, root)
 
     # Split a sum only as far as the user's names go: `kl = a - b` stays one term, `kl`.
     total = _total_name(record, root)
@@ -143,22 +220,34 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
     # After `for name, value in losses.items()`, the last entry is also held by `value`.
     in_dict = any(_DICT_ENTRY.fullmatch(nodes[node].name or "") for node in parts)
     names = {node: given_name(record, node, key_first=in_dict) for node in parts}
+    repeats = _name_repeats(record, names)
     named_below: dict[NodeId, bool] = {}
     held_below: dict[NodeId, bool] = {}  # by a variable that was still there at the backward pass
     sums_below: dict[NodeId, bool] = {}
     for node in sorted(parts):
         named = [part for part in parts[node] if names[part] not in (None, names[node], *totals)]
         named_below[node] = bool(named) or any(named_below[part] for part in parts[node])
-        held_below[node] = any(nodes[part].name for part in named) or any(
+        held_below[node] = any(nodes[p].name and p not in repeats for p in named) or any(
             held_below[part] for part in parts[node]
         )
         sums_below[node] = len(parts[node]) > 1 or any(sums_below[part] for part in parts[node])
+
+    summands = {part for listed in parts.values() if len(listed) > 1 for part in listed}
+
+    def averages(node: NodeId) -> bool:
+        """A library's division by its count of tokens is no weight that the user gave."""
+        site = nodes[node].site
+        if site is None or not nodes[node].op.startswith("Div"):
+            return False
+        return record.sites[site].library or site == nodes[parts[node][0]].site
 
     def is_term(node: NodeId) -> bool:
         if not parts[node]:
             return True
         if _size(nodes[node]) > 1 and node != root:
             return False
+        if node in summands and not (sums_below[node] or held_below[node]) and averages(node):
+            return True
         if names[node] is None:  # look through arithmetic, but not through a cast or a view
             arithmetic = nodes[node].op.startswith((*_SCALES, *_STACKS, "Add", "Sub", "Rsub"))
             return not (arithmetic or named_below[node] or sums_below[node])
@@ -175,6 +264,8 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
     for node in sorted(parts, reverse=True):
         if node not in weights:
             continue
+        if node in summands and len(parts[node]) == 1:
+            summands.update(parts[node])
         if is_term(node):
             # `loss = f(x); loss += ...` does not make the first term `loss`.
             name = names[node] if names[node] not in totals else None
@@ -185,7 +276,6 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
             before = weights.get(part, [0.0] * len(passed))
             weights[part] = [a + b for a, b in zip(before, passed, strict=True)]
     if len(found) == 1:
-        only = found[0]
-        name = names[only.node] if nodes[only.node].name else None
-        return [Term(name or total, only.node, only.weight)]
+        firsts = {node: (listed or [0.0])[0] for node, listed in weights.items()}
+        return [_only_term(record, root, found[0], firsts)]
     return found[::-1]

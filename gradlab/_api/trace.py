@@ -95,7 +95,7 @@ class Trace:
         return self._scalars.latest(self._record, depth)
 
     def routes(self) -> list[dict[str, object]]:
-        """A plain record for each loss and module: is it reached, cut (and where) or unused?"""
+        """A plain record for each loss and module: reached, cut (and where), frozen or unused?"""
         from gradlab._analysis.route_table import route_table
 
         record = self._record

@@ -13,7 +13,7 @@ from functools import partial
 
 from torch import Tensor
 
-from gradlab._analysis.routes import OPAQUE
+from gradlab._analysis.reach import OPAQUE
 from gradlab._attribution.functions import function_names
 from gradlab._attribution.hazards import (
     Declined,

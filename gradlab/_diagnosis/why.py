@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 
 from gradlab._analysis.checks import grads_at
-from gradlab._analysis.routes import distinct_passes, routes
+from gradlab._analysis.reach import LEFT_NOTHING, Reach
+from gradlab._analysis.routes import Routes
 from gradlab._rules import DescribedRun
 from gradlab._rules.shared.cuts import describe_cut
 from gradlab._trace.model import ParamId, SiteId
@@ -17,9 +18,10 @@ def why(record: Record, name: str) -> str:
     run = DescribedRun(record)
     params = record.params_called(name)
     stories: dict[tuple[str, ...], list[ParamId]] = {}
-    losses = _losses(run, params)
+    reaches = Routes(record).terms
     for param in params:
-        stories.setdefault((*losses[param], _updates(run, param)), []).append(param)
+        story = (*_losses(record, reaches, param), _updates(run, param))
+        stories.setdefault(story, []).append(param)
     return "\n\n".join(
         "\n  ".join(map(printable, [f"{run.names(group)}: {_state(run, group)}", *story]))
         for story, group in stories.items()
@@ -46,27 +48,27 @@ def _state(run: DescribedRun, params: list[ParamId]) -> str:
     return f"`.grad` {state} after backward in step {step}"
 
 
-def _losses(run: DescribedRun, params: list[ParamId]) -> dict[ParamId, list[str]]:
-    record = run.record
-    lines: dict[ParamId, dict[str, None]] = {param: {} for param in params}
-    for backward in distinct_passes(record):
-        for route in routes(record, backward):
-            loss = f"`{route.term.name}`"
-            for param in params:
-                if not record.params[param].trainable:
-                    line = "it is frozen: `requires_grad` is False"
-                elif param in route.reached and param in backward.reached:
-                    line = f"{loss} reaches it, at {_place(record, backward.site)}"
-                elif param in route.reached:
-                    line = f"{loss} leads to it, but its backward left it no gradient"
-                elif param in route.cut:
-                    cut = record.nodes[route.cut[param]]
-                    how, _ = describe_cut(record, cut)
-                    line = f"{loss} is cut off at {_place(record, cut.site)}: {how}"
-                else:
-                    line = f"{loss} does not depend on it"
-                lines[param][line] = None
-    return {param: list(found) for param, found in lines.items()}
+def _losses(record: Record, reaches: list[Reach], param: ParamId) -> list[str]:
+    lines = [_sentence(record, reach, param) for reach in reaches]
+    if lines and not record.params[param].trainable:
+        return ["it is frozen: `requires_grad` is False", *lines]
+    return lines
+
+
+def _sentence(record: Record, reach: Reach, param: ParamId) -> str:
+    loss, (status, cut, reason) = f"`{reach.name}`", reach.route(param)
+    if status == "reached":
+        return f"{loss} reaches it, at {_place(record, next(iter(reach.passes)))}"
+    if status == "cannot tell":
+        return f"cannot tell whether {loss} sends it gradient: {reason}"
+    if cut is not None:
+        how, _ = describe_cut(record, record.nodes[cut])
+        return f"{loss} is cut off at {_place(record, record.nodes[cut].site)}: {how}"
+    if status == "frozen":
+        return f"{loss} sends it no gradient, as it is frozen then"
+    if reason == LEFT_NOTHING:
+        return f"{loss} leads to it, but its backward left it no gradient"
+    return f"{loss} sends it no gradient" if reason else f"{loss} does not depend on it"
 
 
 def _updates(run: DescribedRun, param: ParamId) -> str:

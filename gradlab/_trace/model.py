@@ -16,6 +16,7 @@ OptimizerId = NewType("OptimizerId", int)
 NodeId = NewType("NodeId", int)
 # What a loss term keeps from pass to pass: its name, its site, and its number among those alike.
 TermKey = tuple[str, SiteId | None, int]
+FROZEN_EVIDENCE = "frozen"  # without this kind, an empty `Node.frozen` says nothing
 
 
 class Data(Struct, omit_defaults=True):
@@ -67,6 +68,7 @@ class Parameter(Data):
     wrapped: bool = False  # DistributedDataParallel averages its gradient
     wrapped_at: SiteId | None = None
     transient: bool = False  # made and dropped inside one pass, like an input
+    owned: bool = False  # by a module, by an optimizer, or given to the watch
     symmetric: bool = False  # its rows started equal and received equal gradients
 
 
@@ -172,6 +174,7 @@ class Node(Data):
     weights: tuple[float, ...] | None = None
     factors: tuple[float, ...] = ()  # the constant vector that multiplies a stack of losses
     gaps: tuple[int, ...] = ()  # in a stack, the positions of the operands with no graph
+    frozen: tuple[ParamId, ...] = ()  # frozen parameters whose values enter the graph here
     non_finite: Origin | None = None
     broadcasts: tuple[Broadcast, ...] = ()  # those whose result it is, or sums up
     evidence: dict[str, Any] = {}  # plain data, by kind, of the kinds that have no field

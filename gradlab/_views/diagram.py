@@ -1,6 +1,6 @@
 """What a graph picture shows, as plain data: its vertices, their groups and who reaches them."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Literal
@@ -59,13 +59,13 @@ class Diagram:
     vertices: tuple[Vertex, ...]
 
 
-def build(record: Record, losses: dict[str, NodeId], since: int = -1) -> Diagram:
+def build(record: Record, losses: dict[str, list[NodeId]], since: int = -1) -> Diagram:
     """Everything that the losses came from. Behind a cut, nodes older than `since` are left out."""
-    inputs = _walk(record, list(losses.values()), since)
+    inputs = _walk(record, [root for roots in losses.values() for root in roots], since)
     position = {node: index for index, node in enumerate(inputs)}
     reach = [
-        upstream(record, [root]) if record.nodes[root].kind in ("op", "leaf") else set()
-        for root in losses.values()
+        upstream(record, [root for root in roots if record.nodes[root].kind in ("op", "leaf")])
+        for roots in losses.values()
     ]
     homes = modules_of(record, inputs)
     groups: dict[ModuleId | None, int] = {}
@@ -75,7 +75,7 @@ def build(record: Record, losses: dict[str, NodeId], since: int = -1) -> Diagram
 
     vertices = []
     for node, sources in inputs.items():
-        names = [name for name, root in losses.items() if root == node]
+        names = [name for name, roots in losses.items() if node in roots]
         title, *details = _caption(record, node, names, bool(sources))
         vertices.append(
             Vertex(
@@ -118,19 +118,16 @@ def build_step(record: Record, step: int) -> Diagram:
     return build(record, _labelled(record, found), since=max(earlier, default=-1))
 
 
-def _labelled(record: Record, keys: dict[NodeId, TermKey]) -> dict[str, NodeId]:
-    """Namesakes are called as in the routes. Repeats of one term, as in micro-batches, count up."""
+def _labelled(record: Record, keys: dict[NodeId, TermKey]) -> dict[str, list[NodeId]]:
+    """Terms are called as in the routes, where the repeats of one count as one."""
     names = {node: key[0] for node, key in keys.items()}
-    if len(set(names.values())) < len(names):
+    if len({name for name in names.values() if name.isidentifier()}) < len(names):
         apart = run_names(record)
         names = {node: apart.get(key, names[node]) for node, key in keys.items()}
-    totals = Counter(names.values())
-    seen: Counter[str] = Counter()
-    losses = {}
+    losses = defaultdict(list)
     for node, name in names.items():
-        seen[name] += 1
-        losses[name if totals[name] == 1 else f"{name} ({seen[name]} of {totals[name]})"] = node
-    return losses
+        losses[name].append(node)
+    return dict(losses)
 
 
 def _walk(record: Record, roots: list[NodeId], since: int) -> dict[NodeId, list[NodeId]]:

@@ -21,7 +21,7 @@ _FONT = "Helvetica,Arial,sans-serif"
 
 def draw(record: Record, losses: dict[str, NodeId]) -> graphviz.Digraph:
     """The graph behind the losses, coloured by the losses whose gradient reaches each node."""
-    return to_dot(diagram.build(record, losses))
+    return to_dot(diagram.build(record, {name: [root] for name, root in losses.items()}))
 
 
 def draw_step(record: Record, step: int = 0) -> graphviz.Digraph:

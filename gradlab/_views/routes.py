@@ -1,64 +1,156 @@
 """Which loss trains which module, as a table for the terminal."""
 
 import math
+from collections import defaultdict
 from pathlib import Path
 
+from rich.cells import cell_len
 from rich.text import Text
 
-from gradlab._analysis.route_table import Cell, Loss, Row, route_table
+from gradlab._analysis.route_table import Cell, Loss, RouteTable, route_table
+from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
-from gradlab._views.grid import MAX_LOSSES, grid
-from gradlab._views.prose import hanging, short_path, stacked
-from gradlab._wording import counted, printable
+from gradlab._views import short_table
+from gradlab._views.grid import block_lines, blocks
+from gradlab._views.places import brief_places, full_place, users_call
+from gradlab._views.prose import hanging, stacked
+from gradlab._views.short_table import Cells, Column, Line
+from gradlab._wording import counted, listing, printable
 
-_STYLES = {"reached": "green", "partly": "cyan", "cut": "bold yellow", "unused": "dim"}
+_STYLES = {"reached": "green", "partly": "cyan", "cut": "bold yellow", "cannot tell": "magenta"}
 _MEANINGS = {
     "partly": "partly: it reaches only some of the module's parameters",
     "cut": "cut: the module shapes the loss's value, but gets no gradient from it",
 }
-_MAX_CUTS = 6
+_MAX_NOTES = 4
+_ROWS = 10  # beyond which like rows are folded
+_HEIGHT = 22  # beyond which no further block of columns is begun
+_LONG_LABEL = 24  # beyond which a model's rows go under their common prefix
 
 
 def routes_text(record: Record, base: Path) -> Text:
     table = route_table(record)
     if not table.rows:
         return stacked([hanging("routes: ", caveat, indent=2) for caveat in table.caveats])
-    losses = table.losses[:MAX_LOSSES]
-    cells = [cell for row in table.rows for cell in row.cells[:MAX_LOSSES]]
-    cuts = [record.sites[cell.site] for cell in cells if cell.site is not None]
-    header = [[Text(""), *(Text(printable(loss.name), "bold") for loss in losses)]]
-    if any(_weight(loss) != "1" for loss in losses):
-        header.append([Text("(weight)", "dim"), *(Text(_weight(loss), "dim") for loss in losses)])
-    body = [
-        [Text(printable(row.module)), *(_cell(record, row, c) for c in row.cells[:MAX_LOSSES])]
-        for row in table.rows
-    ]
-    statuses = {cell.status for cell in cells} | ({"cut"} if cuts else set())
-    notes = [meaning for status, meaning in _MEANINGS.items() if status in statuses]
-    places = dict.fromkeys(f"  {short_path(s.file, base)}:{s.line}  {s.code}" for s in cuts)
-    notes += list(places)[:_MAX_CUTS]
-    if hidden := len(table.losses) - len(losses):
-        notes.append(f"and {counted(hidden, 'more loss')}; `--json` has them all")
+    columns, lines, rows = _fitted(record, table)
+    drawn: list[Text] = []
+    count = 0
+    for block in blocks(rows):
+        more = block_lines(rows, block)
+        if drawn and len(drawn) + len(more) > _HEIGHT:
+            break
+        drawn, count = [*drawn, Text(), *more], count + len(block)
+    shown = [cells for line in lines for cells in line.cells[:count]]
+    notes = [*_legend(record, shown, base), *_folds(columns[:count], shown)]
+    if left_out := [loss.name for column in columns[count:] for loss in column.losses]:
+        cuts = _cuts([cells for line in lines for cells in line.cells[count:]])
+        among = f", with {counted(len(cuts), 'cut')}" if cuts else ""
+        notes.append(f"not shown: {counted(len(left_out), 'more loss')}{among}")
+    if len(columns) < len(table.losses) or left_out or any(" and " in x.label for x in lines):
+        notes.append("`--json` and `--html` have every loss and row")
     return stacked(
         [
             Text.assemble(("routes", "bold"), ": which loss sends gradient to which module"),
-            *grid([*header, *body]),
+            *drawn[1:],
             *(hanging("  ", note, "dim", indent=4) for note in notes),
             *(hanging("  caution: ", caveat, indent=4) for caveat in table.caveats),
         ]
     )
 
 
-def _weight(loss: Loss) -> str:
-    if math.isnan(loss.weight):
+def _fitted(record: Record, table: RouteTable) -> tuple[list[Column], list[Line], list[list[Text]]]:
+    """The least folded form that fits, or else the most folded."""
+    columns = short_table.all_columns(table)
+    for fold in (list, short_table.by_family, short_table.by_cells):
+        columns = fold(columns)
+        lines = short_table.lines(record, table, columns, _ROWS)
+        rows = _texts(record, columns, lines)
+        count = len(blocks(rows))
+        if count == 1 or count * (len(rows) + 1) <= _HEIGHT - _ROWS // 2:
+            break
+    return columns, lines, rows
+
+
+def _texts(record: Record, columns: list[Column], lines: list[Line]) -> list[list[Text]]:
+    rows = [[Text(""), *(Text(printable(column.title), "bold") for column in columns)]]
+    weights = [_weight(column.losses) for column in columns]
+    if set(weights) != {"1"}:
+        rows.append([Text("(weight)", "dim"), *(Text(weight, "dim") for weight in weights)])
+    places = brief_places(record, _cuts([cells for line in lines for cells in line.cells]))
+    models = defaultdict(list)
+    for line in lines:
+        models[line.names[0].partition(".")[0]].append(line)
+    headings = {}
+    for model, own in models.items():
+        prefix = short_table.common_prefix([name for line in own for name in line.names])
+        if prefix and own[1:] and max(cell_len(line.label) for line in own) > _LONG_LABEL:
+            headings[model] = prefix
+    for line in [line for own in models.values() for line in own] if headings else lines:
+        model, label = line.names[0].partition(".")[0], line.label
+        if prefix := headings.get(model, ""):
+            if line is models[model][0]:
+                rows.append([Text(printable(prefix), "dim"), *(Text() for _ in columns)])
+            label = "  " + label.removeprefix(prefix)
+        label += " (part frozen)" * line.partly_frozen
+        rows.append([Text(printable(label)), *(_cell(cells, places) for cells in line.cells)])
+    return rows
+
+
+def _weight(losses: tuple[Loss, ...]) -> str:
+    if any(math.isnan(loss.weight) for loss in losses):
         return "unknown"
-    return f"{loss.weight:.3g}" + (" (varies)" if loss.varies else "")
+    low, high = (f"{end(loss.weight for loss in losses):.3g}" for end in (min, max))
+    span = low if low == high else f"{low} to {high}"
+    return span + " (varies)" * any(loss.varies for loss in losses)
 
 
-def _cell(record: Record, row: Row, cell: Cell) -> Text:
-    text = "frozen" if row.frozen else str(cell.status)
-    if cell.site is not None:
-        text += (
-            f"{', cut' if cell.status == 'partly' else ''} at line {record.sites[cell.site].line}"
-        )
-    return Text(text, _STYLES[cell.status])
+def _cell(cells: Cells, places: dict[SiteId, str]) -> Text:
+    """Where a column's losses differ, it gives each status that they have."""
+    statuses = _ordered(cells)
+    cuts = list(dict.fromkeys(places[site] for site in _cuts([cells])))
+    text = "/".join(statuses)
+    if len(cuts) == 1 and statuses in (["cut"], ["partly"]):
+        text += f"{', cut' * (statuses != ['cut'])} at {cuts[0]}"
+    return Text(printable(text), _STYLES.get(statuses[0], "dim"))
+
+
+def _ordered(cells: Cells) -> list[str]:
+    order = [*_STYLES, "frozen", "not reached", "unused"]
+    return sorted({str(cell.status) for cell in cells}, key=order.index)
+
+
+def _cuts(shown: list[Cells]) -> list[SiteId]:
+    sites = (sorted(c.site for c in cells if c.site is not None) for cells in shown)
+    return list(dict.fromkeys(site for listed in sites for site in listed))
+
+
+def _legend(record: Record, shown: list[Cells], base: Path) -> list[str]:
+    cells: set[Cell] = set().union(*shown)
+    statuses = {cell.status for cell in cells} | {"cut" for c in cells if c.site is not None}
+    notes = [meaning for status, meaning in _MEANINGS.items() if status in statuses]
+    places: dict[str, SiteId | None] = {}
+    for key in _cuts(shown):
+        place = f"  {full_place(record, key, base)}  {record.sites[key].code}"
+        places.setdefault(place, users_call(record, key))
+    for place, call in list(places.items())[:_MAX_NOTES]:
+        notes.append(place)
+        if call is not None:
+            notes.append(f"    from {full_place(record, call, base)}  {record.sites[call].code}")
+    if len(places) > _MAX_NOTES:
+        notes.append(f"  and {counted(len(places) - _MAX_NOTES, 'more line')}")
+    reasons = {cell.reason for cell in cells if cell.status == "not reached"}
+    return notes + [f"not reached: {reason}" for reason in sorted(reasons)]
+
+
+def _folds(columns: list[Column], shown: list[Cells]) -> list[str]:
+    """Says what each shared column stands for."""
+    notes = [
+        f"{column.title}: {listing([loss.name for loss in column.losses], 2)}"
+        for column in columns
+        if column.title.split(", ") != [loss.name for loss in column.losses] and column.losses[1:]
+    ]
+    if len(notes) > _MAX_NOTES:
+        notes = ["a column with * or + stands for several losses"]
+    if any(len(_ordered(cells)) > 1 for cells in shown):
+        notes.append("a/b: some of the column's losses have the one, and some the other")
+    return notes

@@ -3,8 +3,7 @@
 import itertools
 from collections import deque
 
-from gradlab._analysis.graph import params_among, upstream
-from gradlab._analysis.routes import OPAQUE, blocking_cuts
+from gradlab._analysis.reach import OPAQUE, Route
 from gradlab._files import working_folder
 from gradlab._trace.model import NodeId, ParamId, SiteId
 from gradlab._trace.record import Record
@@ -12,78 +11,54 @@ from gradlab._views.prose import short_path
 from gradlab._wording import counted, listing, printable
 from gradlab.testing._route_question import Question
 
-_CHECKPOINT = "CheckpointFunctionBackward"
-_REMEDIES = {
-    "CompiledFunctionBackward": "run the test without torch.compile",
-    _CHECKPOINT: "pass use_reentrant=False to checkpoint",
-}
 _WATCH = "For source lines, run the forward pass in gradlab.watch() or with gradlab_trace."
 _ENDS = 8  # steps shown at each end of a long path
 _LISTED = 5
 
 
-class _Routes:
-    """What the loss surely reaches, and what it may reach."""
-
-    def __init__(self, asked: Question) -> None:
-        record = asked.record
-        self.nodes = upstream(record, asked.roots)
-        self.opaque = sorted({op for n in self.nodes if (op := record.nodes[n].op) in OPAQUE})
-        self.came_from = _walk(record, asked.roots, through_opaque=False)
-        self.sure = params_among(record, self.came_from)
-        self.possible = params_among(record, self.nodes) | asked.unexplained
-        if asked.written is not None and self.opaque in ([], [_CHECKPOINT]):
-            self.sure = self.possible = asked.written
-        elif _CHECKPOINT in self.opaque:  # its node has no edges to what the function closes over
-            self.possible = set(record.params)
-        self.hides_anything = _CHECKPOINT in self.opaque and asked.written is None
-
-    def may_reach(self, param: ParamId | None) -> bool:
-        return self.hides_anything or param in self.possible
-
-
 def unreached(asked: Question) -> str | None:
-    routes = _Routes(asked)
-    missing = [(name, key) for name, key in asked.params if key not in routes.sure]
-    if not missing:
-        return None
-    lost = [(name, key) for name, key in missing if not routes.may_reach(key)]
+    routes = [(name, asked.route(key)) for name, key in asked.params]
+    lost = [pair for pair in routes if pair[1].status not in ("reached", "cannot tell")]
     if not lost:
-        return _unknown(asked, routes, [name for name, _ in missing])
-    record = asked.record
-    cuts = blocking_cuts(record, routes.nodes)
-    by_cut: dict[tuple[SiteId | None, str] | None, list[str]] = {}
-    for name, key in lost:
-        cut = record.nodes[cuts[key]] if key in cuts else None
-        by_cut.setdefault(None if cut is None else (cut.site, cut.op), []).append(name)
+        return _unknown(asked)
+    by_cause: dict[tuple[str, ...], list[str]] = {}
+    for name, route in lost:
+        by_cause.setdefault(tuple(_cause(asked, route)), []).append(name)
     lines = [f"{asked.loss} does not reach {_share(asked, len(lost))}"]
-    for place, names in by_cut.items():
-        lines += ["", f"  {listing(names, _LISTED)}"]
-        if place is not None:
-            lines.append(f"  cut off by {place[1]}" + (" at" if place[0] is not None else ""))
-            lines += _source(record, place[0])
-        elif asked.watched:
-            lines.append("  no path leads there, and no cut was seen")
-        else:
-            lines.append("  no path leads there: unused, or behind a cut")
+    for cause, names in by_cause.items():
+        lines += ["", f"  {listing(names, _LISTED)}", *cause]
     return _joined(asked, lines)
 
 
+def _cause(asked: Question, route: Route) -> list[str]:
+    if route.cut is not None:
+        cut = asked.record.nodes[route.cut]
+        at = " at" if cut.site is not None else ""
+        return [f"  cut off by {cut.op}{at}", *_source(asked.record, cut.site)]
+    if route.status == "frozen":
+        return ["  frozen: `requires_grad` was False when the loss used them"]
+    if route.reason:
+        return [f"  {route.reason}"]
+    if asked.watched:
+        return ["  no path leads there, and no cut was seen"]
+    return ["  no path leads there: unused, frozen at the time, or behind a cut"]
+
+
 def leak(asked: Question) -> str | None:
-    record, routes = asked.record, _Routes(asked)
-    if all(record.nodes[root].kind == "value" for root in asked.roots):
+    record, roots = asked.record, sorted(asked.reach.nodes)
+    if all(record.nodes[root].kind == "value" for root in roots):
         raise ValueError(
             f"{asked.loss} has no graph and trains nothing at all, so nothing would be checked"
         )
     reached: dict[ParamId | None, str] = {
-        key: name for name, key in asked.params if key in routes.sure
+        key: name for name, key in asked.params if asked.route(key).status == "reached"
     }
     if not reached:
-        doubtful = [name for name, key in asked.params if routes.may_reach(key)]
-        return _unknown(asked, routes, doubtful) if doubtful else None
+        return _unknown(asked)
     lines = [f"{asked.loss} reaches {_share(asked, len(reached))}"]
     lines += ["", f"  {listing(list(reached.values()), _LISTED)}"]
-    for came_from in (routes.came_from, _walk(record, asked.roots, through_opaque=True)):
+    for through_opaque in (False, True):
+        came_from = _walk(record, roots, through_opaque)
         leaves = (n for n in came_from if (p := record.nodes[n].param) is not None and p in reached)
         path = list(itertools.islice(leaves, 1))
         if path:
@@ -139,12 +114,14 @@ def _source(record: Record, key: SiteId | None, ops: str = "") -> list[str]:
     return [place, f"      {text}"] if text else [place]
 
 
-def _unknown(asked: Question, routes: _Routes, names: list[str]) -> str:
-    lines = [f"cannot tell whether {asked.loss} reaches {_share(asked, len(names))}"]
-    lines += ["", f"  {listing(names, _LISTED)}", ""]
-    lines += [f"  {OPAQUE[op]} hides its routes: {_REMEDIES[op]}" for op in routes.opaque]
-    if not routes.opaque:
-        lines.append("  they got gradient only in backward passes whose graph was not recorded")
+def _unknown(asked: Question) -> str | None:
+    routes = [(name, asked.route(key)) for name, key in asked.params]
+    doubts = [(name, route.reason) for name, route in routes if route.status == "cannot tell"]
+    if not doubts:
+        return None
+    lines = [f"cannot tell whether {asked.loss} reaches {_share(asked, len(doubts))}"]
+    lines += ["", f"  {listing([name for name, _ in doubts], _LISTED)}", ""]
+    lines += dict.fromkeys(f"  {reason}" for _, reason in doubts)
     return "\n".join(map(printable, lines))
 
 

@@ -1,16 +1,16 @@
 """Turns live objects, or names in a trace, into one question about a recorded graph."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from gradlab._analysis.routes import reach_of_run
-from gradlab._analysis.terms import loss_name, terms
+from gradlab._analysis.reach import HIDDEN, Reach, Route
+from gradlab._analysis.routes import Routes
+from gradlab._analysis.sources import CHECKPOINT
 from gradlab._capture.distributed.dtensors import is_dtensor
 from gradlab._capture.live import record_loss
-from gradlab._trace.events import Backward
-from gradlab._trace.model import NodeId, ParamId
+from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
 from gradlab.testing._arguments import checked_trace
 
@@ -21,13 +21,16 @@ class Question:
 
     record: Record
     loss: str
-    roots: list[NodeId]
+    reach: Reach
     target: str
     params: list[tuple[str, ParamId | None]]  # trainable; None for one that the record lacks
     watched: bool = True
-    # Where the loss was all that its backward passes differentiated: whose `.grad` they wrote.
-    written: set[ParamId] | None = None
-    unexplained: set[ParamId] = field(default_factory=set)  # written only by passes with no graph
+
+    def route(self, param: ParamId | None) -> Route:
+        if param is not None:
+            return self.reach.route(param)
+        hidden = HIDDEN[CHECKPOINT] in self.reach.hidden.values()
+        return Route("cannot tell", reason=HIDDEN[CHECKPOINT]) if hidden else Route("unused")
 
 
 def question(loss: object, target: object, trace: object) -> Question:
@@ -75,7 +78,8 @@ def _live(loss: object, targets: list[object]) -> Question:
     ]
     label = f"`{live.names[id(loss)]}`" if id(loss) in live.names else "the loss"
     whole = _listed(map(called, targets)) if all(id(t) in live.names for t in targets) else ""
-    return Question(live.record, label, [live.root], whole or "the target", named, live.watched)
+    reach = Routes(live.record).of_node(live.root)
+    return Question(live.record, label, reach, whole or "the target", named, live.watched)
 
 
 def _recorded(loss: object, targets: list[object], trace: object) -> Question:
@@ -83,43 +87,10 @@ def _recorded(loss: object, targets: list[object], trace: object) -> Question:
     names = [target for target in targets if isinstance(target, str)]
     if not isinstance(loss, str) or len(names) < len(targets):
         raise TypeError('with a trace, pass names such as "kl" and "vae.encoder"; or drop trace=')
-    reaches, _ = reach_of_run(record)
-    roots = {node for reach in reaches if reach.name == loss for node in reach.nodes}
-    passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
-    seen = [backward for backward in passes if backward.traced and backward.roots]
-    sites, whole = set(), True
-    for backward in seen:
-        parts = terms(record, backward)
-        own = {term.node for term in parts if term.name == loss or term.node in roots}
-        total = not own and loss_name(record, backward) == loss
-        if own or total:
-            roots.update(own or backward.roots)
-            sites.add(backward.site)
-            whole &= (total or len(own) == len(parts)) and backward.error is None
-    if not roots:
-        known = dict.fromkeys([*(r.name for r in reaches), *(loss_name(record, b) for b in seen)])
-        advice = f"the trace has {_listed(known, 12)}" if known else "no backward pass was recorded"
-        raise LookupError(f"no loss is called {loss!r}; {advice}")
-
+    reach = Routes(record).called(loss)
     keys = dict.fromkeys(key for name in names for key in record.params_called(name))
     params = [(record.params[key].name, key) for key in keys if record.params[key].trainable]
-    written = {param for b in passes if b.site in sites for param in b.reached}
-    explained = {param for b in seen if b.site in sites for param in b.reached}
-    # One line may differentiate several losses in turn.
-    whole &= all(
-        roots.intersection([*b.roots, *(term.node for term in terms(record, b))])
-        for b in seen
-        if b.site in sites
-    )
-    return Question(
-        record,
-        f"`{loss}`",
-        sorted(roots),
-        _listed(names),
-        list(params),
-        written=written if whole else None,
-        unexplained=written - explained,
-    )
+    return Question(record, f"`{loss}`", reach, _listed(names), list(params))
 
 
 def _listed(names: Iterable[str], limit: int = 3) -> str:

@@ -92,10 +92,10 @@ def test_every_view_calls_namesakes_the_same(tmp_path):
     trace.save(tmp_path / "trace.json")
     trace = gradlab.load(tmp_path / "trace.json")
     record = trace._record
-    first, second = names = [loss.name for loss in route_table(record).losses]
+    names = [loss.name for loss in route_table(record).losses]
     assert trace.attribution().losses == names
     assert list(heat_map(record, route_table(record), HERE).losses) == names
-    assert build_step(record, 0).losses == (f"{first} (1 of 2)", f"{first} (2 of 2)", second)
+    assert build_step(record, 0).losses == tuple(names)
 
 
 def test_repeats_that_share_a_column_are_attributed_together():
@@ -177,15 +177,19 @@ def test_many_long_and_hostile_names_fit_the_terminal():
         sum(losses.values()).backward()
     text = routes_text(trace._record, HERE).plain
     assert all(line.isprintable() and cell_len(line) <= 80 for line in text.splitlines())
-    assert text.count("reached") == 12
-    assert "long_11" in text
-    assert "3 more losses" in text
+    assert "long_" * 9 + "0" in "".join(text.split())
+    assert f"not shown: {15 - text.count('reached')} more losses" in text
 
 
-def test_an_opaque_region_is_flagged():
+def test_a_reentrant_checkpoint_hides_only_what_two_losses_share():
     net = nn.Linear(2, 2)
     with gradlab.watch(net=net) as trace:
         checkpoint(net, X.clone().requires_grad_(), use_reentrant=True).sum().backward()
+    assert statuses(trace._record) == {"net": ["reached"]}
+    with gradlab.watch(net=net) as trace:
+        out = checkpoint(net, X.clone().requires_grad_(), use_reentrant=True)
+        (out.sum() + out.norm()).backward()
+    assert statuses(trace._record) == {"net": ["cannot tell"] * 2}
     assert "caution: a reentrant checkpoint" in routes_text(trace._record, HERE).plain
 
 

@@ -56,7 +56,7 @@ def test_names_in_a_trace_cover_every_step():
     assert_isolated("recon", "unet", trace=trace)
     assert_reaches("loss", ["vae", "unet.bias"], trace=trace)
     assert "(tanh)" in failure(assert_isolated, "diffusion", "vae", trace=trace)
-    with pytest.raises(LookupError, match="the trace has `recon`, `diffusion`, `loss`"):
+    with pytest.raises(LookupError, match="the trace has `recon`, `diffusion` and `loss`"):
         assert_isolated("kl", "vae", trace=trace)
     with pytest.raises(LookupError, match="did you mean 'vae'"):
         assert_isolated("recon", "vea", trace=trace)

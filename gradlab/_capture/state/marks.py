@@ -15,6 +15,8 @@ class Marks:
     time: int = 0
     cuts: frozenset[NodeId] = frozenset()  # the cuts that its value came through
     node: NodeId | None = None  # its "value" node, once it has entered a graph
+    frozen: int = 0  # the frozen parameters that its value came from, as bits
+    bit: int | None = None  # its own place among those, once it has been used as one
     initialized: SiteId | None = None
     non_finite: Origin | None = None
     broadcasts: tuple[Broadcast, ...] = ()

@@ -146,7 +146,7 @@ class Registry:
         """Track tensors that are known to be part of a model, and no mere inputs."""
         owned = [self.track(tensor) for tensor in tensors]
         for tracked in owned:
-            tracked.owned = True
+            tracked.owned = tracked.info.owned = True
             tracked.info.transient = False
         return owned
 

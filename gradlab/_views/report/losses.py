@@ -9,9 +9,10 @@ from typing import Any
 from gradlab._analysis.route_table import Part, RouteTable, split_modules
 from gradlab._analysis.route_table import Row as RouteRow
 from gradlab._analysis.shares import Shares, attributed_steps, reasons_declined
-from gradlab._trace.model import ParamId
+from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
-from gradlab._views.report.findings import code_at, place
+from gradlab._views.places import full_place, users_call
+from gradlab._views.report.findings import code_at
 from gradlab._views.report.sampling import rounded, spread
 from gradlab._wording import printable
 
@@ -69,16 +70,22 @@ def heat_map(record: Record, table: RouteTable, base: Path) -> HeatMap:
             share = shares.share(name, row.params) if shares else None
             route = routes.get(name)
             status: str = route.status if route else "unused" if norm is None else "reached"
-            if row.frozen:
-                status = "frozen"
             site = route.site if route else None
             share = share if share is not None and math.isfinite(share) else None
             cells.append(
-                Cell(status, place(record, site, base), code_at(record, site), norm, share)
+                Cell(status, _place(record, site, base), code_at(record, site), norm, share)
             )
         cosines = [shares.cosine(*pair, row.params) for pair in pairs] if shares else []
         rows.append(Row(row.module, cells, cosines))
     return HeatMap(losses, pairs, rows, shares, reasons_declined(record), table.caveats)
+
+
+def _place(record: Record, site: SiteId | None, base: Path) -> str:
+    if site is None:
+        return ""
+    call = users_call(record, site)
+    beside = "" if call is None else f", from {full_place(record, call, base)}"
+    return printable(full_place(record, site, base) + beside)
 
 
 def shares_over_time(record: Record, table: RouteTable) -> dict[str, Any] | None:
@@ -119,10 +126,9 @@ def _finer(record: Record, table: RouteTable) -> list[RouteRow]:
     for row in table.rows:
         inside = [(name, held) for name, held in parts if set(held) <= set(row.params)]
         covered = sum(len(held) for _, held in inside) == len(row.params)
-        if covered and all(cell.status in ("reached", "unused") for cell in row.cells):
-            for name, held in inside:
-                frozen = not any(record.params[param].trainable for param in held)
-                rows.append(replace(row, module=name, params=held, frozen=frozen))
+        trainable = all(any(record.params[p].trainable for p in held) for _, held in inside)
+        if covered and trainable and all(c.status in ("reached", "unused") for c in row.cells):
+            rows += [replace(row, module=name, params=held) for name, held in inside]
         else:
             rows.append(row)
     return rows

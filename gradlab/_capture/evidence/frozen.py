@@ -1,0 +1,95 @@
+"""Which frozen parameters a value came from. Autograd keeps no trace of them."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradlab._analysis.sources import members
+from gradlab._capture.context import Evidence
+from gradlab._capture.hooks import BackwardPass, Output
+from gradlab._capture.source.sites import calling_modules
+from gradlab._capture.state.graph import grad_fn
+from gradlab._capture.state.marks import Marks
+from gradlab._capture.torch_internals import base_of
+from gradlab._trace.model import FROZEN_EVIDENCE, Node, ParamId
+
+_OVERWRITING = {"copy_", "zero_", "fill_", "normal_", "uniform_"}
+
+
+class FrozenSources(Evidence):
+    """Stores the `frozen` of each node that frozen parameters enter, in traced steps.
+
+    Each frozen parameter gets a bit, and a tensor with no graph carries the bits of its sources
+    until it enters one. Only then is the parameter registered, so a model that only evaluates
+    stays out of the record.
+    """
+
+    name = FROZEN_EVIDENCE
+    traced_only = True
+
+    def install(self, module: Any) -> None:
+        self._registry, self._nodes = self.context.registry, self.context.record.nodes
+        self._ids: list[ParamId | None] = []  # by bit
+        # The bits that have no id yet, each with the model that was running.
+        self._unregistered: dict[int, weakref.ref[nn.Module] | None] = {}
+
+    def on_output(self, output: Output) -> None:
+        tensor, node, bits = output.tensor, output.node, 0
+        for operand, marks in output.operands:
+            carried = self._bits_of(operand, marks)
+            if not carried or (operand is tensor and output.call.name in _OVERWRITING):
+                continue
+            own = None if node is None or operand is tensor else self._own_node(operand, marks)
+            if own is None:
+                bits |= carried
+            else:
+                self._store(own, carried)
+        if node is not None and bits:
+            self._store(node, bits)
+        output.marks.frozen = bits if node is None and not isinstance(tensor, nn.Parameter) else 0
+        if output.in_place and output.marks.frozen and (base := base_of(tensor)) is not None:
+            self._registry.marks_of(base).frozen |= bits
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        """A loss that a custom Function returned has entered no traced call."""
+        for root, node in zip(backward.roots, backward.event.roots, strict=False):
+            if (marks := self._registry.marks.get(root)) is not None and marks.frozen:
+                self._store(self._nodes[node], marks.frozen)
+
+    def _bits_of(self, tensor: Tensor, marks: Marks | None) -> int:
+        if not isinstance(tensor, nn.Parameter):
+            tracked = self._registry.find(tensor)
+            if tracked is None or not tracked.owned:
+                return 0 if marks is None else marks.frozen
+        if tensor.requires_grad:
+            return 0
+        marks = marks or self._registry.marks_of(tensor)
+        if marks.bit is None:
+            tracked, marks.bit = self._registry.find(tensor), len(self._ids)
+            self._ids.append(None if tracked is None else tracked.id)
+            if tracked is None:
+                running = [*calling_modules()]
+                self._unregistered[marks.bit] = weakref.ref(running[-1]) if running else None
+        return 1 << marks.bit
+
+    def _own_node(self, operand: Tensor, marks: Marks | None) -> Node | None:
+        """That of a cut value or of a custom Function, either of which may be a term by itself."""
+        live = grad_fn(operand)
+        key = (marks and marks.node) if live is None else self.context.graph.id_of(live)
+        return self._nodes.get(key) if key else None
+
+    def _store(self, node: Node, bits: int) -> None:
+        numbers = members(bits)
+        if new := self._unregistered.keys() & numbers:
+            self._register(new)
+        params = (param for number in numbers if (param := self._ids[number]) is not None)
+        node.frozen = tuple(sorted({*node.frozen, *params}))
+
+    def _register(self, numbers: set[int]) -> None:
+        for model in {id(held): held for held in map(self._unregistered.pop, numbers)}.values():
+            if model is not None and (module := model()) is not None:
+                self._registry.adopt(module)
+        for tensor, marks in self._registry.marks.items():
+            if marks.bit is not None and marks.bit in numbers:
+                self._ids[marks.bit] = self._registry.track(tensor).id

@@ -1,0 +1,40 @@
+"""Names the lines of a table's cuts, as briefly as leaves no doubt."""
+
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
+
+from gradlab._trace.model import SiteId
+from gradlab._trace.record import Record
+from gradlab._views.prose import short_path
+
+_INSTALLED = ("site-packages", "dist-packages")
+
+
+def brief_places(record: Record, sites: Iterable[SiteId]) -> dict[SiteId, str]:
+    """`line 7` if all are in one file of the user's, or else with enough of each file's path."""
+    found = {key: record.sites[key] for key in sites}
+    # This flavour of path splits at both separators: a trace can come from any system.
+    paths = {site.file: PureWindowsPath(site.file).parts for site in found.values()}
+    if len(paths) == 1 and not any(site.library for site in found.values()):
+        return {key: f"line {site.line}" for key, site in found.items()}
+    names = {}
+    for file, parts in paths.items():
+        others = [other for name, other in paths.items() if name != file]
+        lengths = (n for n in range(1, len(parts)) if all(o[-n:] != parts[-n:] for o in others))
+        names[file] = "/".join(parts[-next(lengths, len(parts)) :])
+    return {key: f"{names[site.file]}:{site.line}" for key, site in found.items()}
+
+
+def full_place(record: Record, key: SiteId, base: Path) -> str:
+    """A library's file is given from its package down."""
+    site = record.sites[key]
+    parts = PureWindowsPath(site.file).parts
+    roots = [i for i, part in enumerate(parts) if part in _INSTALLED and site.library]
+    file = "/".join(parts[roots[-1] + 1 :]) if roots else short_path(site.file, base)
+    return f"{file}:{site.line}"
+
+
+def users_call(record: Record, key: SiteId) -> SiteId | None:
+    """For a line in a library, the user's call that led there."""
+    own = next((site for site in record.stack(key) if not record.sites[site].library), key)
+    return None if own == key else own

@@ -1,0 +1,166 @@
+"""Folds the like rows and columns of a routes table, as far as it takes to fit a screen."""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from gradlab._analysis.route_table import Cell, Loss, RouteTable
+from gradlab._trace.record import Record
+
+_NUMBERED = re.compile(r"(.*?)(\d+)")
+_INDEX = re.compile(r"[_./#]?\d+|\[\d+\]")
+_LISTED = 30  # the width of names that a folded row still spells out
+_TITLE = 24  # and a shared column
+
+Cells = frozenset[Cell]  # more than one where a column's losses differ
+
+
+@dataclass(frozen=True)
+class Column:
+    """One loss, or several that share a column."""
+
+    title: str
+    losses: tuple[Loss, ...]
+    cells: tuple[Cells, ...]  # one for each row of the whole table
+
+
+@dataclass(frozen=True)
+class Line:
+    """One row, or several with the same cells."""
+
+    names: tuple[str, ...]
+    cells: tuple[Cells, ...]
+    whole: bool = False  # the names are all the children of their parent
+    partly_frozen: bool = False
+
+    @property
+    def label(self) -> str:
+        """As in `h.*`, `layer[2-4]` or `net.{body,head}`."""
+        if len(self.names) == 1:
+            return self.names[0]
+        prefix = common_prefix(self.names)
+        rest = ["*"] if self.whole else _ranges([name.removeprefix(prefix) for name in self.names])
+        if len(rest) == 1:
+            return prefix + rest[0]
+        listed = ",".join(rest) if prefix else ", ".join(rest)
+        if len(listed) > _LISTED:
+            return f"{self.names[0]} and {len(self.names) - 1} more"
+        return f"{prefix}{{{listed}}}" if prefix else listed
+
+
+def all_columns(table: RouteTable) -> list[Column]:
+    return [
+        Column(loss.name, (loss,), tuple(frozenset({row.cells[i]}) for row in table.rows))
+        for i, loss in enumerate(table.losses)
+    ]
+
+
+def by_family(columns: list[Column]) -> list[Column]:
+    """Joins the losses whose names differ only in a number, like `loss_ce` and `loss_ce_0`."""
+
+    def title(group: list[Column]) -> str:
+        titles = [column.title for column in group]
+        start = _shared_start(titles).rstrip("0123456789[")
+        end = _shared_start([t.removeprefix(start)[::-1] for t in titles])[::-1]
+        return f"{start}*{end.lstrip('0123456789]')}"
+
+    return _joined(columns, lambda column: _INDEX.sub("", column.title), title)
+
+
+def by_cells(columns: list[Column]) -> list[Column]:
+    """Joins the losses that have the same cells."""
+
+    def title(group: list[Column]) -> str:
+        listed = ", ".join(column.title for column in group)
+        first, others = group[0].losses[0].name, sum(len(column.losses) for column in group) - 1
+        return listed if len(listed) <= _TITLE else f"{first} +{others}"
+
+    return _joined(columns, lambda column: column.cells, title)
+
+
+def _joined(
+    columns: list[Column], key: Callable[[Column], Hashable], title: Callable[[list[Column]], str]
+) -> list[Column]:
+    groups = defaultdict(list)
+    for column in columns:
+        groups[key(column)].append(column)
+    return [
+        Column(
+            title(group) if group[1:] else group[0].title,
+            tuple(loss for column in group for loss in column.losses),
+            tuple(frozenset().union(*row) for row in zip(*(c.cells for c in group), strict=True)),
+        )
+        for group in groups.values()
+    ]
+
+
+def lines(record: Record, table: RouteTable, columns: list[Column], room: int) -> list[Line]:
+    """Where there are more rows than `room`, like siblings share one, and then any like rows."""
+    lists = {m.name for m in record.modules.values() if m.collection and m.parent is not None}
+    found = []
+    for index, row in enumerate(table.rows):
+        partly = not row.frozen and not all(record.params[p].trainable for p in row.params)
+        name = f"{row.module}.*" if row.module in lists else row.module
+        cells = tuple(column.cells[index] for column in columns)
+        found.append(Line(row.members or (name,), cells, partly_frozen=partly))
+    for scope in (_parent, lambda name: name.partition(".")[0], lambda name: ""):
+        if len(found) > room:
+            found = _folded(found, scope)
+    children = Counter(prefix for line in found for prefix in _prefixes(line))
+    return [
+        Line(
+            line.names,
+            line.cells,
+            len({*map(_parent, line.names)}) == 1 == children[_parent(line.names[0])],
+            line.partly_frozen,
+        )
+        for line in found
+    ]
+
+
+def _folded(found: list[Line], scope: Callable[[str], str]) -> list[Line]:
+    groups: dict[tuple[str, tuple[Cells, ...], bool], list[str]] = defaultdict(list)
+    for line in found:
+        groups[scope(line.names[0]), line.cells, line.partly_frozen] += line.names
+    return [
+        Line(tuple(names), cells, False, partly) for (_, cells, partly), names in groups.items()
+    ]
+
+
+def _parent(name: str) -> str:
+    return name.removesuffix(".*").rpartition(".")[0]
+
+
+def _prefixes(line: Line) -> set[str]:
+    return {name[:i] for name in line.names for i, char in enumerate(name) if char == "."}
+
+
+def common_prefix(names: Sequence[str]) -> str:
+    """The modules that hold them all, with the last dot."""
+    shared = _shared_start([name.removesuffix(".*") for name in names])
+    return shared[: shared.rfind(".") + 1]
+
+
+def _shared_start(texts: Sequence[str]) -> str:
+    same = itertools.takewhile(lambda chars: len(set(chars)) == 1, zip(*texts, strict=False))
+    return "".join(chars[0] for chars in same)
+
+
+def _ranges(names: list[str]) -> list[str]:
+    """Writes `layer2`, `layer3` and `layer4` as `layer[2-4]`."""
+
+    def run(pair: tuple[int, str]) -> Hashable:
+        match = _NUMBERED.fullmatch(pair[1]) if len(pair[1]) < _LISTED else None
+        return (match[1], int(match[2]) - pair[0]) if match else pair
+
+    found = []
+    for _, group in itertools.groupby(enumerate(names), run):
+        first, *rest = (name for _, name in group)
+        start = first.rstrip("0123456789")
+        span = (
+            f"{start}[{first.removeprefix(start)}-{rest[-1].removeprefix(start)}]" if rest else ""
+        )
+        found.append(span or first)
+    return found
