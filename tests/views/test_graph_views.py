@@ -45,7 +45,7 @@ def texts(svg):
 
 def test_what_lies_behind_a_cut_is_drawn_and_unreached():
     record, _, b = detached()
-    picture = diagram.build(record, {"b": b})
+    picture = diagram.build(record, {"b": [b]})
     assert {v.title: v.reached_by for v in picture.vertices} == {
         "body.weight": (),
         "MmBackward0": (),
