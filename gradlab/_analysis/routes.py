@@ -136,13 +136,16 @@ class Routes:
             self._doubt_unused(reach)
 
     def _doubt_unused(self, reach: Reach) -> None:
-        """Where frozen use was out of sight, a parameter outside the graph may have had some."""
+        """Calls that ran out of sight may have used anything, frozen or behind a cut.
+
+        A record that only lacks frozen use hides less: that of parameters trained in other passes.
+        """
         in_graph = {p for site in reach.passes for p in members(self._linked[site])}
-        trained = set().union(*self._written.values())
+        elsewhere = set().union(*self._written.values()) - in_graph
         for param, info in self._record.params.items():
             if not info.trainable:
                 reach.frozen.add(param)
-            elif param in trained and param not in in_graph:
+            elif param in elsewhere or "calls" in self._record.missed:
                 reach.unreached.setdefault(param, UNSEEN_USE)
 
     @cached_property

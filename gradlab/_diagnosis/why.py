@@ -85,5 +85,9 @@ def _updates(run: DescribedRun, param: ParamId) -> str:
 def _place(record: Record, site: SiteId | None) -> str:
     if site is None:
         return "a line that was not recorded"
-    info = record.sites[site]
-    return f"{Path(info.file).name}:{info.line}" + (f" `{info.code}`" if info.code else "")
+    stack = [record.sites[key] for key in record.stack(site)]
+    users = next((info for info in stack if not info.library), stack[0])
+    return ", from ".join(
+        f"{Path(info.file).name}:{info.line}" + (f" `{info.code}`" if info.code else "")
+        for info in ([users] if users is stack[0] else [stack[0], users])
+    )

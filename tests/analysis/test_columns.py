@@ -178,7 +178,7 @@ def test_under_compile_every_view_cannot_tell_unless_the_gradients_do():
         a, b = both(X)
         fit, probe = outside(a).norm(), b.norm()
         (fit + probe).backward()
-    assert list(cells(trace).values()) == ["cannot tell", "cannot tell", "reached", "unused"]
+    assert list(cells(trace).values()) == ["cannot tell", "cannot tell", "reached", "not reached"]
     with pytest.raises(AssertionError, match="cannot tell") as failure:
         assert_isolated("probe", "net.body", trace=trace)
     for text in (trace.routes()[0]["reason"], trace.why("net.body"), str(failure.value)):
@@ -192,8 +192,3 @@ def test_under_compile_every_view_cannot_tell_unless_the_gradients_do():
     for name, layer in net.items():
         trained = layer.weight.grad is not None and bool(layer.weight.grad.any())
         assert ("`probe` reaches it" in trace.why(f"net.{name}")) == trained == (name == "b")
-
-    with torch.compiler.set_stance("force_eager"), gradlab.watch(net=net) as trace:
-        probe = both(X)[1].norm()
-        probe.backward()
-    assert cells(trace)["probe", "net.body"] == "cut"

@@ -95,7 +95,7 @@ def two_cuts():
         loss = head(a(X).detach() + b(X).data).sum()
         loss.backward()
     sites = trace._record.sites
-    return trace, [site for site in sites.values() if site.code.endswith((".detach()", ".data"))]
+    return trace, [site for site in sites.values() if site.code in ("a(X).detach()", "b(X).data")]
 
 
 def test_cuts_in_several_files_name_enough_of_each(two_cuts):
