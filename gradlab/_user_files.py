@@ -8,7 +8,7 @@ import tokenize
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib.machinery import SourceFileLoader
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ _LIBRARIES = (
     Path(sysconfig.get_path("stdlib")),
     Path(tokenize.__file__).parent,  # Homebrew's `sysconfig` names it through a symbolic link
 )
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
 _LAUNCHERS = {
     Path(sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))),
     Path(sysconfig.get_path("scripts")),
@@ -40,11 +41,30 @@ def is_users(file: str, roots: Iterable[Path] = ()) -> bool:
     path = Path(absolute(file))
     if any(map(path.is_relative_to, (_PACKAGE / "_cases", *roots))):
         return True
-    installed = "site-packages" in path.parts or "dist-packages" in path.parts
     # On Windows a command is a zip file, which runs as `gradlab.exe\__main__.py`.
     launcher = path.parent in _LAUNCHERS or path.parent.suffix.lower() == ".exe"
-    torch = getattr(sys.modules.get("torch"), "__path__", ())  # it may be built from source
-    return not (installed or launcher or any(map(path.is_relative_to, (*_LIBRARIES, *torch))))
+    if launcher or _INSTALLED.intersection(path.parts):
+        return False
+    return not any(map(path.is_relative_to, (*_LIBRARIES, *_torch_folders())))
+
+
+def is_installed(file: str) -> bool:
+    """Whether the file belongs to an installed package other than torch and gradlab."""
+    path = Path(absolute(file))
+    own = any(map(path.is_relative_to, (_PACKAGE, *_torch_folders())))
+    return not own and not _INSTALLED.isdisjoint(path.parts)
+
+
+def as_imported(file: str) -> str:
+    """`package/module.py`, for a file of an installed package, on whichever system it was."""
+    parts = PureWindowsPath(file).parts
+    start = max((i + 1 for i, part in enumerate(parts) if part in _INSTALLED), default=0)
+    return "/".join(parts[start:]) if start else file
+
+
+def _torch_folders() -> list[Path]:
+    """It may be built from source."""
+    return [*map(Path, getattr(sys.modules.get("torch"), "__path__", ()))]
 
 
 def absolute(file: str) -> str:

@@ -85,10 +85,13 @@ def _key_and_target(record: Record, node: NodeId) -> tuple[str | None, str | Non
 
 
 def _total_name(record: Record, root: NodeId) -> str:
-    node = root
-    while record.nodes[node].name is None and _rescales(record.nodes[node]):
-        node = record.nodes[node].inputs[0]
-    return record.nodes[node].name or given_name(record, node) or describe(record, root)
+    chain = [root]
+    while (last := record.nodes[chain[-1]]).name is None and _rescales(last):
+        chain.append(last.inputs[0])
+    # Once a `training_step` has returned, only its source names the loss that a trainer rescales.
+    numbers = [node for node in reversed(chain) if _size(record.nodes[node]) == 1]
+    written = filter(None, (given_name(record, node) for node in (*numbers, chain[-1])))
+    return last.name or next(written, None) or describe(record, root)
 
 
 def _running_totals(record: Record, root: NodeId, total: str) -> set[str]:

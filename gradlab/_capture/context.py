@@ -117,7 +117,7 @@ class Context:
     def update_names(self, and_later: bool = False) -> None:
         """Name what was discovered since the last time, from this thread's variables."""
         if self.thread.named_discoveries != self.registry.discoveries:
-            assign_names(self.registry, self.options.names, self.sites.user_frames())
+            assign_names(self.registry, self.options.names, self.sites)
             self.thread.named_discoveries = -1 if and_later else self.registry.discoveries
 
     def _notice_imports(self) -> None:

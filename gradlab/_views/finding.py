@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from gradlab._analysis.coverage import tracing_command
 from gradlab._diagnosis.merge import rank_names
-from gradlab._rules.finding import Finding
+from gradlab._rules.finding import Finding, Related
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
+from gradlab._user_files import as_imported
 from gradlab._views.excerpt import FRAME, Mark, bar, excerpt
 from gradlab._views.prose import hanging, short_path, stacked
 from gradlab._wording import printable
@@ -21,6 +23,7 @@ STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 def finding_text(record: Record, finding: Finding, base: Path, ranks: Sequence[int] = ()) -> Text:
     """Paths are shown relative to `base`. `ranks` are those that have it, in a job of several."""
     style = STYLES[finding.severity]
+    finding = from_the_users_line(record, finding)
     site = None if finding.site is None else record.sites[finding.site]
     marks = [Mark(site, finding.label, "^", style)] if site else []
     marks += [Mark(record.sites[r.site], r.label, "-", FRAME) for r in finding.related]
@@ -49,6 +52,35 @@ def finding_text(record: Record, finding: Finding, base: Path, ranks: Sequence[i
     return stacked(rows)
 
 
+def from_the_users_line(record: Record, finding: Finding) -> Finding:
+    """The finding as it is shown: a place in a library comes after the user's call that led there.
+
+    People seldom edit an installed library, and the first place is the one to change or to silence.
+    """
+    site, label, related = finding.site, finding.label, [*finding.related]
+    if site is not None and (call := _users_call(record, site)) != site:
+        related.insert(0, Related(site, label))
+        site, label = call, _call_label(record, site)
+    marked = {_line(record, key) for key in (site, *(r.site for r in related)) if key is not None}
+    for inner in [other.site for other in related]:
+        if _line(record, call := _users_call(record, inner)) not in marked:
+            marked.add(_line(record, call))
+            related.append(Related(call, _call_label(record, inner)))
+    return replace(finding, site=site, label=label, related=tuple(related))
+
+
+def _users_call(record: Record, site: SiteId) -> SiteId:
+    return next((key for key in record.stack(site) if not record.sites[key].library), site)
+
+
+def _line(record: Record, site: SiteId) -> tuple[str, int]:
+    return record.sites[site].file, record.sites[site].line
+
+
+def _call_label(record: Record, inner: SiteId) -> str:
+    return f"leads to {as_imported(record.sites[inner].file)}:{record.sites[inner].line}"
+
+
 def _paragraph(lead: Text, text: str, command: str) -> list[Text]:
     """The folded text. If it quotes `command`, that gets a bare line of its own, to be pasted."""
     before, quoted, rest = text.partition(f"`{command}`")
@@ -68,6 +100,7 @@ def finding_json(record: Record, finding: Finding, base: Path) -> dict[str, Any]
             return {"file": None, "line": None}
         return {"file": short_path(record.sites[key].file, base), "line": record.sites[key].line}
 
+    finding = from_the_users_line(record, finding)
     return {
         "rule": finding.rule,
         "severity": finding.severity,

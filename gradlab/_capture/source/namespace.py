@@ -5,6 +5,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from inspect import CO_OPTIMIZED, CO_VARARGS, CO_VARKEYWORDS
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -17,7 +18,6 @@ _MAX_ITEMS = 64
 _MAX_OBJECTS = 20_000
 _OPAQUE = (str, bytes, int, float, type, ModuleType, FunctionType, type(None))
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
-_CO_OPTIMIZED = 1
 
 
 class Variable(NamedTuple):
@@ -32,6 +32,18 @@ class Variable(NamedTuple):
 def is_a(value: object, kinds: Any) -> bool:
     """Like isinstance, but it never asks a lazy proxy for its `__class__`."""
     return issubclass(type(value), kinds)
+
+
+def arguments(frame: FrameType) -> list[Any]:
+    """The present values of the frame's parameters, in order."""
+    values = dict(_locals(frame))
+    return [values[name] for name in parameter_names(frame) if name in values]
+
+
+def parameter_names(frame: FrameType) -> tuple[str, ...]:
+    code = frame.f_code
+    starred = bool(code.co_flags & CO_VARARGS) + bool(code.co_flags & CO_VARKEYWORDS)
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
 def variables(frames: list[FrameType], depth: int) -> Iterator[Variable]:
@@ -71,7 +83,7 @@ def _locals(frame: FrameType) -> list[tuple[str, Any]]:
     code = frame.f_code
     # Before Python 3.13 this is a snapshot that the frame keeps, so it would keep graphs alive.
     # Three references mean that only the frame and this function hold it.
-    if type(scope) is dict and code.co_flags & _CO_OPTIMIZED and sys.getrefcount(scope) <= 3:
+    if type(scope) is dict and code.co_flags & CO_OPTIMIZED and sys.getrefcount(scope) <= 3:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             scope.pop(name, None)
     return [(name, value) for name, value in items if isinstance(name, str) and name.isidentifier()]

@@ -1,10 +1,11 @@
-"""Finds the user's own line, and the module being called, on the Python stack."""
+"""Finds the line that is running, and the module being called, on the Python stack."""
 
 import ast
 import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -12,21 +13,35 @@ from typing import Any
 import torch
 
 from gradlab._capture.source.ipython import cell_name, only_calls_a_magic
+from gradlab._capture.source.libraries import Handovers
 from gradlab._capture.source.running import RunningSource, was_lost
 from gradlab._capture.source.stand_ins import STAND_IN
 from gradlab._capture.torch_internals import MODULE_CALL
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
-from gradlab._user_files import absolute, is_users, keep_loaded
+from gradlab._user_files import absolute, is_installed, is_users, keep_loaded
 
-_MAX_DEPTH = 12
+_MAX_DEPTH = 12  # of the user's frames
 _OWN_FRAMES = 4  # at least: `here`, an observer, the guard, and the patch or hook that called it
 _MAX_CODE = 80
 _MAX_LINES = 8
+_MAX_STACKS = 20_000
+_USER, _LIBRARY = "user", "library"
+
+
+@dataclass(slots=True)
+class _Stack:
+    """What was worked out for one chain of calls."""
+
+    shown: list[int]  # the frames that become sites, innermost first
+    site: SiteId | None = None
 
 
 class Sites:
-    """Tells the user's code from libraries, and adds its places to the record, each once."""
+    """Adds the places of the user's code to the record, each once.
+
+    A library's places count too, under a call that has handed it the training.
+    """
 
     def __init__(
         self, record: Record, user_roots: Iterable[Path], miss: Callable[[str, str, SiteId], None]
@@ -34,51 +49,97 @@ class Sites:
         keep_loaded()
         self._record, self._miss = record, miss
         self._user_roots = tuple(user_roots)
-        self._is_user_file = functools.cache(self._belongs_to_user)
+        self._owner = functools.cache(self._owner_of)
+        self._handovers = Handovers()
         # Keyed by id, since hashing code is slow; `_codes` keeps those ids taken.
+        self._stacks: dict[tuple[int, ...], _Stack] = {}
         self._ids: dict[tuple[int, int, SiteId | None], SiteId] = {}
-        self._codes: list[CodeType] = []
+        self._codes: dict[int, CodeType] = {}
         self.syntax: dict[SiteId, ast.AST] = {}
 
-    def user_frames(self, skip: int = 0) -> list[FrameType]:
-        """The user's frames, innermost first. `skip` spares a look at gradlab's own."""
-        frames, is_user_file = [], self._is_user_file
-        frame: FrameType | None = sys._getframe(skip + 1)
-        while frame:
-            if is_user_file(frame.f_code.co_filename) and frame.f_code.co_name != STAND_IN:
-                frames.append(frame)
-            frame = frame.f_back
-        return frames
+    def user_frames(self) -> list[FrameType]:
+        """The user's frames and those of a library that trains for them, innermost first."""
+        frames, stack = self._look(1, sys.maxsize)
+        return [frames[index] for index in stack.shown]
 
     def here(self) -> SiteId | None:
-        """The expression of the user's that is running now. Only observers ask this."""
-        site = None
-        for frame in self.user_frames(_OWN_FRAMES)[_MAX_DEPTH - 1 :: -1]:
-            key = (id(frame.f_code), frame.f_lasti, site)
-            if (known := self._ids.get(key)) is None:
-                known = self._ids[key] = self._add_frame(frame, site)
-                self._codes.append(frame.f_code)
-            site = known
-        return site
+        """The expression that is running now. Only observers ask this."""
+        frames, stack = self._look(_OWN_FRAMES, _MAX_DEPTH)
+        if stack.site is None:
+            site = None
+            for frame in (frames[index] for index in reversed(stack.shown)):
+                key = (id(frame.f_code), frame.f_lasti, site)
+                if key not in self._ids:
+                    self._ids[key] = self._add_frame(frame, site)
+                site = self._ids[key]
+            stack.site = site
+        return stack.site
+
+    def in_library(self, frame: FrameType) -> bool:
+        return self._owner(frame.f_code.co_filename) is _LIBRARY
+
+    def _look(self, skip: int, most: int) -> tuple[list[FrameType], _Stack]:
+        """The frames out to the `most`th of the user's. `skip` spares a look at gradlab's own."""
+        frames, owner_of = [], self._owner
+        path: list[int] = []
+        frame: FrameType | None = sys._getframe(skip + 1)
+        while frame and most:
+            code = frame.f_code
+            if (owner := owner_of(code.co_filename)) and code.co_name != STAND_IN:
+                frames.append(frame)
+                path += id(code), frame.f_lasti
+                most -= owner is _USER
+            frame = frame.f_back
+        if (stack := self._stacks.get(key := tuple(path))) is None:
+            self._codes.update((id(frame.f_code), frame.f_code) for frame in frames)
+            known = self._handovers.known
+            stack = _Stack(sorted(self._shown(frames)))
+            if known != self._handovers.known or len(self._stacks) >= _MAX_STACKS:
+                self._stacks.clear()
+            self._stacks[key] = stack
+        return frames, stack
+
+    def _shown(self, frames: list[FrameType]) -> Iterator[int]:
+        """The places of the user's frames, and of the libraries' that each of them opens."""
+        called: list[int] = []
+        callback = None
+        for index, frame in enumerate(frames):
+            if self.in_library(frame):
+                called.insert(0, index)
+            elif not self._was_generated_for_a_library(frame):
+                yield index
+                if called:
+                    below = [frames[i] for i in called]
+                    yield from called[: self._handovers.shown(frame, below, callback)]
+                called, callback = [], frame
+
+    def _was_generated_for_a_library(self, frame: FrameType) -> bool:
+        """As the `__init__` of a dataclass is, which has no file."""
+        home = frame.f_globals.get("__file__")
+        generated = frame.f_code.co_filename.startswith("<")
+        return generated and type(home) is str and self._owner(home) is _LIBRARY
 
     def library_classes(self, value: object) -> tuple[str, ...]:
         """The names of the value's class and its bases, except those that the user wrote."""
         homes = {kind: sys.modules.get(kind.__module__) for kind in type(value).__mro__[:-1]}
         files = {kind: getattr(home, "__file__", None) for kind, home in homes.items()}
         return tuple(
-            k.__name__ for k, file in files.items() if file and not self._is_user_file(file)
+            k.__name__ for k, file in files.items() if file and self._owner(file) is not _USER
         )
 
     def add_syntax(self, frame: FrameType, node: ast.expr | ast.stmt) -> SiteId:
         """A site for code in the frame's file that is not running now."""
         return self._add(frame, node, _span(node), None)
 
-    def _belongs_to_user(self, file: str) -> bool:
+    def _owner_of(self, file: str) -> str | None:
+        """None for Python, torch and gradlab."""
         if only_calls_a_magic(file):
-            return False
+            return None
         if file.startswith("<"):
-            return not file.startswith(("<frozen", "<eval_with_key", "<@"))
-        return is_users(file, self._user_roots)
+            return None if file.startswith(("<frozen", "<eval_with_key", "<@")) else _USER
+        if is_users(file, self._user_roots):
+            return _USER
+        return _LIBRARY if is_installed(file) else None
 
     def _add_frame(self, frame: FrameType, caller: SiteId | None) -> SiteId:
         try:
@@ -119,14 +180,17 @@ class Sites:
             code = ast.unparse(node)
         if len(code) > _MAX_CODE:
             code = code[: _MAX_CODE - 3] + "..."
-        site = SiteId(len(self._record.sites))
-        self._record.sites[site] = Site(
+        sites = self._record.sites
+        site = SiteId(len(sites))
+        info = sites[site] = Site(
             file, line, start, end, (first, last), frame.f_code.co_name, code, _target(node), caller
         )
+        info.library = self.in_library(frame)
         if node is not None:
             self.syntax[site] = node
-            self._record.sites[site].key = _key(node)
-            self._record.sites[site].returned = _is_returned(node)
+            # What a library calls the result of the user's function is no name for it.
+            is_callback = not info.library and caller is not None and sites[caller].library
+            info.key, info.returned = _key(node), _is_returned(node) and not is_callback
         return site
 
     def _keep_lines(self, file: str, lines: dict[int, str]) -> None:
@@ -168,7 +232,7 @@ def _statement_lines(node: Any, line: int) -> tuple[int, int]:
 
 def _target(node: ast.AST | None) -> str | None:
     if isinstance(node, ast.AugAssign):
-        return ast.unparse(node.target)
+        return _name(node.target)
     parent = getattr(node, "parent", None)
     if isinstance(parent, ast.Assign) and parent.value is node:
         target = parent.targets[0]
@@ -178,7 +242,11 @@ def _target(node: ast.AST | None) -> str | None:
         target = paired
     else:
         return None
-    return None if isinstance(target, ast.Tuple | ast.List) else ast.unparse(target)
+    return None if isinstance(target, ast.Tuple | ast.List) else _name(target)
+
+
+def _name(target: ast.expr) -> str:
+    return ast.unparse(target).removeprefix("self.")
 
 
 def _paired_target(node: Any) -> ast.expr | None:

@@ -12,7 +12,8 @@ from gradlab._capture import hooks
 from gradlab._capture.context import Observer
 from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
-from gradlab._capture.source.namespace import is_a, variables
+from gradlab._capture.source.names import loss_variables
+from gradlab._capture.source.namespace import is_a
 from gradlab._capture.state.graph import grad_fn, leaves_behind, node_behind
 from gradlab._capture.state.registry import Live, describe
 from gradlab._capture.torch_internals import RUN_BACKWARD, running_backward_id
@@ -104,7 +105,7 @@ class BackwardObserver(Observer):
     def _name_tensors(self) -> None:
         """Call each tensor by the variable it was assigned to, or else by any that holds it."""
         context, record = self.context, self.context.record
-        for variable in variables(context.sites.user_frames(), depth=1):
+        for variable in loss_variables(context.sites):
             if not is_a(variable.value, Tensor):
                 continue
             if grad_fn(variable.value) is not None:

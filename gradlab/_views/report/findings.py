@@ -8,6 +8,7 @@ from gradlab._diagnosis.merge import MergedFinding, rank_names
 from gradlab._rules.finding import Finding
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
+from gradlab._views.finding import from_the_users_line
 from gradlab._views.prose import short_path
 from gradlab._wording import printable
 
@@ -37,7 +38,8 @@ class Card:
 
 
 def card(shared: MergedFinding, several_ranks: bool) -> Card:
-    finding, record = shared.finding, shared.source.record
+    record = shared.source.record
+    finding = from_the_users_line(record, shared.finding)
     marks = [] if finding.site is None else [(finding.site, finding.label, True)]
     marks += [(related.site, related.label, False) for related in finding.related]
     files = {}
