@@ -1,7 +1,7 @@
 """How much of a run a thinned record shows, and how to get the rest."""
 
 from gradlab._trace.events import Backward, Gap
-from gradlab._trace.record import Record
+from gradlab._trace.record import CELL_MAGIC, COMPILED_REGION, Record
 from gradlab._wording import command_line, listing
 
 
@@ -28,17 +28,30 @@ def steps_around(step: int) -> tuple[int, int]:
 def tracing_command(record: Record, step: int) -> str:
     """The shell command that repeats a checked run, and traces the steps around this one."""
     first, last = steps_around(step)
-    options = ("--deep", f"{first}:{last}", "--steps", str(last + 3))
+    options = ("--deep", f"{first}:{last}", "--steps", str(last + 3), *["--eager"] * record.eager)
     return f"gradlab check {command_line((*options, *record.command))}"
 
 
 def missed_evidence(record: Record) -> dict[str, str]:
     """For each kind of evidence that the record has only in part, why."""
     reasons = {kind: [f"could not see {listing(what)}"] for kind, what in record.missed.items()}
+    for kind, what in record.missed.items():
+        if COMPILED_REGION in what:
+            reasons[kind].append(how_to_uncompile(record))
     if (step := _first_untraced_variant(record)) is not None:
         reason = f"step {step} built its loss unlike any traced step; {how_to_trace(step)}"
         reasons.setdefault("calls", []).append(reason)
     return {kind: "; ".join(found) for kind, found in reasons.items()}
+
+
+def how_to_uncompile(record: Record) -> str:
+    """How to run again so that compiled code is seen."""
+    if record.eager:
+        return "the script's own `set_stance` overrode `--eager`"
+    if not record.command:
+        return 'to see inside, first call `torch.compiler.set_stance("force_eager")`'
+    command = CELL_MAGIC if record.command == (CELL_MAGIC,) else "gradlab check"
+    return f"to see inside, use `{command} --eager`"
 
 
 def _first_untraced_variant(record: Record) -> int | None:

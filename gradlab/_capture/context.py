@@ -42,6 +42,9 @@ class Options:
     resumable: bool = False
     user_roots: Iterable[Path] = ()
     on_progress: Progress | None = None
+    at_limit: Callable[[], object] = bool  # called before `StepLimitReached` is raised
+    on_training: Callable[[int], None] | None = None  # called once, with this process's rank
+    children_followed: Callable[[], bool] = bool  # whether they have watches of their own
 
 
 running: weakref.WeakSet["Context"] = weakref.WeakSet()
@@ -148,7 +151,7 @@ class Context:
         asked = EVERY_STEP if options.tensors else options.deep
         return Loop(
             number,
-            StepCounter(self.registry, options.step_limit, options.resumable),
+            StepCounter(self.registry, options.step_limit, options.resumable, options.at_limit),
             SamplingPolicy(self.record, number, NewBehaviourDetector(self.hooks), asked),
             UserEdits(self.registry, self.sites),
             EscapedValues(self.record, self.sites),

@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 import pkgutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +20,7 @@ from gradlab._capture.training.backward import BackwardObserver
 from gradlab._capture.training.limit import enforce_limit_after_a_fault
 from gradlab._capture.training.optimizer import OptimizerObserver
 from gradlab._capture.training.user_changes import catch_up
+from gradlab._trace.record import Record
 
 _CORE: tuple[type[Observer], ...] = (
     Tracer,
@@ -107,6 +108,12 @@ class Recorder:
                 hook()
 
 
+def between_events(record: Record, read: Callable[[Record], str]) -> str:
+    """Read a record from any thread, while its watch may still be writing to it."""
+    guards = (context.guard for context in list(running) if context.record is record)
+    return next((guard.run(read, record) for guard in guards), None) or read(record)
+
+
 def _defined_in(package: ModuleType) -> Iterator[type[Observer]]:
     for entry in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
         for value in vars(importlib.import_module(entry.name)).values():
@@ -116,10 +123,11 @@ def _defined_in(package: ModuleType) -> Iterator[type[Observer]]:
 
 
 def _stand_down_in_child() -> None:
-    """A forked DataLoader worker inherits the hooks, but its work is not the training."""
+    """A fork inherits the hooks, but its work does not belong in its parent's record."""
     for context in list(running):
         context.guard.on = False
         context.mode.withdraw()
+        running.discard(context)
 
 
 if hasattr(os, "register_at_fork"):

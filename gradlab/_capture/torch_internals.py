@@ -69,6 +69,7 @@ DYNAMO = "torch._dynamo.eval_frame"
 COMPILE_ENTRY_HOOK = _name(f"{DYNAMO}.set_skip_guard_eval_unsafe", COMPILED_REGIONS)
 # On torch 2.7 this class's wrapper calls it too. It is around every `zero_grad`, compiled or not.
 NOT_COMPILING = _name(f"{DYNAMO}.DisableContext", COMPILED_REGIONS)
+stance_of = attrgetter(_name(f"{DYNAMO}._stance", COMPILED_REGIONS) + ".stance")
 FSDP_PARAMS = "torch.distributed.fsdp._fully_shard._fsdp_param"
 FSDP_GATHER = _name(f"{FSDP_PARAMS}.FSDPParam.to_unsharded", FSDP2)
 

@@ -24,6 +24,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="measure how hard each loss pushes each module; costs extra backward passes",
     )
+    add(
+        "--eager",
+        action="store_true",
+        help="run torch.compile'd code uncompiled, to see inside it; can change random numbers",
+    )
     add("--html", type=_file, metavar="FILE", help="also write the report as one HTML file")
     add("--json", type=_file, metavar="FILE", help="also write the findings as JSON")
     add("--save", type=_file, metavar="FILE", help="save the trace, for gradlab.load")

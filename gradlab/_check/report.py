@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from gradlab._check.members import Members, members
 from gradlab._check.request import Request
 from gradlab._command import file_kinds, outputs
 from gradlab._command.errors import ScriptError, UsageError
@@ -13,7 +14,7 @@ from gradlab._diagnosis.merge import Judged, merge
 from gradlab._diagnosis.selection import Verdict, judge
 from gradlab._diagnosis.why import why
 from gradlab._files import strict_json
-from gradlab._launch.blame import Blame, blame, hand_in_problems
+from gradlab._launch.blame import Blame
 from gradlab._launch.messages import Ending, Outcome
 from gradlab._stderr import conclude
 from gradlab._trace import storage
@@ -31,49 +32,42 @@ INCOMPLETE = 4  # the exit code under --strict
 
 def report(request: Request, record: Record, ending: Ending, show: Show | None = None) -> int:
     cause = Blame(ending, (0,) if ending.kind == "failed" else ())
-    return _report(request, [(0, record, request.base)], 1, cause, [], show or _show)
+    return _report(request, Members([(0, record, request.base)], 1, cause), show or _show)
 
 
 def report_ranks(
     request: Request, outcomes: Sequence[Outcome], processes: int, interruption: Ending | None
 ) -> int:
-    traces, problems = [], hand_in_problems(outcomes)
-    for outcome in outcomes:
-        if outcome.result is not None:
-            try:
-                record = storage.loads(outcome.result, f"rank {outcome.rank}'s trace")
-                traces.append((outcome.rank, record, Path(outcome.base)))
-            except storage.TraceError as error:
-                problems.append(str(error))
-    return _report(request, traces, processes, blame(outcomes, interruption), problems, _show)
+    return _report(request, members(outcomes, processes, interruption), _show)
 
 
-def _report(
-    request: Request,
-    traces: Sequence[tuple[int, Record, Path]],
-    processes: int,
-    cause: Blame,
-    problems: list[str],
-    show: Show,
-) -> int:
+def _report(request: Request, job: Members, show: Show) -> int:
     """A mistake that shows only now is told last, and costs none of the run's other results."""
+    traces, processes, cause = job.traces, job.processes, job.cause
     saved = traces[0][1] if traces else None
     # First, so that it survives whatever follows.
     unsaved = _save(request.save, saved) if request.save and saved else []
-    ranks = [Judged(n, record, judge(record, request.rules), base) for n, record, base in traces]
+    ranks = [
+        Judged(n, record, judge(record, request.rules), base, job.noun)
+        for n, record, base in traces
+    ]
     verdict, shared = merge(ranks) if ranks else (judge(Record(), request.rules), [])
     if request.save and shared and shared[0].source.record is not saved:
         unsaved = _save(request.save, shared[0].source.record)
-    problems = [*problems, *unsaved, *verdict.bad_comments]
+    problems = [*job.problems, *unsaved, *verdict.bad_comments]
     blocks = [
-        finding_text(s.source.record, s.finding, s.source.base, s.ranks if processes > 1 else ())
+        finding_text(
+            s.source.record, s.finding, s.source.base, s.ranks if processes > 1 else (), job.noun
+        )
         for s in shared
     ]
     ending = cause.ending
     # A bystander's error does not explain why another rank died.
     suspects = [r.verdict for r in ranks if not cause.culprits or r.rank in cause.culprits]
     stopped = _stopped(ending, suspects)
-    summary = Summary(ranks, verdict, processes, stopped, cause.waiting, whole_job=True)
+    summary = Summary(
+        ranks, verdict, processes, stopped, cause.waiting, whole_job=True, followed=job.followed
+    )
     answers = {}
     for name in request.why if ranks else ():
         try:

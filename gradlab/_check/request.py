@@ -21,6 +21,7 @@ class Request:
     deep: tuple[int, int]
     attribute: bool
     strict: bool
+    eager: bool = False
 
     @classmethod
     def of(
@@ -29,4 +30,4 @@ class Request:
         # Absolute, because the script may change directory.
         json, save, html = (path and path.absolute() for path in (args.json, args.save, args.html))
         as_given = args.why, args.steps, args.deep, args.attribute, getattr(args, "strict", False)
-        return cls(rules, title, command, Path.cwd(), json, save, html, *as_given)
+        return cls(rules, title, command, Path.cwd(), json, save, html, *as_given, args.eager)

@@ -1,7 +1,11 @@
 """Checks a script: in this process, on local ranks, or as one rank of the user's launcher."""
 
 import os
+import sys
+import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gradlab import _user_files
 from gradlab._check.live import NoticePrinter
@@ -10,27 +14,59 @@ from gradlab._check.request import Request
 from gradlab._check.watch import checking
 from gradlab._check.watch_on_import import WatchOnImport
 from gradlab._launch import links
+from gradlab._launch.children import Children
 from gradlab._launch.job import environments, started
 from gradlab._launch.messages import Ending, Message, Outcome
 from gradlab._launch.supervise import supervised
 from gradlab._launch.task import Announce, Task
 from gradlab._trace import storage
-from gradlab._trace.record import Record
+from gradlab._trace.record import CHILD_PROCESSES, Record
 
 
 @dataclass
 class CheckedScript(Task):
-    """Runs the user's program under a watch, which it owns. Its result is the trace."""
+    """Runs the user's program under a watch, and follows its children. Its result is the trace."""
 
     request: Request
 
     def prepare(self, announce: Announce, rank: int | None = None) -> None:
+        children = Children(self, announce, lambda: self._watch.record.steps)
+        self._children: Children | None = children
+        self._watch = self._checking(
+            self.request,
+            announce,
+            rank,
+            at_limit=children.wait_at_limit,
+            children_followed=lambda: children.followed,
+        )
+
+    def follow(
+        self, announce: Announce, trains: Callable[[int], None], at_limit: Callable[[], None]
+    ) -> None:
+        self._children = None  # the first process follows them all
+        self._watch = self._checking(
+            replace(self.request, save=None),
+            announce,
+            None,
+            on_training=trains,
+            at_limit=at_limit,
+            children_followed=lambda: True,
+        )
+        self._watch.arm()
+        if failure := self._watch.record.failure:
+            raise RuntimeError(failure)
+
+    def _checking(
+        self, request: Request, announce: Announce, rank: int | None, **options: Any
+    ) -> WatchOnImport:
         warn, roots = NoticePrinter().say, self.program.roots
-        self._watch = WatchOnImport(checking(self.request, announce, warn, rank, user_roots=roots))
+        return WatchOnImport(checking(request, announce, warn, rank, user_roots=roots, **options))
 
     def run(self) -> None:
         _user_files.keep_as_imported(self.program.roots)
         _user_files.versions(str(self.program.file.absolute()), imported=True)
+        if self._children:
+            self._children.follow(has_limit=self.request.steps is not None)
         self._watch.arm()
         try:
             super().run()
@@ -39,22 +75,57 @@ class CheckedScript(Task):
             raise
 
     def is_limit(self, error: BaseException | None) -> bool:
-        return isinstance(error, self._watch.limit)
+        stopping = self._children is not None and self._children.stopping
+        return stopping or isinstance(error, self._watch.limit)
+
+    def script_ended(self, ending: Ending) -> None:
+        if self._children:
+            self._children.script_ended(ending)
+
+    def settle(self, ending: Ending) -> None:
+        if self._children:
+            self._children.settle(ending)
 
     def finish(self) -> None:
         self._watch.stop()
+        if self._children:
+            self._children.close()
+
+    def meant_to_train(self) -> bool:
+        return bool(self._watch.record.optimizers)
+
+    def children(self) -> tuple[Outcome, ...]:
+        return self._children.outcomes() if self._children else ()
 
     def record(self, ending: Ending) -> Record:
-        self._watch.record.stopped_early = ending.kind != "finished"
-        return self._watch.record
+        record = self._watch.record
+        record.stopped_early = ending.kind != "finished"
+        for reason in self._children.unfollowed() if self._children else ():
+            if (what := f"training in a child process ({reason})") not in record.unseen:
+                record.unseen[what] = None
+                record.missed.setdefault(CHILD_PROCESSES, []).append(what)
+        return record
 
     def result(self, ending: Ending) -> bytes:
-        return storage.dumps(self.record(ending)).encode()
+        record = self.record(ending)
+        if self._children:
+            return storage.dumps(record).encode()
+        from gradlab._capture.recorder import between_events
+
+        return between_events(record, storage.dumps).encode()  # a child is asked as it runs
 
 
 def check_here(task: CheckedScript) -> int:
+    def conclude(ending: Ending) -> int:
+        if not (children := task.children()):
+            return report(task.request, task.record(ending), ending)
+        if ending.kind == "failed" and (error := getattr(sys, "last_value", None)):
+            ending = replace(ending, traceback="".join(traceback.format_exception_only(error)))
+        own = Outcome(0, ending, str(task.request.base), task.result(ending), children=children)
+        return report_ranks(task.request, [own], 1, None)
+
     task.prepare(NoticePrinter().announce)
-    return supervised(task, lambda ending: report(task.request, task.record(ending), ending))
+    return supervised(task, conclude)
 
 
 def check_ranks(task: CheckedScript, size: int, rank: int | None) -> int:

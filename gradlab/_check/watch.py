@@ -1,10 +1,11 @@
 """The watch of a checked run, which tells of findings and saves its trace as it goes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from gradlab._check.autosave import Autosave
+from gradlab._check.eager import uncompiled
 from gradlab._check.live import LiveChecker
 from gradlab._check.request import Request
 from gradlab._launch.task import Announce
@@ -33,12 +34,15 @@ def checking(
             autosave(record, settled)
         checker(record, settled)
 
-    with watching(
-        attribute=request.attribute,
-        deep=range(*request.deep),
-        step_limit=request.steps,
-        on_progress=progress,
-        **options,
-    ) as trace:
-        trace._data.command = request.command
+    with (
+        uncompiled() if request.eager else nullcontext(),
+        watching(
+            attribute=request.attribute,
+            deep=range(*request.deep),
+            step_limit=request.steps,
+            on_progress=progress,
+            **options,
+        ) as trace,
+    ):
+        trace._data.command, trace._data.eager = request.command, request.eager
         yield trace

@@ -10,6 +10,9 @@ from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.finding import Finding, NotChecked
 from gradlab._trace.record import Record
 
+# What the members of a job are called: "process" where the script started them, in no one group.
+RANK, PROCESS = "rank", "process"
+
 
 @dataclass(frozen=True)
 class Judged:
@@ -19,6 +22,7 @@ class Judged:
     record: Record
     verdict: Verdict
     base: Path  # the rank's working folder, which may differ between machines
+    noun: str = RANK
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ def merge(ranks: Sequence[Judged]) -> tuple[Verdict, list[MergedFinding]]:
     return verdict, merged
 
 
-def rank_names(ranks: Iterable[int]) -> str:
+def rank_names(ranks: Iterable[int], noun: str = RANK) -> str:
     """As in "rank 1", "ranks 0, 1" and "ranks 0-6, 9"."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
@@ -54,7 +58,8 @@ def rank_names(ranks: Iterable[int]) -> str:
         else:
             runs.append([rank])
     parts = [f"{run[0]}-{run[-1]}" if run[2:] else ", ".join(map(str, run)) for run in runs]
-    return ("rank " if sum(map(len, runs)) == 1 else "ranks ") + ", ".join(parts)
+    plural = "" if sum(map(len, runs)) == 1 else "es" if noun == PROCESS else "s"
+    return f"{noun}{plural} {', '.join(parts)}"
 
 
 def _distinct(
@@ -86,7 +91,8 @@ def _not_checked(ranks: Sequence[Judged]) -> list[NotChecked]:
     for rank in ranks:
         for item in rank.verdict.not_checked:
             holders.setdefault((item.rule, item.reason), set()).add(rank.rank)
+    noun = ranks[0].noun
     return [
-        NotChecked(rule, reason if len(on) == len(ranks) else f"{reason} (on {rank_names(on)})")
+        NotChecked(rule, reason + f" (on {rank_names(on, noun)})" * (len(on) < len(ranks)))
         for (rule, reason), on in holders.items()
     ]

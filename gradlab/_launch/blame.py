@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gradlab._diagnosis.merge import rank_names
+from gradlab._diagnosis.merge import RANK, rank_names
 from gradlab._launch.messages import Ending, Outcome
 
 # What a healthy rank says when another has died.
@@ -23,13 +23,13 @@ class Blame:
     waiting: str = ""  # where the others were
 
 
-def blame(outcomes: Sequence[Outcome], interruption: Ending | None) -> Blame:
+def blame(outcomes: Sequence[Outcome], interruption: Ending | None, noun: str = RANK) -> Blame:
     def ended(*kinds: str) -> list[Outcome]:
         return [outcome for outcome in outcomes if outcome.ending.kind in kinds]
 
     cut_off = [o for o in ended("failed") if _lost_a_peer(o.ending.traceback)]
     culprits = [o for o in ended("failed", "signal") if o not in cut_off]
-    waiting = _places([*cut_off, *ended("stopped")])
+    waiting = _places([*cut_off, *ended("stopped")], noun)
     if interruption:
         return Blame(replace(interruption, traceback=_tracebacks(culprits)), waiting=waiting)
     if not culprits:
@@ -38,11 +38,11 @@ def blame(outcomes: Sequence[Outcome], interruption: Ending | None) -> Blame:
         if not cut_off:
             return Blame(Ending())
         if gone := ended("finished"):
-            left, needy = (rank_names(o.rank for o in group) for group in (gone, cut_off))
+            left, needy = (rank_names((o.rank for o in group), noun) for group in (gone, cut_off))
             detail = f"{left} left the script while {needy} still waited in a collective"
             return Blame(Ending("failed", detail), waiting=waiting)
-        culprits, waiting = cut_off, _places(ended("stopped"))  # so the network itself failed
-    details = _grouped(culprits, "detail").items()
+        culprits, waiting = cut_off, _places(ended("stopped"), noun)  # so the network itself failed
+    details = _grouped(culprits, "detail", noun).items()
     detail = "; ".join(f"on {ranks}, {_worded(text)}" for text, ranks in details)
     ending = replace(culprits[0].ending, detail=detail, traceback=_tracebacks(culprits))
     return Blame(ending, tuple(o.rank for o in culprits), waiting)
@@ -66,8 +66,8 @@ def _worded(detail: str) -> str:
     return f"the script was stopped {detail}" if detail.startswith("by ") else detail
 
 
-def _places(outcomes: Sequence[Outcome]) -> str:
-    return "\n".join(f"{ranks} at {at}" for at, ranks in _grouped(outcomes, "where").items())
+def _places(outcomes: Sequence[Outcome], noun: str) -> str:
+    return "\n".join(f"{ranks} at {at}" for at, ranks in _grouped(outcomes, "where", noun).items())
 
 
 def _tracebacks(outcomes: Sequence[Outcome]) -> str:
@@ -75,10 +75,10 @@ def _tracebacks(outcomes: Sequence[Outcome]) -> str:
     return "\n".join(f"On {ranks}:\n{text}" for text, ranks in texts)
 
 
-def _grouped(outcomes: Sequence[Outcome], field: str) -> dict[str, str]:
+def _grouped(outcomes: Sequence[Outcome], field: str, noun: str = RANK) -> dict[str, str]:
     """Each value that this field of an ending has, and the names of the ranks that share it."""
     groups: dict[str, list[int]] = {}
     for outcome in outcomes:
         if value := getattr(outcome.ending, field):
             groups.setdefault(value, []).append(outcome.rank)
-    return {value: rank_names(ranks) for value, ranks in groups.items()}
+    return {value: rank_names(ranks, noun) for value, ranks in groups.items()}

@@ -25,8 +25,21 @@ class Ending:
     def by_exit(cls, status: int) -> "Ending":
         return cls("failed", f"the script exited with status {status}", status) if status else cls()
 
+    @classmethod
+    def by_status(cls, status: int) -> "Ending":
+        """From a process's exit code, which is negative if a signal killed it."""
+        if status >= 0:
+            return cls.by_exit(status)
+        name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
+        return cls("failed", f"the script was killed by {name}", 128 - status)
+
+    @classmethod
+    def by_error(cls, error: BaseException) -> "Ending":
+        return cls("failed", f"the script raised {type(error).__name__}", 1)
+
 
 AT_LIMIT = Ending("limit", "at the --steps limit")
+VANISHED = Ending("failed", "the script was killed, or could not write its trace", 1)
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,7 @@ class Outcome:
     base: str = ""  # its working folder at the start
     result: bytes | None = None  # its task's; None if the rank died before it could hand one in
     problem: str = ""  # why it could not, if it lived
+    children: tuple["Outcome", ...] = ()  # of the processes that its script started and trained in
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,12 @@ class Parent:
         return os.getppid() == self._pid
 
 
+def is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def die_with_workers() -> None:
     if sys.platform == "win32":  # it has no process groups to kill
         for worker in psutil.Process().children(recursive=True):

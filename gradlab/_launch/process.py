@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from gradlab._command.errors import UsageError
-from gradlab._launch import rank
+from gradlab._launch import mailbox, rank
 from gradlab._launch.messages import Ending, Message, Outcome
 from gradlab._launch.task import Task, write_task
 
@@ -53,9 +53,7 @@ class RankProcess:
         status = self.child.poll()  # first, so that no message is written after the last look
         if status is None and time.monotonic() > self._kill_at:
             self._kill()
-        if oldest := min(self._folder.glob(f"*{rank.MESSAGE}"), default=None):
-            message = msgspec.json.decode(oldest.read_bytes(), type=Message)
-            oldest.unlink()
+        if message := mailbox.take(self._folder):
             self._outcome = message.outcome or self._outcome
             return Message(notices=message.notices)
         if status is None:
@@ -67,7 +65,7 @@ class RankProcess:
         if self._kill_at == math.inf:
             self._kill_at = time.monotonic() + STOP_SECONDS
             with suppress(OSError):  # then it is killed when its time is up
-                (self._folder / rank.STOP).touch()
+                (self._folder / mailbox.STOP).touch()
 
     def held_stderr(self) -> str:
         return (self._folder / "stderr").read_bytes().decode(errors="replace")
@@ -94,22 +92,19 @@ class RankProcess:
         overdue = time.monotonic() > self._kill_at
         if overdue or (self._kill_at < math.inf and status == -signal.SIGTERM):
             return Ending("stopped")
-        if status >= 0:
-            return Ending.by_exit(status)
-        name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
-        return Ending("failed", f"the script was killed by {name}", 128 - status)
+        return Ending.by_status(status)
 
 
 def _prepared_folder(task: Task) -> tempfile.TemporaryDirectory[str]:
     temporary = None
     try:
         temporary = tempfile.TemporaryDirectory(prefix="gradlab-", ignore_cleanup_errors=True)
-        write_task(task, Path(temporary.name, rank.TASK))
+        write_task(task, Path(temporary.name, mailbox.TASK))
         Path(temporary.name, rank.RESERVE).write_bytes(b" " * rank.RESERVE_BYTES)
         Path(temporary.name, "stderr").touch()
     except OSError as error:
         if temporary is not None:
             temporary.cleanup()
-        problem = rank.no_room(tempfile.tempdir or "for the ranks", error)
+        problem = mailbox.no_room(tempfile.tempdir or "for the ranks", error)
         raise UsageError(problem) from None
     return temporary

@@ -12,24 +12,16 @@ from pathlib import Path
 
 import msgspec
 
-from gradlab._files import write_atomically
+from gradlab._launch.mailbox import STOP, TASK, no_room, post
 from gradlab._launch.messages import Ending, Message, Outcome
 from gradlab._launch.parent import Parent, die_with_workers
 from gradlab._launch.supervise import exit_now, supervised, terminate_main_thread
 from gradlab._launch.task import read_task
 from gradlab._launch.tracebacks import user_place
 
-TASK, STOP, MESSAGE = "task.json", "stop", ".message"  # the folder's files; the last is a suffix
 # Room that the parent sets aside, in which a rank can tell how it ended although the disk is full.
 RESERVE, RESERVE_BYTES = "reserve", 4096
 _STUCK_SECONDS = 1.0
-
-
-def no_room(folder: str | Path, error: OSError) -> str:
-    return (
-        f"cannot write to the temporary folder {folder}: {error.strerror}."
-        " Free some room, or set TMPDIR to another folder"
-    )
 
 
 class _Rank:
@@ -48,8 +40,7 @@ class _Rank:
         return supervised(self._task, self._finish, on_failure=self._hand_in)
 
     def _post(self, message: Message) -> None:
-        file = self._folder / f"{time.perf_counter_ns():020}{MESSAGE}"  # they sort by age
-        write_atomically(file, msgspec.json.encode(message))
+        post(self._folder, message)
 
     def _finish(self, ending: Ending) -> int:
         self._hand_in(ending)
@@ -63,9 +54,9 @@ class _Rank:
         if self._stopped and ending.kind != "limit" and not ending.traceback:
             ending = self._stopped
         with self._lock:
-            result = self._task.result(ending)
+            result, children = self._task.result(ending), self._task.children()
             try:
-                self._post(Message(Outcome(self._number, ending, self._base, result)))
+                self._post(Message(Outcome(self._number, ending, self._base, result, "", children)))
             except OSError as error:
                 self._use_reserve(ending, no_room(self._folder.parent, error))
             self._handed_in = True

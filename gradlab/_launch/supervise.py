@@ -43,6 +43,7 @@ def supervised(
     if os.getpid() != pid:  # a child that the script forked ends as it would have
         write(sys.stderr, supervisor.ending.traceback)
         sys.exit(supervisor.ending.status)
+    supervisor.attempt(lambda: task.script_ended(supervisor.ending))
     if on_failure and supervisor.ending.kind == "failed":
         supervisor.attempt(lambda: on_failure(supervisor.ending))
     # The interpreter's own last steps, taken early so that they are watched and the report is last.
@@ -51,10 +52,11 @@ def supervised(
     if supervisor.cut_short:
         _stop_children()
     supervisor.attempt(atexit._run_exitfuncs)
+    supervisor.attempt(lambda: task.settle(supervisor.ending))
     _release_signals()
     task.finish()
 
-    _flush(sys.stdout, sys.stderr, sys.__stdout__)
+    flush(sys.stdout, sys.stderr, sys.__stdout__)
     sys.stderr = stderr  # the script may have sent its own to a log
     status = report(supervisor.ending)
     if any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate()):
@@ -103,7 +105,7 @@ class _Supervisor:
             if isinstance(error, KeyboardInterrupt):
                 self.ending = Ending.by_signal(signal.SIGINT)
             else:
-                self.ending = Ending("failed", f"the script raised {type(error).__name__}", 1)
+                self.ending = Ending.by_error(error)
             if self._hold_traceback:
                 self._keep_traceback(error)
             else:
@@ -131,8 +133,9 @@ class _Supervisor:
 
 
 def _print_traceback(error: BaseException) -> None:
-    _flush(sys.stdout)
+    flush(sys.stdout)
     remove_own_frames(error)
+    sys.last_value = error  # as Python leaves it, for exit handlers
     try:
         sys.excepthook(type(error), error, error.__traceback__)
     except BaseException:  # the script's own hook failed, or called sys.exit
@@ -176,9 +179,13 @@ def _stop_children() -> None:
 
 def exit_now(status: int) -> NoReturn:
     """Leave without waiting for threads, but with what the script wrote to its files."""
-    files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-    _flush(*(item for item in gc.get_objects() if type(item) in files and _writable(item)))
+    flush(*open_files())
     os._exit(status)
+
+
+def open_files() -> list[Any]:
+    files = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    return [item for item in gc.get_objects() if type(item) in files and _writable(item)]
 
 
 def _writable(stream: Any) -> bool:
@@ -187,7 +194,7 @@ def _writable(stream: Any) -> bool:
     return False
 
 
-def _flush(*streams: Any) -> None:
+def flush(*streams: Any) -> None:
     for stream in streams:
         with suppress(AttributeError, OSError, ValueError):  # replaced, broken or closed
             stream.flush()

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import msgspec
 
-from gradlab._launch.messages import Ending, Notice
+from gradlab._launch.messages import Ending, Notice, Outcome
 from gradlab._launch.program import Program
 
 Announce = Callable[[Sequence[Notice]], None]
@@ -35,8 +35,30 @@ class Task:
         """Whether the task raised this itself, to end the program at a step limit."""
         return False
 
+    def script_ended(self, ending: Ending) -> None:
+        """Called when the program's main thread is done."""
+
+    def settle(self, ending: Ending) -> None:
+        """Called after the program's threads and exit handlers. A signal may cut it short."""
+
     def finish(self) -> None:
-        """Called last, after the program's threads and exit handlers."""
+        """Called last."""
+
+    def follow(
+        self, announce: Announce, trains: Callable[[int], None], at_limit: Callable[[], None]
+    ) -> None:
+        """In place of `prepare` and `run`, in a child of the program that has imported torch.
+
+        It calls `trains` with its rank once it begins to, and `at_limit` instead of raising.
+        """
+
+    def meant_to_train(self) -> bool:
+        """Whether a child that failed before it trained had been about to."""
+        return False
+
+    def children(self) -> tuple[Outcome, ...]:
+        """What became of the program's children that trained."""
+        return ()
 
     def result(self, ending: Ending) -> bytes | None:
         """What a rank hands in. One that fails or hangs is also asked before `finish`."""

@@ -1,9 +1,13 @@
 """Makes a traceback read as it would without gradlab, and finds the user's line in a stack."""
 
-from collections.abc import Iterable
+import sys
+import traceback
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FrameType, TracebackType
+from typing import Any
 
+from gradlab._launch.inheritance import wrap
 from gradlab._launch.program import Program
 
 _PACKAGE = Path(__file__).parent.parent
@@ -25,6 +29,22 @@ def remove_own_frames(error: BaseException) -> None:
         pending += [current.__cause__, current.__context__]
         if isinstance(current, BaseExceptionGroup):
             pending += current.exceptions
+
+
+def hide_own_frames() -> None:
+    """For a process whose errors gradlab does not catch: do so wherever one is put into words."""
+
+    def without(show: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 2 and isinstance(error := args[1], BaseException):
+            args = (args[0], error, _without_own_frames(args[2]), *args[3:])
+        for error in args[:2]:
+            if isinstance(error, BaseException):
+                remove_own_frames(error)
+        return show(*args, **kwargs)
+
+    wrap(sys, "excepthook", without)
+    wrap(traceback, "format_exception", without)
+    wrap(traceback, "print_exception", without)
 
 
 def user_place(stack: Iterable[tuple[FrameType, int]], program: Program) -> str:

@@ -20,7 +20,8 @@ from gradlab._trace.model import (
 )
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
-CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them
+CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them unwatched
+COMPILED_REGION = "a compiled region"  # a key of `unseen`
 _MAX_ERROR = 200
 
 
@@ -31,6 +32,7 @@ class Record(Data):
     world_size: int = 1
     rank: int = 0
     command: tuple[str, ...] = ()  # what followed `gradlab check`'s own options, if it ran this
+    eager: bool = False  # `--eager` was given
     stopped_early: bool = False  # by a step limit, a signal or an exception
     error: str | None = None  # the message of that exception
     failure: str | None = None  # the fault inside gradlab that ended the watching

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rich.text import Text
 
 from gradlab._analysis.coverage import tracing_command
-from gradlab._diagnosis.merge import rank_names
+from gradlab._diagnosis.merge import RANK, rank_names
 from gradlab._rules.finding import Finding, Related
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
@@ -20,7 +20,9 @@ from gradlab._wording import printable
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 
 
-def finding_text(record: Record, finding: Finding, base: Path, ranks: Sequence[int] = ()) -> Text:
+def finding_text(
+    record: Record, finding: Finding, base: Path, ranks: Sequence[int] = (), noun: str = RANK
+) -> Text:
     """Paths are shown relative to `base`. `ranks` are those that have it, in a job of several."""
     style = STYLES[finding.severity]
     finding = from_the_users_line(record, finding)
@@ -40,7 +42,7 @@ def finding_text(record: Record, finding: Finding, base: Path, ranks: Sequence[i
         rows += [*excerpt(record.sources.get(file, {}), own, gutter), bar(gutter)]
 
     for heading, text in (
-        ("on:", rank_names(ranks) if ranks else ""),
+        ("on:", rank_names(ranks, noun) if ranks else ""),
         ("seen:", "\n".join(finding.evidence)),
         ("help:", finding.help),
         ("intended?", _how_to_silence(record, finding.rule, site)),

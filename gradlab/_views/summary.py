@@ -1,7 +1,7 @@
 """The end of a check: what was watched, what was checked, and what was not."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,11 +9,12 @@ from rich.text import Text
 
 from gradlab._analysis.coverage import backward_count, traced_steps
 from gradlab._analysis.loops import by_loop
-from gradlab._diagnosis.merge import Judged, rank_names
+from gradlab._diagnosis.merge import PROCESS, RANK, Judged, rank_names
 from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.events import Step
-from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Record
+from gradlab._trace.model import Parameter
+from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, COMPILED_REGION, Record
 from gradlab._views.attribution import attribution_text
 from gradlab._views.finding import STYLES
 from gradlab._views.prose import hanging, short_path, stacked
@@ -21,6 +22,7 @@ from gradlab._views.routes import routes_text
 from gradlab._wording import counted, listing
 
 _LISTED = 4
+_REASONS = 3  # for what was not checked, in the terminal
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,17 @@ class Summary:
     ending: str = ""  # why the script stopped, if it did not run to its end
     waiting: str = ""  # where the ranks were that did not cause that
     whole_job: bool = False  # it speaks for every rank, and not only for one saved trace
+    followed: bool = False  # the script started processes of its own, and they are among `ranks`
+
+    @property
+    def noun(self) -> str:
+        return next((rank.noun for rank in self.ranks), PROCESS if self.followed else RANK)
+
+    def names(self, numbers: Iterable[int]) -> str:
+        return rank_names(numbers, self.noun)
+
+    def source_of(self, record: Record) -> str:
+        return self.names([next((r.rank for r in self.ranks if r.record is record), record.rank)])
 
     @property
     def record(self) -> Record:
@@ -63,20 +76,23 @@ def summary_text(summary: Summary) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
     base = summary.ranks[0].base if summary.ranks else Path()
     tables = [routes_text(summary.record, base), attribution_text(summary.record)]
-    return Text("\n\n").join(block for block in (*tables, closing_text(summary)) if block)
+    return Text("\n\n").join(
+        block for block in (*tables, closing_text(summary, brief=True)) if block
+    )
 
 
-def closing_text(summary: Summary) -> Text:
+def closing_text(summary: Summary, brief: bool = False) -> Text:
     record, verdict, ending = summary.record, summary.verdict, summary.ending
     if not ending and record.stopped_early and summary.processes == 1:  # a saved trace
         ending = "early: the trace ends before the script did"
-    rows = [("stopped", ending), ("waiting", summary.waiting), ("ranks", _ranks(summary))]
+    rows = [("stopped", ending), ("waiting", summary.waiting)]
+    rows.append(("processes" if summary.followed else "ranks", _ranks(summary)))
     if verdict.trained:
         silenced = Counter(finding.rule for finding in verdict.silenced)
         rows += [
             ("watched", _watched(record)),
             ("checked", _checked(verdict)),
-            ("not checked", "\n".join(_gaps(verdict))),
+            ("not checked", "\n".join(_gaps(verdict, brief))),
             ("not seen", "\n".join(summary.unseen)),
             ("silenced", ", ".join(f"{count} {rule}" for rule, count in silenced.items())),
         ]
@@ -88,9 +104,12 @@ def closing_text(summary: Summary) -> Text:
             if record.command == (CELL_MAGIC,)
             else "run the script with the arguments that make it train"
         )
-        unwatched = "Processes that it starts are not watched."
-        rows.append(("help", f"gradlab judges gradients, so {advice}. {unwatched}"))
-    if _unwatched(summary) and not summary.missing and record.command != (CELL_MAGIC,):
+        rows.append(("help", f"gradlab judges gradients, so {advice}"))
+    if (
+        _unwatched(summary)
+        and not (summary.missing or summary.followed)
+        and record.command != (CELL_MAGIC,)
+    ):
         advice = "let `gradlab check --processes N` start the ranks, each with RANK and WORLD_SIZE"
         rows.append(("help", f"to watch every process, {advice}"))
     lines = [hanging(Text(f"  {label:13}", "dim"), text) for label, text in rows if text]
@@ -125,13 +144,13 @@ def _failure(summary: Summary) -> str:
     failed = [rank for rank in summary.ranks if rank.record.stop_cause]
     if not failed:
         return ""
-    where = f" {rank_names(rank.rank for rank in failed)}" if summary.processes > 1 else ""
+    where = f" {summary.names(rank.rank for rank in failed)}" if summary.processes > 1 else ""
     return f"stopped watching{where} after {failed[0].record.stop_cause}"
 
 
 def _nothing_checked(summary: Summary) -> str:
     if not summary.ranks:
-        return "nothing was checked, because no rank left a trace"
+        return f"nothing was checked, because no {summary.noun} left a trace"
     if not summary.verdict.trained:
         where = " in a watched process" if _unwatched(summary) else ""
         return f"nothing was checked, because no backward pass ran{where}"
@@ -142,7 +161,7 @@ def _nothing_checked(summary: Summary) -> str:
 
 def _unwatched(summary: Summary) -> str:
     if summary.missing:
-        return f"{rank_names(summary.missing)} left no trace"
+        return f"{summary.names(summary.missing)} left no trace"
     if summary.whole_job and summary.world_size > summary.processes:
         return f"it watched only {summary.processes} of {summary.world_size} ranks"
     if any(CHILD_PROCESSES in rank.record.missed for rank in summary.ranks):
@@ -151,13 +170,18 @@ def _unwatched(summary: Summary) -> str:
 
 
 def _ungrouped(summary: Summary) -> bool:
-    return summary.processes > 1 and summary.world_size == 1 and summary.verdict.trained
+    """Processes that the script starts itself may well be meant to train apart."""
+    apart = summary.processes > 1 and summary.world_size == 1
+    return apart and summary.verdict.trained and not summary.followed
 
 
 def _ranks(summary: Summary) -> str:
-    if summary.processes == 1:
+    if summary.processes == 1 and not summary.followed:
         return ""
     lines = [counted(summary.processes, "process")]
+    if summary.followed:
+        group = ", the ranks of one group" if summary.noun == RANK else ""
+        lines[0] = f"followed the script into {lines[0]}{group}"
     if _ungrouped(summary):
         lines[0] += (
             " that never formed a process group, so each trained a copy of its own. Call"
@@ -166,27 +190,16 @@ def _ranks(summary: Summary) -> str:
     by_steps: dict[int, list[int]] = {}
     for rank in summary.ranks:
         by_steps.setdefault(rank.record.steps, []).append(rank.rank)
-    if len(by_steps) > 1:
-        lines += [f"{rank_names(on)} made {counted(n, 'step')}" for n, on in by_steps.items()]
+    if len(by_steps) > _LISTED:
+        lines.append(f"they made {min(by_steps):,} to {counted(max(by_steps), 'step')}")
+    elif len(by_steps) > 1:
+        lines += [f"{summary.names(on)} made {counted(n, 'step')}" for n, on in by_steps.items()]
     if summary.missing:
-        lines.append(f"no trace from {rank_names(summary.missing)}")
+        lines.append(f"no trace from {summary.names(summary.missing)}")
     return "\n".join(lines)
 
 
 def _watched(record: Record) -> str:
-    lasting = record.by_name(key for key, info in record.params.items() if not info.transient)
-    owners = Counter(
-        param.name if param.module is None else record.modules[record.lineage(param.module)[0]].name
-        for param in (record.params[key] for key in lasting.values())
-    )
-    roots = {module.name for module in record.modules.values() if module.parent is None}
-    models = [
-        f"`{name}` ({counted(count, 'parameter')})" if name in roots else f"`{name}`"
-        for name, count in owners.items()
-    ]
-    updates = [event for event in record.events if isinstance(event, Step)]
-    steppers = dict.fromkeys(update.optimizer for update in updates)
-    optimizers = ["hand" if key is None else f"`{record.optimizers[key].name}`" for key in steppers]
     steps = counted(record.steps, "step")
     if (traced := traced_steps(record)) is not None and record.steps:
         steps += f" ({traced:,} traced in full)"
@@ -194,12 +207,43 @@ def _watched(record: Record) -> str:
     lines = [f"{steps}, {passes}"]
     if (loops := sum(map(bool, map(backward_count, by_loop(record))))) > 1:
         lines[0] = f"{loops} loops in threads, of up to {counted(record.steps, 'step')}; {passes}"
-    if models:
-        updaters = listing([*dict.fromkeys(optimizers)], _LISTED)
-        held = {record.params[key].name for update in updates for key in update.params}
-        verb = "updated" if held >= lasting.keys() else "updated in part"
-        lines.append(listing(models, _LISTED) + (f", {verb} by {updaters}" if updaters else ""))
-    return "\n".join(lines)
+    if record.eager:
+        lines[0] += ", with nothing compiled" * (COMPILED_REGION not in record.unseen)
+    return "\n".join(filter(None, [*lines, _models(record)]))
+
+
+def _models(record: Record) -> str:
+    """What is trained, by what, and what is frozen. A plain tensor counts only if it is stepped."""
+    updates = [event for event in record.events if isinstance(event, Step)]
+    held = {record.params[key].name for update in updates for key in update.params}
+    owners: dict[str, list[Parameter]] = {}
+    for key in record.by_name(
+        k for k, info in record.params.items() if not info.transient
+    ).values():
+        param = record.params[key]
+        if param.module is not None:
+            owners.setdefault(record.modules[record.lineage(param.module)[0]].name, []).append(
+                param
+            )
+        elif param.name in held or (param.trainable and not param.plain):
+            owners[param.name] = [param]
+    trained = {name: own for name, own in owners.items() if any(p.trainable for p in own)}
+    text = listing([_model(name, params) for name, params in trained.items()], _LISTED)
+    steppers = dict.fromkeys(update.optimizer for update in updates)
+    optimizers = ["hand" if key is None else f"`{record.optimizers[key].name}`" for key in steppers]
+    if trained and optimizers:
+        whole = all(p.name in held for own in trained.values() for p in own if p.trainable)
+        text += f", updated {'by' if whole else 'in part by'} "
+        text += listing([*dict.fromkeys(optimizers)], _LISTED)
+    frozen = listing([f"`{name}`" for name in owners if name not in trained], _LISTED)
+    return "; ".join(filter(None, [text, frozen and f"frozen: {frozen}"]))
+
+
+def _model(name: str, params: list[Parameter]) -> str:
+    if params[0].module is None:
+        return f"`{name}`"
+    frozen = sum(not param.trainable for param in params)
+    return f"`{name}` ({counted(len(params), 'parameter')}{f', {frozen:,} frozen' * bool(frozen)})"
 
 
 def _checked(verdict: Verdict) -> str:
@@ -210,13 +254,17 @@ def _checked(verdict: Verdict) -> str:
     return f"{share} {len(RULES)} rules (`gradlab explain` lists them)"
 
 
-def _gaps(verdict: Verdict) -> list[str]:
+def _gaps(verdict: Verdict, brief: bool) -> list[str]:
+    """A line for each reason. A brief list gives the commonest, and counts the rest."""
     by_reason: dict[str, list[str]] = {}
     for gap in verdict.not_checked:
         by_reason.setdefault(gap.reason, []).append(gap.rule)
+    gaps = [*by_reason.items()]
+    if brief and len(gaps) > _REASONS + 1:
+        gaps.sort(key=lambda gap: -len(gap[1]))
+        others = [rule for _, rules in gaps[_REASONS:] for rule in rules]
+        reasons = counted(len(gaps) - _REASONS, "more reason")
+        gaps[_REASONS:] = [(f"{reasons}, which `--json` and `--html` give", others)]
     if off := [rule for rule in RULES if rule not in verdict.rules]:
-        by_reason["switched off"] = off
-    return [
-        f"{listing([*dict.fromkeys(rules)], _LISTED)}: {reason}"
-        for reason, rules in by_reason.items()
-    ]
+        gaps.append(("switched off", off))
+    return [f"{listing([*dict.fromkeys(rules)], _LISTED)}: {reason}" for reason, rules in gaps]

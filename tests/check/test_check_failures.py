@@ -154,9 +154,9 @@ def test_a_script_that_also_trains_in_a_child_and_loses_its_folder(tmp_path):
     )
     command = f"cd work; GRADLAB check --strict --html '{tmp_path}/r.html' ../train.py"
     status, _, said = shell(tmp_path, command, source)
-    assert status == 4, said
-    assert f"{CLEAR}, but child processes were not watched" in said
-    assert "child processes were not watched" in (tmp_path / "r.html").read_text("utf-8")
+    assert status == 0, said
+    assert f"{CLEAR} processes followed the script into 2 processes" in said
+    assert "into 2 processes" in (tmp_path / "r.html").read_text("utf-8")
 
 
 @posix

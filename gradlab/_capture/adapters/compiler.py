@@ -11,7 +11,9 @@ from gradlab._capture.torch_internals import (
     COMPILED_REGIONS,
     DYNAMO,
     NOT_COMPILING,
+    stance_of,
 )
+from gradlab._trace.record import COMPILED_REGION
 
 
 class Compiler(Adapter):
@@ -22,7 +24,7 @@ class Compiler(Adapter):
     feature = COMPILED_REGIONS
 
     def install(self, module: Any) -> None:
-        self._globals = vars(module)
+        self._module, self._globals = module, vars(module)
         self._thread = threading.local()
         self.context.patches.around(module, COMPILE_ENTRY_HOOK, self._enter_or_leave)
 
@@ -37,7 +39,7 @@ class Compiler(Adapter):
         if regions and regions[-1][0] == id(frame):
             if regions.pop()[1]:
                 context.mode.enter()
-        else:
+        elif stance_of(self._module) != "force_eager":  # under which nothing is compiled
             context.registry.current_module()
-            context.miss("calls", "a compiled region", context.sites.here())
+            context.miss("calls", COMPILED_REGION, context.sites.here())
             regions.append((id(frame), context.mode.leave()))

@@ -1,5 +1,7 @@
 """Numbers the training steps, and ends a run that has had enough of them."""
 
+from collections.abc import Callable
+
 from gradlab._capture.state.registry import Registry
 from gradlab._trace.events import Step
 from gradlab._trace.model import OptimizerId, SiteId
@@ -16,8 +18,14 @@ class StepCounter:
     goes on afterwards, with a scaler and a scheduler that must have finished theirs.
     """
 
-    def __init__(self, registry: Registry, limit: int | None, resumable: bool) -> None:
-        self.steps = 0
+    def __init__(
+        self,
+        registry: Registry,
+        limit: int | None,
+        resumable: bool,
+        at_limit: Callable[[], object] = bool,
+    ) -> None:
+        self.steps, self._before_stopping = 0, at_limit
         self._registry, self._limit, self._resumable = registry, limit, resumable
         self._in_this_step: dict[OptimizerId | None, Step] = {}
         self._in_last_step: int | None = None  # how many optimizers took part
@@ -40,19 +48,23 @@ class StepCounter:
 
     def stop_before(self, optimizer: OptimizerId, site: SiteId | None) -> None:
         if self._at_limit(extra=self._resumable) and self._begins_step(optimizer, site):
-            raise StepLimitReached
+            self._stop()
 
     def stop_after_step(self) -> None:
         if not self._resumable and self._is_done():
-            raise StepLimitReached
+            self._stop()
 
     def stop_before_backward(self, just_stepped: bool) -> None:
         if (just_stepped or self._resumable) and self._is_done():
-            raise StepLimitReached
+            self._stop()
 
     def step_is_complete(self) -> bool:
         """Whether as many optimizers have stepped as did the last time."""
         return len(self._in_this_step) >= (self._in_last_step or len(self._registry.optimizers))
+
+    def _stop(self) -> None:
+        self._before_stopping()
+        raise StepLimitReached
 
     def _is_done(self) -> bool:
         """Whether every optimizer that takes part in a step has made the last one."""

@@ -32,6 +32,7 @@ def enforce_limit_after_a_fault(context: Context) -> None:
         failed = record.stop_cause is not None
         steps, stepped = steps + (failed and stepped), not (first or record.optimizers)
         if failed and record.steps + steps >= limit:
+            context.options.at_limit()
             raise StepLimitReached
 
     never_compile(after_update)

@@ -63,5 +63,6 @@ class DescribedRun(Facts):
         if not self.record.command:
             return f"to find the line, run again under `gradlab.watch(deep=range({first}, {last}))`"
         if self.record.command == (CELL_MAGIC,):
-            return f"to find the line, train again under `{CELL_MAGIC} --deep {first}:{last}`"
+            magic = CELL_MAGIC + " --eager" * self.record.eager
+            return f"to find the line, train again under `{magic} --deep {first}:{last}`"
         return f"to find the line, run `{tracing_command(self.record, step)}`"

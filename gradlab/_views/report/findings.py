@@ -48,7 +48,9 @@ def card(shared: MergedFinding, several_ranks: bool) -> Card:
         sites = [(record.sites[key], label, primary) for key, label, primary in own]
         heading = place(record, own[0][0], shared.source.base)
         files[heading] = _lines(record.sources.get(file, {}), sites)
-    return Card(finding, rank_names(shared.ranks) if several_ranks else "", files)
+    return Card(
+        finding, rank_names(shared.ranks, shared.source.noun) if several_ranks else "", files
+    )
 
 
 def place(record: Record, key: SiteId | None, base: Path) -> str:

@@ -39,7 +39,7 @@ def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding])
         counted(sum(not param.transient for param in record.params.values()), "parameter tensor"),
     ]
     if max(summary.processes, summary.world_size) > 1:
-        facts.append(f"tables and graph from rank {record.rank}")
+        facts.append(f"tables and graph from {summary.source_of(record)}")
     # JSON has "<" only inside strings, where its escape keeps "</script>" from ending the element.
     embedded = strict_json(data).replace("<", "\\u003c")
     environment = jinja2.Environment(
