@@ -121,14 +121,21 @@ class Facts:
         return self._under(built=False)
 
     @cached_property
+    def all_contents(self) -> dict[ModuleId, set[ParamId]]:
+        """The same, with the frozen ones."""
+        return self._under(built=False, frozen=True)
+
+    @cached_property
     def held_by(self) -> dict[ModuleId, set[ParamId]]:
         """The trainable parameters that each module really holds, whatever they are called."""
         return self._under(built=True)
 
-    def _under(self, built: bool) -> dict[ModuleId, set[ParamId]]:
+    def _under(self, built: bool, frozen: bool = False) -> dict[ModuleId, set[ParamId]]:
         contents = defaultdict(set)
         for param, info in self.record.params.items():
-            for module in self.record.lineage(info.module, built) if info.trainable else ():
+            for module in (
+                self.record.lineage(info.module, built) if info.trainable or frozen else ()
+            ):
                 contents[module].add(param)
         return contents
 
@@ -168,6 +175,14 @@ class Facts:
     def _builders(self) -> set[tuple[str, int] | None]:
         made = {self.record.params[param].created for param in self.passes}
         return {self.line(site) for created in made for site in self.record.stack(created)}
+
+    def last_freeze(self, params: Iterable[ParamId]) -> tuple[SiteId | None, list[ParamId]]:
+        """The line that froze the last of these, if it was seen, and all that it froze."""
+        infos = {param: self.record.params[param] for param in sorted(params)}
+        last = max(infos.values(), key=lambda info: info.frozen_at, default=None)
+        if last is None or last.frozen_by is None:
+            return None, []
+        return last.frozen_by, [p for p, info in infos.items() if info.frozen_by == last.frozen_by]
 
     def first_use(self, params: list[ParamId]) -> Node | None:
         """The first operation of the run that uses one of the parameters."""

@@ -75,7 +75,7 @@ class TracingMode(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             attribute = getattr(func.__self__, "fget", func.__self__)
             name, access = attribute.__name__, name
-        if name in _BUILD_NO_GRAPH:
+        if name in _BUILD_NO_GRAPH and access != "__set__":
             return func(*args, **kwargs)
         traced = self._thread.loop.sampling.traced
         if traced and name in _SHOWN_FIRST:

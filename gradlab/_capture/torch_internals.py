@@ -64,6 +64,7 @@ RUN_BACKWARD = _name("torch.autograd._engine_run_backward")  # all three backwar
 CLIP_WITH_NORM = _name("torch.nn.utils.clip_grad._clip_grads_with_norm_", CLIPPING)
 XLA_REPLACEMENTS = "torch_xla._patched_functions"  # has a `clip_grad_norm_` that calls no other
 DDP_PRE_FORWARD = _name("torch.nn.parallel.DistributedDataParallel._pre_forward", DDP)
+MODULE_APPLY = _name("torch.nn.Module._apply", DDP)  # every cast and move of a module calls it
 DYNAMO = "torch._dynamo.eval_frame"
 # Called on the way into a compiled function and on the way out, both times with Dynamo off.
 COMPILE_ENTRY_HOOK = _name(f"{DYNAMO}.set_skip_guard_eval_unsafe", COMPILED_REGIONS)

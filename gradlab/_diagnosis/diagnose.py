@@ -85,4 +85,5 @@ def _is_consequence(run: DescribedRun, finding: Finding, found: list[Finding]) -
     causes = [cause for cause in found if cause.rule in RULES[finding.rule].consequence_of]
     if not finding.params:
         return any(run.line(cause.site) == run.line(finding.site) for cause in causes)
-    return {param for cause in causes for param in cause.params}.issuperset(finding.params)
+    explained = {param for cause in causes for param in cause.params}
+    return explained.issuperset(finding.params) or not explained.isdisjoint(finding.hinges_on)

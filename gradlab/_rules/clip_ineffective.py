@@ -51,7 +51,10 @@ def _judge(run: DescribedRun, clips: list[tuple[Clip, Fate, Event | None]]) -> F
     params, finite = clip.params, any(math.isfinite(c.measured) for c, _, _ in clips)
     if counts["empty"] > 1 or counts["empty"] == len(clips):
         message, label = "clipping is given no parameters", "clips nothing"
-        advice = "a generator or a `filter` can be read only once: make it a list"
+        advice = (
+            "pass the parameters that are trained. A generator, a `filter` or a `chain` can be"
+            " read only once: if it is one, make it a list"
+        )
         wrong = counts["empty"]
     elif counts["used"] and len(early) > 1:
         message = "gradients are clipped while they are still being accumulated"

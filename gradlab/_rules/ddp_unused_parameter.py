@@ -24,7 +24,11 @@ def check(run: DescribedRun) -> Iterator[Finding]:
             help=advice,
             site=error.site if site is None else site,
             label=label,
-            related=related((last.site, "leaves it without one"), (error.site, "DDP raises here")),
+            related=related(
+                (run.last_freeze(set(missing) & set(error.frozen))[0], "frozen here"),
+                (last.site, "leaves it without one"),
+                (error.site, "DDP raises here"),
+            ),
             params=tuple(missing),
             evidence=(
                 f"{run.loss(last)} did not reach {run.counted(missing)} in step {last.step}",

@@ -104,5 +104,5 @@ chose, and takes weight decay twice.""",
     "is cleared between them.",
     check=check,
     needs=("order", "weight_changes"),
-    consequence_of=("stale-gradient",),
+    consequence_of=("stale-gradient", "not-optimized"),
 )

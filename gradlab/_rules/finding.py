@@ -25,6 +25,7 @@ class Finding(Data, kw_only=True):
     label: str = ""  # printed under it
     related: tuple[Related, ...] = ()
     params: tuple[ParamId, ...] = ()
+    hinges_on: tuple[ParamId, ...] = ()  # other parameters, a fault in which would explain it
     evidence: tuple[str, ...] = ()
     step: int = 0  # where it first showed
 

@@ -8,6 +8,7 @@ from gradlab._trace.model import Broadcast
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv", "minimum", "maximum", "min", "max"}
 _ELEMENTWISE_LOSSES = {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"}
 _TOTALS = {"sum", "mean", "nanmean", "norm", "linalg_norm", "linalg_vector_norm"}
+_ADDITIVE = {"add", "radd", "sub", "rsub", "neg", "clone", "contiguous", "float", "double", "to"}
 _BY_ROW = {"softmax", "log_softmax", "triu", "tril", "cumsum", "sort", "fill_diagonal"}
 
 
@@ -45,7 +46,12 @@ def _accident_among(run: DescribedRun, broadcasts: tuple[Broadcast, ...]) -> Bro
     """The first that nobody meant, unless it was combined with a table that somebody did."""
     accidents = [b for b in broadcasts if _is_accident(run, b) and not _used_as_table(b)]
     tables = {b.result for b in broadcasts if b not in accidents and not b.op.endswith("_loss")}
-    return next((accident for accident in accidents if accident.result not in tables), None)
+    return next((a for a in accidents if a.result not in tables and not _same_mean(a)), None)
+
+
+def _same_mean(call: Broadcast) -> bool:
+    """Whether it is a sum that is only averaged: mean(a + b) is the same however they pair up."""
+    return _ADDITIVE.issuperset((call.op, *call.mapped_by)) and set(call.reduced_by) == {"mean"}
 
 
 def _is_accident(run: DescribedRun, call: Broadcast) -> bool:
@@ -80,7 +86,8 @@ The model learns the batch's average.""",
         "A bare `squeeze()`. On a batch of one it removes the batch axis too: name the axis.",
     ),
     quiet_on="Pairwise tables made on purpose: an axis added on the same line, a tensor crossed "
-    "with itself, or a result that is indexed, reduced by row or combined with a true table.",
+    "with itself, or a result that is indexed, reduced by row or combined with a true table. "
+    "Also a sum or a difference that is only scaled and averaged, whose mean is right.",
     check=check,
     needs=("calls", "broadcasts"),
 )

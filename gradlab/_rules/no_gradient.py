@@ -18,6 +18,9 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         yield NotChecked(RULE.name, "no optimizer stepped")
     elif run.record.stopped_early and run.record.steps < 2:
         yield NotChecked(RULE.name, "the run ended before its second step")
+    if _nothing_is_trainable(run):
+        yield _all_frozen(run)
+        return
     idle = {param for param in run.starved if _awaits_its_turn(run, param)}
     if idle:
         reason = f"{run.names(idle)} never ran, but its siblings take turns and so may it"
@@ -44,6 +47,44 @@ def without_backward(run: DescribedRun) -> Iterator[Finding]:
             params=step.params,
             evidence=(f"every `.grad` is None in all {counted(run.record.steps, 'step')}",),
         )
+
+
+def _nothing_is_trainable(run: DescribedRun) -> bool:
+    """Whether backward passes and steps run, while no weight requires grad or changes."""
+    params = run.record.params
+    enough = _ENOUGH_TURNS if run.record.stopped_early else 1
+    return (
+        len(run.updates) >= enough
+        and any(backward.accumulates and not backward.error for backward in run.backwards)
+        and not (run.ledger.fed or run.written or any(step.moved for step in run.updates))
+        and not any(params[param].trainable for param in run.stepped)
+        and {info.trainable for info in params.values() if not info.plain} == {False}
+    )
+
+
+def _all_frozen(run: DescribedRun) -> Finding:
+    record, step = run.record, run.updates[0]
+    backward = next(b for b in run.backwards if b.accumulates and not b.error)
+    weights = {param for param, info in record.params.items() if not info.plain}
+    in_use = run.frozen_in(backward) or weights
+    site, last = run.last_freeze(run.stepped & weights or in_use)
+    inputs = (record.params[param].created for param in backward.reached)
+    return Finding(
+        message=f"every parameter is frozen, so {run.loss(backward)} trains nothing",
+        help="leave those that should learn trainable, or call `requires_grad_(True)` on them"
+        " before the optimizer is built",
+        site=backward.site if site is None else site,
+        label="reaches no parameter" if site is None else "freezes the last trainable parameters",
+        related=related(
+            (next(inputs, None), "this requires grad, so backward does not raise"),
+            (step.site, f"{run.updater(step)} has nothing to apply"),
+        ),
+        params=tuple(sorted(in_use | run.stepped)),
+        evidence=(
+            f"no weight required grad or changed in {counted(record.steps, 'step')}",
+            *([f"the last to be frozen: {run.counted(last)}"] if last else []),
+        ),
+    )
 
 
 def _awaits_its_turn(run: DescribedRun, param: ParamId) -> bool:
@@ -101,7 +142,10 @@ def _left_frozen(run: DescribedRun) -> Iterator[Finding]:
             " should stay frozen, skip this loss and its step",
             site=first.backward.site,
             label=f"passes through {names}, and leaves it no gradient",
-            related=related((first.step.site, f"{run.updater(first.step)} has nothing to apply")),
+            related=related(
+                (run.last_freeze(first.params)[0], "frozen here"),
+                (first.step.site, f"{run.updater(first.step)} has nothing to apply"),
+            ),
             params=tuple(sorted(first.params)),
             evidence=(
                 f"{run.counted(first.params)} has had no gradient from step {first.step.step} on",
@@ -138,15 +182,16 @@ never calls, or whose output never joins a loss, keeps its random weights for th
 is saved with the trained ones.
 
 Learning can also stop part of the way: a critic that is frozen for the generator's turn and never \
-unfrozen, or a `backward` under a condition that stops being true while `step` goes on.""",
+unfrozen, or a `backward` under a condition that stops being true while `step` goes on. Or it \
+never starts: with every weight frozen, an input that requires grad hides the usual error.""",
     wrong_fixes=(
         "Adding `0 * layer.weight.sum()` to the loss. The layer gets a gradient of zero, and "
         "still learns nothing.",
     ),
-    quiet_on="Frozen parameters, unless a loss is computed for them alone; ones that your code "
-    "sets itself; branches that are used on some steps; and loops that skip backward now and "
-    "again. One that stops for good is a note. A branch that first runs after the watched steps "
-    "looks unused.",
+    quiet_on="Frozen parameters, unless all are, or a loss is computed for them alone; ones that "
+    "your code sets itself; branches that are used on some steps; and loops that skip backward "
+    "now and again. One that stops for good is a note. A branch that first runs after the watched "
+    "steps looks unused.",
     check=check,
     needs=("order", "gradients"),
     consequence_of=("graph-cut", "not-optimized", "ddp-unused-parameter"),

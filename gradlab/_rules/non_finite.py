@@ -25,12 +25,17 @@ _ADVICE = {
     ("acos", "asin", "atanh", "arccos", "arcsin", "arctanh"): "clamp the argument strictly"
     " inside (-1, 1)",
 }
-# Going forward, these make NaN from finite numbers only when they are given too few.
+# Going forward, these make NaN from finite numbers only when they have too little to work on.
 _TOO_FEW = {
     **dict.fromkeys(
         ("std", "var", "std_mean", "var_mean"),
         "the spread of a single value is NaN, and no epsilon mends that: check `dim`, drop a last"
         " batch of one, or pass `correction=0` to `var` and add an epsilon before the root",
+    ),
+    **dict.fromkeys(
+        ("div", "divide", "true_divide", "truediv"),
+        "this is 0 / 0. If the denominator counts what a mask keeps, it kept nothing: check the"
+        " mask. Otherwise add a small epsilon to the denominator",
     ),
     "mean": "the mean of no values is NaN: skip the term when its selection is empty",
 }
@@ -94,10 +99,9 @@ def _finding(
         site, operation = origin.site if update is None else update.site, ""
         message = f"{origin.value} in the weights reaches the gradient of {names}"
         label = "the weights start that way" if update is None else "the last update before it"
-        advice = (
-            "check the initialization and the learning rate; keep the weights in float32, since"
-            " Adam's epsilon is zero in float16"
-        )
+        advice = "check the initialization and the learning rate"
+        if any(run.record.params[param].dtype == "float16" for param in params):
+            advice += "; keep the weights in float32, since Adam's epsilon is zero in float16"
     elif origin is not None and origin.how == "given":
         site, operation = origin.site, ""
         message = f"{origin.value} in an input reaches the gradient of {names}"

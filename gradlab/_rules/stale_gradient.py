@@ -10,6 +10,7 @@ from gradlab._rules.shared.between_step_passes import (
     is_evaluation,
     same_kind,
 )
+from gradlab._rules.shared.judged_models import TrainedJudge, trained_judges
 from gradlab._trace.events import Backward, Step
 
 Leak = tuple[Application, Backward | None]  # an update, and the pass that it should not include
@@ -30,8 +31,14 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     never_cleared = {use.step.optimizer for group in repeats.values() for use, _ in group}
     yield from (_left_by_step(run, group) for group in repeats.values())
     yield from (_leaked(run, group) for key, group in leaks.items() if key not in never_cleared)
+    judges = defaultdict(list)
+    for judge in trained_judges(run):
+        if judge.use.step.optimizer not in never_cleared | leaks.keys():
+            judges[run.line(judge.foreign.site)].append(judge)
+    yield from (_judge_is_trained(run, group) for group in judges.values())
     for extra in between_step_passes(run).values():
-        yield from _between_steps(run, extra)
+        if run.line(extra[0].backward.site) not in judges:
+            yield from _between_steps(run, extra)
 
 
 def _foreign_pass(
@@ -125,6 +132,28 @@ def _leaked(run: DescribedRun, group: list[Leak]) -> Finding:
     )
 
 
+def _judge_is_trained(run: DescribedRun, group: list[TrainedJudge]) -> Finding:
+    first, params = group[0], sorted({judge.use.param for judge in group})
+    names, step = run.names(params), first.use.step
+    judged = run.names(set(first.other.params).intersection(first.foreign.reached))
+    return Finding(
+        message=f"this update of {names} includes the gradient of {run.loss(first.foreign)}",
+        help=f"freeze {names} while this loss is computed, or pass the parameters of {judged} to"
+        " `backward(inputs=...)`",
+        site=run.distinguishing_site(first.foreign.site, first.own.site),
+        label=f"trains {judged}, but also reaches {names}",
+        related=related(
+            (first.own.site, f"the loss of {names}"), (step.site, "applies both losses")
+        ),
+        params=tuple(params),
+        evidence=(
+            f"{run.counted(params)} took both gradients"
+            f" {run.steps_phrase(judge.use.step.step for judge in group)}",
+        ),
+        step=step.step,
+    )
+
+
 def _between_steps(run: DescribedRun, group: list[BetweenStepPass]) -> Iterator[Finding]:
     extra, own, step = group[0].backward, group[0].own, group[0].step
     params = sorted(set(extra.reached).intersection(step.params))
@@ -158,16 +187,17 @@ sum of all gradients so far.
 
 With two optimizers the leftover can be someone else's. A generator's loss flows through the \
 critic and fills the critic's `.grad`. If that was cleared before the generator's turn and not \
-after it, the critic is also trained to be fooled. In the same way, a backward pass during \
-validation trains the next step on the validation set, unless something clears it.""",
+after it, or if both losses run backward before the critic steps, the critic is also trained to be \
+fooled. In the same way, a backward pass during validation trains the next step on the validation \
+set, unless something clears it.""",
     wrong_fixes=(
         "Clipping, or a lower learning rate. The update gets smaller, and still points the wrong "
         "way.",
         "Calling `zero_grad` between backward and `step`. That discards the new gradient too.",
     ),
-    quiet_on="Accumulation over micro-batches, and a shared trunk that collects the gradients of "
-    "several heads before its own step. Extra batches before some steps may be a replay, and are "
-    "only a note unless the run ends on them with no step.",
+    quiet_on="Accumulation over micro-batches, a shared trunk or head that collects several losses "
+    "before its own step, and a gradient reversal. Extra batches before some steps may be a "
+    "replay, and are only a note unless the run ends on them with no step.",
     check=check,
     needs=("order", "gradients"),
 )

@@ -1,9 +1,12 @@
 import math
 from collections.abc import Iterator
 
+from gradlab._analysis.graph import upstream
 from gradlab._rules import DescribedRun, Finding, Rule
+from gradlab._rules.shared.flow import computed_from
 from gradlab._trace.events import Backward
-from gradlab._trace.model import ParamId
+from gradlab._trace.model import NodeId, ParamId
+from gradlab._trace.record import Record
 
 _RATIO = 1e-5
 
@@ -25,7 +28,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         yield Finding(
             severity="note",
             message=f"almost no gradient is left when it reaches {run.names(faint)}",
-            help="add residual connections or normalization, or use non-saturating activations",
+            help=_advice(run, passes[0], set(faint)),
             site=passes[0].site if created is None else created,
             params=tuple(faint),
             evidence=(
@@ -33,6 +36,30 @@ def check(run: DescribedRun) -> Iterator[Finding]:
                 f" {run.names([strongest])}",
             ),
         )
+
+
+def _advice(run: DescribedRun, backward: Backward, faint: set[ParamId]) -> str:
+    """Only remedies that the graph between these layers and the loss does not have already."""
+    record = run.record
+    graph = upstream(record, run.with_graph(backward).roots)
+    after = computed_from(record, graph, faint)
+    operations = {record.nodes[key].op for key in after}
+    advice = ["check for weights, gates or factors near zero between there and the loss"]
+    if any(op.startswith(("Sigmoid", "Tanh")) for op in operations):
+        advice.append("use activations that do not saturate")
+    if after and "calls" not in record.missed and not any(_is_skip(record, key) for key in after):
+        normalized = any("Norm" in op for op in operations)
+        advice.append("add residual connections" + " or normalization" * (not normalized))
+    return "; or ".join(advice)
+
+
+def _is_skip(record: Record, key: NodeId) -> bool:
+    """Whether it adds two tensors of one shape that have a common source."""
+    node = record.nodes[key]
+    parts = [source for source in node.inputs if record.nodes[source].shape == node.shape]
+    if not (node.op.startswith("AddBackward") and node.shape and len(parts) == 2):
+        return False
+    return not upstream(record, parts[:1]).isdisjoint(upstream(record, parts[1:]))
 
 
 def _layer_sizes(run: DescribedRun, backward: Backward) -> dict[ParamId, float]:
@@ -52,7 +79,8 @@ RULE = Rule(
     severity="note",
     cause="""\
 Each layer multiplies the gradient by its own derivative. A long chain of factors below one, such \
-as sigmoids or small weights, leaves the first layers almost nothing.""",
+as sigmoids or small weights, leaves the first layers almost nothing. In a residual \
+branch, one scale near zero does the same to the layers before it, and may be meant.""",
     wrong_fixes=("A higher learning rate for all. The last layers diverge before the first move.",),
     quiet_on="Layers that start faint and recover.",
     check=check,

@@ -39,6 +39,15 @@ class Overwrite(Data):
     site: SiteId | None = None
 
 
+class Wrapper(Data):
+    """A DistributedDataParallel whose parameters a pass reached, as it was then."""
+
+    params: tuple[ParamId, ...]
+    called: bool = True  # its forward had run, with grad, since the last pass that reached them
+    hook: SiteId | None = None  # where it was given a communication hook
+    recast: dict[ParamId, SiteId | None] = {}  # where they first changed dtype or device under it
+
+
 class Backward(BaseEvent, kw_only=True, tag="backward"):
     """A backward pass, by any of autograd's functions. Only a traced one has `roots`."""
 
@@ -59,6 +68,7 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     micro_step: bool = False  # a wrapper was still accumulating, and did not sync
     window: int | None = None  # the accumulation count that Accelerate was given
     alone: bool = False  # Accelerate ran it as the only process
+    wrappers: tuple[Wrapper, ...] = ()  # in a steady step, only those not called, or recast
     error: str | None = None
     overwrite: Overwrite | None = None
     # Edges (node, input) that carried only zeros although the node received some gradient.
@@ -143,6 +153,11 @@ class Comparison(BaseEvent, kw_only=True, tag="comparison"):
     apart_before: tuple[ParamId, ...] = ()
     grads_apart: tuple[ParamId, ...] = ()
     apart_after: tuple[ParamId, ...] = ()
+    agreed_at_backward: tuple[ParamId, ...] = ()  # of `grads_apart`, those equal until after it
+    # Of those apart, where either rank did this since the optimizer's previous step:
+    reduced: dict[ParamId, SiteId] = {}  # gave the gradient to a collective
+    edited: dict[ParamId, SiteId] = {}  # changed the gradient, after the last backward pass
+    written: dict[ParamId, SiteId] = {}  # changed the weights
 
 
 class UnfinishedReduction(BaseEvent, kw_only=True, tag="unfinished_reduction"):

@@ -65,6 +65,8 @@ class Parameter(Data):
     created_at: int = 0
     initialized: SiteId | None = None  # the last write before training
     cast: SiteId | None = None  # the `.to()` or `.half()` that gave it its dtype
+    frozen_by: SiteId | None = None  # what had turned `requires_grad` off, at a traced pass
+    frozen_at: int = 0
     wrapped: bool = False  # DistributedDataParallel averages its gradient
     wrapped_at: SiteId | None = None
     transient: bool = False  # made and dropped inside one pass, like an input
@@ -81,6 +83,7 @@ class Optimizer(Data):
     created: SiteId | None = None
     created_at: int = 0
     engine: SiteId | None = None  # where a DeepSpeed engine took it over
+    paused_by: SiteId | None = None  # the scheduler that set all its rates to zero when built
     bases: tuple[str, ...] = ()  # its class and those it derives from, except the user's own
 
 
@@ -178,5 +181,6 @@ class Node(Data):
     gaps: tuple[int, ...] = ()  # in a stack, the positions of the operands with no graph
     frozen: tuple[ParamId, ...] = ()  # frozen parameters whose values enter the graph here
     non_finite: Origin | None = None
+    ignored_labels: tuple[int, SiteId | None] | None = None  # if all were: the index, and whence
     broadcasts: tuple[Broadcast, ...] = ()  # those whose result it is, or sums up
     evidence: dict[str, Any] = {}  # plain data, by kind, of the kinds that have no field

@@ -42,6 +42,11 @@ class Outcome:
     def line(self, finding):
         return None if finding.site is None else self.record.sites[finding.site].line
 
+    def text(self, rule):
+        """All that the rule's findings say."""
+        found = (finding for finding in self.findings if finding.rule == rule)
+        return "\n".join(line for f in found for line in (f.message, f.label, *f.evidence, f.help))
+
     def __repr__(self):
         said = [f"{f.severity}[{f.rule}] line {self.line(f)}: {f.message}" for f in self.findings]
         return "\n".join(said) or "no findings"
@@ -92,7 +97,7 @@ def assert_blamed(outcome, rule, form):
     assert lines and lines <= blamed, f"{outcome}\nblamed: {sorted(blamed)}"
 
 
-def broken(rule, *, crashes=False):
+def broken(rule, *, crashes=False, says=""):
     """The form draws one error or warning, of this rule, or else this note; on a blamed line."""
 
     def decorate(form):
@@ -100,6 +105,23 @@ def broken(rule, *, crashes=False):
         def test():
             outcome = observe(form)
             assert_found(outcome, rule, crashes=crashes)
+            assert_blamed(outcome, rule, form)
+            assert says in outcome.text(rule), outcome.text(rule)
+
+        return test
+
+    return decorate
+
+
+def noted(rule):
+    """The form draws no warning, and only this note, on a blamed line."""
+
+    def decorate(form):
+        @functools.wraps(form)
+        def test():
+            outcome = observe(form)
+            assert_clean(outcome)
+            assert outcome.notes == [rule], repr(outcome)
             assert_blamed(outcome, rule, form)
 
         return test

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, sgd, update
+from harness import batches, broken, healthy, mlp, observe, sgd, update
 from torch import nn
 
 RULE = "loss-broadcast"
@@ -94,3 +94,37 @@ def test_squared_distances_by_expansion():
         norms = z.square().sum(1)
         distances = norms.unsqueeze(1) + norms - 2 * z @ z.T
         update(optimizer, (-distances).exp().mean())
+
+
+def train_on(combine):
+    model = mlp()
+    optimizer = sgd(model)
+    for x, _ in batches(3):
+        output = model(x)
+        column, vector = F.softplus(-output), (output * x).square().sum(1)
+        update(optimizer, combine(column, vector))
+
+
+def has_the_right_mean(combine):
+    column, vector = torch.rand(10, 1), torch.rand(10)
+    return torch.allclose(combine(column, vector), combine(column.squeeze(1), vector), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("combine", "right"),
+    [
+        (lambda a, b: (a + b).mean(), True),
+        (lambda a, b: (-(0.5 * (a - b)) / 3 + 1).mean(), True),
+        (lambda a, b: torch.mean(torch.add(b, a, alpha=2) + b), True),
+        (lambda a, b: (a + b).sum(), False),
+        (lambda a, b: (a * b).mean(), False),
+        (lambda a, b: ((a + b) * b.detach()).mean(), False),
+        (lambda a, b: (1 / (a + b)).mean(), False),
+        (lambda a, b: (a - b).abs().mean(), False),
+    ],
+)
+def test_a_crossed_sum_is_a_fault_only_if_it_changes_the_loss(combine, right):
+    assert has_the_right_mean(combine) == right
+    outcome = observe(lambda: train_on(combine))
+    assert RULE in outcome.checked
+    assert [finding.rule for finding in outcome.faults] == [RULE] * (not right)

@@ -172,3 +172,39 @@ def test_backward_waits_for_a_buffer_to_fill():
 @healthy
 def test_the_test_epoch_goes_through_the_training_loop():
     train_while(lambda step: step < 6, 14, evaluates=True)
+
+
+@broken(RULE, says="every parameter is frozen")
+def test_second_preparation_freezes_the_adapter():
+    base = mlp(4, 3).requires_grad_(False)
+    model = nn.Sequential(base, nn.Linear(3, 1))
+    for parameter in model.parameters():
+        parameter.requires_grad = False  # blame
+    optimizer = torch.optim.AdamW([{"params": [p for p in model.parameters() if p.requires_grad]}])
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x.requires_grad_()), y))
+
+
+@broken(RULE, says="freezes the last")
+def test_frozen_after_the_optimizer_was_built():
+    model = mlp()
+    model[0].requires_grad_(False)
+    optimizer = sgd(model)
+    model.requires_grad_(False)  # blame
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x.requires_grad_()), y))
+
+
+@broken(RULE, says="freezes the last")
+def test_loaded_for_inference_and_trained_for_one_step():
+    model = nn.Linear(4, 1, bias=False)
+    model.weight = nn.Parameter(torch.ones(1, 4), requires_grad=False)  # blame
+    update(sgd(model), model(torch.randn(10, 4, requires_grad=True)).square().mean())
+
+
+@healthy
+def test_only_a_prompt_is_trained():
+    model, prompt = mlp().requires_grad_(False), torch.zeros(4, requires_grad=True)
+    optimizer = torch.optim.Adam([prompt, *model.parameters()])
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x + prompt), y))

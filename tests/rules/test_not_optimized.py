@@ -2,10 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import batches, broken, healthy, mlp, sgd, update
 from torch import nn
+
+import gradlab
 
 RULE = "not-optimized"
 
@@ -211,3 +214,127 @@ def test_other_models_are_probed_before_and_after_the_training():
     for x, y in batches():
         update(optimizer, F.mse_loss(model(x), y))
     probe(after)
+
+
+def fit(model, optimizer):
+    for x, _ in batches():
+        model.zero_grad()
+        (model(x) - 1).square().mean().backward()
+        optimizer.step()
+
+
+@broken(RULE, says="build `optimizer` again")
+def test_trained_model_is_made_again():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  # blame
+    fit(model, optimizer)
+    fit(mlp(), optimizer)
+
+
+@broken(RULE, says="build `optimizer` again")
+def test_trained_model_is_made_again_with_other_layers():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())  # blame
+    fit(model, optimizer)
+    fit(nn.Linear(4, 3, bias=False), optimizer)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+@pytest.mark.parametrize("made_in_the_watch", [False, True])
+def test_optimizer_is_older_than_the_watch_and_its_model(outputs, made_in_the_watch):
+    earlier = mlp()
+    optimizer = sgd(earlier)
+    fit(earlier, optimizer)
+    model = mlp(4, outputs)
+    with gradlab.watch() as trace:
+        model = mlp(4, outputs) if made_in_the_watch else model
+        fit(model, optimizer)
+    (finding,) = trace.findings()
+    assert finding.rule == RULE and "build `optimizer` again" in finding.help
+
+
+@healthy
+def test_model_and_optimizer_are_both_made_again():
+    for outputs in (1, 3):
+        model = mlp(4, outputs)
+        fit(model, sgd(model))
+
+
+@broken(RULE, says="ModuleList")
+def test_plain_list_in_a_run_of_one_step():
+    class Blend(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Linear(4, 1)
+            self.parts = [nn.Linear(4, 1) for _ in range(2)]  # blame
+
+        def forward(self, x):
+            return self.gate(x) * sum(part(x) for part in self.parts)
+
+    model = Blend()
+    update(sgd(model), model(torch.randn(10, 4)).square().mean())
+
+
+@broken(RULE, says="leaves out `head`")
+def test_head_left_out_in_a_run_of_two_steps():
+    body, head = mlp(4, 3), nn.Linear(3, 1)
+    optimizer = torch.optim.Adam(body.parameters())  # blame
+    for x, y in batches(2):
+        update(optimizer, F.mse_loss(head(body(x)), y))
+
+
+@broken(RULE, says="built before")
+def test_head_replaced_in_a_run_of_one_step():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())  # blame
+    model[2] = nn.Linear(6, 3)
+    update(optimizer, model(torch.randn(10, 4)).square().mean())
+
+
+def test_one_watched_step_of_a_longer_run_is_not_judged():
+    generator, critic = mlp(4, 4), mlp()
+    optimizer, _the_generators = sgd(critic), sgd(generator)
+    with gradlab.watch() as trace:
+        update(optimizer, critic(generator(torch.randn(10, 4))).mean())
+    assert not trace.findings()
+
+
+@healthy
+def test_one_step_with_an_input_that_requires_grad():
+    model, x = mlp(), torch.randn(2, 4, requires_grad=True)
+    update(sgd(model), model(x).square().mean())
+
+
+@healthy
+def test_few_collocation_points_that_were_cast():
+    x = torch.rand(16, 1, dtype=torch.float64, requires_grad=True).float()
+    net = mlp(1, 1)
+    optimizer = sgd(net)
+    for _ in range(6):
+        (slope,) = torch.autograd.grad((height := net(x)).sum(), x, create_graph=True)
+        update(optimizer, F.mse_loss(slope, height))
+
+
+@healthy
+def test_boundary_points_that_are_joined_and_never_differentiated():
+    x, t = torch.rand(4, 1, requires_grad=True), torch.zeros(4, 1, requires_grad=True)
+    net = mlp(2, 1)
+    optimizer = sgd(net)
+    for _ in range(6):
+        update(optimizer, net(torch.cat([2 * x - 1, t], 1)).square().mean())
+
+
+@healthy
+def test_one_small_batch_that_requires_grad():
+    model, x = mlp(), torch.randn(2, 4, requires_grad=True)
+    optimizer = sgd(model)
+    for _ in range(6):
+        update(optimizer, model(x).square().mean())
+
+
+@broken(RULE, says="leaves out `scale`")
+def test_small_coefficient_on_the_inputs_is_left_out():
+    model, scale = mlp(), torch.ones(4, requires_grad=True)
+    optimizer = torch.optim.Adam(model.parameters())  # blame
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x * scale), y))

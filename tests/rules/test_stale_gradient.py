@@ -170,3 +170,81 @@ def test_micro_batches_on_two_lines_with_a_remainder():
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+@broken(RULE, says="backward(inputs=")
+def test_delayed_policy_loss_reaches_an_ensemble_before_its_steps():
+    policy, critics = mlp(4, 2), [mlp(2, 1) for _ in range(3)]
+    policy_optimizer, optimizers = sgd(policy), [sgd(critic) for critic in critics]
+    for step, (x, y) in enumerate(batches(10), 1):
+        sum(F.mse_loss(critic(x[:, :2]), y) for critic in critics).backward()
+        if step % 5 == 0:
+            values = torch.cat([critic(policy(x)) for critic in critics], 1)
+            (-values.mean()).backward()  # blame
+        for optimizer in [*optimizers, *[policy_optimizer] * (step % 5 == 0)]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def step_all(*optimizers):
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@broken(RULE, says="also reaches `critic`")
+def test_both_losses_of_a_gan_before_either_step():
+    generator, critic = mlp(4, 4), mlp()
+    optimizers = sgd(generator), sgd(critic)
+    for real, _ in batches():
+        fake = generator(torch.randn(10, 4))
+        (F.softplus(-critic(real)) + F.softplus(critic(fake.detach()))).mean().backward()
+        F.softplus(-critic(fake)).mean().backward()  # blame
+        step_all(*optimizers)
+
+
+@broken(RULE)
+def test_actor_loss_first_through_the_lesser_of_two_critics():
+    actor, first, second = mlp(4, 4), mlp(), mlp()
+    optimizers = sgd(first, second), sgd(actor)
+    for x, y in batches():
+        action = actor(x)
+        (
+            action.square().mean() - torch.min(first(action), second(action)).mean()
+        ).backward()  # blame
+        (F.mse_loss(first(x), y) + F.mse_loss(second(x), y)).backward()
+        step_all(*optimizers)
+
+
+@healthy
+def test_head_fits_its_target_with_and_without_an_adapter():
+    adapter, head = mlp(4, 4), mlp()
+    optimizers = sgd(head), sgd(adapter)
+    for x, y in batches():
+        F.mse_loss(head(x), y).backward()
+        F.mse_loss(head(adapter(x)), y).backward()
+        step_all(*optimizers)
+
+
+@healthy
+def test_policy_loss_is_kept_to_the_policy():
+    policy, critic = mlp(4, 4), mlp()
+    optimizers = sgd(critic), sgd(policy)
+    for x, y in batches():
+        F.mse_loss(critic(x), y).backward()
+        (-critic(policy(x)).mean()).backward(inputs=[*policy.parameters()])
+        step_all(*optimizers)
+
+
+@healthy
+def test_one_loss_serves_both_sides_through_a_reversal():
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    encoder, critic = mlp(4, 4), mlp()
+    optimizers = sgd(critic), sgd(encoder)
+    for x, _ in batches():
+        F.softplus(-critic(encoder(x).detach())).mean().backward()
+        F.softplus(critic(Reverse.apply(encoder(x + 1)))).mean().backward()
+        step_all(*optimizers)

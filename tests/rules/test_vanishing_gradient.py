@@ -1,8 +1,9 @@
 """The note on gradients that fade on their way to the first layers."""
 
+import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, mlp, sgd, update, without_note
+from harness import batches, broken, mlp, observe, sgd, update, without_note
 from torch import nn
 
 RULE = "vanishing-gradient"
@@ -36,3 +37,26 @@ def test_deep_residual_stack():
         for block in blocks:
             x = x + block(x)
         update(optimizer, F.mse_loss(x, y))
+
+
+@pytest.mark.parametrize(
+    ("join", "activation", "advised"),
+    [
+        (lambda x, branch: x + branch, nn.ReLU, set()),
+        (lambda x, branch: branch.add_(x), nn.Tanh, {"saturate"}),
+        (lambda x, branch: branch + 1, nn.ReLU, {"residual", "normalization"}),
+        (lambda x, branch: F.layer_norm(branch + torch.randn(4), (4,)), nn.ReLU, {"residual"}),
+    ],
+)
+def test_advice_is_only_for_what_the_graph_lacks(join, activation, advised):
+    def train():
+        stem, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        block = nn.Sequential(nn.Linear(4, 4), activation(), nn.Linear(4, 4))
+        optimizer = sgd(stem, block, head)
+        for x, y in batches(3):
+            hidden = stem(x)
+            update(optimizer, F.mse_loss(head(join(hidden, 1e-7 * block(hidden))), y))
+
+    text = observe(train).text(RULE)
+    assert "near zero" in text
+    assert {word for word in ("residual", "normalization", "saturate") if word in text} == advised

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, sgd, update
+from harness import batches, broken, healthy, mlp, noted, sgd, update
 from torch import nn
 
 RULE = "zero-gradient"
@@ -97,3 +97,137 @@ def test_output_relu_dies_after_a_huge_step():
     optimizer = sgd(model, lr=50.0)
     for x, y in batches(30):
         update(optimizer, F.mse_loss(model(0.01 * x).relu(), y.abs()))  # blame
+
+
+@broken(RULE, says="every label is masked")
+def test_truncation_leaves_no_label_to_count():
+    model = mlp(4, 3)
+    optimizer = sgd(model)
+    for x, _ in batches():
+        labels = torch.tensor(([-100] * 12 + [1, 2])[:10])  # blame
+        shifted = F.pad(labels, (0, 1), value=-100)[1:].contiguous()
+        total = F.cross_entropy(model(x), shifted, reduction="sum")
+        update(optimizer, total / (labels != -100).sum())
+
+
+@broken(RULE, says="all 0")
+def test_inverted_padding_mask():
+    model, criterion = mlp(4, 3), nn.CrossEntropyLoss(ignore_index=0)
+    optimizer = sgd(model)
+    for x, _ in batches():
+        labels = torch.randint(1, 3, (10,))
+        labels[labels != 0] = 0  # blame
+        update(optimizer, criterion(model(x), labels.view(-1)))
+
+
+@broken(RULE, says="all 255")
+def test_every_pixel_is_void():
+    model = nn.Conv2d(1, 3, 1)
+    optimizer = sgd(model)
+    for _ in range(6):
+        labels = torch.randint(3, (2, 4, 4))
+        labels = labels.masked_fill(labels < 3, 255)  # blame
+        logits = model(torch.randn(2, 1, 4, 4))
+        each = F.cross_entropy(logits, labels, ignore_index=255, reduction="none")
+        update(optimizer, each.sum() / (labels != 255).sum().clamp(min=1))
+
+
+@healthy
+def test_some_batches_have_no_label():
+    model = mlp(4, 3)
+    optimizer = sgd(model)
+    for step, (x, _) in enumerate(batches()):
+        labels = torch.full((10,), -100)
+        labels[: step % 3] = 1
+        total = F.cross_entropy(model(x), labels, reduction="sum")
+        update(optimizer, total / (labels != -100).sum())
+
+
+@noted(RULE)
+def test_detector_level_without_objects():
+    fine, coarse = mlp(), mlp()
+    optimizer = sgd(fine, coarse, lr=1e-3)
+    for x, _ in batches():
+        truth = torch.rand(10) + 1
+        widths = 4 + torch.cat([fine(x), coarse(x)]).squeeze(1)
+        guess = widths[torch.cat([truth < 3, truth >= 3])]  # blame
+        update(optimizer, -(torch.minimum(guess, truth) / torch.maximum(guess, truth)).mean())
+
+
+@noted(RULE)
+def test_expert_runs_on_no_rows():
+    experts = [mlp(), mlp()]
+    optimizer = sgd(*experts)
+    for x, y in batches():
+        result = torch.zeros(10, 1)
+        for expert, rows in zip(experts, (x[:, 0] < 9, x[:, 0] >= 9), strict=True):
+            result[rows] = expert(x[rows])  # blame
+        update(optimizer, F.mse_loss(result, y))
+
+
+@noted(RULE)
+def test_branch_that_where_never_takes():
+    near, far = mlp(), mlp()
+    optimizer = sgd(near, far)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(torch.where(y < 9, near(x), far(x)), y))  # blame
+
+
+@broken(RULE, says="other parts")
+def test_slice_drops_a_whole_branch():
+    first, second = mlp(), mlp()
+    optimizer = sgd(first, second)
+    for x, y in batches():
+        both = torch.cat([first(x), second(x)], 1)  # blame
+        update(optimizer, F.mse_loss(both[:, :1], y))
+
+
+@broken(RULE, says="empty selection")
+def test_no_sample_at_all_is_selected():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, model(x)[y > 99].square().sum())  # blame
+
+
+def adapter():
+    down, up = nn.Linear(4, 2, bias=False), nn.Linear(2, 1, bias=False)
+    nn.init.zeros_(up.weight)
+    return down, up
+
+
+def train_adapter(down, up, optimizer):
+    for x, y in batches():
+        up.zero_grad()
+        update(optimizer, F.mse_loss(up(down(x)), y))
+
+
+@broken("not-optimized", says="sets the learning rate to 0")
+def test_zeros_follow_from_a_schedule_at_zero():
+    down, up = adapter()
+    optimizer = torch.optim.AdamW([down.weight, up.weight])
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step // 10)  # blame
+    train_adapter(down, up, optimizer)
+
+
+@broken("not-optimized", says="leaves out `up`")
+def test_zeros_follow_from_a_factor_in_no_optimizer():
+    down, up = adapter()
+    train_adapter(down, up, torch.optim.Adam(down.parameters()))  # blame
+
+
+@broken(RULE, says="`up` has a learning rate of 0")
+def test_zeros_follow_from_one_group_at_rate_zero():
+    down, up = adapter()
+    groups = [{"params": [down.weight]}, {"params": [up.weight], "lr": 0.0}]
+    train_adapter(down, up, torch.optim.AdamW(groups))  # blame
+
+
+@healthy
+def test_adapter_warms_up_from_zero():
+    down, up = adapter()
+    optimizer = torch.optim.AdamW([down.weight, up.weight])
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(up(down(x)), y))
+        schedule.step()

@@ -1,6 +1,7 @@
 """rank-desync and ddp-unused-parameter on two real ranks. This file is also the ranks' script."""
 
 import contextlib
+import copy
 import inspect
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,7 @@ def observe(form):
     return trace
 
 
-def expect(rule, wrapped=True):
+def expect(rule, wrapped=True, says=""):
     def check(form):
         trace = observe(form)
         kinds = {module.type for module in trace._record.modules.values()}
@@ -41,6 +42,9 @@ def expect(rule, wrapped=True):
         blamed = [(rule, n) for n, text in enumerate(lines, first) if "# blame" in text]
         found = [(f.rule, f.line) for f in trace.findings() if f.severity != "note"]
         assert found == blamed, "\n".join(map(str, trace.findings()))
+        for text in (" ".join(str(finding).split()) for finding in trace.findings()):
+            assert says in text, text
+            assert ("goes around" in text) == (says == "goes around"), text
 
     return lambda form: FORMS.setdefault(form.__name__, partial(check, form))
 
@@ -69,7 +73,7 @@ class Heads(nn.Module):
         return self.first(x).square().mean(), self.second(x).square().mean()
 
 
-@expect("rank-desync")
+@expect("rank-desync", says="goes around")
 def forward_of_the_inner_module():
     model = DistributedDataParallel(Heads())
     optimizer = sgd(model)
@@ -126,6 +130,142 @@ def no_wrapper_at_all():
     optimizer = sgd(model)
     for x in data():
         update(optimizer, model(x).square().mean())
+
+
+def train(model, optimizer=None, before_step=lambda step: None):
+    optimizer = optimizer or sgd(model)
+    for step, x in enumerate(data()):
+        model(x).square().mean().backward()
+        before_step(step)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@expect("rank-desync", says="goes around")
+def inner_module_after_an_evaluation_through_the_wrapper():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = sgd(model)
+    for x in data():
+        with torch.no_grad():
+            model(x)
+        update(optimizer, model.module(x).square().mean())  # blame
+
+
+@expect("rank-desync", says="casts or moves")
+def cast_away_and_back():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    model.module.double()  # blame
+    model.module.float()
+    train(model)
+
+
+@expect("rank-desync", says="casts or moves")
+def cast_for_an_export_in_a_steady_step():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = sgd(model)
+    for epoch in range(11):
+        if epoch == 7:
+            model.to(torch.bfloat16).to(torch.float32)  # blame
+        train(model, optimizer)
+
+
+@expect(None)
+def cast_of_a_copy_and_a_move_to_the_same_device():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    copy.deepcopy(model.module).double()
+    train(model.cpu().float())
+
+
+@expect("rank-desync", says="after it was wrapped")
+def layer_replaced_after_wrapping():
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 1)))
+    model.module[0] = nn.Linear(4, 2)  # blame
+    train(model)
+
+
+@expect("rank-desync", says="while it was frozen")
+def unfrozen_after_wrapping():
+    layers = nn.Sequential(nn.Linear(4, 3).requires_grad_(False), nn.Linear(3, 1))
+    model = DistributedDataParallel(layers)  # blame
+    train(model.requires_grad_())
+
+
+@expect("rank-desync", says="leaves it out")
+def head_left_out_of_the_wrapper():
+    body, head = nn.Linear(4, 3), nn.Linear(3, 1)
+    body = DistributedDataParallel(body)  # blame
+    train(nn.Sequential(body, head))
+
+
+@expect("rank-desync", says="this reduction")
+def hook_that_keeps_the_local_gradient():
+    def keep(state, bucket):
+        future = torch.futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    model.register_comm_hook(None, keep)  # blame
+    train(model)
+
+
+@expect("rank-desync", says="the wrapper's forward ran")
+def cause_that_is_not_seen():
+    model = DistributedDataParallel(nn.Linear(4, 1, bias=False))
+    weight, optimizer = model.module.weight, sgd(model)
+    weight.data = weight.data.double()
+    for x in data():
+        model(x.double()).square().mean().backward()  # blame
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@expect("rank-desync", wrapped=False, says="given to a collective")
+def reduced_to_one_rank():
+    def reduce(step):
+        dist.reduce(model.weight.grad, 0)  # blame
+
+    train(model := nn.Linear(4, 1, bias=False), before_step=reduce)
+
+
+@expect("rank-desync", says="on some ranks only")
+def clipped_on_one_rank():
+    def clip(step):
+        if dist.get_rank() == 0:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01)  # blame
+
+    train(model := DistributedDataParallel(nn.Linear(4, 1)), before_step=clip)
+
+
+@expect("rank-desync", wrapped=False, says="on some ranks only")
+def replicated_gradient_scaled_on_one_rank():
+    model = nn.Linear(4, 1)
+    optimizer = sgd(model)
+    for x in torch.randn(6, 6, 4):
+        model(x).square().mean().backward()
+        for parameter in model.parameters() if dist.get_rank() else ():
+            parameter.grad.mul_(0.5)  # blame
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@expect("rank-desync", says="different weights")
+def weights_clamped_on_one_rank():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = sgd(model)
+    for step, x in enumerate(data()):
+        update(optimizer, model(x).square().mean())
+        if step == 1 and dist.get_rank() == 0:
+            model.module.weight.data.clamp_(-0.01, 0.01)  # blame
+
+
+@expect(None)
+def clipped_and_clamped_on_every_rank():
+    def limit(step):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        model.module.weight.data.clamp_(-0.1, 0.1)
+
+    train(model := DistributedDataParallel(nn.Linear(4, 1)), before_step=limit)
 
 
 @expect(None, wrapped=False)

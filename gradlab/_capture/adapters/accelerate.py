@@ -1,12 +1,16 @@
 """Accelerate swallows `step` and `zero_grad` between sync steps, and divides the loss itself."""
 
+import itertools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from gradlab._capture.context import Adapter
 from gradlab._capture.hooks import BackwardPass
+from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
-from gradlab._trace.events import Step, ZeroGrad
+from gradlab._capture.training.user_changes import catch_up
+from gradlab._trace.events import Clip, Step, ZeroGrad
 
 
 class Accelerate(Adapter):
@@ -18,6 +22,7 @@ class Accelerate(Adapter):
         self._calling = threading.local()
         patches = self.context.patches
         patches.around(module.Accelerator, "backward", self._backward)
+        patches.around(module.Accelerator, "clip_grad_norm_", self._clip)
         patches.around(module.AcceleratedOptimizer, "step", self._step)
         patches.around(module.AcceleratedOptimizer, "zero_grad", self._zero_grad)
 
@@ -33,6 +38,26 @@ class Accelerate(Adapter):
             yield
         finally:
             self._calling.accelerator = None
+
+    def _clip(self, call: PatchedCall) -> Around:
+        """With no gradient among its parameters, it may never call torch's function."""
+        context, given = self.context, call.argument(1, "parameters")
+        if call.args[0].distributed_type == "DEEPSPEED":  # whose engine clips, whatever is given
+            return
+        if isinstance(given, Iterator):
+            theirs, given = itertools.tee(given)
+            call.replace_argument(1, "parameters", theirs)
+        began = context.registry.clock.now
+        yield
+        since = itertools.takewhile(lambda e: e.id > began, reversed(context.record.events))
+        if any(type(event) is Clip for event in since):
+            return
+        tensors = [*given]
+        if all(tensor.is_leaf and tensor.grad is None for tensor in tensors):
+            catch_up(context)
+            params = tuple(tracked.id for tracked in context.registry.own(tensors))
+            limit = number(call.argument(2, "max_norm")) or 0.0
+            context.emit(Clip(site=context.sites.here(), params=params, limit=limit))
 
     def _step(self, call: PatchedCall) -> None:
         context, wrapper = self.context, call.args[0]

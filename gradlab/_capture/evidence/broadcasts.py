@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
+from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Output
@@ -17,7 +18,8 @@ _MOST_FOLLOWED = 4
 class Broadcasts(Evidence):
     """Stores the `broadcasts` of the nodes that sum a broadcast's result up, in traced steps.
 
-    It follows a result for as long as that keeps its shape or loses axes.
+    It follows a result for as long as that keeps its shape or loses axes, and leaves a product with
+    one number out of its `mapped_by`.
     Whether the broadcast was meant is for a rule to say.
     """
 
@@ -44,10 +46,20 @@ def _passed_on(output: Output) -> Iterator[Broadcast]:
         tables = [t.shape for t, other in output.operands if not (other and other.broadcasts)]
         for earlier in marks.broadcasts:
             later = replace(earlier, met_table=earlier.met_table or earlier.result in tables)
-            if shape == operand.shape:
+            if shape == operand.shape and _only_scales(output, call, operand):
+                yield later
+            elif shape == operand.shape:
                 yield replace(later, mapped_by=tuple(dict.fromkeys((*earlier.mapped_by, call))))
             elif len(shape) < operand.dim() or output.call.reduction():
                 yield replace(later, reduced_by=(*earlier.reduced_by, call))
+
+
+def _only_scales(output: Output, call: str, operand: Tensor) -> bool:
+    """Whether the call multiplies or divides the operand by one number."""
+    divides = call in ("div", "truediv") and not output.call.kwargs.get("rounding_mode")
+    if not (call in ("mul", "rmul") or (divides and output.operands[0][0] is operand)):
+        return False
+    return sum(tensor.numel() != 1 for tensor, _ in output.operands) == 1
 
 
 def _made(output: Output) -> list[Broadcast]:

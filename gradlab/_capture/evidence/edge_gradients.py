@@ -71,11 +71,10 @@ def _look(
     if all(state == "ordinary" for _, state in states):
         return
     incoming = {_state(grad) for grad in received}
-    if "non-finite" in incoming:
-        return
-    if any(state == "non-finite" for _, state in states):
+    if "non-finite" not in incoming and any(state == "non-finite" for _, state in states):
         event.poisoning += (node,)
-    if "ordinary" in incoming:
+    # A loss that ignores every label makes zeros even of the Inf from a division by their count.
+    if incoming - {"zero"}:
         fed = {source for source, state in states if state != "zero"}
         zero_edges += [(node, source) for source in dict(states) if source not in fed]
 

@@ -1,12 +1,15 @@
 """The learning rate of each group of parameters."""
 
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Update
 from gradlab._capture.measure.tensors import number
+from gradlab._capture.patches import Around, PatchedCall
 from gradlab._trace.events import Step
 
 
@@ -14,11 +17,23 @@ class LearningRates(Evidence):
     """Stores a list of rates in each step's `evidence`, and in a traced step also its `paused`.
 
     A rate is None where there is none, or where reading it in a steady step would wait for a
-    device. A step is kept when a rate first falls to zero, or leaves it.
+    device. A step is kept when a rate first falls to zero, or leaves it. An optimizer gets
+    its `paused_by`.
     """
 
     name = "learning_rates"
     keys_from = (Step,)
+
+    def install(self, module: Any) -> None:
+        self.context.patches.around(LRScheduler, "__init__", self._schedule)
+
+    def _schedule(self, call: PatchedCall) -> Around:
+        optimizer, context = call.argument(1, "optimizer"), self.context
+        if (key := context.registry.optimizers.get(optimizer)) is None or _paused(optimizer):
+            return
+        yield
+        if _paused(optimizer):
+            context.record.optimizers[key].paused_by = context.sites.here()
 
     def on_step(self, update: Update) -> None:
         event, groups, traced = update.event, update.optimizer.param_groups, self.context.traced
@@ -36,3 +51,7 @@ class LearningRates(Evidence):
 
     def keys(self, event: Step) -> Iterator[Hashable]:
         yield event.optimizer, 0 in event.evidence.get(self.name, ())
+
+
+def _paused(optimizer: Any) -> bool:
+    return all(number(group.get("lr")) == 0 for group in optimizer.param_groups)

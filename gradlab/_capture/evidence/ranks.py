@@ -10,22 +10,42 @@ from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.distributed.exchange import world
+from gradlab._capture.distributed.step_history import History, Place, histories, place_of, site_of
 from gradlab._capture.hooks import Update
 from gradlab._capture.measure.fingerprints import Fingerprint
-from gradlab._capture.measure.tensors import readable
+from gradlab._capture.measure.tensors import readable, summarize
 from gradlab._capture.patches import Around
+from gradlab._capture.state.calls import Call
 from gradlab._capture.state.registry import Live
 from gradlab._capture.torch_internals import FSDP1, RANKS, lacking
+from gradlab._capture.training.gradients import grad_of
 from gradlab._trace.events import Comparison, Step
-from gradlab._trace.model import ParamId
+from gradlab._trace.model import ParamId, SiteId, Stats
 
 _AWAITED = 2  # later comparisons take whatever has arrived, and wait for nobody
 _EVERY = 100  # steady steps between comparisons
 _KEPT = 64
 _TOLERANCE = 1e-6
 
-Checksum = tuple[float, float]  # a sum and a norm
-Checksums = dict[str, tuple[Checksum, Checksum, Checksum]]  # weights before, gradient, and after
+_REDUCING = ("all_reduce", "all_reduce_coalesced", "reduce")
+
+Checksum = tuple[float | None, float]  # a sum, if it was measured, and a norm
+
+
+class _Report(msgspec.Struct, array_like=True):
+    """One rank's account of one parameter in one step."""
+
+    before: Checksum
+    grad: Checksum
+    after: Checksum
+    history: History
+
+
+class _Message(msgspec.Struct, array_like=True):
+    """One rank's account of one step. Parameters go by name and shape, as ids differ by rank."""
+
+    reports: dict[str, _Report]
+    places: dict[SiteId, Place]  # those of the histories
 
 
 class RankComparisons(Evidence):
@@ -39,11 +59,18 @@ class RankComparisons(Evidence):
     keys_from = (Comparison,)
 
     def install(self, module: Any) -> None:
-        self._pending: deque[tuple[str, Step, Checksums, dict[str, ParamId]]] = deque(maxlen=_KEPT)
+        self._pending: deque[tuple[str, Step, _Message, dict[str, ParamId]]] = deque(maxlen=_KEPT)
         self._posted: deque[str] = deque()
+        self._reduced: dict[ParamId, SiteId] = {}  # until their next step
 
     def keys(self, event: Comparison) -> Iterator[Hashable]:
         return ((Comparison, param) for param in event.apart_after)
+
+    def after_call(self, call: Call) -> None:
+        if call.name in _REDUCING and (site := self.context.sites.here()) is not None:
+            for marks in map(self.context.registry.marks.get, call.inputs()):
+                if marks is not None and marks.grad_of is not None:
+                    self._reduced[marks.grad_of] = site
 
     def on_step(self, update: Update) -> Around | None:
         loop = self.context.thread.loop
@@ -52,17 +79,20 @@ class RankComparisons(Evidence):
 
     def _post(self, update: Update) -> Around:
         params = self._replicated(update.params)
-        before = [_checksum(weight) for weight, _ in params]
+        before = [(_checksum(weight), _grad_checksum(weight, t.stats)) for weight, t in params]
         yield
         event, exchange, (rank, size) = update.event, self.context.exchange, world()
         if not params or not event.effective:
             return
-        own, ids = {}, {}
-        for (weight, tracked), earlier in zip(params, before, strict=True):
-            stats = tracked.stats
-            grad = (stats.sum, stats.norm) if stats is not None else (0.0, 0.0)
-            key = f"{tracked.info.name}{tracked.info.shape}"
-            own[key], ids[key] = (earlier, grad, _checksum(weight)), tracked.id
+        record, own, ids = self.context.record, _Message({}, {}), {}
+        past = histories(record, event, self._reduced)
+        self._reduced = {param: site for param, site in self._reduced.items() if param not in past}
+        for (weight, tracked), (earlier, grad) in zip(params, before, strict=True):
+            key, history = f"{tracked.info.name}{tracked.info.shape}", past[tracked.id]
+            own.reports[key] = _Report(earlier, grad, _checksum(weight), history)
+            ids[key] = tracked.id
+            for site in {*history.reduced, *history.edited, *history.written} - own.places.keys():
+                own.places[site] = place_of(record, site)
         topic = f"step{event.step}/{event.optimizer}"
         exchange.post(topic, msgspec.msgpack.encode(own))
         self._posted.append(topic)
@@ -86,15 +116,51 @@ class RankComparisons(Evidence):
             if message is None:
                 continue
             self._pending.remove(entry)
-            other = msgspec.msgpack.decode(message, type=Checksums)
-            shared = [key for key in own if key in other]
             event = Comparison(site=step.site, of_step=step.step, peer=peer)
-            event.params = tuple(ids[key] for key in shared)
-            event.apart_before, event.grads_apart, event.apart_after = (
-                tuple(ids[key] for key in shared if _differ(own[key][i], other[key][i]))
-                for i in range(3)
-            )
+            self._fill(event, own, msgspec.msgpack.decode(message, type=_Message), ids)
             self.context.emit(event)
+
+    def _fill(
+        self, event: Comparison, own: _Message, other: _Message, ids: dict[str, ParamId]
+    ) -> None:
+        def note(
+            sites: dict[ParamId, SiteId], param: ParamId, ours: list[SiteId], theirs: list[SiteId]
+        ) -> None:
+            """A line that only one of the ranks ran, or else the last that both did."""
+            here, there = {own.places[s].key for s in ours}, {other.places[s].key for s in theirs}
+            only_here = [site for site in ours if own.places[site].key not in there]
+            only_there = [other.places[s] for s in theirs if other.places[s].key not in here]
+            if only_there and not only_here:
+                sites[param] = site_of(self.context.record, only_there[0])
+            elif ours:
+                sites[param] = (only_here or ours)[0]
+
+        pairs = {
+            ids[k]: (a, other.reports[k]) for k, a in own.reports.items() if k in other.reports
+        }
+        event.params = tuple(pairs)
+        event.apart_before = tuple(p for p, (a, b) in pairs.items() if _differ(a.before, b.before))
+        event.grads_apart = tuple(p for p, (a, b) in pairs.items() if _differ(a.grad, b.grad))
+        event.apart_after = tuple(p for p, (a, b) in pairs.items() if _differ(a.after, b.after))
+        past = {param: (a.history, b.history) for param, (a, b) in pairs.items()}
+        event.agreed_at_backward = tuple(p for p in event.grads_apart if _agreed(*past[p]))
+        for param in event.grads_apart:
+            note(event.reduced, param, *(history.reduced for history in past[param]))
+            note(event.edited, param, *(history.edited for history in past[param]))
+        for param in event.apart_before:
+            note(event.written, param, *(history.written for history in past[param]))
+
+
+def _agreed(own: History, other: History) -> bool:
+    ours, theirs = own.at_backward, other.at_backward
+    return ours is not None and theirs is not None and not _differ(ours, theirs)
+
+
+def _grad_checksum(weight: Tensor, known: Stats | None) -> Checksum:
+    """Measured again, since a collective changes a gradient and leaves no sign of it."""
+    grad = grad_of(weight)
+    stats = summarize(grad, False, 1.0) if grad is not None and readable(grad) else known
+    return (0.0, 0.0) if stats is None else (None if stats.brief else stats.sum, stats.norm)
 
 
 def _checksum(weight: Tensor) -> Checksum:
@@ -106,8 +172,7 @@ def _checksum(weight: Tensor) -> Checksum:
 
 def _differ(own: Checksum, other: Checksum) -> bool:
     """Not bit for bit: unlike machines may round an update differently."""
-    if not all(map(math.isfinite, (*own, *other))):
+    pairs = [(a, b) for a, b in zip(own, other, strict=True) if a is not None and b is not None]
+    if not all(math.isfinite(a) and math.isfinite(b) for a, b in pairs):
         return False
-    return any(
-        abs(a - b) > _TOLERANCE * max(own[1], other[1]) for a, b in zip(own, other, strict=True)
-    )
+    return any(abs(a - b) > _TOLERANCE * max(own[1], other[1]) for a, b in pairs)

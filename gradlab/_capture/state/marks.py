@@ -18,6 +18,8 @@ class Marks:
     frozen: int = 0  # the frozen parameters that its value came from, as bits
     bit: int | None = None  # its own place among those, once it has been used as one
     initialized: SiteId | None = None
+    frozen: tuple[SiteId | None, int] | None = None  # where and when a Parameter was frozen
+    uniform: tuple[int, SiteId | None] | None = None  # the one integer that fills it, and whence
     non_finite: Origin | None = None
     broadcasts: tuple[Broadcast, ...] = ()
     axis_added: bool = False  # made by unsqueeze or the like

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import params_among
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.not_optimized.common import ENOUGH_PASSES, NAME
+from gradlab._rules.not_optimized.inputs import differentiated_inputs
 from gradlab._rules.not_optimized.left_out import left_out
 from gradlab._rules.not_optimized.made_anew import made_anew
 from gradlab._rules.not_optimized.never_copied_back import never_copied_back
@@ -12,6 +12,7 @@ from gradlab._rules.not_optimized.never_moves import never_moves
 from gradlab._rules.not_optimized.never_steps import never_steps
 from gradlab._rules.not_optimized.rebound import rebound
 from gradlab._trace.events import Read
+from gradlab._trace.model import ParamId
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
@@ -20,10 +21,11 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         yield rebound(run) or NotChecked(NAME, "no optimizer or hand-written update was seen")
         return
     taken = {param for read in run.events(Read) if read.whole for param in read.params}
-    taken |= params_among(record, (node for b in run.backwards for node in b.targets))
+    taken |= differentiated_inputs(run)
     suspects = run.passes.keys() - run.stepped - run.written
     unchanged = {param for param in suspects if len(run.passes[param]) >= ENOUGH_PASSES}
-    unsure = [param for param in suspects - unchanged - taken if not record.params[param].transient]
+    missed = {param for param in suspects - run.owners.keys() if _missed_for_good(run, param)}
+    unsure = [p for p in suspects - unchanged - missed - taken if not record.params[p].transient]
     if unsure and record.steps < ENOUGH_PASSES:
         reason = f"nothing has updated {run.names(unsure)}, but after too few backward passes"
         yield NotChecked(NAME, reason)
@@ -31,9 +33,19 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         unchanged.difference_update(finding.params)
         yield finding
     yield from never_steps(run, unchanged - taken)
-    yield from left_out(run, unchanged - taken - run.owners.keys())
+    yield from left_out(run, (unchanged | missed) - taken - run.owners.keys())
     yield from never_moves(run)
     yield from made_anew(run, suspects - taken - run.owners.keys())
+
+
+def _missed_for_good(run: DescribedRun, param: ParamId) -> bool:
+    """Whether a very short run shows a weight's whole life, in which a step passed it over."""
+    record, info = run.record, run.record.params[param]
+    finished = not (record.stopped_early or run.backwards[-1].error)
+    whole_life = finished and info.created is not None
+    is_weight = not info.transient and (info.module is not None or not info.plain)
+    passed_over = any(run.ledger.applied_by[backward.id] for backward in run.passes[param])
+    return record.steps < ENOUGH_PASSES and whole_life and is_weight and passed_over
 
 
 RULE = Rule(
@@ -52,9 +64,10 @@ The rest of the model learns around the stuck part, so the loss still falls.""",
         "`requires_grad = True`. It already is: the gradient arrives, and is never applied.",
     ),
     quiet_on="Hand-written updates, targets that are copied or averaged into, inputs that require "
-    "grad, and models that get gradients only before or after the training. A module in eval mode "
-    "is only a note, and so is a `Parameter` made anew for each pass that may be an input, or "
-    "that is in a random network which trains no module.",
+    "grad, and models that get gradients only before or after the training. A plain tensor counts "
+    "as an input if a layer takes it as one, or a derivative is taken with respect to it. A module "
+    "in eval mode is only a note, and so is a `Parameter` made anew for each pass that may be an "
+    "input, or that is in a random network which trains no module.",
     check=check,
     needs=("order", "gradients", "weight_changes", "learning_rates"),
     consequence_of=("scaler-misuse",),

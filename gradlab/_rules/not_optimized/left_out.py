@@ -1,20 +1,20 @@
 """Parameters that get gradients are in no optimizer."""
 
-import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from gradlab._analysis.graph import params_among
 from gradlab._rules import DescribedRun, Finding, related
-from gradlab._trace.model import Optimizer, ParamId, SiteId
-
-_SMALL = 16  # a plain tensor this small is a coefficient; a larger one is taken for data
+from gradlab._rules.not_optimized.inputs import is_weight
+from gradlab._trace.events import Backward
+from gradlab._trace.model import Optimizer, Parameter, ParamId, SiteId
 
 
 def left_out(run: DescribedRun, unowned: set[ParamId]) -> Iterator[Finding]:
     """A finding for each line that should have put some of the `unowned` in an optimizer."""
     groups = defaultdict(list)
     for param in sorted(unowned):
-        if _is_weight(run, param) and _during_training(run, param):
+        if is_weight(run, param) and _during_training(run, param):
             optimizer = _nearest_optimizer(run, param)
             site = _line_to_change(run, param, optimizer)
             groups[run.line(site), run.in_eval([param])].append((param, site, optimizer))
@@ -29,15 +29,6 @@ def _during_training(run: DescribedRun, param: ParamId) -> bool:
     step = run.next_update(passes[0].id)
     applied = any(run.ledger.applied_by[backward.id] for backward in passes)
     return not run.updates or applied or (step is not None and step.id < passes[-1].id)
-
-
-def _is_weight(run: DescribedRun, param: ParamId) -> bool:
-    info = run.record.params[param]
-    if not info.plain or info.module is not None or math.prod(info.shape) <= _SMALL:
-        return True
-    # Where the weights are plain tensors, one with no batch axis of its own is a weight too.
-    others = [run.record.params[p] for p in run.stepped]
-    return bool(others) and all(other.plain for other in others)
 
 
 def _nearest_optimizer(run: DescribedRun, param: ParamId) -> Optimizer | None:
@@ -80,23 +71,26 @@ def _finding(
     ]
     replaced = []
     made = run.distinguishing_site(first.created, site)
-    if optimizer is not None and first.created_at >= optimizer.created_at > 0:
+    idle = _idle_from(run, optimizer, first, backward) if optimizer else []
+    held = [p for p in optimizer.params if record.params[p].trainable] if optimizer else []
+    if optimizer is not None and _is_older(optimizer, first):
         endings = {record.params[p].name.rpartition(".")[2] for p in params}
-        replaced = [
-            p
-            for p in optimizer.params
-            if p in run.starved and record.params[p].name.rpartition(".")[2] in endings
-        ]
+        namesakes = [p for p in idle if record.params[p].name.rpartition(".")[2] in endings]
+        replaced = idle if idle == held else namesakes
         label = f"built before the {names} that is in use"
-        advice = "build the optimizer after the model has its final parameters"
+        advice = f"build `{optimizer.name}` again, after the model has its final parameters"
         if replaced:
             made = run.distinguishing_site(first.created, record.params[replaced[0]].created)
             evidence.append(f"`{optimizer.name}` still holds the earlier {run.names(replaced)}")
-    elif optimizer is not None and _holds_an_earlier_copy(run, optimizer, params):
-        replaced = [*optimizer.params]
-        label = f"trains a {names} that is newer than `{optimizer.name}`"
+        if optimizer.created is None:  # before the watch
+            label = f"is newer than `{optimizer.name}`"
+    elif optimizer is not None and idle and idle == held:
+        replaced = idle
+        label = f"trains {names}, while `{optimizer.name}` holds another model"
+        if optimizer.created is not None:
+            label = f"holds {run.names(idle)} instead"
         advice = f"build `{optimizer.name}` again, from the model that is in use"
-        evidence.append(f"`{optimizer.name}` holds only unused parameters of the same shapes")
+        evidence.append(f"`{optimizer.name}` holds only parameters that are not in use")
     elif _unregistered(run, params[0], optimizer):
         label = "not registered, so `parameters()` misses it"
         advice = (
@@ -122,8 +116,23 @@ def _finding(
     )
 
 
-def _holds_an_earlier_copy(run: DescribedRun, optimizer: Optimizer, params: list[ParamId]) -> bool:
-    """Whether it holds an unused twin of them, as when only a model's cell has run again."""
-    old, new = ([run.record.params[p].shape for p in each] for each in (optimizer.params, params))
-    unused = run.starved.issuperset(optimizer.params) and not run.first_use([*optimizer.params])
-    return optimizer.created is None and unused and sorted(old) == sorted(new)
+def _is_older(optimizer: Optimizer, param: Parameter) -> bool:
+    if optimizer.created is None:
+        return param.created is not None
+    return param.created_at >= optimizer.created_at > 0
+
+
+def _idle_from(
+    run: DescribedRun, optimizer: Optimizer, successor: Parameter, backward: Backward
+) -> list[ParamId]:
+    """Those of its trainable parameters that nothing has used or fed since the successor came."""
+    record = run.record
+    since = max((step.id for step in run.updates if step.id < backward.id), default=0)
+    made = max(since, successor.created_at)
+    operations = (node for key, node in record.nodes.items() if key > made and node.kind == "op")
+    busy = params_among(record, (source for node in operations for source in node.inputs))
+    # The first step may find a gradient that is left from before the watch.
+    fed = Counter(u.param for u in run.ledger.applications if u.fresh and u.step.id > since)
+    busy.update(param for param, steps in fed.items() if steps > 1)
+    busy.update(param for param, passes in run.passes.items() if passes[-1].id > since)
+    return [p for p in optimizer.params if p not in busy and record.params[p].trainable]

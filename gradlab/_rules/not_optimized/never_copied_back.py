@@ -1,6 +1,7 @@
 """An optimizer moves master weights that no forward pass uses, and their twins stay put."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gradlab._rules import ENOUGH_STEPS, DescribedRun, Finding, related
@@ -18,7 +19,9 @@ def never_copied_back(run: DescribedRun, unchanged: set[ParamId]) -> Iterator[Fi
         return sum(math.prod(record.params[param].shape) for param in params)
 
     for key, optimizer in record.optimizers.items() if unchanged else ():
-        masters = [p for p in optimizer.params if p in run.history and p not in run.passes]
+        # A model that was replaced has its last gradient too, but is never handed another.
+        handed = Counter(use.param for use in run.ledger.applications if None in use.fresh)
+        masters = [p for p in optimizer.params if handed[p] > 1 and p not in run.passes]
         steps = [s for s in run.updates if s.optimizer == key and set(s.moved) & set(masters)]
         if len(steps) < ENOUGH_STEPS or run.first_use(masters):
             continue

@@ -22,8 +22,10 @@ def _judge(run: DescribedRun, optimizer: Optimizer, params: list[ParamId]) -> Fi
         return NotChecked(NAME, f"`{optimizer.name}` had not stepped when the run ended")
     backward = run.passes[params[0]][0]
     who, site = f"`{optimizer.name}`", optimizer.created
+    label = "`step()` is never called on it"
     advice = f"call `{optimizer.name}.step()` after backward"
     if any(s.skipped == "overflow" and params[0] in s.params for s in run.events(Step)):
+        label = "the scaler skips each of its steps"
         advice = "every step is skipped as an overflow: find what makes the gradients so large"
     elif optimizer.engine is not None:
         who, site = "its DeepSpeed engine", optimizer.engine
@@ -35,7 +37,7 @@ def _judge(run: DescribedRun, optimizer: Optimizer, params: list[ParamId]) -> Fi
         message=f"gradients reach {run.names(params)}, but {who} never steps",
         help=advice,
         site=backward.site if site is None else site,
-        label="`step()` is never called on it",
+        label=label,
         related=related((backward.site, "computes gradients that nothing applies")),
         params=tuple(params),
         evidence=(f"{run.count_phrase(len(run.passes[params[0]]), 'backward pass')}, and no step",),

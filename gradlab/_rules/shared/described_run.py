@@ -6,7 +6,7 @@ from gradlab._analysis.coverage import steps_around, tracing_command
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.terms import loss_name
 from gradlab._trace.events import Backward, Step
-from gradlab._trace.model import ParamId
+from gradlab._trace.model import ModuleId, ParamId
 from gradlab._trace.record import CELL_MAGIC
 from gradlab._wording import counted, listing
 
@@ -22,9 +22,17 @@ class DescribedRun(Facts):
         chosen, names = set(params), []
         for param in sorted(chosen):
             info = self.record.params[param]
-            whole = [m for m in self.record.lineage(info.module) if self.contents[m] <= chosen]
+            whole = [
+                m for m in self.record.lineage(info.module) if self._is_whole(m, param, chosen)
+            ]
             names.append(self.record.modules[whole[0]].name if whole else info.name)
         return listing([f"`{name}`" for name in dict.fromkeys(names)])
+
+    def _is_whole(self, module: ModuleId, param: ParamId, chosen: set[ParamId]) -> bool:
+        """Frozen parameters count as part of a module only when one of them is being named."""
+        if self.record.params[param].trainable:
+            return self.contents[module] <= chosen
+        return self.all_contents[module] <= chosen
 
     def counted(self, params: Iterable[ParamId]) -> str:
         """Their names, and how many they are."""

@@ -1,41 +1,26 @@
+"""zero-gradient: finds the operation at which a gradient turns into zeros."""
+
 from collections import defaultdict
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from gradlab._analysis.graph import params_among, upstream
-from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.blocked_terms import blocked_finding, blocked_terms
+from gradlab._rules.zero_gradient.reasons import LABEL, advice, explain
 from gradlab._trace.events import Backward
-from gradlab._trace.model import Node, NodeId, ParamId
+from gradlab._trace.model import NodeId, ParamId
 from gradlab._wording import counted
 
 _STEPS_FROM_START = 4  # of nothing but zeros, for a parameter that never had anything else
 _STEPS_AFTER_LEARNING = 16  # the same for a model that did learn
 _RECENT_STEPS = 2  # if a layer's zeros ended this recently, the next layer's may yet end
-_LABEL = "receives gradient, and passes on only zeros"
-_ADVICE = {
-    ("Round", "Floor", "Ceil", "Sign", "Trunc"): "pass the gradient straight through, as in"
-    " `x + (x.round() - x).detach()`, or use a smooth function",
-    ("LogSoftmax",): "over an axis of size one it is constant: check `dim`; for one output, use"
-    " `binary_cross_entropy_with_logits`",
-    ("NllLoss",): "every label is the ignored index: check how the labels are masked",
-    ("Softmax",): "check `dim`: over an axis of size one, softmax is constant",
-    ("Relu", "Threshold"): "every unit is inactive: check the initialization and the learning"
-    " rate, or use a leaky activation",
-    ("Clamp", "Hardtanh", "Sigmoid", "Tanh"): "every value is saturated: rescale the input, or"
-    " widen the range",
-    ("Mm", "Addmm", "Bmm", "Convolution"): "a factor of this product is all zero and cannot"
-    " move: initialize at most one of the factors with zeros",
-    ("Normal",): "a random draw has no slope: write `mean + std * torch.randn_like(mean)`, or use"
-    " `Normal(mean, std).rsample()`",
-    ("Bernoulli", "Poisson"): "a random draw has no slope: use a relaxed distribution's"
-    " `rsample()`, or put the draw's `log_prob` in the loss",
-    ("MulBackward",): "the other factor is always zero: check the mask or the weight",
-}
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     for term in blocked_terms(run, by="op"):
-        yield blocked_finding(run, term, _LABEL, _advice(run.record.nodes[term.stop]))
+        yield blocked_finding(run, term, LABEL, advice(run.record.nodes[term.stop]))
     zero = {
         p
         for p in run.stepped & run.passes.keys() & run.history.keys()
@@ -55,13 +40,13 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         traced = [backward for backward in run.passes[param] if backward.roots]
         if traced:
             latest[traced[-1].id].add(param)
-    groups: dict[object, tuple[NodeId, set[ParamId]]] = {}
+    groups: dict[object, tuple[Backward, NodeId, set[ParamId]]] = {}
     for backward in run.backwards:
         for node, params in _blockers(run, backward, latest[backward.id]):
             line = run.line(run.record.nodes[node].site)
-            groups.setdefault(line, (node, set()))[1].update(params)
-    for node, params in groups.values():
-        yield _finding(run, node, params)
+            groups.setdefault(line, (backward, node, set()))[2].update(params)
+    for backward, node, params in groups.values():
+        yield _finding(run, backward, node, params)
 
 
 def _died(run: DescribedRun) -> Iterator[Finding]:
@@ -76,7 +61,7 @@ def _died(run: DescribedRun) -> Iterator[Finding]:
     if traced is not None and len({backward.step for backward in dead}) >= _STEPS_AFTER_LEARNING:
         params = run.stepped.intersection(traced.reached)
         for node, _ in _blockers(run, traced, params)[:1]:
-            yield _finding(run, node, params, since=dead[-1].step)
+            yield _finding(run, traced, node, params, since=dead[-1].step)
 
 
 def _blockers(
@@ -95,7 +80,7 @@ def _blockers(
     zero = zero - params_among(record, fed)
     paths, weights = [], []
     for key, source in sorted(zero_edges, reverse=True):
-        behind = upstream(record, [source]) if key in fed else set()
+        behind = upstream(record, [source]) if key in fed and source not in fed else set()
         params = params_among(record, behind) & zero
         if not params:
             continue
@@ -114,33 +99,15 @@ def _is_bias(run: DescribedRun, consumer: NodeId, leaf: NodeId) -> bool:
     return adds and len(run.record.nodes[leaf].shape or ()) == 1
 
 
-def _finding(run: DescribedRun, key: NodeId, params: set[ParamId], since: int = 0) -> Finding:
-    record = run.record
-    node = record.nodes[key]
-    operation = f"`{(node.call or node.op).strip('_')}`"
-    starts = [(record.params[p].initialized, "initialized here") for p in sorted(params)]
-    product = node.op.startswith(("Mm", "Addmm", "Bmm", "Convolution"))
-    # A factor that is the number zero keeps a branch in the graph, or switches it off, on purpose.
-    switched_off = 0 in (node.weights or ())
-    return Finding(
-        severity="note" if switched_off else "warning",
-        message=f"{operation} turns the gradient of {run.names(params)} into zeros",
-        help=_advice(node),
-        site=node.site,
-        label=_LABEL,
-        related=related(*starts)[:2] if product else (),
-        params=tuple(sorted(params)),
-        evidence=(
-            f"`.grad` of {run.counted(params)} is all zero"
-            + (f" from step {since} on" if since else f" in {counted(record.steps, 'step')}"),
-        ),
-        step=since,
+def _finding(
+    run: DescribedRun, backward: Backward, key: NodeId, params: set[ParamId], since: int = 0
+) -> Finding:
+    reason = explain(run, backward, key, params)
+    when = f"from step {since} on" if since else f"in {counted(run.record.steps, 'step')}"
+    zeros = f"`.grad` of {run.counted(params)} is all zero {when}"
+    return replace(
+        reason, params=tuple(sorted(params)), evidence=(zeros, *reason.evidence), step=since
     )
-
-
-def _advice(node: Node) -> str:
-    fitting = (advice for kinds, advice in _ADVICE.items() if node.op.startswith(kinds))
-    return next(fitting, "its derivative is zero for these inputs: use a smooth function")
 
 
 RULE = Rule(
@@ -149,13 +116,15 @@ RULE = Rule(
     severity="warning",
     cause="""\
 The graph is whole, and one operation on it has a derivative of exactly zero: rounding, a sign, a \
-softmax over a single entry, a clamp that always binds, a dead ReLU, or a product with an all-zero \
-factor that cannot move either. `.grad` is a tensor rather than None, so a quick look finds \
-nothing wrong.""",
+softmax over a single entry, a clamp that always binds, a dead ReLU, a loss whose labels are all \
+masked, or a product with an all-zero factor that cannot move either. `.grad` is a tensor rather \
+than None, so a quick look finds nothing wrong. Each term is judged by itself: a random draw such as \
+`torch.normal` stops the reconstruction's gradient even while a KL term still trains the encoder.""",
     wrong_fixes=("A higher learning rate. Any multiple of zero is zero.",),
     quiet_on="Zeros that end, as behind one zero-initialized layer, and gradients that cancel. A "
     "factor that is the single number zero, as in `0 * loss` or a weight set to 0, is only a note. "
-    "For tiny gradients see vanishing-gradient.",
+    "So is a branch for which no sample was selected while the rest learns, such as a detector's "
+    "level with no objects. For tiny gradients see vanishing-gradient.",
     check=check,
     needs=("gradients", "edge_gradients"),
     consequence_of=("non-finite", "not-optimized", "gradient-discarded"),

@@ -1,0 +1,208 @@
+"""Works out why the ranks' copies of a parameter parted, and claims no more than was seen."""
+
+from dataclasses import dataclass
+
+from gradlab._rules import DescribedRun
+from gradlab._trace.events import Backward, Comparison
+from gradlab._trace.model import ParamId, SiteId
+
+ON_CPU = "on CPU ranks, use `Accelerator(cpu=True)` or set ACCELERATE_USE_CPU=1"
+_WRAP = (
+    "wrap it in `DistributedDataParallel`, or pass it to `accelerator.prepare`, once it has all"
+    " its parameters"
+)
+_SAME_CHANGE = "make the same change on every rank, from numbers that are the same on all"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The line to change, and what to say about it."""
+
+    site: SiteId | None
+    label: str
+    advice: str
+    seen: str = ""
+    places: tuple[tuple[SiteId | None, str], ...] = ()
+    by_line: bool = False  # each line is a fault of its own
+
+
+def accelerate_alone(run: DescribedRun) -> bool:
+    """Whether Accelerate joined the ranks and then ignored them, so `prepare` wrapped nothing."""
+    wrapped = any(info.wrapped for info in run.record.params.values())
+    return not wrapped and any(backward.alone for backward in run.backwards)
+
+
+class Drift:
+    """One parameter, with the `first` comparison after which its copies differed."""
+
+    def __init__(
+        self, run: DescribedRun, param: ParamId, first: Comparison, comparisons: list[Comparison]
+    ) -> None:
+        self._run, self._param, self._first = run, param, first
+        self._info = run.record.params[param]
+        self._steps = [step for step in run.updates if param in step.params]
+        self._comparisons = [c for c in comparisons if param in c.params]
+        self._apart_before = param in first.apart_before
+        self._from_start = self._apart_before and first.of_step <= self._steps[0].step
+
+    def parted_by_a_write(self) -> bool:
+        """Whether they were equal after one step, and a write came before the next."""
+        earlier = [step.step for step in self._steps if step.step < self._first.of_step]
+        were_equal = any(c.of_step in earlier[-1:] for c in self._comparisons)
+        return were_equal and self._param in self._first.written
+
+    def cause(self) -> Cause | None:
+        """None if each rank seems to have a model of its own."""
+        if accelerate_alone(self._run):
+            label = "Accelerate takes this rank for the only process, and averages nothing"
+            passes = self._passes(self._first)
+            return Cause(passes[-1].site if passes else None, label, ON_CPU)
+        if self.parted_by_a_write():
+            seen = "the weights were equal after the step before"
+            site = self._first.written[self._param]
+            return Cause(site, "leaves the ranks different weights", _SAME_CHANGE, seen, (), True)
+        # Once the weights differ, so may the gradients, as a consequence.
+        last = self._comparisons[-1] if self._apart_before else self._first
+        apart = [c for c in self._comparisons if self._param in c.grads_apart]
+        if not apart or apart[0].of_step > last.of_step:
+            return self._with_equal_gradients()
+        if self._from_start and not any(p.wrapped for p in self._run.record.params.values()):
+            return None
+        return self._with_different_gradients(apart[0])
+
+    def _with_equal_gradients(self) -> Cause:
+        if self._from_start:
+            return Cause(
+                self._info.created,
+                "starts from different weights on each rank",
+                "broadcast the weights from rank 0, or seed every rank alike before building it",
+            )
+        if self._apart_before:
+            return Cause(
+                None,
+                "finds the weights already different",
+                "look for code that only some ranks run, such as a load or a skipped step",
+                "the gradients are equal; what parted the weights was not seen",
+            )
+        return Cause(
+            None,
+            "turns equal gradients into different weights",
+            "give every rank the same learning rate, schedule and optimizer state",
+        )
+
+    def _with_different_gradients(self, comparison: Comparison) -> Cause:
+        param, passes = self._param, self._passes(comparison)
+        edited, reduced = comparison.edited.get(param), comparison.reduced.get(param)
+        if param in comparison.agreed_at_backward:
+            seen = "the gradients were equal after backward, and differ at the step"
+            if edited is None:
+                return Cause(None, "is given different gradients", _SAME_CHANGE, seen)
+            label = "changes the gradient on some ranks only, or differently on each"
+            return Cause(edited, label, _SAME_CHANGE, seen, by_line=True)
+        if reduced is not None:
+            return Cause(
+                reduced if edited is None else edited,
+                "the ranks' gradients differ after this",
+                "reduce over all ranks, wait for the result, and then treat it alike on each",
+                "the gradients were given to a collective, and still differ at the step",
+                ((reduced, "reduces them"),),
+                by_line=True,
+            )
+        if not self._info.wrapped:
+            return self._outside_the_wrapper()
+        if not passes:
+            advice = "reduce gradients that you assign yourself: DDP averages only in `backward`"
+            return Cause(edited, "gradients that differ come from no backward pass", advice)
+        return self._inside_the_wrapper(passes)
+
+    def _outside_the_wrapper(self) -> Cause:
+        run, info = self._run, self._info
+        record, made = run.record, ((info.created, "made here"),)
+        if info.wrapped_at is not None:
+            label = "wrapped while it was frozen, so DDP never averages it"
+            return Cause(
+                info.wrapped_at, label, "unfreeze it before wrapping, or wrap again", "", made
+            )
+        others = [other for other in record.params.values() if other.wrapped]
+        holders = (record.modules[key] for key in record.lineage(info.module, built=True))
+        if any(holder.type == "DistributedDataParallel" for holder in holders):
+            return Cause(
+                info.created,
+                "joins the model after it was wrapped, so DDP never averages it",
+                "give the model its final parameters before wrapping it; to set their values, copy"
+                " into them",
+                places=tuple((other.wrapped_at, "wrapped here") for other in others[:1]),
+            )
+        # Sites are numbered as they first run.
+        later = [
+            site
+            for p in others
+            if (site := p.wrapped_at) is not None and site > (info.created or 0)
+        ]
+        if later:
+            return Cause(
+                max(later), "leaves it out, and its gradients differ by rank", _WRAP, "", made
+            )
+        return Cause(info.created, "is in no DDP wrapper, and its gradients differ by rank", _WRAP)
+
+    def _inside_the_wrapper(self, passes: list[Backward]) -> Cause:
+        run, param, backward = self._run, self._param, passes[-1]
+        wrapper = next((w for w in reversed(backward.wrappers) if param in w.params), None)
+        if wrapper is not None and param in wrapper.recast:
+            return Cause(
+                wrapper.recast[param],
+                "casts or moves the wrapped parameters, which takes DDP's hooks off them for good",
+                "cast or move the model before wrapping it; to export it, convert a copy",
+            )
+        use = run.first_node_using(backward, {param})
+        bypassed = wrapper is not None and not wrapper.called and (use or len(passes) == 1)
+        if use is not None and len(passes) > 1 and use < passes[-2].id:
+            bypassed = False
+            if not backward.micro_step:
+                return Cause(
+                    backward.site,
+                    "DDP averages only the first backward after a forward",
+                    "add the losses and call backward once, or run the forward pass again",
+                )
+        if bypassed:
+            return Cause(
+                self._model_call(backward),
+                "goes around the DDP wrapper, so gradients are not averaged",
+                "call the wrapped model itself, not `.module` or the unwrapped one; move this work"
+                " into its `forward`",
+                "the wrapper's forward did not run for this backward pass",
+            )
+        if backward.micro_step:
+            return Cause(
+                None,
+                "steps on gradients that were never averaged",
+                "run the last forward and backward before each step outside `no_sync`",
+            )
+        seen = "the wrapper's forward ran, and the gradients differ right after backward"
+        if wrapper is not None and wrapper.called and wrapper.hook is not None:
+            advice = "make the hook return the same tensor on every rank"
+            return Cause(
+                wrapper.hook, "this reduction gives the ranks different results", advice, seen
+            )
+        return Cause(
+            backward.site,
+            "the ranks' gradients differ after this",
+            "check the wrapper's process group, and what touches the parameters after wrapping"
+            if backward.roots
+            else run.rerun_advice(backward.step),
+            seen if wrapper is not None and wrapper.called else "the cause was not seen",
+        )
+
+    def _passes(self, comparison: Comparison) -> list[Backward]:
+        """The passes whose gradient for this parameter the compared step applied."""
+        uses = (use for use in self._run.ledger.applications if use.param == self._param)
+        fresh = (b for use in uses if use.step.step == comparison.of_step for b in use.fresh)
+        return [backward for backward in fresh if backward is not None]
+
+    def _model_call(self, backward: Backward) -> SiteId | None:
+        """The call that enters the model: the last line on the way that is not a method of it."""
+        record = self._run.record
+        use = self._run.first_node_using(backward, {self._param})
+        callers = {record.sites[site].caller for site in record.stack(backward.site)}
+        stack = record.stack(record.nodes[use].site) if use is not None else []
+        return next((site for site in stack if record.sites[site].caller in callers), backward.site)
