@@ -65,9 +65,9 @@ class Context:
         self.hooks = HookTable()
         self.sites = Sites(self.record, options.user_roots, self.miss)
         self.registry = Registry(self.record, self.sites)
+        self.graph: Graph = Graph(self.registry, lambda: self.thread.loop.generation)
         self.loops = Loops(self.registry, self._new_loop, self._note_overlap)
         self.thread, self.emit = self.loops.thread, self.loops.emit
-        self.graph = Graph(self.registry, lambda: self.thread.loop.generation)
         self.mode = TracingMode(self.guard, self.attending, self.hooks, self.thread)
         self.exchange = Exchange()
         self._awaited: list[tuple[str, Callable[[Any], None]]] = []
@@ -154,7 +154,7 @@ class Context:
             StepCounter(self.registry, options.step_limit, options.resumable, options.at_limit),
             SamplingPolicy(self.record, number, NewBehaviourDetector(self.hooks), asked),
             UserEdits(self.registry, self.sites),
-            EscapedValues(self.record, self.sites),
+            EscapedValues(self.record, self.sites, self.graph.has_history),
             Generation(self, 0),
         )
 

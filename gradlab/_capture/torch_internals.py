@@ -65,6 +65,7 @@ CLIP_WITH_NORM = _name("torch.nn.utils.clip_grad._clip_grads_with_norm_", CLIPPI
 XLA_REPLACEMENTS = "torch_xla._patched_functions"  # has a `clip_grad_norm_` that calls no other
 DDP_PRE_FORWARD = _name("torch.nn.parallel.DistributedDataParallel._pre_forward", DDP)
 MODULE_APPLY = _name("torch.nn.Module._apply", DDP)  # every cast and move of a module calls it
+COMPILER = "torch._dynamo"
 DYNAMO = "torch._dynamo.eval_frame"
 # Called on the way into a compiled function and on the way out, both times with Dynamo off.
 COMPILE_ENTRY_HOOK = _name(f"{DYNAMO}.set_skip_guard_eval_unsafe", COMPILED_REGIONS)
@@ -116,7 +117,8 @@ function_of = _getter(
 # The node of an in-place call on a view. It hides the call's own node, which may be a Function's.
 WRITE_INTO_VIEW = "CopySlices"
 # These pass their last arguments' gradient through, and do bookkeeping that must not run twice.
-PASS_THROUGH = ("_DDPSinkBackward", "BackwardHookFunctionBackward")
+HOOK = "BackwardHookFunctionBackward"
+PASS_THROUGH = ("_DDPSinkBackward", HOOK)
 # The modules whose Functions may run again: DataParallel's copies between devices, and compiled
 # regions, which autograd's engine tells to keep their saved tensors.
 REPEATABLE_FUNCTIONS = (

@@ -14,10 +14,12 @@ def uncompiled() -> Iterator[None]:
     """
     import torch
 
+    from gradlab._capture.torch_internals import COMPILER
+
     with ExitStack() as stack:
 
         def take_stance(compiler: object) -> None:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
 
-        stack.callback(AfterImport("torch._dynamo", take_stance).cancel)
+        stack.callback(AfterImport(COMPILER, take_stance).cancel)
         yield

@@ -4,6 +4,7 @@ from typing import Literal
 
 from gradlab._trace.model import Data, ParamId, SiteId
 
+ENOUGH_STEPS = 5  # that must all show the same thing, before a rule takes it for lasting
 Severity = Literal["error", "warning", "note"]
 
 

@@ -80,8 +80,8 @@ def _harmful(
 def _feeds_hooks(run: DescribedRun, site: SiteId | None) -> bool:
     """Whether a module's backward hook sees these passes, as when it scores units for pruning."""
     roots = next((b.roots for b in run.backwards if b.site == site and b.roots), ())
-    nodes = run.record.nodes
-    return any(nodes[key].op.startswith("BackwardHook") for key in upstream(run.record, roots))
+    nodes = (run.record.nodes[key] for key in upstream(run.record, roots))
+    return any(node.hooked or node.op.startswith("BackwardHook") for node in nodes)
 
 
 def _evaluations(run: DescribedRun, trains: set[SiteId | None]) -> set[SiteId | None]:

@@ -241,8 +241,8 @@ Parameter constructor and any integer result pass the value on and leave the gra
 loss still changes, so the logs look right, while nothing behind the cut learns from it.
 
 Some calls cut without being asked to: a distribution's `sample()`, `autograd.grad` without \
-`create_graph`, `dist.all_gather` and `copy.deepcopy`. Each term is judged by itself, so such a cut \
-is reported even while another term still trains what lies behind it.
+`create_graph`, `dist.all_gather` and `copy.deepcopy`. Each term is judged by itself, so such a \
+cut is reported even while another term still trains what lies behind it.
 
 If the whole loss is cut, backward raises "does not require grad". If only a term or a branch is, \
 nothing raises, unless your code goes on to use the `.grad` that is None.""",

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from gradlab._rules.finding import Finding, NotChecked, Severity
 from gradlab._rules.shared.described_run import DescribedRun
 
-ENOUGH_STEPS = 5  # that must all show the same thing, before a rule takes it for lasting
-
 
 @dataclass(frozen=True)
 class Rule:

@@ -180,6 +180,7 @@ class Node(Data):
     factors: tuple[float, ...] = ()  # the constant vector that multiplies a stack of losses
     gaps: tuple[int, ...] = ()  # in a stack, the positions of the operands with no graph
     frozen: tuple[ParamId, ...] = ()  # frozen parameters whose values enter the graph here
+    hooked: bool = False  # a module's backward hook sees what it sends on
     non_finite: Origin | None = None
     ignored_labels: tuple[int, SiteId | None] | None = None  # if all were: the index, and whence
     broadcasts: tuple[Broadcast, ...] = ()  # those whose result it is, or sums up

@@ -26,11 +26,16 @@ def losses_of(wiring, model, model2):
     return {"loss1": output.square().mean(), "loss2": second.square().mean()}
 
 
+def picture_of(losses, **modules):
+    record, roots = record_graph(losses, modules)
+    return diagram.build(record, {name: [root] for name, root in roots.items()})
+
+
 @pytest.mark.parametrize("wiring", ["single", "duplicated", "detached"])
 def test_colours_agree_with_autograd(wiring):
     model, model2 = networks()
     losses = losses_of(wiring, model, model2)
-    picture = diagram.build(*record_graph(losses, {"model": model, "model2": model2}))
+    picture = picture_of(losses, model=model, model2=model2)
     drawn = {v.title: v.reached_by for v in picture.vertices if v.kind == "leaf"}
 
     for name, p in [*model.named_parameters("model"), *model2.named_parameters("model2")]:
@@ -44,7 +49,7 @@ def test_colours_agree_with_autograd(wiring):
 def test_modules_are_inferred_outside_watch():
     model, model2 = networks()
     losses = losses_of("duplicated", model, model2)
-    picture = diagram.build(*record_graph(losses, {"model": model, "model2": model2}))
+    picture = picture_of(losses, model=model, model2=model2)
 
     def homes(title):
         groups = [v.group for v in picture.vertices if v.title == title]

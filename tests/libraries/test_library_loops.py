@@ -131,7 +131,8 @@ def test_under_the_users_loop_every_line_is_the_users(booster, closure):
             if not closure:
                 passes()
             wrapper.step(passes if closure else None)
-    assert {Path(site.file) for site in trace._record.sites.values()} == {Path(__file__)}
+    files = {site.file for site in trace._record.sites.values()} - {"<string>"}  # xdist's start
+    assert set(map(Path, files)) == {Path(__file__)}
     assert losses(trace) == {"main", "extra"}
     assert not trace.findings()
 

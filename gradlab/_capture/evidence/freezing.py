@@ -26,17 +26,17 @@ class Freezing(Observer):
         registry = self.context.registry
         marks = registry.marks_of(param)
         if param.requires_grad:
-            marks.frozen = None
-        elif marks.frozen is None:
-            marks.frozen = self.context.sites.here(), registry.clock.tick()
+            marks.frozen_by = None
+        elif marks.frozen_by is None:
+            marks.frozen_by = self.context.sites.here(), registry.clock.tick()
 
     def on_backward(self, backward: BackwardPass) -> None:
         registry = self.context.registry
         for param, tracked in registry.params.items():
             marks = registry.marks.get(param)
-            if marks is None or marks.frozen is None:
+            if marks is None or marks.frozen_by is None:
                 continue
             if param.requires_grad:  # thawed in a steady step
-                marks.frozen = None
+                marks.frozen_by = None
             else:
-                tracked.info.frozen_by, tracked.info.frozen_at = marks.frozen
+                tracked.info.frozen_by, tracked.info.frozen_at = marks.frozen_by

@@ -1,5 +1,7 @@
 """Which frozen parameters a value came from. Autograd keeps no trace of them."""
 
+import functools
+import operator
 import weakref
 from typing import Any
 
@@ -9,6 +11,7 @@ from gradlab._analysis.sources import members
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass, Output
 from gradlab._capture.source.sites import calling_modules
+from gradlab._capture.state.calls import ESCAPES, Call
 from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.state.marks import Marks
 from gradlab._capture.torch_internals import base_of
@@ -34,8 +37,19 @@ class FrozenSources(Evidence):
         # The bits that have no id yet, each with the model that was running.
         self._unregistered: dict[int, weakref.ref[nn.Module] | None] = {}
 
+    def after_call(self, call: Call) -> None:
+        if call.name in ESCAPES and self._ids:
+            marks = (self._registry.marks.get(tensor) for tensor in call.inputs())
+            bits = functools.reduce(operator.or_, (m.frozen for m in marks if m), 0)
+            if bits and (site := self.context.sites.here()) is not None:
+                self.context.thread.loop.escapes.leave(site, call.result).frozen |= bits
+
     def on_output(self, output: Output) -> None:
         tensor, node, bits = output.tensor, output.node, 0
+        escapes = self.context.thread.loop.escapes
+        for argument in output.call.arguments() if self._ids and escapes.latest else ():
+            for escape in escapes.entering(argument, output.site):
+                bits |= escape.frozen
         for operand, marks in output.operands:
             carried = self._bits_of(operand, marks)
             if not carried or (operand is tensor and output.call.name in _OVERWRITING):

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from gradlab._capture.context import Evidence
+from gradlab._capture.context import Observer
 from gradlab._capture.state.calls import Call
 from gradlab._capture.state.graph import grad_fn
 from gradlab._trace.events import Backward, MissingGrad
 
 
-class MissingGrads(Evidence):
-    """Emits at most one event for each loop, as the watch ends."""
+class MissingGrads(Observer):
+    """Emits at most one event for each loop, as the watch ends.
 
-    name = "missing_grads"
+    It explains a crash that shows anyway, so it is no kind of evidence that a rule needs.
+    """
 
     def install(self, module: Any) -> None:
         self._last: dict[int, tuple[MissingGrad, int]] = {}  # by loop, with its time

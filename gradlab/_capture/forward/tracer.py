@@ -6,7 +6,6 @@ import threading
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
@@ -17,10 +16,9 @@ from gradlab._capture.context import Observer
 from gradlab._capture.forward.term_weights import coefficients, note_elements
 from gradlab._capture.hooks import Output
 from gradlab._capture.loops import OpenStep
-from gradlab._capture.source.namespace import is_a
 from gradlab._capture.state.calls import ESCAPES, GATHERS, Call, tensors_in
 from gradlab._capture.state.graph import edges_of, grad_fn, shape_of
-from gradlab._capture.state.marks import Marks, Operand
+from gradlab._capture.state.marks import Operand
 from gradlab._capture.torch_internals import STEP_WRAPPER, base_of
 from gradlab._trace.model import Node, NodeId, SiteId
 
@@ -100,7 +98,7 @@ class Tracer(Observer):
         if call.name in ESCAPES:
             cuts = self._cuts_through(inputs, self._cuts_in(inputs), ESCAPES[call.name], site)
             if cuts and site is not None:
-                loop.escapes.leave(site, frozenset(map(self._asked_for, cuts)), call.result)
+                loop.escapes.leave(site, call.result).cuts |= frozenset(map(self._asked_for, cuts))
             return
         operands = [(tensor, self._registry.marks.get(tensor)) for tensor in inputs]
         for output in outputs:
@@ -235,28 +233,8 @@ class Tracer(Observer):
 
     def _returning(self, operand: object, site: SiteId | None) -> frozenset[NodeId]:
         """The cuts behind an operand that may have been outside torch."""
-        outside = self._thread.loop.escapes
-        if not outside.latest or site is None:
-            return _NO_CUTS
-        if isinstance(operand, Tensor):
-            foreign = not self._is_traced(operand)
-        elif isinstance(operand, list | tuple):
-            foreign = bool(operand) and not isinstance(operand[0], Tensor | int | slice)
-        else:
-            foreign = isinstance(operand, float | np.ndarray | np.floating)
-            foreign = foreign and not self._is_literal(operand)
-        return outside.cuts_entering(site, operand, self._is_traced) if foreign else _NO_CUTS
-
-    def _is_traced(self, value: Any) -> bool:
-        """Whether it is a tensor that is known not to come straight from outside torch."""
-        if not is_a(value, Tensor):
-            return False
-        marked = self._registry.marks.get(value) not in (None, Marks())
-        return marked or grad_fn(value) is not None or isinstance(value, nn.Parameter)
-
-    def _is_literal(self, operand: Any) -> bool:
-        frame = next(iter(self._sites.user_frames()), None) or sys._getframe()
-        return any(operand is constant for constant in frame.f_code.co_consts)
+        escapes = self._thread.loop.escapes.entering(operand, site)
+        return _NO_CUTS.union(*(escape.cuts for escape in escapes))
 
     def _cuts_through(
         self,

@@ -7,10 +7,13 @@ calls led to the two places, and their syntax says whether data flows from one t
 import ast
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
 
 from gradlab._capture.source.data_flow import Flow, evaluated, share_a_function
 from gradlab._capture.source.namespace import variables
@@ -22,11 +25,12 @@ _MAX_ESCAPES = 16
 
 
 @dataclass
-class _Escape:
-    """What left torch at one site: the cuts behind it and, if it was one float, that object."""
+class Escape:
+    """What left torch at one site: where it came from and, if it was one float, that object."""
 
-    cuts: frozenset[NodeId]
     value: object
+    cuts: frozenset[NodeId] = frozenset()
+    frozen: int = 0  # as in a tensor's marks
 
 
 class _Level(NamedTuple):
@@ -39,40 +43,46 @@ class _Level(NamedTuple):
 class EscapedValues:
     """Remembers the latest values that left torch, and tells which of them feed a later call."""
 
-    def __init__(self, record: Record, sites: Sites) -> None:
-        self._record = record
-        self._sites = sites
+    def __init__(self, record: Record, sites: Sites, is_traced: Callable[[object], bool]) -> None:
+        """A value that `is_traced` has its own history, and passes no escaped value on."""
+        self._record, self._sites, self._is_traced = record, sites, is_traced
         self._links: dict[tuple[SiteId, SiteId], bool] = {}
-        self.latest: dict[SiteId, _Escape] = {}
+        self.latest: dict[SiteId, Escape] = {}
 
-    def leave(self, site: SiteId, cuts: frozenset[NodeId], value: object) -> None:
-        earlier = self.latest.pop(site, None)
-        if earlier is not None and len(earlier.cuts) < _MAX_ESCAPES:
-            cuts |= earlier.cuts
-        self.latest[site] = _Escape(cuts, value if isinstance(value, float) else None)
+    def leave(self, site: SiteId, value: object) -> Escape:
+        """The site's entry, for the caller to say where the value came from."""
+        escape = self.latest[site] = self.latest.pop(site, Escape(None))
+        escape.value = value if isinstance(value, float) else None
+        if len(escape.cuts) >= _MAX_ESCAPES:
+            escape.cuts = frozenset()
         if len(self.latest) > _MAX_ESCAPES:
             del self.latest[next(iter(self.latest))]
+        return escape
 
-    def cuts_entering(
-        self, site: SiteId, value: object, is_traced: Callable[[object], bool]
-    ) -> frozenset[NodeId]:
-        """The cuts behind a number, array or unknown tensor that is used at this site.
-
-        A variable whose value `is_traced` has its own history, and passes no escaped value on.
-        """
-
-        def traced_in(info: Site) -> set[str]:
-            return {v.path for v in variables(_frames_at(info), depth=1) if is_traced(v.value)}
-
-        cuts: frozenset[NodeId] = frozenset()
+    def entering(self, operand: object, site: SiteId | None) -> Iterator[Escape]:
+        """Those that went into a number, array or unknown tensor that is used at this site."""
+        if not self.latest or site is None or not self._is_foreign(operand):
+            return
         for origin, escape in self.latest.items():
             if (origin, site) not in self._links:
                 pair = origin, site, escape.value is not None
                 # The look at the variables is the costly part.
-                self._links[origin, site] = self._feeds(*pair) and self._feeds(*pair, traced_in)
-            if self._links[origin, site] or value is escape.value:
-                cuts |= escape.cuts
-        return cuts
+                self._links[origin, site] = self._feeds(*pair) and self._feeds(*pair, self._traced)
+            if self._links[origin, site] or operand is escape.value:
+                yield escape
+
+    def _is_foreign(self, operand: object) -> bool:
+        if isinstance(operand, Tensor):
+            return not self._is_traced(operand)
+        if isinstance(operand, list | tuple):
+            return bool(operand) and not isinstance(operand[0], Tensor | int | slice)
+        if not isinstance(operand, float | np.ndarray | np.floating):
+            return False
+        frame = next(iter(self._sites.user_frames()), None) or sys._getframe()
+        return not any(operand is literal for literal in frame.f_code.co_consts)
+
+    def _traced(self, site: Site) -> set[str]:
+        return {v.path for v in variables(_frames_at(site), depth=1) if self._is_traced(v.value)}
 
     def _feeds(
         self,

@@ -10,6 +10,8 @@ from torch.autograd.function import BackwardCFunction
 
 from gradlab._capture import torch_internals as internals
 from gradlab._capture.measure.tensors import number
+from gradlab._capture.source.namespace import is_a
+from gradlab._capture.state.marks import Marks
 from gradlab._capture.state.registry import Registry
 from gradlab._capture.torch_internals import AccumulateGrad, saved_attributes
 from gradlab._trace.model import ModuleId, Node, NodeId, SiteId
@@ -73,6 +75,13 @@ class Graph:
         assert marks.node is not None
         return marks.node
 
+    def has_history(self, value: Any) -> bool:
+        """Whether it is a tensor that is known not to come straight from outside torch."""
+        if not is_a(value, Tensor):
+            return False
+        marked = self._registry.marks.get(value) not in (None, Marks())
+        return marked or grad_fn(value) is not None or isinstance(value, torch.nn.Parameter)
+
     def value(self, cuts: Iterable[NodeId], site: SiteId | None, operand: object) -> NodeId:
         shape = shape_of(operand) if isinstance(operand, Tensor) else ()
         inputs = self._known(cuts)
@@ -119,6 +128,7 @@ class Graph:
             kind: type = type(live)
             node = Node("op", kind.__name__, known, site, module, output_shape(live), call=call)
             node.saves = bool(saved_attributes(kind))
+            node.hooked = any(type(e).__name__ == internals.HOOK for e, _ in live.next_functions)
             live.metadata[self._key] = Stamp(self.add(node), self._generation())
         copied = self.id_of(top)
         assert copied is not None

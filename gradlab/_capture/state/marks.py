@@ -18,7 +18,7 @@ class Marks:
     frozen: int = 0  # the frozen parameters that its value came from, as bits
     bit: int | None = None  # its own place among those, once it has been used as one
     initialized: SiteId | None = None
-    frozen: tuple[SiteId | None, int] | None = None  # where and when a Parameter was frozen
+    frozen_by: tuple[SiteId | None, int] | None = None  # where and when it was frozen
     uniform: tuple[int, SiteId | None] | None = None  # the one integer that fills it, and whence
     non_finite: Origin | None = None
     broadcasts: tuple[Broadcast, ...] = ()

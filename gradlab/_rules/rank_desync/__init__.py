@@ -1,6 +1,5 @@
 """rank-desync: finds the parameters whose copies drift apart, and groups them by cause."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related

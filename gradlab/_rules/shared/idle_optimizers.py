@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.graph import params_among, upstream
-from gradlab._rules import ENOUGH_STEPS
+from gradlab._rules.finding import ENOUGH_STEPS
 from gradlab._trace.events import Backward, Gap, Step
 from gradlab._trace.model import ParamId
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.graph import upstream
 from gradlab._analysis.routes import blocking_cuts
-from gradlab._rules.rule import ENOUGH_STEPS
+from gradlab._rules.finding import ENOUGH_STEPS
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 

@@ -9,7 +9,7 @@ from gradlab._analysis.facts import Facts
 from gradlab._analysis.routes import distinct_passes, reach_of_run
 from gradlab._analysis.shares import attributed_steps, reasons_declined
 from gradlab._analysis.terms import terms
-from gradlab._rules import NotChecked
+from gradlab._rules.finding import NotChecked
 from gradlab._trace.model import ParamId, SiteId
 
 

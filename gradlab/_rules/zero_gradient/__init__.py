@@ -118,8 +118,9 @@ RULE = Rule(
 The graph is whole, and one operation on it has a derivative of exactly zero: rounding, a sign, a \
 softmax over a single entry, a clamp that always binds, a dead ReLU, a loss whose labels are all \
 masked, or a product with an all-zero factor that cannot move either. `.grad` is a tensor rather \
-than None, so a quick look finds nothing wrong. Each term is judged by itself: a random draw such as \
-`torch.normal` stops the reconstruction's gradient even while a KL term still trains the encoder.""",
+than None, so a quick look finds nothing wrong. Each term is judged by itself: a random draw \
+such as `torch.normal` stops the reconstruction's gradient even while a KL term still trains the \
+encoder.""",
     wrong_fixes=("A higher learning rate. Any multiple of zero is zero.",),
     quiet_on="Zeros that end, as behind one zero-initialized layer, and gradients that cancel. A "
     "factor that is the single number zero, as in `0 * loss` or a weight set to 0, is only a note. "
