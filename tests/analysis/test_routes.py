@@ -173,11 +173,12 @@ def test_alike_siblings_fold_and_a_uniform_model_is_one_row():
 def test_many_long_and_hostile_names_fit_the_terminal():
     net = layers(*(f"\x1b[31m{'한' * 30}{i}" for i in range(15)))
     with gradlab.watch(net=net) as trace:
-        losses = {f"{'long_' * 9}{i}": layer(X).sum() for i, layer in enumerate(net.values())}
+        names = ("long_" * 9 + letter for letter in "abcdefghijklmno")
+        losses = {name: layer(X).sum() for name, layer in zip(names, net.values(), strict=True)}
         sum(losses.values()).backward()
     text = routes_text(trace._record, HERE).plain
     assert all(line.isprintable() and cell_len(line) <= 80 for line in text.splitlines())
-    assert "long_" * 9 + "0" in "".join(text.split())
+    assert "long_" * 9 + "a" in "".join(text.split())
     assert f"not shown: {15 - text.count('reached')} more losses" in text
 
 
