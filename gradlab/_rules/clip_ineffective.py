@@ -65,7 +65,8 @@ def _judge(run: DescribedRun, clips: list[tuple[Clip, Fate, Event | None]]) -> F
     elif counts["used"] or counts["open"] == len(clips) or not finite:
         return None
     elif not set(params) & set(step.params) & run.history.keys():
-        if (not counts["cleared"] and not counts["nothing new"]) or set(params) <= run.starved:
+        unfed = set(params) <= run.starved or not run.history.keys() & {*params, *step.params}
+        if unfed or (not counts["cleared"] and not counts["nothing new"]):
             return None
         message = f"clipping covers {run.names(params)}, which the next step does not update"
         label, wrong = "clips the wrong parameters", len(clips)

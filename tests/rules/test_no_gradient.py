@@ -202,6 +202,17 @@ def test_loaded_for_inference_and_trained_for_one_step():
     update(sgd(model), model(torch.randn(10, 4, requires_grad=True)).square().mean())
 
 
+@finds("no-gradient")
+def test_clipping_is_not_blamed_when_all_is_frozen():
+    model = mlp()
+    model.requires_grad_(False)  # blame
+    optimizer = torch.optim.SGD([{"params": []}], lr=0.1)
+    for x, y in batches():
+        F.mse_loss(model(x.requires_grad_()), y).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
 @healthy
 def test_only_a_prompt_is_trained():
     model, prompt = mlp().requires_grad_(False), torch.zeros(4, requires_grad=True)
