@@ -202,7 +202,7 @@ def test_loaded_for_inference_and_trained_for_one_step():
     update(sgd(model), model(torch.randn(10, 4, requires_grad=True)).square().mean())
 
 
-@finds("no-gradient")
+@broken(RULE)
 def test_clipping_is_not_blamed_when_all_is_frozen():
     model = mlp()
     model.requires_grad_(False)  # blame
