@@ -22,7 +22,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         finite = all(stats is None or stats.finite for stats in backward.grads.values())
         if backward.error or not finite or backward.id in ledger.consumed:
             continue
-        if backward.id in for_frozen or (run.starved and _meant_for_starved(run, backward)):
+        if backward.id in for_frozen or _fed_nothing(run, backward):
             continue
         # A loss that some optimizer applied may leave by-products in another's parameters.
         lost = never_applied if ledger.applied_by[backward.id] else run.stepped
@@ -37,10 +37,14 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
             yield _finding(run, harmful)
 
 
-def _meant_for_starved(run: DescribedRun, backward: Backward) -> bool:
-    """Whether its own step found nothing at all, which is another rule's fault to report."""
+def _fed_nothing(run: DescribedRun, backward: Backward) -> bool:
+    """Whether its own step found nothing at all, for a reason that is another rule's to report."""
     step = run.next_update(backward.id)
-    return step is not None and run.starved.issuperset(step.params)
+    if step is None or step.id in run.ledger.fed:
+        return False
+    left_out = (p for p in set(backward.reached) - run.stepped if not run.record.params[p].plain)
+    misses_it = set(step.params).isdisjoint(backward.reached) and any(True for _ in left_out)
+    return misses_it or bool(run.starved and run.starved.issuperset(step.params))
 
 
 def _harmful(

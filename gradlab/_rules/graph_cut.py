@@ -218,15 +218,20 @@ def _nothing_trainable(run: DescribedRun, crash: Backward) -> Finding:
     params = [key for key, info in run.record.params.items() if not info.transient]
     frozen = [param for param in params if not run.record.params[param].trainable]
     made = run.record.nodes[crash.roots[0]].site if crash.roots else None
+    freezer, last = run.last_freeze(run.frozen_in(crash) or set(frozen))
+    raises = None if freezer is None else crash.site
+    evidence = [f"frozen: {run.counted(frozen)}"] if frozen else []
+    if last and len(last) < len(frozen):
+        evidence.append(f"the last to be frozen: {run.counted(last)}")
     return Finding(
         severity="error",
         message=f"{run.loss(crash)} has no graph: nothing that requires grad went into it",
         help="call `requires_grad_(True)` on the parameters that should learn, and compute the loss"
         " from their output",
-        site=crash.site,
-        label="raises here",
-        related=related((made, "computed here")),
-        evidence=(f"frozen: {run.counted(frozen)}",) if frozen else (),
+        site=crash.site if freezer is None else freezer,
+        label="raises here" if freezer is None else "freezes the last trainable parameters",
+        related=related((made, "computed here"), (raises, "raises here")),
+        evidence=tuple(evidence),
         step=crash.step,
     )
 

@@ -24,6 +24,8 @@ _MEANINGS = {
 }
 _MAX_NOTES = 4
 _ROWS = 10  # beyond which like rows are folded
+_BLOCKS = 3  # of columns, beyond which columns are folded
+_ROWS_IN_BLOCKS = 8
 _HEIGHT = 22  # beyond which no further block of columns is begun
 _LONG_LABEL = 24  # beyond which a model's rows go under their common prefix
 
@@ -60,13 +62,16 @@ def routes_text(record: Record, base: Path) -> Text:
 
 def _fitted(record: Record, table: RouteTable) -> tuple[list[Column], list[Line], list[list[Text]]]:
     """The least folded form that fits, or else the most folded."""
-    columns = short_table.all_columns(table)
-    for fold in (list, short_table.by_family, short_table.by_cells):
-        columns = fold(columns)
+    apart = short_table.all_columns(table)
+    families = short_table.by_family(apart)
+    for columns in (apart, families, short_table.by_cells(families)):
         lines = short_table.lines(record, table, columns, _ROWS)
         rows = _texts(record, columns, lines)
+        if len(blocks(rows)) > 1:  # each block repeats the rows
+            lines = short_table.lines(record, table, columns, _ROWS_IN_BLOCKS)
+            rows = _texts(record, columns, lines)
         count = len(blocks(rows))
-        if count == 1 or count * (len(rows) + 1) <= _HEIGHT - _ROWS // 2:
+        if count == 1 or (count <= _BLOCKS and count * (len(rows) + 1) <= _HEIGHT):
             break
     return columns, lines, rows
 

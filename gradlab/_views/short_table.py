@@ -13,6 +13,7 @@ _NUMBERED = re.compile(r"(.*?)(\d+)")
 _INDEX = re.compile(r"[_./#]?\d+|\[\d+\]")
 _LISTED = 30  # the width of names that a folded row still spells out
 _TITLE = 24  # and a shared column
+_FAMILY = 4
 
 Cells = frozenset[Cell]  # more than one where a column's losses differ
 
@@ -58,7 +59,15 @@ def all_columns(table: RouteTable) -> list[Column]:
 
 
 def by_family(columns: list[Column]) -> list[Column]:
-    """Joins the losses whose names differ only in a number, like `loss_ce` and `loss_ce_0`."""
+    """Joins the losses whose names differ only in a number, like `loss_ce` and `loss_ce_0`.
+
+    A few, such as two critics' losses, stay apart: what tells them apart is worth the room.
+    """
+    sizes = Counter(_INDEX.sub("", column.title) for column in columns)
+
+    def family(column: Column) -> Hashable:
+        name = _INDEX.sub("", column.title)
+        return name if sizes[name] >= _FAMILY else id(column)
 
     def title(group: list[Column]) -> str:
         titles = [column.title for column in group]
@@ -66,7 +75,7 @@ def by_family(columns: list[Column]) -> list[Column]:
         end = _shared_start([t.removeprefix(start)[::-1] for t in titles])[::-1]
         return f"{start}*{end.lstrip('0123456789]')}"
 
-    return _joined(columns, lambda column: _INDEX.sub("", column.title), title)
+    return _joined(columns, family, title)
 
 
 def by_cells(columns: list[Column]) -> list[Column]:

@@ -105,7 +105,7 @@ USES = {
     "behind a cut": lambda teacher, guess: F.mse_loss(guess, teacher(guess).detach()),
     "through a leaf": lambda teacher, guess: F.mse_loss(guess, teacher(X).requires_grad_()),
     "through a buffer": into_a_buffer,
-    "through a number": lambda teacher, guess: (guess - teacher(X).mean().item()).norm(),
+    "through a number": lambda teacher, guess: (guess - teacher(X).norm().item()).norm(),
     "through NumPy": lambda teacher, guess: guess.dist(torch.from_numpy(teacher(X).numpy() + 1)),
     "in a custom Function": lambda teacher, guess: Opaque.apply(guess, teacher.weight),
     "for its shape": lambda teacher, guess: F.mse_loss(guess, torch.ones_like(teacher(X))),

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import (
-    assert_blamed,
     batches,
     broken,
     mlp,
+    noted,
     observe,
     sgd,
     update,
@@ -20,20 +20,6 @@ from torch.distributions import Bernoulli, Beta, Categorical, Normal, kl_diverge
 
 RULE = "graph-cut"
 quiet = without_note(RULE)
-
-
-def noted(rule):
-    """The form draws this note, on a blamed line, and nothing else."""
-
-    def decorate(form):
-        def test():
-            outcome = observe(form)
-            assert (outcome.crash, outcome.faults, outcome.notes) == (None, [], [rule]), outcome
-            assert_blamed(outcome, rule, form)
-
-        return test
-
-    return decorate
 
 
 def gaussian(outputs):
@@ -320,6 +306,23 @@ def test_equation_with_a_derivative_that_has_no_graph():
         height = model(x.requires_grad_())
         (slope,) = torch.autograd.grad(height.sum(), x, retain_graph=True)  # blame
         update(optimizer, (slope + height).square().mean())
+
+
+@broken(RULE)
+def test_derivative_with_no_graph_in_a_closure():
+    model, t = mlp(1), torch.linspace(0, 1, 9)[:, None].requires_grad_()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4)
+
+    def closure():
+        optimizer.zero_grad()
+        u = model(t)
+        (slope,) = torch.autograd.grad(u.sum(), t, retain_graph=True)  # blame
+        loss = (slope - t.exp()).square().mean() + (u[0, 0] - 1) ** 2
+        loss.backward()
+        return loss
+
+    for _ in range(6):
+        optimizer.step(closure)
 
 
 @broken(RULE)

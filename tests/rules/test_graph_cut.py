@@ -220,3 +220,13 @@ def test_generated_weights_assigned_to_data():
         layer.weight.data = hyper(torch.ones(1, 1))  # blame
         layer.zero_grad()
         update(optimizer, F.mse_loss(layer(x), y))
+
+
+@broken(RULE, crashes=True, says="freezes the last")
+def test_adapter_that_is_taken_out_of_its_base_and_frozen():
+    base, adapter = nn.Linear(4, 1), nn.Linear(4, 1, bias=False)
+    base.weight.data = base.weight - adapter.weight
+    base.requires_grad_(False)
+    adapter.requires_grad_(False)  # blame
+    for x, y in batches():
+        update(sgd(adapter), F.mse_loss(base(x) + adapter(x), y))

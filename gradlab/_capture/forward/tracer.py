@@ -70,9 +70,12 @@ class Tracer(Observer):
         loop = self._thread.loop
         if loop.open_step is not None and _is_the_optimizers(loop.open_step):
             return
+        if call.name in ("requires_grad", "requires_grad_") and self._is_prepared(call.args[0]):
+            self._registry.marks_of(call.args[0]).cuts = _NO_CUTS
         if call.access == "__set__" or (call.access and call.name == "grad"):
             loop.edits.attribute(call)
-            if call.name == "data" and grad_fn(call.args[1]) is not None:
+            computed = call.name == "data" and grad_fn(call.args[1]) is not None
+            if computed and not self._is_prepared(call.args[0]):
                 self._cut_into([call.args[0]], call.args[1], "data")
             return
         if call.name in GATHERS and len(call.args) > 1:
@@ -119,6 +122,12 @@ class Tracer(Observer):
                 self._registry.marks_of(base).cuts |= cuts
             if (tracked := self._registry.find(target)) is not None:
                 tracked.leaf = None
+
+    def _is_prepared(self, tensor: Tensor) -> bool:
+        """Whether it is a Parameter frozen before training. Where its values came from is past."""
+        loop = self._thread.loop
+        begun = loop.doing is not None or self._registry.current_module() is not None
+        return isinstance(tensor, nn.Parameter) and not begun and not tensor.requires_grad
 
     def _note_unchanged(self, call: Call, tensor: Tensor, site: SiteId | None) -> None:
         if call.name == "requires_grad_" and grad_fn(tensor) is None:

@@ -13,7 +13,7 @@ from gradlab._rules.finding import Finding, Severity, related
 from gradlab._rules.shared.dead_terms import step_began
 from gradlab._rules.shared.described_run import DescribedRun
 from gradlab._rules.shared.stopped_values import Mask, PassGraph, mask_of, params_in
-from gradlab._trace.events import Backward
+from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import Node, NodeId, ParamId
 
 PASSES_EXAMINED = 3  # of each different loss
@@ -40,6 +40,7 @@ class BlockedTerm:
     how: How
     severity: Severity = "warning"
     trains: frozenset[ParamId] = frozenset()  # those that its gradient does reach
+    behind: frozenset[ParamId] = frozenset()  # all that the stop hides, learning or not
     factors: frozenset[float] = frozenset()  # on the log-probability of a sample
 
 
@@ -50,7 +51,7 @@ def blocked_terms(run: Facts, by: Literal["cut", "op"]) -> list[BlockedTerm]:
         for backward in filter(None, application.fresh):
             applied[_loss_key(run, backward)].add(application.param)
     sightings = defaultdict(list)
-    passes = [b for b in distinct_passes(run.record, PASSES_EXAMINED) if _is_applied(run, b)]
+    passes = [b for b in distinct_passes(run.record, PASSES_EXAMINED) if _appliers(run, b)]
     for backward in passes:
         key = _loss_key(run, backward)
         for term in _Search(run, backward, mask_of(applied[key])).terms(by):
@@ -70,8 +71,11 @@ def _loss_key(run: Facts, backward: Backward) -> Hashable:
     return tuple(run.record.nodes[root].site for root in roots)
 
 
-def _is_applied(run: Facts, backward: Backward) -> bool:
-    return backward.traced and bool(run.ledger.applied_by[backward.id])
+def _appliers(run: Facts, backward: Backward) -> list[Step]:
+    """The steps that use a traced pass. An optimizer uses each one that its closure makes."""
+    asking = run.next_update(backward.id) if backward.in_closure else None
+    steps = run.ledger.applied_by[backward.id] if asking is None else [asking]
+    return steps if backward.traced else []
 
 
 def _kind(stop: Node) -> str:
@@ -87,8 +91,9 @@ class _Search:
         self._run, self._backward, self._nodes = run, backward, run.record.nodes
         self._graph = PassGraph(run, backward)
         # What the user's own code does with a gradient is not known.
-        self._applied = -1 if backward.id in run.ledger.consumed else applied
-        stepped = {p for step in run.ledger.applied_by[backward.id] for p in step.params}
+        taken_over = backward.id in run.ledger.consumed and not backward.in_closure
+        self._applied = -1 if taken_over else applied
+        stepped = {p for step in _appliers(run, backward) for p in step.params}
         # Those that get nothing at all, or only zeros, are another finding's.
         fed = (p for p in stepped if any(not stats.zero for _, stats in run.history.get(p, ())))
         self._learning = mask_of(fed)
@@ -152,10 +157,10 @@ class _Search:
         calls = (b for b in self._run.backwards if b.site == nodes[stop].site and b.id < max(stops))
         targets = {target for call in calls for target in call.targets}
         adapted = mask_of(params_among(graph.record, upstream(graph.record, targets)))
-        hidden = graph.hidden_by(stop) & self._learning & ~adapted
+        hidden = graph.hidden_by(stop) & ~adapted
         users = [nodes[user] for entry in entries - graph.summed for user in graph.users[entry]]
         journey = graph.follow(entries - graph.summed, lambda mask: False)
-        if not (hidden and journey.terms):
+        if not (hidden & self._learning and journey.terms):
             return None
         found = self._found(journey.terms[0], stop, hidden, "partial")
         if adapted & self._learning:
@@ -184,7 +189,7 @@ class _Search:
         reach = self._graph.reach[term]
         missed = hidden & self._learning & (-1 if how == "partial" else ~reach)
         found = BlockedTerm(self._backward, self._name(term), stop, params_in(missed), how)
-        found.trains = frozenset(params_in(reach))
+        found.trains, found.behind = frozenset(params_in(reach)), frozenset(params_in(hidden))
         return found
 
     def _name(self, term: NodeId) -> str:

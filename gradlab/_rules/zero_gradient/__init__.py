@@ -29,6 +29,10 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     if not zero:
         yield from _died(run)
         return
+    # The term that would have moved them is cut, which is graph-cut's to report.
+    cut = (term.behind for term in blocked_terms(run, by="cut") if term.severity != "note")
+    if not (zero := zero.difference(*cut)):
+        return
     # Zero-initialized layers get their first gradients in turn, a step each.
     first_nonzero = [next((n for n, s in grads if not s.zero), 0) for grads in run.history.values()]
     lasting = {p for p in zero if len({b.step for b in run.passes[p]}) >= _STEPS_FROM_START}
