@@ -2,9 +2,10 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,20 +24,8 @@ _RESULTS = (Tensor, tuple, list)
 _SHOWN_FIRST = (internals.SET_GRAD_ENABLED, "detach_")
 
 
-@dataclass
 class _Placement:
-    """Says that a thread has the mode, and takes it off that thread's stack as the thread ends.
-
-    torch would otherwise release it after Python has left the thread, which crashes the process.
-    """
-
-    mode: "TracingMode"
-    thread: int
-
-    def __del__(self, current_thread: Callable[[], int] = threading.get_ident) -> None:
-        if self.thread == current_thread():
-            self.mode.leave()
-        self.mode.forget_thread(self.thread)
+    """Says that a thread has the mode. Only that thread holds it, so it dies as the thread ends."""
 
 
 class _PerThread(threading.local):
@@ -57,7 +46,7 @@ class TracingMode(TorchFunctionMode):
         super().__init__()
         self._guard, self._attending, self._hooks, self._thread = guard, attending, hooks, thread
         self._here = _PerThread()
-        self.threads: set[int] = set()  # those that have it
+        self.threads: dict[int, weakref.ref[_Placement]] = {}  # those that have it
         self._when_gone: list[Callable[[], None]] = []
 
     @property
@@ -104,8 +93,8 @@ class TracingMode(TorchFunctionMode):
         if traced == (here.placement is not None) or internals.running_backward_id() != -1:
             return
         if traced:
-            here.placement = _Placement(self, threading.get_ident())
-            self.threads.add(threading.get_ident())
+            thread, here.placement = threading.get_ident(), _Placement()
+            self.threads[thread] = weakref.ref(here.placement, partial(self._thread_ended, thread))
             self.enter()
         else:
             self.withdraw()
@@ -113,7 +102,17 @@ class TracingMode(TorchFunctionMode):
     def withdraw(self, surely: bool = False) -> None:
         """Leave this thread, unless a call or a region that has taken it off will put it back."""
         if self.placed and (self.leave() or surely):
+            # First, so that no callback runs: Python would ignore an interrupt that lands in one.
+            self.forget_thread(threading.get_ident())
             self._here.placement = None
+
+    def _thread_ended(
+        self, thread: int, _: object, current_thread: Callable[[], int] = threading.get_ident
+    ) -> None:
+        """torch would release the mode after Python has left the thread, and crash the process."""
+        if thread == current_thread():
+            self.leave()
+        self.forget_thread(thread)
 
     def when_gone(self, action: Callable[[], None]) -> None:
         """Run the action once no thread has the mode.
@@ -124,7 +123,7 @@ class TracingMode(TorchFunctionMode):
         self.forget_thread(threading.get_ident())
 
     def forget_thread(self, thread: int) -> None:
-        self.threads.discard(thread)
+        self.threads.pop(thread, None)
         while self._when_gone and not self.threads:
             self._when_gone.pop()()
 

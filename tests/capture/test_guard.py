@@ -17,7 +17,7 @@ from gradlab._capture.source.stand_ins import STAND_IN
 
 PACKAGE = Path(gradlab.__file__).parent
 HOOKING = tuple(str(PACKAGE / name) for name in ("_capture", "_attribution"))
-# What torch or Python calls directly. These only hand over to the guard, or drop a table's row.
+# What torch or Python calls directly. These only hand over to the guard, or forget a thread.
 ENTRY_POINTS = {
     "Guard.run",
     "Patches.wrap.<locals>.wrapper",
@@ -30,9 +30,7 @@ ENTRY_POINTS = {
     "_code_at",
     "_forward",
     "ThreadState.__init__",
-    "WeakTable.set.<locals>.forget",
-    "_note_death",
-    "_Placement.__del__",  # Python ignores what this raises
+    "TracingMode._thread_ended",  # Python ignores what this raises
 }
 
 

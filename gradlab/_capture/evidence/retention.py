@@ -1,7 +1,6 @@
 """Notices graphs that outlive their step, and finds the variable that holds them."""
 
 import ast
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.source.namespace import Variable, is_a, variables
 from gradlab._capture.source.running import RunningSource
 from gradlab._capture.state.graph import Generation, grad_fn, live_nodes
+from gradlab._capture.state.weak import WeakTable
 from gradlab._trace.events import Retention
 from gradlab._trace.model import SiteId
 
@@ -27,7 +27,7 @@ _STORING_METHODS = ("append", "appendleft", "extend", "insert", "setdefault", "u
 class _Pile:
     """One loop's graphs that are still alive, and when to search for what holds them."""
 
-    alive: weakref.WeakSet[Generation] = field(default_factory=weakref.WeakSet)
+    alive: WeakTable[None] = field(default_factory=WeakTable)  # by generation
     size_to_search: int = _FIRST_SEARCH
     search_from: int = 0  # the step by which enough of them will have been traced
 
@@ -49,14 +49,14 @@ class RetainedGraphs(Evidence):
         pile, steps = self._piles[loop.number], loop.counter.steps
         if backward.tops and backward.tops[0] is not None:
             backward.tops[0].metadata[_ROOT] = loop.generation  # all that a steady step marks
-        pile.alive.add(loop.generation)
+        pile.alive.set(loop.generation, None)
         if len(pile.alive) <= pile.size_to_search:
             return
         if not loop.sampling.traced and steps > 2 * pile.search_from:
             loop.sampling.follow_up(steps, 2 * _FIRST_SEARCH)
             pile.search_from = steps + _FIRST_SEARCH + 2
         elif loop.sampling.traced and steps >= pile.search_from:
-            finished = set(pile.alive) - {loop.generation}
+            finished = {generation for generation, _ in pile.alive.items()} - {loop.generation}
             # Searching again as the pile grows shows that it does grow.
             pile.size_to_search = len(finished) * 3 // 2
             self._search(finished)

@@ -3,17 +3,31 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 Note = TypeVar("Note")
 
 
+class _Obituary(weakref.ref):
+    """A reference that keeps the note of its object, for after that has died."""
+
+    __slots__ = ("note",)
+    note: Any
+
+
 class WeakTable(Generic[Note]):
-    """A note for each object, by identity, which goes when the object does."""
+    """A note for each object, by identity, which goes when the object does.
+
+    No Python code runs as an object dies: an interrupt that landed there would be ignored, and
+    training would go on. So the callbacks are built-ins, and `on_death` waits for `report_deaths`.
+    The containers of `weakref` have that fault.
+    """
 
     def __init__(self, on_death: Callable[[Note], None] | None = None) -> None:
-        self._rows: dict[int, tuple[weakref.ref[Any], Note]] = {}
+        self._rows: dict[int, tuple[weakref.ref[Any], Note, _Obituary | None]] = {}
         self._on_death = on_death
+        self._dead: list[_Obituary] = []
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -23,21 +37,27 @@ class WeakTable(Generic[Note]):
         return None if row is None else row[1]
 
     def set(self, key: object, note: Note) -> Note:
-        address, rows, on_death = id(key), self._rows, self._on_death
-
-        def forget(_: object) -> None:
-            if rows.pop(address, None) is not None and on_death is not None:
-                on_death(note)
-
-        rows[address] = (weakref.ref(key, forget), note)
+        obituary = None
+        if self._on_death is not None:
+            obituary = _Obituary(key, self._dead.append)
+            obituary.note = note
+        forget = partial(self._rows.pop, id(key))  # called with the reference, as `pop`'s default
+        self._rows[id(key)] = (weakref.ref(key, forget), note, obituary)
         return note
+
+    def report_deaths(self) -> None:
+        """Call `on_death` with the note of each object that has died since the last time."""
+        while self._dead and self._on_death is not None:
+            self._on_death(self._dead.pop().note)
 
     def items(self) -> list[tuple[Any, Note]]:
         """The objects that are alive, with their notes."""
-        return [(key, note) for ref, note in [*self._rows.values()] if (key := ref()) is not None]
+        rows = [*self._rows.values()]
+        return [(key, note) for ref, note, _ in rows if (key := ref()) is not None]
 
     def clear(self) -> None:
         self._rows.clear()
+        self.report_deaths()
 
     @contextmanager
     def released(self, *keys: object) -> Iterator[None]:

@@ -22,6 +22,7 @@ def catch_up(context: Context, thorough: bool = False) -> None:
     """
     loop = context.thread.loop
     edits, traced = loop.edits, loop.sampling.traced
+    context.registry.params.report_deaths()
     if loop.open_step is not None and not steps_on_the_stack():
         loop.abandon_step()
     if thorough:
