@@ -104,7 +104,7 @@ def _finding(run: DescribedRun, params: list[ParamId]) -> Finding:
     step = next(step for step in run.updates if params[0] in step.params)
     site = run.own_line(params[0])
     return Finding(
-        message=f"no loss depends on {run.names(params)}",
+        message=f"no {'backward pass reaches' if use else 'loss depends on'} {run.names(params)}",
         help=("add its output to the loss" if use else "use it in the forward pass")
         + "; if it is not needed, remove it, or freeze it with `requires_grad_(False)`",
         site=step.site if site is None else site,

@@ -11,7 +11,9 @@ from gradlab._rules.shared.between_step_passes import (
     same_kind,
 )
 from gradlab._rules.shared.judged_models import TrainedJudge, trained_judges
-from gradlab._trace.events import Backward, Step
+from gradlab._trace.events import Backward, Edit, Event, Step
+from gradlab._trace.model import ParamId
+from gradlab._wording import counted
 
 Leak = tuple[Application, Backward | None]  # an update, and the pass that it should not include
 
@@ -88,6 +90,29 @@ def _clear_call(run: DescribedRun, step: Step) -> str:
     return f"call `{run.record.optimizers[step.optimizer].name}.zero_grad()`"
 
 
+def _how_often(run: DescribedRun, group: list[Leak]) -> str:
+    """A step that follows dropped ones cannot be judged, so a long run has only a lower bound."""
+    steps = {use.step.step for use, _ in group}
+    if not run.thinned:
+        return run.steps_phrase(steps)
+    return f"in {run.count_phrase(len(steps), 'step')}, first in step {min(steps)}"
+
+
+def _uncleared(run: DescribedRun, group: list[Leak]) -> str:
+    params = {use.param for use, _ in group}
+    start = next(step.id for step in run.updates if not params.isdisjoint(step.params))
+    if any(_clears(event, params) for event in run.record.events if event.id > start):
+        return f"not cleared {_how_often(run, group)}"
+    return f"never cleared between the run's {counted(run.record.steps, 'step')}"
+
+
+def _clears(event: Event, params: set[ParamId]) -> bool:
+    """Whether it emptied or replaced one of these gradients, as an optimizer may do too."""
+    replaces = isinstance(event, Edit) and event.replaced
+    left = (event.grads[param] for param in params & event.grads.keys())
+    return any(replaces or stats is None or stats.zero for stats in left)
+
+
 def _left_by_step(run: DescribedRun, group: list[Leak]) -> Finding:
     use, stale = group[0]
     own = use.fresh[-1]
@@ -99,10 +124,7 @@ def _left_by_step(run: DescribedRun, group: list[Leak]) -> Finding:
         label="adds to a gradient that was already applied",
         related=related((use.step.site, "applies old and new together")),
         params=tuple(params),
-        evidence=(
-            f"`.grad` of {run.counted(params)} was not cleared"
-            f" {run.steps_phrase(use.step.step for use, _ in group)}",
-        ),
+        evidence=(f"`.grad` of {run.counted(params)} was {_uncleared(run, group)}",),
         step=use.step.step,
     )
 
@@ -124,10 +146,7 @@ def _leaked(run: DescribedRun, group: list[Leak]) -> Finding:
             (use.step.site, "applies both losses"),
         ),
         params=tuple(params),
-        evidence=(
-            f"{run.counted(params)} took both gradients"
-            f" {run.steps_phrase(use.step.step for use, _ in group)}",
-        ),
+        evidence=(f"{run.counted(params)} took both gradients {_how_often(run, group)}",),
         step=use.step.step,
     )
 

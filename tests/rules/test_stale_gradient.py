@@ -1,5 +1,7 @@
 """A step that uses gradient left by an earlier step or by another loss."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -248,3 +250,26 @@ def test_one_loss_serves_both_sides_through_a_reversal():
         F.softplus(-critic(encoder(x).detach())).mean().backward()
         F.softplus(critic(Reverse.apply(encoder(x + 1)))).mean().backward()
         step_all(*optimizers)
+
+
+@pytest.mark.parametrize("steps", [10, 300])  # the longer run is thinned
+@pytest.mark.parametrize("epoch", [5, None])
+def test_the_count_of_steps_implies_no_clearing_that_did_not_happen(steps, epoch):
+    def form():
+        model = nn.Linear(4, 1)
+        optimizer = sgd(model, lr=1e-6)
+        optimizer.zero_grad()
+        for step, (x, y) in enumerate(batches(steps)):
+            if epoch and step % epoch == 0:
+                optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+
+    said = observe(form).text(RULE)
+    if epoch is None:
+        assert f"was never cleared between the run's {steps} steps" in said
+    elif steps == 10:
+        assert "was not cleared in 8 of 10 steps" in said
+    else:
+        least = re.search(r"was not cleared in at least (\d+) steps, first in step 1\n", said)
+        assert 20 <= int(least[1]) <= 240
