@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import builtins
 import keyword
 import re
 import shlex
@@ -18,7 +19,7 @@ from IPython.core import error as ipython_error
 from IPython.display import display
 from rich.text import Text
 
-from gradlab._api.watch import Watchable
+from gradlab._api.trace import Trace
 from gradlab._capture.source.ipython import cell_name
 from gradlab._capture.state.steps import StepLimitReached
 from gradlab._check import options
@@ -95,7 +96,7 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
         trace._data.stopped_early = error is not None
         trace._data.note_error(error)
         if args.variable:
-            shell.user_ns[args.variable] = trace
+            _keep(shell, args.variable, trace)
         report(request, trace._data, _ending(error), _show)
     if error is None or isinstance(error, StepLimitReached):
         return value
@@ -113,13 +114,31 @@ def _words(line: str) -> list[str]:
 
 
 def _require_free(shell: Any, variable: str | None) -> None:
-    """`%%gradlab model` looks like `watch(model)`, and must not cost the model."""
-    held = shell.user_ns.get(variable)
-    if isinstance(held, Watchable):
+    """`%%gradlab train` looks like a choice of what to watch, and must not cost the user that."""
+    if held := _other_than_a_trace(shell, variable):
         raise UsageError(
-            f"the trace would replace `{variable}`, a {type(held).__name__}. Choose another name,"
-            " or none: models and optimizers are found without being named"
+            f"the trace would replace `{variable}`, which holds {held}. Choose another name, or"
+            " none: models and optimizers are found without being named"
         )
+
+
+def _keep(shell: Any, variable: str, trace: Trace) -> None:
+    """The cell itself may have taken the name. What it made stays, and the trace gets another."""
+    name = variable
+    while _other_than_a_trace(shell, name):
+        name += "_trace"
+    shell.user_ns[name] = trace
+    if name != variable:
+        _display(f"gradlab: the cell set `{variable}` itself, so the trace is in `{name}`")
+
+
+def _other_than_a_trace(shell: Any, variable: str | None) -> str | None:
+    """What the name stands for, in words, unless it is free or holds a trace."""
+    for scope in (shell.user_ns, vars(builtins)):
+        if variable in scope:
+            kind = type(scope[variable])
+            return None if issubclass(kind, Trace) else f"an object of type {kind.__name__}"
+    return None
 
 
 def _compile(shell: Any, cell: str) -> tuple[str, Callable[[], object]]:

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.notebook
 
 SETUP = """
 %load_ext gradlab
-import signal, sys, torch
+import inspect, signal, sys, torch
 
 def hooks():
     from torch.nn.utils import clip_grad
@@ -163,6 +163,7 @@ def test_a_rule_can_be_silenced(run, source):
         ("--select stale", "Did you mean stale-gradient?"),
         ("--processes=2", "unrecognized arguments"),
         ("model", "would replace `model`"),
+        ("range", "would replace `range`"),
         ("--html 'open", "no closing quotation"),
         ("for", "cannot name a variable"),
         ("--save work.ipynb", "a notebook"),
@@ -173,6 +174,20 @@ def test_wrong_usage_is_named_and_the_cell_does_not_run(run, start, message):
     cell = run(f"%%gradlab {start}\nprint('ran')")
     assert cell.error == "UsageError" and message in cell.printed
     assert "ran\n" not in cell.printed
+
+
+@pytest.mark.parametrize("value", ["fresh", "torch.utils.data.DataLoader(x)", "None", "0"])
+def test_the_trace_replaces_nothing_but_a_trace(run, value):
+    run(f"mine = kept = {value}")
+    cell = run("%%gradlab mine\nprint('ran')")
+    assert cell.error == "UsageError" and "would replace `mine`" in cell.printed
+    assert "ran\n" not in cell.printed and run("mine is kept").value == "True"
+    for _ in range(2):  # the cell that makes it, run again
+        run("del mine")
+        cell = run(f"%%gradlab mine\nmine = kept\n{HEALTHY}")
+        assert "the trace is in `mine_trace`" in cell.report
+        assert run("mine is kept, mine_trace.steps").value == "(True, 6)"
+    assert run(f"%%gradlab mine_trace\n{HEALTHY}").error is None
 
 
 def test_a_cell_that_does_not_train_is_not_called_healthy(run):
@@ -241,14 +256,17 @@ def test_an_interrupted_cell_reports_what_it_saw(run, kernel):
     assert "by an interrupt" in cell.report and "stale-gradient" in cell.report
 
 
-def test_no_hook_survives_an_interrupt_wherever_it_lands(run):
+def test_an_interrupt_stops_the_cell_and_leaves_no_hook_wherever_it_lands(run):
     source = HEALTHY.replace("range(6)", "range(2)")
     cell = run(f"""
 def interrupted_at(call):
     calls = 0
     def count(frame, event, arg):
         nonlocal calls
-        calls += {str(Path(gradlab.__file__).parent / "_capture")!r} in frame.f_code.co_filename
+        if {str(Path(gradlab.__file__).parent / "_capture")!r} not in frame.f_code.co_filename:
+            return
+        # No signal is handled as a generator is closed, which a tracer also sees as a call.
+        calls += frame.f_lasti < 8 or not frame.f_code.co_flags & inspect.CO_GENERATOR
         if calls == call:
             sys.settrace(None)
             signal.raise_signal(signal.SIGINT)
@@ -265,11 +283,12 @@ def interrupted_at(call):
 interrupted_at(-1)
 total = interrupted_at(-1)[0]
 places = [*range(1, 100, 5), *range(100, total, total // 120), *range(total - 60, total, 2)]
-[interrupted_at(call)[1:] for call in places]
+[(calls == call, *rest) for call in places for calls, *rest in [interrupted_at(call)]]
 """)
     assert cell.error is None, cell.traceback
-    stopped, clean = zip(*ast.literal_eval(cell.value), strict=True)
-    assert all(clean) and sum(stopped) > 150
+    outcomes = ast.literal_eval(cell.value)
+    assert all(clean and stopped == sent for sent, stopped, clean in outcomes)
+    assert sum(sent for sent, _, _ in outcomes) > 150
 
 
 def test_watch_in_a_notebook_also_names_cells(run):
