@@ -48,8 +48,8 @@ except RuntimeError as raised:
 
 # The cures.
 grads, grads2, held = {}, {}, {}
-for cure in ("retain", "separate", "sum"):
-    loss1, loss2 = forward(detach=cure == "separate")
+for cure in ("retain", "detach", "sum"):
+    loss1, loss2 = forward(detach=cure == "detach")
     passes = [loss1 + loss2] if cure == "sum" else [loss1, loss2]
     held[cure] = [sum(saved_bytes([loss1, loss2], parameters).values())]
     for loss in passes:
@@ -60,7 +60,7 @@ for cure in ("retain", "separate", "sum"):
 tolerance = max(1e-4, 4 * torch.finfo(run.dtype).eps)  # fc1's 1,000-term sums round differently
 change = {cure: distance(grads[cure], grads["sum"]) for cure in grads}
 change2 = max(distance(grad, grads2["sum"]) for grad in grads2.values())
-lost = distance(grads["separate"], loss1_alone)
+lost = distance(grads["detach"], loss1_alone)
 freed = sum(before.values()) - sum(after.values())
 
 report.section(
@@ -79,9 +79,9 @@ report.section(
 )
 report.section(
     "Three cures",
-    "retain:    loss1.backward(retain_graph=True); loss2.backward()\n"
-    "separate:  model2(output.detach()), then one backward for each loss\n"
-    "sum:       (loss1 + loss2).backward()",
+    "retain:  loss1.backward(retain_graph=True); loss2.backward()\n"
+    "detach:  model2(output.detach()), then one backward for each loss\n"
+    "sum:     (loss1 + loss2).backward()",
     columns=["", *grads],
     rows=[
         ["model.conv1.weight.grad, first value", *(float(g[0]) for g in grads.values())],
@@ -103,7 +103,7 @@ report.above("the first backward frees saved bytes", freed, 0)
 report.equal("retain: the first backward frees no bytes", held["retain"][0] - held["retain"][1], 0)
 report.equal("sum: no saved bytes are left", held["sum"][-1], 0)
 report.at_most("model's grad: retain equals sum (relative gap)", change["retain"], tolerance)
-report.above("model's grad: separate differs from sum", change["separate"], tolerance)
-report.at_most("model's grad: separate equals loss1 alone", lost, tolerance)
+report.above("model's grad: detach differs from sum", change["detach"], tolerance)
+report.at_most("model's grad: detach equals loss1 alone", lost, tolerance)
 report.at_most("model2's grad: all three are equal", change2, tolerance)
 sys.exit(report.show())

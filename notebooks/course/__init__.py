@@ -4,7 +4,7 @@ It travels with the notebooks, and uses only gradlab's public API and the script
 """
 
 from course.checking import check
-from course.commands import installed, lab, run, source
+from course.commands import installed, run, source
 from course.models import fashion_batch, tiny_models
 from course.playground import playground
 from course.plots import bars, lines
@@ -18,7 +18,6 @@ __all__ = [
     "fashion_batch",
     "findings",
     "installed",
-    "lab",
     "lines",
     "playground",
     "routes",

@@ -6,17 +6,21 @@ from collections.abc import Callable, Iterable
 from html import escape
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+import gradlab
 from course.output import Output
 
 Checker = Callable[[Any], str]  # returns what it found to be true, or raises Wrong
 
 _EXERCISES: dict[str, tuple[Checker, str]] = {}
 _COLOURS = {"Correct.": "#009E73", "Not yet.": "#E69F00", "Your turn.": "#8A8A8A"}
+_SLIPS = (AttributeError, ImportError, LookupError, NameError, SyntaxError, TypeError)
+_NOT_THE_LEARNERS = (str(Path(__file__).parent), str(Path(gradlab.__file__).parent), "<frozen")
 
 
 class Wrong(Exception):
@@ -66,6 +70,36 @@ def _joined(grads: Iterable[Tensor | None]) -> Tensor | None:
     return torch.cat(present) if present else None
 
 
+def require_value(loss: Tensor, wanted: Tensor) -> None:
+    """A constant in a loss changes no gradient, but it does change what gets logged."""
+    require(
+        is_number(loss, wanted.item()),
+        f"The gradient is right, but the value is {shown(loss)} in place of {shown(wanted)}.",
+        "Count each loss once. A number, or a detached tensor, still adds to the value.",
+    )
+
+
+def outputs_of(module: nn.Module) -> list[Tensor]:
+    """A list that gets each result of the module that has a graph, from now on."""
+    outputs: list[Tensor] = []
+    module.register_forward_hook(lambda _, __, y: outputs.append(y) if y.requires_grad else None)
+    return outputs
+
+
+def require_freed(outputs: Iterable[Tensor], module: nn.Module) -> None:
+    """`backward` must have used up the graph behind these results of the module."""
+    for output in outputs:
+        try:
+            gradient(output.sum(), module)
+        except RuntimeError as error:
+            if "a second time" in str(error):
+                continue
+        raise Wrong(
+            "The gradients are right, but the graph is still in memory after `backward`.",
+            "Nothing goes through it again, so it needs no `retain_graph=True`.",
+        )
+
+
 def is_number(answer: object, expected: float | Tensor) -> bool:
     """Whether a prediction is right. One that is no number at all is told so."""
     is_scalar = isinstance(answer, Tensor) and answer.numel() == 1
@@ -104,7 +138,20 @@ def check(number: str, answer: Any) -> Output:
         if "ellipsis" in str(error).lower():
             return unanswered
         said = traceback.format_exception_only(error)[-1].split(". ")[0].strip().rstrip(".")
+        hint = _about_the_slip(error) if isinstance(error, _SLIPS) else hint
         return _verdict("Not yet.", f"Trying your answer raised {said}.", hint)
+
+
+def _about_the_slip(error: Exception) -> str:
+    """The exercise's own hint is about gradients, and would mislead after a typo."""
+    own = [
+        frame.line
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(_NOT_THE_LEARNERS) and "-packages" not in frame.filename
+    ]
+    if line := error.text if isinstance(error, SyntaxError) else next(reversed(own), None):
+        return f"That is a slip in the Python, not in the gradients. Look at `{line.strip()}`."
+    return "Keep the form that the cell began with: what your answer takes, and what it returns."
 
 
 def _has_blank(answer: Any) -> bool:

@@ -1,21 +1,18 @@
 """Runs gradlab's commands from a lesson, and shows the scripts behind them."""
 
 import ast
-import json
+import logging
 import os
 import shlex
 import subprocess
 import sys
-import tempfile
 import textwrap
 from importlib import import_module
-from pathlib import Path
 
 from IPython.display import Markdown
 
 from course.output import Output
 from course.paths import CASES
-from course.tables import table
 
 # Exit codes that come with a report worth reading: findings, or a learner's script that crashed.
 _REPORTS = {"gradlab check": (0, 1, 3), "gradlab run": (0, 1)}
@@ -26,23 +23,11 @@ def run(command: str) -> Output:
     return Output(f"$ {command}\n\n{_execute(shlex.split(command)).strip()}")
 
 
-def lab(name: str) -> Output:
-    """`gradlab run NAME`, cut down to the claims that it measured."""
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "results.json")
-        said = _execute(["gradlab", "run", name, "--out", folder, "--json", str(results)])
-        if not results.exists():
-            raise RuntimeError(said)
-        claims = json.loads(results.read_text())["claims"]
-    rows = [
-        (c["claim"], c["measured"], f"{c['relation']} {c['expected']:.4g}", c["holds"])
-        for c in claims
-    ]
-    return table(["claim", "measured", "expected", "holds"], rows, f"gradlab run {name}")
-
-
 def installed(*packages: str) -> bool:
     """Whether an optional part of a lesson can run. If not, says what to install."""
+    # On some CPUs, importing bitsandbytes looks online for a 4-bit kernel that no lesson uses.
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     problem = import_module("requirements").missing(*packages, user="Skipped: this cell")
     if problem:
         print(problem)

@@ -11,6 +11,7 @@ from IPython.display import Image
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from course.output import Output
 from course.plots import bars
 
 
@@ -53,11 +54,15 @@ def layers(model: Any) -> dict[str, nn.Module]:
     return {"model.stem": model.stem, **blocks, "model.head": model.head}
 
 
-def last_update(file: str) -> Image:
+def last_update(file: str) -> Image | Output:
     """How far the first script's last step moved each layer."""
-    variables, updates = run_script(file)
+    try:
+        variables, updates = run_script(file)
+        modules = layers(variables["model"])
+    except Exception as error:  # which must not keep the cell from reaching `check`
+        return Output(f"No plot, since trying the script raised {type(error).__name__}.")
     moved = {}
-    for name, layer in layers(variables["model"]).items():
+    for name, layer in modules.items():
         changes = [p.detach() - updates[p].weight for p in layer.parameters() if p in updates]
         moved[name] = float(nn.utils.get_total_norm(changes))
     return bars(moved, "How far the last step moved each layer", "norm of the change")

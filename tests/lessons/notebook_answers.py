@@ -8,6 +8,7 @@ from pathlib import Path
 WRONG_ANSWERS = Path(__file__).with_name("wrong_answers")
 _CHECK = re.compile(r'^check\("(\d+\.\d+)".*', re.MULTILINE | re.DOTALL)
 _CODE_BLOCK = re.compile(r"```(?:python|diff)\n(.*?)```", re.DOTALL)
+_SAYS = re.compile(r"(?:# says: (.*)\n)?")
 
 
 @dataclass
@@ -16,7 +17,7 @@ class Exercise:
     starter: str  # the cell that the learner edits, without its call to `check`
     check: str
     solution: str
-    wrong: list[str]
+    wrong: list[tuple[str, str]]  # each answer, and words that its verdict must have
 
     def cells(self, answer):
         """An answer is code that replaces the starter, or a diff of it."""
@@ -50,6 +51,7 @@ def exercises(notebook, name):
         if "solution" in tags:
             assert cell.source.startswith("<details>"), f"the solution of {check[1]} is not hidden"
             solution = _CODE_BLOCK.search(cell.source)[1]
-            found.append(Exercise(check[1], starter, check[0], solution, wrong.pop(check[1])))
+            mistakes = [(_SAYS.sub("", a), _SAYS.match(a)[1] or "") for a in wrong.pop(check[1])]
+            found.append(Exercise(check[1], starter, check[0], solution, mistakes))
     assert not wrong, f"wrong answers to exercises that {name} lacks: {list(wrong)}"
     return found

@@ -43,17 +43,27 @@ def order_of_calls(train_step: Callable[..., object]) -> str:
     return "Each of three steps applied its own gradient, and nothing else."
 
 
-@exercise("1.3", hint="The gradient points uphill, and `zero_grad` leaves `.grad` as None.")
+@exercise("1.3", hint="SGD takes `lr * weight.grad` off the weight.")
 def update_by_hand(update: Callable[..., object]) -> str:
-    model, reference = tiny_models()[0], tiny_models()[0]
-    for each in (model, reference):
-        mse_loss(each(X), TARGET).backward()
-    update(model.weight, 0.05)
-    torch.optim.SGD(reference.parameters(), lr=0.05).step()
-    require(
-        same(model.weight, reference.weight),
-        f"Your weight is {shown(model.weight)}, and SGD's is {shown(reference.weight)}.",
-    )
-    left = model.weight.grad
-    require(left is None or not left.any(), f"`.grad` still holds {shown(left)}.")
+    for lr in (0.05, 0.02):
+        model, reference = tiny_models()[0], tiny_models()[0]
+        for each in (model, reference):
+            mse_loss(each(X), TARGET).backward()
+        start, grad = model.weight.detach().clone(), reference.weight.grad
+        update(model.weight, lr)
+        torch.optim.SGD(reference.parameters(), lr=lr).step()
+        seen = (
+            f"With `lr` {lr}, your weight is {shown(model.weight)},"
+            f" and SGD's is {shown(reference.weight)}."
+        )
+        downhill = start - model.weight
+        require((downhill * grad).sum() >= 0, seen, "The gradient points uphill. Go the other way.")
+        require(not same(downhill, grad), seen, "That is the whole gradient. Multiply it by `lr`.")
+        require(same(model.weight, reference.weight), seen)
+        left = model.weight.grad
+        require(
+            left is None or not left.any(),
+            f"The weight is right, but `.grad` still holds {shown(left)}.",
+            "`zero_grad` leaves `.grad` as None.",
+        )
     return f"You and `torch.optim.SGD` both moved the weight to {shown(model.weight)}."

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from course.checking import exercise, gradient, is_number, require, same, shown
+from course.checking import exercise, gradient, is_number, require, require_value, same, shown
 from course.models import X, tiny_models
 
 
@@ -29,15 +29,20 @@ def cancelling_weight(weight: float) -> str:
 
 @exercise("2.2", hint="Which part of the total is still a tensor, with a graph behind it?")
 def weighted_total(total: Callable[..., Tensor]) -> str:
-    model, loss1, loss2 = _losses()
+    model, _ = tiny_models()
+    # Two inputs, so that no multiple of one loss's gradient can stand in for the other's.
+    loss1, loss2 = (model(X) - 1).square().mean(), (model(X.flip(1)) - 4).square().mean()
     first = gradient(loss1, model)
-    wanted, got = first + 0.1 * gradient(loss2, model), gradient(total(loss1, loss2), model)
+    loss = total(loss1, loss2)
+    require(isinstance(loss, Tensor), f"The total is a {type(loss).__name__}, which has no graph.")
+    wanted, got = first + 0.1 * gradient(loss2, model), gradient(loss, model)
     require(not same(got, first), f"The gradient is {shown(got)}, as from `loss1` alone.")
     require(
         same(got, wanted),
         f"The gradient is {shown(got)}, and should be {shown(wanted)}.",
         "Count `loss1` once, and a tenth of `loss2`.",
     )
+    require_value(loss, loss1 + 0.1 * loss2)
     return f"The gradient is {shown(got)}: all of `loss1`'s and a tenth of `loss2`'s."
 
 

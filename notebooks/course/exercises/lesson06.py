@@ -21,23 +21,26 @@ def one_optimizer_each(make_optimizers: Callable[..., Any]) -> str:
     model = nn.Sequential(layers).double()
     made = make_optimizers(model)
     optimizers = [made] if isinstance(made, torch.optim.Optimizer) else list(made)
-    model(torch.randn(8, 3).double()).square().mean().backward()
-    before = {name: (p.detach().clone(), p.grad.clone()) for name, p in model.named_parameters()}
-    for optimizer in optimizers:
-        optimizer.step()
     held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
-    for name, parameter in model.named_parameters():
-        start, grad = before[name]
-        update, wanted = start - parameter.detach(), 0.1 if name.startswith("head") else 0.01
-        holders = sum(p is parameter for p in held)
-        require(holders, f"`{name}` gets a gradient, but is in no optimizer.")
-        rate = update.norm() / grad.norm()
-        require(holders == 1, f"`{name}` is updated {holders} times, at {rate:.3g} in all.")
-        require(
-            same(update, wanted * grad),
-            f"`{name}` did not move by {wanted} times its gradient: its rate was {rate:.3g}.",
-            "Use plain SGD, at 0.1 for `head` and 0.01 for the rest.",
-        )
+    for step in range(2):  # momentum shows only in the second
+        model.zero_grad()
+        model(torch.randn(8, 3).double()).square().mean().backward()
+        before = {n: (p.detach().clone(), p.grad.clone()) for n, p in model.named_parameters()}
+        for optimizer in optimizers:
+            optimizer.step()
+        for name, parameter in model.named_parameters():
+            start, grad = before[name]
+            update, wanted = start - parameter.detach(), 0.1 if name.startswith("head") else 0.01
+            holders = sum(p is parameter for p in held)
+            require(holders, f"`{name}` gets a gradient, but is in no optimizer.")
+            rate = update.norm() / grad.norm()
+            require(holders == 1, f"`{name}` is updated {holders} times, at {rate:.3g} in all.")
+            require(
+                same(update, wanted * grad),
+                f"In step {step}, `{name}` did not move by {wanted} times its gradient: its rate"
+                f" was {rate:.3g}.",
+                "Use plain SGD, at 0.1 for `head` and 0.01 for the rest.",
+            )
     return "Each parameter was updated once: `body` and `norm` at 0.01, and `head` at 0.1."
 
 
@@ -90,11 +93,17 @@ def only_the_generator(generator_backward: Callable[..., object]) -> str:
     written: list[Tensor] = []  # a look at `.grad` afterwards would miss one that was cleared
     for parameter in discriminator.parameters():
         parameter.register_post_accumulate_grad_hook(written.append)
+        parameter.grad = torch.ones_like(parameter)  # as its own loss may have left it
     generator_backward(generator, discriminator, noise)
     grads = [p.grad for p in generator.parameters()]
     require(all(grad is not None for grad in grads), "The generator's `.grad` is None.")
     require(same(flat(grads), wanted), "The generator's `.grad` is not the gradient of `g_loss`.")
     require(not written, f"`backward` wrote {len(written)} gradients into the discriminator.")
+    require(
+        all(same(p.grad, torch.ones_like(p)) for p in discriminator.parameters()),
+        "The discriminator's `.grad` held a gradient of its own, and lost it.",
+        "Nothing reaches that `.grad` now, so there is nothing to clear.",
+    )
     require(
         all(p.requires_grad for p in discriminator.parameters()),
         "The discriminator is still frozen, so its own turn would train nothing.",

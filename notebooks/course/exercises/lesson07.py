@@ -1,23 +1,25 @@
 """Lesson 7: Accelerate, and two ranks."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 from course.checking import Wrong, exercise, is_number, require, same, shown
 from course.ranks import RANKS, launch
 
 
 class _Counting(Accelerator):
-    """Counts the use of what it prepares. On one rank, going around it changes no gradient."""
+    """Counts the use of what it prepares, since going around it changes no gradient here."""
 
     def __init__(self) -> None:
         super().__init__(cpu=True)
@@ -28,6 +30,9 @@ class _Counting(Accelerator):
         wrapper = nn.Sequential(model)  # a new object, as DDP's wrapper is
         wrapper.register_forward_hook(lambda *_: self.used.update(["model"]))
         return super().prepare_model(wrapper, *args, **kwargs)
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        return model[0] if isinstance(model, nn.Sequential) else model
 
     def prepare_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().prepare_optimizer(*args, **kwargs)
@@ -50,17 +55,64 @@ class _Counting(Accelerator):
             self.used["loader"] += 1
         super().backward(loss, **kwargs)
 
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Between ranks, only the values travel."""
+        if self.num_processes == 1:
+            return tensor
+        return torch.cat([torch.atleast_1d(tensor.detach())] * self.num_processes)
+
+    def reduce(self, tensor: Tensor, reduction: str = "sum", scale: float = 1.0) -> Tensor:
+        total = scale * (tensor + (self.num_processes - 1) * tensor.detach())
+        return total / self.num_processes if reduction == "mean" else total
+
+
+@contextmanager
+def _as_rank(rank: int, ranks: int) -> Iterator[_Counting]:
+    """An accelerator that takes itself for one of several ranks, with no other process."""
+    accelerator = _Counting()
+    place = {"num_processes": ranks, "process_index": rank, "local_process_index": rank}
+    with patch.multiple(accelerator.state, **place), patch.multiple(PartialState(), **place):
+        yield accelerator
+
 
 @exercise("7.1", hint="Pass all three to `accelerator.prepare`, and use what it returns.")
 def moved_to_accelerate(train: Callable[..., object]) -> str:
-    accelerator, model = _Counting(), nn.Linear(2, 1, bias=False)
-    reference = deepcopy(model)
-    loader = DataLoader(TensorDataset(torch.randn(6, 2), torch.randn(6, 1)), batch_size=2)
-    train(accelerator, model, torch.optim.SGD(model.parameters(), lr=0.1), loader)
-    for x, target in loader:
+    batches = [(torch.randn(2, 2), torch.randn(2, 1)) for _ in range(3)]
+    start = nn.Linear(2, 1, bias=False)
+    reference = deepcopy(start)
+    for x, target in batches:
         (grad,) = torch.autograd.grad(mse_loss(reference(x), target), reference.weight)
         reference.weight.data -= 0.1 * grad
-    used = accelerator.used
+
+    for rank, ranks in ((0, 1), (0, 2), (1, 2)):
+        # Every rank is dealt the same batches, so DDP's mean is each rank's own gradient.
+        rows = [row for batch in batches for _ in range(ranks) for row in zip(*batch, strict=True)]
+        model = deepcopy(start)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with _as_rank(rank, ranks) as accelerator:
+            train(accelerator, model, optimizer, DataLoader(rows, batch_size=2))
+        if ranks == 1:
+            _require_all_prepared(accelerator.used)
+        seen = f"is {shown(model.weight)}, and plain torch's is {shown(reference.weight)}."
+        right = same(model.weight, reference.weight)
+        require(
+            right or ranks > 1,
+            f"Your weight {seen}",
+            "Each batch needs one `zero_grad`, one `backward` and one `step`.",
+        )
+        require(
+            right,
+            f"That is right on one rank. But as rank {rank} of {ranks}, your weight {seen}",
+            "DDP already takes the mean over the ranks. Every rank runs backward on its own plain"
+            " loss, and every rank steps.",
+        )
+    return (
+        "Everything went through Accelerate. Alone, and playing each of two ranks, it reached"
+        f" plain torch's {shown(model.weight)}."
+    )
+
+
+def _require_all_prepared(used: Counter[str]) -> None:
     require(used["model"], "No prepared model was called, so ranks would not average gradients.")
     require(
         used["backward"],
@@ -69,12 +121,6 @@ def moved_to_accelerate(train: Callable[..., object]) -> str:
     )
     require(used["loader"], "No prepared loader was read, so every rank would get every batch.")
     require(used["optimizer"], "No prepared optimizer took a step.")
-    require(
-        same(model.weight, reference.weight),
-        f"Your weight is {shown(model.weight)}, and plain torch's is {shown(reference.weight)}.",
-        "Each batch needs one `zero_grad`, one `backward` and one `step`.",
-    )
-    return f"Everything went through Accelerate, and reached plain torch's {shown(model.weight)}."
 
 
 def _gradient(weight: float, targets: list[float]) -> Tensor:

@@ -26,6 +26,17 @@ def reparameterized(draw: Callable[..., Tensor]) -> str:
         f" {spread:.2f}. A normal distribution gives 0 and 1.",
         "Each element needs its own `randn`, and the std is `log_std.exp()`.",
     )
+    near = (noise.abs() < 1).float().mean()
+    require(
+        abs(near - 0.683) < 0.04,
+        f"{near:.0%} of your draws lie within one std of the mean. Of normal ones, 68% do.",
+        "The noise must come from `randn`.",
+    )
+    require(
+        not same(draw(mean, log_std), latents),
+        "A second call gave the very same draw.",
+        "Draw new noise in every call, and set no seed there.",
+    )
     grads = torch.autograd.grad(latents.sum(), (mean, log_std), materialize_grads=True)
     wanted = {"mean": torch.ones_like(mean), "log_std": offset}
     for (name, expected), grad in zip(wanted.items(), grads, strict=True):

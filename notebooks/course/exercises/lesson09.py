@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from course.checking import exercise, require, same
+from course.checking import exercise, outputs_of, require, require_freed, same
 
 
 def _gradient(model: nn.Module) -> Tensor:
@@ -37,6 +37,7 @@ def _require_batch_gradient(
 
     model.register_forward_hook(after_forward)
     next(model.parameters()).register_post_accumulate_grad_hook(lambda _: waiting.clear())
+    outputs = outputs_of(model)
     accumulate(model, list(zip(inputs.split(sizes), targets.split(sizes), strict=True)))
     actual, expected = _gradient(model), _gradient(reference)
     require(
@@ -48,6 +49,7 @@ def _require_batch_gradient(
         f"The gradient is right, but you held the activations of {max(held)} samples at once.",
         "Call `backward` on each micro-batch before the next one goes through the model.",
     )
+    require_freed(outputs, model)
 
 
 @exercise("9.1", hint="Weigh each mean by its micro-batch's share of all the samples.")

@@ -1,45 +1,65 @@
 """Lesson 10: loss scaling, master weights and the bytes that training takes."""
 
-import copy
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, linear
 from torch.nn.utils import parameters_to_vector
 
-from course.checking import exercise, is_number, require, same, shown
+from course.checking import exercise, gradient_in, is_number, outputs_of, require, same, shown
 
 
 @exercise("10.1", hint="`scaler.unscale_(optimizer)` turns `.grad` into the true gradient.")
 def unscale_then_clip(train_step: Callable[..., object]) -> str:
-    # Not the default scale, and one gradient on each side of the limit.
-    for spread, scale in ((10.0, 256.0), (0.1, 1024.0)):
-        model = nn.Linear(8, 3)
-        reference = copy.deepcopy(model)
-        x, y = spread * torch.randn(16, 8), torch.randint(3, (16,))
-        cross_entropy(reference(x), y).backward()
-        norm = nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
-        expected = parameters_to_vector(p.grad for p in reference.parameters())
+    model = nn.Linear(8, 3)
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=1.0), outputs_of(model)
+    arrived: list[Tensor] = []
+    model.weight.register_hook(lambda grad: arrived.append(grad.norm()))
 
-        arrived: list[Tensor] = []
-        model.weight.register_hook(lambda grad, seen=arrived: seen.append(grad.norm()))
+    def step(x: Tensor, y: Tensor, scale: float) -> Tensor:
         before = parameters_to_vector(model.parameters()).detach()
         scaler = torch.amp.GradScaler("cpu", init_scale=scale, growth_interval=1)
-        train_step(model, torch.optim.SGD(model.parameters(), lr=1.0), scaler, x, y)
-        applied = before - parameters_to_vector(model.parameters()).detach()
-        require(
-            same(applied, expected, tolerance=0.02),
-            f"For a true gradient of norm {norm:.3g}, the optimizer got one of norm"
-            f" {applied.norm():.3g}. It should get {expected.norm():.3g}.",
-        )
-        require(arrived[0] > norm * scale / 100, "`backward` ran on a loss that was not scaled.")
+        train_step(model, optimizer, scaler, x, y)
+        require(outputs[-1].dtype == torch.float16, "The model ran in float32.", "Keep `autocast`.")
         require(
             scaler.get_scale() != scale,
             "The scaler never got to adjust its scale.",
-            "End the step with `scaler.update()`.",
+            "Keep the loss scaling, and end the step with `scaler.update()`.",
         )
-    return "A large gradient was clipped to 1, and a small one arrived whole."
+        return before - parameters_to_vector(model.parameters()).detach()
+
+    # One gradient on each side of the limit. Under the last scale, a leftover would show.
+    for spread, scale in ((10.0, 256.0), (0.1, 1024.0), (0.1, 4.0)):
+        x, y = spread * torch.randn(16, 8), torch.randint(3, (16,))
+        weights = [p.detach().clone().requires_grad_() for p in model.parameters()]
+        cross_entropy(linear(x, *weights), y).backward()
+        norm = nn.utils.clip_grad_norm_(weights, 1.0)
+        expected = parameters_to_vector(p.grad for p in weights)
+        left = gradient_in(model)
+        applied = step(x, y, scale)
+        right = same(applied, expected, tolerance=0.02)
+        require(
+            right or left is None or not same(applied, expected + left / scale, tolerance=0.02),
+            "The first step is right, but a later one also applied what the last left in `.grad`.",
+            "Keep `optimizer.zero_grad()`.",
+        )
+        require(
+            right,
+            f"For a true gradient of norm {norm:.3g}, the optimizer got one of norm"
+            f" {applied.norm():.3g}. It should get {expected.norm():.3g}.",
+        )
+        require(
+            arrived[-1] > scale / 2 * weights[0].grad.norm(),
+            "`backward` ran on a loss that was not scaled.",
+            "Keep `scaler.scale(loss)`.",
+        )
+    require(
+        not step(x, y, scale=2.0**40).any(),
+        "When the scaled gradient overflowed, the optimizer still stepped, and ruined the weights.",
+        "`scaler.step(optimizer)` skips such a step, and `optimizer.step()` does not.",
+    )
+    return "A large gradient was clipped to 1, small ones arrived whole, and Inf was skipped."
 
 
 @exercise("10.2", hint="Apply the update to `master`, then round `master` into `weight`.")
@@ -47,13 +67,16 @@ def master_weights(update: Callable[..., object]) -> str:
     master, slope = torch.tensor([1.0, 2.0]), torch.tensor([1.0, -2.0])
     weight = nn.Parameter(master.bfloat16())
     expected = master.clone()
-    for _ in range(100):
+    for lr in [0.001] * 50 + [0.0005] * 50:
         (weight * slope).sum().backward()
-        update(weight, master, 0.001)
-        expected -= 0.001 * slope
+        update(weight, master, lr)
+        expected -= lr * slope
+        left = weight.grad
+        require(left is None or not left.any(), "`.grad` is not cleared.", "Keep the last line.")
     require(
         same(master, expected, tolerance=1e-3),
         f"After 100 steps `master` is {shown(master)}. In float32, SGD gets to {shown(expected)}.",
+        "Take `lr` times the gradient off `master`, and only then round `master` into `weight`.",
     )
     require(weight.dtype == torch.bfloat16, f"`weight` is now {weight.dtype}, not bfloat16.")
     require(

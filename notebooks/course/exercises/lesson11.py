@@ -92,4 +92,9 @@ def clip_each(clipped_mean: Callable[..., object]) -> str:
             f"With a limit of {limit:.3g}, your gap to clipping the rows one by one is"
             f" {(actual - expected).norm() / expected.norm():.1%}.",
         )
+    require(
+        same(clipped_mean(torch.zeros_like(each), limit), torch.zeros_like(expected)),
+        "A sample that is fitted exactly has a gradient of zero, and that made your mean NaN.",
+        "0 / 0 is NaN. Work out the factor first, and clamp that.",
+    )
     return "Long gradients were shortened and kept their direction, and short ones were left alone."

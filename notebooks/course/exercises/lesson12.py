@@ -40,6 +40,7 @@ def exact_resume(restore: Callable[..., Any]) -> str:
     resumed = restore(saved)
     loaded = parameters_to_vector(resumed[0].parameters())
     require(torch.equal(loaded, start), "The model does not have the saved weights.")
+    require(resumed[0].training, "The model is in eval mode.", "Training goes on with dropout.")
     for number, (due_grad, due_rate, due_weights) in enumerate(unbroken, 10):
         grad, rate, weights = step(*resumed)
         require(

@@ -60,6 +60,12 @@ def surface(file: str) -> str:
     (model, x, y), updates = _run(file, "model", "x", "y")
     require(len(model.blocks) >= 3, "The network has lost blocks.", "Keep all three.")
     modules = layers(model)
+    weights = [p for module in modules.values() for p in module.parameters()]
+    require(
+        len(set(weights)) == len(weights),
+        "The blocks are one and the same layer, used several times.",
+        "`[layer] * depth` repeats one object. Call `nn.Linear` once for each block.",
+    )
     _rewind(modules, updates)
     stem, *blocks, head = modules.values()
     hidden = stem(x)
@@ -67,7 +73,13 @@ def surface(file: str) -> str:
         hidden = hidden + block(hidden).relu()
     hint = "Each step should apply the gradient of its own `mse_loss`, and nothing else."
     _compare(mse_loss(head(hidden), y), modules, updates, hint)
-    return "Every layer moves, and by the right gradient."
+    require(
+        set(weights) <= set(model.parameters()),
+        "Every layer learns now, but `model` still does not know its blocks, so `state_dict()`"
+        " would save it without them.",
+        "Mend it where the blocks are made. Which container does a module look into?",
+    )
+    return "Every layer moves by the right gradient, and is part of the model."
 
 
 @exercise("14.2", hint="The encoder needs the gradient of `rebuild + alarm`. What do routes say?")
