@@ -63,6 +63,7 @@ def _open(folder: Path, lesson: str) -> int:
         *(sys.executable, "-P", "-m", "jupyterlab"),
         f"--ServerApp.root_dir={folder.absolute()}",
         f"--LabApp.default_url=/lab/tree/{lesson}",
+        "--ServerApp.answer_yes=True",  # or it asks after Ctrl-C, and goes on if nobody answers
     ]
     if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in most containers
         command.append("--allow-root")

@@ -25,6 +25,10 @@ OPTIMIZERS = {
     "one each": {"optimizer": "[model.weight]", "optimizer2": "[model2.weight]"},
     "only model's": {"optimizer": "[model.weight]"},
 }
+_ADVICE = "No switches below, or an error? They need a running kernel: run this cell again."
+# Switches that have lost their kernel would still move, above a view that no longer follows.
+_STYLE = "<style>.switches.jupyter-widgets-disconnected { display: none }</style>"
+_FIRST_COLOUR, _SECOND_COLOUR = "#89CBF0", "#F2C14E"  # in gradlab's graphs
 
 
 def playground(
@@ -52,22 +56,27 @@ def playground(
         widgets.FloatSlider(weight2, **slider),
     ]
     labels = ("detach", "backward", "optimizers", "loss1 weight", "loss2 weight")
-    panel = widgets.VBox(
-        [
-            widgets.HBox([widgets.Label(label, layout={"width": "7em"}), switch])
-            for label, switch in zip(labels, switches, strict=True)
-        ]
-    )
-    no_widgets = "The switches need a running kernel. This is the view that they last gave:"
-    display(panel._repr_mimebundle_() | {"text/plain": no_widgets}, raw=True)
-    # An ordinary output, not a widget, so it is saved and shows where widgets do not.
-    screen = display(first, display_id=True)
+    rows = [
+        widgets.HBox([widgets.Label(label, layout={"width": "7em"}), switch])
+        for label, switch in zip(labels, switches, strict=True)
+    ]
+    # The view is a widget too. A reloaded page reconnects widgets, but no ordinary output.
+    screen = widgets.Output(outputs=_outputs(first))
+    panel = widgets.VBox([widgets.HTML(_STYLE), widgets.VBox(rows).add_class("switches"), screen])
+    display(Output(_ADVICE, f'<p style="opacity:0.7">{_ADVICE}</p>'))
+    # An editor without widgets, and an exported page, show the first view in their place.
+    display(panel._repr_mimebundle_() | _outputs(first)[0]["data"], raw=True)
 
     def redraw(change: object) -> None:
-        screen.update(view(*(switch.value for switch in switches)))
+        screen.outputs = _outputs(view(*(switch.value for switch in switches)))
 
     for switch in switches:
         switch.observe(redraw, "value")
+
+
+def _outputs(output: Output) -> tuple[dict[str, Any]]:
+    data = {"text/plain": output.text, "text/html": output.html}
+    return ({"output_type": "display_data", "data": data, "metadata": {}},)
 
 
 def view(detach: bool, backward: str, optimizers: str, weight1: float, weight2: float) -> Output:
@@ -96,7 +105,10 @@ def view(detach: bool, backward: str, optimizers: str, weight1: float, weight2: 
     notes += [f"{f.severity}[{f.rule}]: {f.message}" for f in trace.findings()]
     listing = "\n".join(f"{n:2}  {line}" for n, line in enumerate(code.splitlines(), 1))
     said = [Output(textwrap.fill(note, 62, subsequent_indent="  ")) for note in notes]
-    return side_by_side((checks(trace), *said, Output(listing)), trace.graph())
+    graph = trace.graph()
+    if backward == "loss2":  # now the graph's first loss, which must not look like `loss1`
+        graph.body = [line.replace(_FIRST_COLOUR, _SECOND_COLOUR) for line in graph.body]
+    return side_by_side((checks(trace), *said, Output(listing)), graph)
 
 
 def _code(

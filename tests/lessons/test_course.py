@@ -2,17 +2,23 @@
 
 import itertools
 import re
+import warnings
 from importlib import import_module
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
 from torch.nn.functional import mse_loss
 
+import gradlab
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
 
 @pytest.fixture
 def course(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "notebooks")
+    monkeypatch.syspath_prepend(NOTEBOOKS)
     return import_module("course")
 
 
@@ -56,11 +62,48 @@ def test_the_playground_shows_plain_torchs_gradients(course, backward):
             assert re.search(f"^{re.escape(row)}$", text, re.MULTILINE), text
 
 
-def test_without_widgets_the_playground_leaves_its_view(course, monkeypatch):
-    module, displayed = import_module("course.playground"), []
-    monkeypatch.setattr(module, "find_spec", lambda name: None)
-    monkeypatch.setattr(module, "display", lambda *outputs: displayed.extend(outputs))
-    course.playground(detach=True)
-    advice, view = displayed
-    assert "pip install ipywidgets" in advice.text
-    assert "<img" in view.html and "model.weight | None | None | 12 | 12 | yes" in view.text
+@pytest.mark.parametrize("backward", ["loss1", "loss2", "sum", "retain"])
+@pytest.mark.parametrize("weight", [0.0, 1.0])
+def test_each_loss_keeps_its_colour_in_the_playground(course, monkeypatch, backward, weight):
+    module = import_module("course.playground")
+    monkeypatch.setattr(module, "side_by_side", lambda text, graph: graph.source)
+    dot = module.view(False, backward, "one each", weight, weight)
+    legend = re.findall(r'BGCOLOR="(#\w+)"[^/]*/TD><TD[^>]*>gets gradient from (\w+)', dot)
+    w = torch.ones(1, requires_grad=True)
+    both = gradlab.graph({"loss1": w.sum(), "loss2": w.mean()}).source
+    first, second = re.findall(r'BGCOLOR="(#\w+)"', both)
+    wanted = {"loss1": [(first, "loss1")], "loss2": [(second, "loss2")]}
+    assert legend == wanted.get(backward, wanted["loss1"] + wanted["loss2"])
+    assert (first in dot) == (backward != "loss2")
+
+
+def test_the_playground_does_not_deny_the_loss_that_was_left_out(course):
+    text = import_module("course.playground").view(False, "loss1", "one each", 1, 1).text
+    assert "no loss depends" not in text and "warning[" in text
+
+
+def test_a_script_with_a_typo_leaves_the_hunt_its_verdict(course, tmp_path):
+    (script := tmp_path / "typo.py").write_text("model = Modulelist()")
+    assert "NameError" in import_module("course.hunt").last_update(str(script)).text
+    assert "Look at `model = Modulelist()`" in course.check("14.1", str(script)).text
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lesson_4_is_right_about_which_cuts_are_silent():
+    cells = nbformat.read(NOTEBOOKS / "04-detach.ipynb", 4).cells
+    (prose,) = (cell.source for cell in cells if "leave the graph behind" in cell.source)
+    silent, warning, raising = re.split(r"(?<=\w)\. ", prose.split("\n\n")[1])
+
+    def cuts(sentence):
+        spellings = re.findall(r"`(.+?)`", sentence)
+        assert spellings
+        return [f"z{each}" if each[0] == "." else each.replace("...", "z") for each in spellings]
+
+    scope = {"torch": torch, "z": 2 * torch.ones(1, requires_grad=True)}
+    with warnings.catch_warnings(action="error"):
+        results = [eval(cut, scope) for cut in cuts(silent)]
+    results += [eval(cut, scope) for cut in cuts(warning)]
+    assert not any(getattr(result, "requires_grad", False) for result in results)
+    for cut in cuts(raising):
+        with pytest.raises(RuntimeError, match="requires grad"):
+            eval(cut, scope)

@@ -2,6 +2,8 @@
 
 import json
 import os
+import pty
+import signal
 import socket
 import subprocess
 import sys
@@ -46,19 +48,23 @@ def server(tmp_path_factory):
     (home / "jupyter_server_config.json").write_text(json.dumps(settings))
     names = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
     command = [sys.executable, "-m", "gradlab", "lessons", str(folder)]
+    environment = os.environ | dict.fromkeys(names, str(home))
+    terminal = pty.openpty()  # only at a terminal would Jupyter ask whether to stop
     with (home / "log").open("w") as log:
         process = subprocess.Popen(
-            command, env=os.environ | dict.fromkeys(names, str(home)), stdout=log, stderr=log
+            command, env=environment, stdin=terminal[1], stdout=log, stderr=log
         )
     try:
         deadline = time.monotonic() + PATIENCE / 1000
         while "is running at" not in (said := (home / "log").read_text()):
             assert process.poll() is None and time.monotonic() < deadline, said
             time.sleep(0.2)
-        yield json.loads(next(home.glob("jpserver-*.json")).read_text())
+        yield json.loads(next(home.glob("jpserver-*.json")).read_text()) | {"process": process}
     finally:
         process.terminate()
         process.wait(60)
+        for end in terminal:
+            os.close(end)
 
 
 @pytest.fixture
@@ -93,7 +99,7 @@ def test_it_opens_at_the_first_lesson_with_solutions_hidden(open_lab):
     expect(why).to_be_visible()
 
 
-def test_each_switch_of_the_playground_changes_the_graph_or_the_table(open_lab):
+def test_the_playground_follows_its_switches_also_after_a_reload_or_says_what_to_do(open_lab):
     page = open_lab("lab/workspaces/playground/tree/playground.ipynb")
     run_all(page)
     output = page.locator(".jp-OutputArea")
@@ -121,6 +127,27 @@ def test_each_switch_of_the_playground_changes_the_graph_or_the_table(open_lab):
         readout.press("Enter")
     expect_rows(("6", "yes"), ("15", "no"))
 
+    def save_and_reload():
+        page.get_by_role("menuitem", name="File", exact=True).click()
+        with page.expect_response(lambda r: r.request.method == "PUT" and "/contents/" in r.url):
+            page.locator(".lm-Menu [data-command='docmanager:save']").click()
+        page.reload()
+
+    save_and_reload()
+    expect_rows(("6", "yes"), ("15", "no"))
+    press("loss1")
+    expect_rows(("6", "yes"), ("None", "no"))
+    expect(output.locator("table")).to_have_count(1)
+
+    page.locator(".jp-Toolbar [data-command='notebook:restart-kernel']").click()
+    page.locator(".jp-Dialog .jp-mod-accept").click()
+    expect(output.get_by_role("button", name="loss2", exact=True)).to_be_hidden()
+    advice = output.get_by_text("run this cell again")
+    expect(advice).to_be_visible()
+    page.reload()
+    expect(output).to_contain_text("Error displaying widget")
+    expect(advice).to_be_visible()
+
 
 def test_the_magic_reports_while_a_cell_runs_and_cleans_up_when_it_is_stopped(open_lab):
     page = open_lab("lab/workspaces/own/tree/own.ipynb")
@@ -138,3 +165,9 @@ def test_the_magic_reports_while_a_cell_runs_and_cleans_up_when_it_is_stopped(op
     expect(report.locator("body")).to_contain_text("stale-gradient")
     report.get_by_role("link", name="Summary").click()
     expect(report.locator("#summary")).to_be_in_viewport()
+
+
+def test_one_ctrl_c_stops_the_server(server):
+    """This must stay the last test of the file."""
+    server["process"].send_signal(signal.SIGINT)
+    assert server["process"].wait(60) == 0
