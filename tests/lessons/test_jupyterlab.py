@@ -102,7 +102,7 @@ def test_it_opens_at_the_first_lesson_with_solutions_hidden(open_lab):
 def test_the_playground_follows_its_switches_also_after_a_reload_or_says_what_to_do(open_lab):
     page = open_lab("lab/workspaces/playground/tree/playground.ipynb")
     run_all(page)
-    output = page.locator(".jp-OutputArea")
+    output = page.locator(".jp-Cell-outputArea")
 
     def expect_rows(*rows):
         for index, (check3, moved) in enumerate(rows):
