@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from gradlab._analysis.curves import curves_of
 from gradlab._analysis.graph import params_among, upstream
 from gradlab._analysis.ledger import Ledger
 from gradlab._trace.events import Backward, Edit, Gap, Step, Write
 from gradlab._trace.model import ModuleId, Node, NodeId, OptimizerId, ParamId, SiteId, Stats
+from gradlab._trace.progress import Curve
 from gradlab._trace.record import Record
 
 Kind = TypeVar("Kind")
@@ -54,6 +56,11 @@ class Facts:
     @cached_property
     def ledger(self) -> Ledger:
         return Ledger(self.record)
+
+    @cached_property
+    def curves(self) -> list[Curve]:
+        """The losses, rates and clipping of every step, also of those that were dropped."""
+        return curves_of(self.record)
 
     @cached_property
     def passes(self) -> dict[ParamId, list[Backward]]:

@@ -35,6 +35,16 @@ def loss_name(record: Record, backward: Backward) -> str:
     return " + ".join(_total_name(record, root) for root in backward.roots)
 
 
+def named_total(record: Record, backward: Backward) -> NodeId:
+    """The node that `loss_name` names. The pass must have one root."""
+    name, node = loss_name(record, backward), backward.roots[0]
+    chain = [node]
+    while _rescales(record.nodes[chain[-1]]):
+        chain.append(record.nodes[chain[-1]].inputs[0])
+    held = (key for key in chain if record.nodes[key].name == name)
+    return next(held, next((key for key in chain if given_name(record, key) == name), node))
+
+
 def terms(record: Record, backward: Backward) -> list[Term]:
     """The terms in source order. One that no gradient leaves has a node of kind "value"."""
     return [term for root in backward.roots for term in _split(record, root, backward)]

@@ -78,16 +78,19 @@ class Trace:
     def history(self) -> list[dict[str, object]]:
         """Each parameter's gradient `norm` at Check3 and its `update_ratio`, by step, as records.
 
-        A value is None where there was no gradient, or no measured update.
+        Each record also has the step's `loss/NAME` and, if attributed, each `share/TERM`.
+        A value is None where there was no gradient, or no such measurement.
         """
         from gradlab._views.history import history_records
 
         return history_records(self._record)
 
     def scalars(self, depth: int = 2) -> dict[str, float]:
-        """The latest step's gradient norms and counts at Check3, flat, for a logger.
+        """The latest step's losses, and its gradient norms and counts at Check3, for a logger.
 
+        A traced step adds its update ratios, and an attributed one its shares.
         Modules get a norm of their own down to `depth` levels: 2 gives `model` and `model.fc`.
+        A wrapper with one child counts as no level.
         Empty before the first backward pass. The cost does not grow with the run.
         """
         if not isinstance(depth, int) or depth < 0:

@@ -19,6 +19,7 @@ from gradlab._capture.sampling.novelty import NewBehaviourDetector
 from gradlab._capture.sampling.policy import EVERY_STEP, SamplingPolicy
 from gradlab._capture.source.escaped_values import EscapedValues
 from gradlab._capture.source.sites import Sites
+from gradlab._capture.state.feeds import Feeds
 from gradlab._capture.state.graph import Generation, Graph
 from gradlab._capture.state.naming import assign_names
 from gradlab._capture.state.registry import Registry
@@ -40,6 +41,7 @@ class Options:
     deep: range = range(0)
     step_limit: int | None = None
     resumable: bool = False
+    dump: Path | None = None  # the folder for the first bad steps
     user_roots: Iterable[Path] = ()
     on_progress: Progress | None = None
     at_limit: Callable[[], object] = bool  # called before `StepLimitReached` is raised
@@ -70,6 +72,7 @@ class Context:
         self.thread, self.emit = self.loops.thread, self.loops.emit
         self.mode = TracingMode(self.guard, self.attending, self.hooks, self.thread)
         self.exchange = Exchange()
+        self.feeds = Feeds()
         self._awaited: list[tuple[str, Callable[[Any], None]]] = []
         self._module_count = 0
 

@@ -20,6 +20,7 @@ SAVED_TENSORS = "saved tensors"
 CLIPPING = "clipping"
 COMPILED_REGIONS = "compiled regions"
 DDP = "DDP"
+LOADERS = "data loaders"
 RANKS = "other ranks"
 FSDP1 = "FSDP1"
 FSDP2 = "FSDP2"
@@ -136,6 +137,12 @@ WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 MODULE_CALL = getattr(_value("torch.nn.Module._call_impl"), "__code__", None)
 # The code of the wrapper around every optimizer's `step`, which calls the step hooks.
 STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+# Data loaders.
+_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
+LOADER_ITERATOR = _name(_ITERATOR, LOADERS)
+LOADER_RESET = _name(f"{_ITERATOR}._reset", LOADERS)  # begins an epoch of lasting workers
+LOADER_NEXT_INDEX = _name(f"{_ITERATOR}._next_index", LOADERS)
 
 # Ranks.
 _DEFAULT_STORE = _name("torch.distributed.distributed_c10d._get_default_store", RANKS)

@@ -32,6 +32,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--html", type=_file, metavar="FILE", help="also write the report as one HTML file")
     add("--json", type=_file, metavar="FILE", help="also write the findings as JSON")
     add("--save", type=_file, metavar="FILE", help="save the trace, for gradlab.load")
+    add(
+        "--dump",
+        type=_file,
+        metavar="DIR",
+        help="at a spike or a non-finite gradient, save the batch, the weights and the RNG state",
+    )
     add("--select", action="append", metavar="RULES", help="report only these, comma-separated")
     add("--ignore", action="append", metavar="RULES", help="do not report these")
     add(
@@ -47,6 +53,9 @@ def require_outputs(args: argparse.Namespace, script: Path | None = None) -> Non
     from gradlab._command import file_kinds, outputs
 
     taken: dict[str, str] = {}
+    if args.dump is not None:
+        outputs.require_folder(args.dump)
+        taken[os.path.realpath(args.dump)] = "--dump"
     for flag, path, kind in (
         ("--json", args.json, file_kinds.RESULTS),
         ("--save", args.save, file_kinds.TRACE),

@@ -22,6 +22,7 @@ class Request:
     attribute: bool
     strict: bool
     eager: bool = False
+    dump: Path | None = None
 
     @classmethod
     def of(
@@ -30,4 +31,5 @@ class Request:
         # Absolute, because the script may change directory.
         json, save, html = (path and path.absolute() for path in (args.json, args.save, args.html))
         as_given = args.why, args.steps, args.deep, args.attribute, getattr(args, "strict", False)
-        return cls(rules, title, command, Path.cwd(), json, save, html, *as_given, args.eager)
+        dump = args.dump and args.dump.absolute()
+        return cls(rules, title, command, Path.cwd(), json, save, html, *as_given, args.eager, dump)

@@ -40,6 +40,7 @@ def checking(
             attribute=request.attribute,
             deep=range(*request.deep),
             step_limit=request.steps,
+            dump=request.dump,
             on_progress=progress,
             **options,
         ) as trace,

@@ -24,11 +24,15 @@ _MODULES = (
     "scaler_misuse",
     "update_underflow",
     "resume_state_lost",
+    "lr_schedule",
+    "duplicate_data",
     "vanishing_gradient",
     "exploding_gradient",
     "symmetric_init",
     "loss_conflict",
     "loss_dominated",
+    "loss_spike",
+    "not_learning",
 )
 _RULES = (import_module(f"gradlab._rules.{module}").RULE for module in _MODULES)
 RULES: dict[str, Rule] = {rule.name: rule for rule in _RULES}

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 
 from gradlab._analysis.graph import params_among, upstream
 from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._rules.shared.spikes import batch_lines, earlier_spikes
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, Origin, ParamId
 
@@ -133,7 +134,11 @@ def _finding(
         label=label,
         related=related(*places),
         params=tuple(params),
-        evidence=(f"first in step {backward.step}, for {run.counted(params)}; {outcome}",),
+        evidence=(
+            f"first in step {backward.step}, for {run.counted(params)}; {outcome}",
+            *batch_lines(backward),
+            *earlier_spikes(run, backward),
+        ),
         step=backward.step,
     )
 

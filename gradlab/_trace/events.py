@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from gradlab._trace.model import Data, Grads, NodeId, OptimizerId, ParamId, SiteId, TermKey
+from gradlab._trace.progress import Batch, PeerInputs, Spike
 
 
 class BaseEvent(Data, kw_only=True, tag_field="event"):
@@ -75,6 +76,9 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     zero_edges: tuple[tuple[NodeId, NodeId], ...] = ()
     # Nodes that turned a finite gradient into NaN or Inf, in the order that they ran.
     poisoning: tuple[NodeId, ...] = ()
+    spike: Spike | None = None
+    batches: tuple[Batch, ...] = ()  # only of the first passes that spike or are not finite
+    peer_inputs: PeerInputs | None = None
 
 
 class Clip(BaseEvent, kw_only=True, tag="clip"):

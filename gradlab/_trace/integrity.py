@@ -48,6 +48,9 @@ def broken_link(record: Record) -> str | None:
             return f"event {event.id} has not one product for each pair of terms"
         if isinstance(event, Attribution) and len(event.keys) not in (0, len(event.terms)):
             return f"event {event.id} has not one key for each term"
+    curves = (curve for tally in record.tallies.values() for curve in tally.curves)
+    if not all(0 < span.count < _INT64 for curve in curves for span in curve.spans):
+        return "the count of a curve's span is out of range"
     if any(a.id >= b.id for a, b in itertools.pairwise(record.events)):
         return "its events are out of order"
     for what, number, end in _numbers(record):

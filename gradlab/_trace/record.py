@@ -18,6 +18,7 @@ from gradlab._trace.model import (
     Site,
     SiteId,
 )
+from gradlab._trace.progress import Dump, Loader, Schedule, Tally
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
 CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them unwatched
@@ -47,6 +48,10 @@ class Record(Data):
     optimizers: dict[OptimizerId, Optimizer] = {}
     nodes: dict[NodeId, Node] = {}
     events: list[Event] = []
+    tallies: dict[int, Tally] = {}  # by loop
+    loaders: dict[SiteId, Loader] = {}  # by where they are built
+    schedules: list[Schedule] = []
+    dumps: list[Dump] = []
 
     @property
     def stop_cause(self) -> str | None:

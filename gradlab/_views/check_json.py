@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from gradlab._analysis.route_table import route_table
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._views.attribution import attribution_json
@@ -29,6 +31,12 @@ def check_json(summary: Summary, findings: Sequence[MergedFinding]) -> dict[str,
         "not_checked": [{"rule": gap.rule, "reason": gap.reason} for gap in verdict.not_checked],
         "not_seen": summary.unseen,
         "silenced": len(verdict.silenced),
+        "vitals": msgspec.to_builtins(summary.vitals),
+        "dumps": [
+            {"folder": dump.folder, "step": dump.step, "cause": dump.cause, "error": dump.error}
+            for rank in summary.ranks
+            for dump in rank.record.dumps
+        ],
         "routes": routes,
         "route_caveats": table.caveats,
         "attribution": attribution_json(summary.record),

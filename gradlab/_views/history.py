@@ -1,12 +1,15 @@
-"""Gradient norms and update ratios over the steps that a trace holds, in one pass."""
+"""Losses, gradient norms and update ratios over the steps that a trace holds, in one pass."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gradlab._analysis.loops import by_loop
+from gradlab._analysis.shares import attributed_steps
+from gradlab._analysis.vitals import loss_label, passes_at
 from gradlab._trace.events import Backward, Event, Step
-from gradlab._trace.model import Grads, ParamId
+from gradlab._trace.model import Grads, ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.sizes import layer_of
 
@@ -20,6 +23,15 @@ class Moment:
     step: int
     grads: Grads = field(default_factory=dict)  # at Check3
     ratios: dict[ParamId, float] = field(default_factory=dict)
+    values: list[tuple[SiteId | None, float]] = field(default_factory=list)  # of its passes
+
+    def losses(self, labels: Mapping[SiteId | None, tuple[str, float]]) -> dict[str, float]:
+        """The mean of each loss over the step's passes, by key. See `loss_label`."""
+        values = defaultdict(list)
+        for site, value in self.values:
+            name, factor = labels[site]
+            values[f"loss/{name}"].append(value * factor)
+        return {key: sum(own) / len(own) for key, own in values.items()}
 
 
 @dataclass(frozen=True)
@@ -36,8 +48,10 @@ def history(record: Record) -> list[Moment]:
     moments: dict[int, Moment] = {}
     for moment in (m for loop in by_loop(record) for m in replay(loop.events, {})):
         joined = moments.setdefault(moment.step, moment)
-        joined.grads |= moment.grads
-        joined.ratios |= moment.ratios
+        if joined is not moment:
+            joined.grads |= moment.grads
+            joined.ratios |= moment.ratios
+            joined.values += moment.values
     return [moments[step] for step in sorted(moments)]
 
 
@@ -57,6 +71,8 @@ def replay(events: Iterable[Event], before: Grads) -> list[Moment]:
         moment = moments[event.step]
         if backward:
             after_backward = dict(current)
+            if isinstance(event, Backward) and event.value is not None:
+                moment.values.append((event.site, event.value))
         # What an optimizer has applied stands, whatever another's backward pass adds later.
         moment.grads.update(item for item in after_backward.items() if item[0] not in applied)
         if isinstance(event, Step):
@@ -67,6 +83,14 @@ def replay(events: Iterable[Event], before: Grads) -> list[Moment]:
 
 def history_records(record: Record) -> list[dict[str, object]]:
     params = {key: info for key, info in record.params.items() if not info.transient}
+    moments = history(record)
+    sites = dict.fromkeys(site for moment in moments for site, _ in moment.values)
+    labels = {site: loss_label(record, passes_at(record, site)) for site in sites}
+    losses = {moment.step: moment.losses(labels) for moment in moments}
+    shares = {split.step: split for split in attributed_steps(record)}
+    # Every record has every key.
+    columns = dict.fromkeys(key for own in losses.values() for key in own)
+    terms = dict.fromkeys(term for split in shares.values() for term in split.terms)
     return [
         {
             "step": moment.step,
@@ -74,8 +98,15 @@ def history_records(record: Record) -> list[dict[str, object]]:
             "parameter": info.name,
             "norm": stats.norm if (stats := moment.grads.get(key)) else None,
             "update_ratio": moment.ratios.get(key),
+            **(columns | losses[moment.step]),
+            **{
+                f"share/{term}": shares[moment.step].share(term, [key])
+                if moment.step in shares
+                else None
+                for term in terms
+            },
         }
-        for moment in history(record)
+        for moment in moments
         for key, info in params.items()
     ]
 

@@ -1,15 +1,14 @@
 """Folds the like rows and columns of a routes table, as far as it takes to fit a screen."""
 
-import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from gradlab._analysis.route_table import Cell, Loss, RouteTable
+from gradlab._name_patterns import common_prefix, ranges, shared_start
 from gradlab._trace.record import Record
 
-_NUMBERED = re.compile(r"(.*?)(\d+)")
 _INDEX = re.compile(r"[_./#]?\d+|\[\d+\]")
 _LISTED = 30  # the width of names that a folded row still spells out
 _TITLE = 24  # and a shared column
@@ -41,7 +40,7 @@ class Line:
         if len(self.names) == 1:
             return self.names[0]
         prefix = common_prefix(self.names)
-        rest = ["*"] if self.whole else _ranges([name.removeprefix(prefix) for name in self.names])
+        rest = ["*"] if self.whole else ranges([name.removeprefix(prefix) for name in self.names])
         if len(rest) == 1:
             return prefix + rest[0]
         listed = ",".join(rest) if prefix else ", ".join(rest)
@@ -62,8 +61,8 @@ def by_family(columns: list[Column]) -> list[Column]:
 
     def title(group: list[Column]) -> str:
         titles = [column.title for column in group]
-        start = _shared_start(titles).rstrip("0123456789[")
-        end = _shared_start([t.removeprefix(start)[::-1] for t in titles])[::-1]
+        start = shared_start(titles).rstrip("0123456789[")
+        end = shared_start([t.removeprefix(start)[::-1] for t in titles])[::-1]
         return f"{start}*{end.lstrip('0123456789]')}"
 
     return _joined(columns, lambda column: _INDEX.sub("", column.title), title)
@@ -135,32 +134,3 @@ def _parent(name: str) -> str:
 
 def _prefixes(line: Line) -> set[str]:
     return {name[:i] for name in line.names for i, char in enumerate(name) if char == "."}
-
-
-def common_prefix(names: Sequence[str]) -> str:
-    """The modules that hold them all, with the last dot."""
-    shared = _shared_start([name.removesuffix(".*") for name in names])
-    return shared[: shared.rfind(".") + 1]
-
-
-def _shared_start(texts: Sequence[str]) -> str:
-    same = itertools.takewhile(lambda chars: len(set(chars)) == 1, zip(*texts, strict=False))
-    return "".join(chars[0] for chars in same)
-
-
-def _ranges(names: list[str]) -> list[str]:
-    """Writes `layer2`, `layer3` and `layer4` as `layer[2-4]`."""
-
-    def run(pair: tuple[int, str]) -> Hashable:
-        match = _NUMBERED.fullmatch(pair[1]) if len(pair[1]) < _LISTED else None
-        return (match[1], int(match[2]) - pair[0]) if match else pair
-
-    found = []
-    for _, group in itertools.groupby(enumerate(names), run):
-        first, *rest = (name for _, name in group)
-        start = first.rstrip("0123456789")
-        span = (
-            f"{start}[{first.removeprefix(start)}-{rest[-1].removeprefix(start)}]" if rest else ""
-        )
-        found.append(span or first)
-    return found

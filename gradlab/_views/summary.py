@@ -1,5 +1,6 @@
 """The end of a check: what was watched, what was checked, and what was not."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from rich.text import Text
 
 from gradlab._analysis.coverage import backward_count, traced_steps
 from gradlab._analysis.loops import by_loop
+from gradlab._analysis.vitals import Vitals, vitals
 from gradlab._diagnosis.merge import PROCESS, RANK, Judged, rank_names
 from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES
@@ -19,9 +21,11 @@ from gradlab._views.attribution import attribution_text
 from gradlab._views.finding import STYLES
 from gradlab._views.prose import hanging, short_path, stacked
 from gradlab._views.routes import routes_text
+from gradlab._views.vitals import dumps_text, vitals_rows
 from gradlab._wording import counted, listing
 
 _LISTED = 4
+_COVERS = "gradient flow and updates; not a wrong formula or wrong labels"
 _REASONS = 3  # for what was not checked, in the terminal
 
 
@@ -52,6 +56,10 @@ class Summary:
         """That of the rank which got furthest."""
         return max((rank.record for rank in self.ranks), key=lambda r: r.steps, default=Record())
 
+    @functools.cached_property
+    def vitals(self) -> Vitals:
+        return vitals(self.record)
+
     @property
     def world_size(self) -> int:
         return max((rank.record.world_size for rank in self.ranks), default=self.processes)
@@ -76,12 +84,13 @@ def summary_text(summary: Summary) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
     base = summary.ranks[0].base if summary.ranks else Path()
     tables = [routes_text(summary.record, base), attribution_text(summary.record)]
+    tables.append(dumps_text([dump for rank in summary.ranks for dump in rank.record.dumps], base))
     return Text("\n\n").join(
         block for block in (*tables, closing_text(summary, brief=True)) if block
     )
 
 
-def closing_text(summary: Summary, brief: bool = False) -> Text:
+def closing_text(summary: Summary, brief: bool = False, with_vitals: bool = True) -> Text:
     record, verdict, ending = summary.record, summary.verdict, summary.ending
     if not ending and record.stopped_early and summary.processes == 1:  # a saved trace
         ending = "early: the trace ends before the script did"
@@ -91,7 +100,9 @@ def closing_text(summary: Summary, brief: bool = False) -> Text:
         silenced = Counter(finding.rule for finding in verdict.silenced)
         rows += [
             ("watched", _watched(record)),
+            *(vitals_rows(summary.vitals) if with_vitals else ()),
             ("checked", _checked(verdict)),
+            ("covers", _COVERS if not (verdict.faults or shortfall(summary)) else ""),
             ("not checked", "\n".join(_gaps(verdict, brief))),
             ("not seen", "\n".join(summary.unseen)),
             ("silenced", ", ".join(f"{count} {rule}" for rule, count in silenced.items())),
@@ -213,7 +224,7 @@ def _watched(record: Record) -> str:
 
 
 def _models(record: Record) -> str:
-    """What is trained, by what, and what is frozen. A plain tensor counts only if it is stepped."""
+    """What can be trained, and what updates it. A plain tensor counts only if it is stepped."""
     updates = [event for event in record.events if isinstance(event, Step)]
     held = {record.params[key].name for update in updates for key in update.params}
     owners: dict[str, list[Parameter]] = {}
@@ -235,8 +246,7 @@ def _models(record: Record) -> str:
         whole = all(p.name in held for own in trained.values() for p in own if p.trainable)
         text += f", updated {'by' if whole else 'in part by'} "
         text += listing([*dict.fromkeys(optimizers)], _LISTED)
-    frozen = listing([f"`{name}`" for name in owners if name not in trained], _LISTED)
-    return "; ".join(filter(None, [text, frozen and f"frozen: {frozen}"]))
+    return text
 
 
 def _model(name: str, params: list[Parameter]) -> str:

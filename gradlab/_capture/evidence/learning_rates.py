@@ -6,25 +6,28 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
+from gradlab._analysis.curves import LEAP
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Update
 from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._trace.events import Step
+from gradlab._trace.model import OptimizerId
 
 
 class LearningRates(Evidence):
     """Stores a list of rates in each step's `evidence`, and in a traced step also its `paused`.
 
     A rate is None where there is none, or where reading it in a steady step would wait for a
-    device. A step is kept when a rate first falls to zero, or leaves it. An optimizer gets
-    its `paused_by`.
+    device. A step is kept when a rate first falls to zero, or leaves it, and when it first leaps
+    far above its highest so far. An optimizer gets its `paused_by`.
     """
 
     name = "learning_rates"
     keys_from = (Step,)
 
     def install(self, module: Any) -> None:
+        self._highest: dict[OptimizerId | None, float] = {}
         self.context.patches.around(LRScheduler, "__init__", self._schedule)
 
     def _schedule(self, call: PatchedCall) -> Around:
@@ -38,7 +41,7 @@ class LearningRates(Evidence):
     def on_step(self, update: Update) -> None:
         event, groups, traced = update.event, update.optimizer.param_groups, self.context.traced
         rates = [group.get("lr") for group in groups]
-        rates = [None if type(r) is Tensor and not traced else number(r) for r in rates]
+        rates = [number(r) if traced or type(r) is not Tensor or r.is_cpu else None for r in rates]
         event.evidence[self.name] = rates
         if traced and 0 in rates:
             idle = {
@@ -50,7 +53,13 @@ class LearningRates(Evidence):
             event.paused = tuple(t.id for tensor, t in update.params if id(tensor) in idle)
 
     def keys(self, event: Step) -> Iterator[Hashable]:
-        yield event.optimizer, 0 in event.evidence.get(self.name, ())
+        rates = event.evidence.get(self.name, ())
+        yield event.optimizer, 0 in rates
+        highest = self._highest.get(event.optimizer, 0.0)
+        if rates and None not in rates and (rate := max(rates)) > highest:
+            self._highest[event.optimizer] = rate
+            if rate > LEAP * highest > 0:
+                yield event.optimizer, "leap"
 
 
 def _paused(optimizer: Any) -> bool:

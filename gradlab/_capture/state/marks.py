@@ -6,6 +6,9 @@ from torch import Tensor
 
 from gradlab._trace.model import Broadcast, NodeId, Origin, ParamId, SiteId
 
+# Where a DataLoader is built and where it is iterated, and the number of one of its batches.
+BatchMark = tuple[tuple[SiteId, SiteId | None], int]
+
 
 @dataclass(slots=True)
 class Marks:
@@ -22,6 +25,7 @@ class Marks:
     uniform: tuple[int, SiteId | None] | None = None  # the one integer that fills it, and whence
     non_finite: Origin | None = None
     broadcasts: tuple[Broadcast, ...] = ()
+    batch: BatchMark | None = None  # that its value came from, if it has no graph
     axis_added: bool = False  # made by unsqueeze or the like
     grad_of: ParamId | None = None  # it is, or is a view of, this parameter's `.grad`
     weights_of: ParamId | None = None  # it shares this parameter's memory

@@ -8,6 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from gradlab._analysis.route_table import route_table
+from gradlab._analysis.vitals import vitals
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._files import strict_json
 from gradlab._views.report.findings import card
@@ -15,9 +16,11 @@ from gradlab._views.report.graphs import graphs
 from gradlab._views.report.losses import heat_map, shares_over_time
 from gradlab._views.report.steps import curves, step_through
 from gradlab._views.summary import Summary, closing_text, headline, shortfall
+from gradlab._views.vitals import vitals_rows
 from gradlab._wording import counted, printable
 
 _ASSETS = Path(__file__).with_name("assets")
+_VITALS = 12  # lines of one kind
 _SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "layout.js", "graph.js")
 
 
@@ -52,7 +55,8 @@ def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding])
         tone="warning" if shortfall(summary) and not summary.verdict.faults else tone,
         facts=facts,
         ending=summary.ending,
-        summary=closing_text(summary).plain,
+        summary=closing_text(summary, with_vitals=False).plain,
+        vitals=vitals_rows(summary.vitals if record is summary.record else vitals(record), _VITALS),
         findings=[card(shared, summary.processes > 1) for shared in findings],
         heat=heat_map(record, table, base),
         data=data,

@@ -1,0 +1,241 @@
+"""The few figures that say whether a run learns. Every view and rule takes them from here."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from gradlab._analysis.curves import curves_of, ends, joined, length
+from gradlab._analysis.loops import by_loop
+from gradlab._analysis.terms import loss_name, named_total, terms
+from gradlab._name_patterns import fold_names
+from gradlab._trace.events import Backward, Step
+from gradlab._trace.model import NodeId, OptimizerId, ParamId, SiteId
+from gradlab._trace.progress import Curve
+from gradlab._trace.record import Record
+
+Trend = Literal["falls", "flat", "climbs"]
+_ENOUGH_FOR_A_TREND = 20
+_FLAT = 0.01  # of the loss's size
+
+
+@dataclass(frozen=True)
+class Change:
+    """A quantity in the first and the last step in which it was measured."""
+
+    name: str
+    first: float
+    last: float
+    first_step: int
+    last_step: int
+
+
+@dataclass(frozen=True)
+class Loss:
+    """All the passes on one line. `start` and `end` are means over a tenth of the finite ones."""
+
+    name: str
+    first: float
+    last: float
+    start: float | None
+    end: float | None
+    trend: Trend | None  # None if the run is too short to tell
+    passes: int
+    non_finite: int
+    terms: list[Change]  # unweighted, from traced steps
+
+
+@dataclass(frozen=True)
+class Rate:
+    """An optimizer's learning rate; with several groups, the highest."""
+
+    optimizer: str
+    first: float
+    last: float
+    low: float
+    high: float
+    groups: int
+
+
+@dataclass(frozen=True)
+class Clipping:
+    """The calls on one line."""
+
+    calls: int
+    bites: int
+    kept: float | None  # the mean factor of those that bit
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The parameters that one pattern stands for."""
+
+    pattern: str
+    tensors: int
+    elements: int
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """A run at a glance. The field names are JSON keys."""
+
+    losses: list[Loss]
+    learning_rates: list[Rate]
+    update_ratios: list[Change]  # by optimizer; see `update_ratio`
+    clipping: list[Clipping]
+    trains: list[Tensors]  # an update took them, and they had a gradient
+    idle: list[Tensors]  # they require grad, and lack one or the other
+    frozen: list[Tensors]
+
+
+def vitals(record: Record) -> Vitals:
+    found = Vitals([], [], [], [], *_parameters(record))
+    for loop in by_loop(record):
+        updates = [event for event in loop.events if isinstance(event, Step) and event.effective]
+        for curve in curves_of(loop):
+            if curve.kind == "loss":
+                found.losses.append(_loss(loop, curve))
+            elif curve.kind == "clip":
+                found.clipping.append(_clipping(curve))
+            elif curve.optimizer is not None and curve.spans:
+                found.learning_rates.append(_rate(loop, curve, curve.optimizer, updates))
+        for key, ratios in update_ratios(loop, updates).items():
+            (first_step, first), (last_step, last) = ratios[0], ratios[-1]
+            name = "by hand" if key is None else record.optimizers[key].name
+            found.update_ratios.append(Change(name, first, last, first_step, last_step))
+    return found
+
+
+def trend(curve: Curve) -> Trend | None:
+    """From the first part of the run to the last, beyond its noise."""
+    if length(curve) < _ENOUGH_FOR_A_TREND or curve.non_finite:
+        return None
+    # A fall that is over in a few steps shows only in a short part, and a slow one in a long part.
+    pairs = [ends(curve, parts) for parts in (3, 10, len(curve.spans))]
+    pairs[-1] = pairs[-1][0], pairs[1][1]
+    for start, end in pairs:
+        if not math.isfinite(start.spread + end.spread):
+            return None
+        margin = max(_FLAT * abs(start.mean), 3 * end.spread * (start.count < 4 or end.count < 4))
+        if abs(end.mean - start.mean) > margin and (start.above(end) or end.above(start)):
+            return "falls" if start.mean > end.mean else "climbs"
+    return "flat"
+
+
+def update_ratio(record: Record, step: Step) -> float | None:
+    """The step's `typical_ratio`: 0 if nothing moved, and None if that was not measured."""
+    return 0.0 if step.measured and not step.moved else typical_ratio(record, step.update_ratios)
+
+
+def typical_ratio(record: Record, ratios: Mapping[ParamId, float]) -> float | None:
+    """|change| / |weight| of the median tensor among those that moved, each counted by its size.
+
+    A mean would be swamped by the biases that start at zero.
+    """
+    finite = ((ratio, param) for param, ratio in ratios.items() if math.isfinite(ratio))
+    sized = [(ratio, math.prod(record.params[param].shape)) for ratio, param in sorted(finite)]
+    left = sum(size for _, size in sized) / 2
+    return next((ratio for ratio, size in sized if (left := left - size) <= 0), None)
+
+
+def update_ratios(
+    record: Record, updates: Iterable[Step]
+) -> dict[OptimizerId | None, list[tuple[int, float]]]:
+    """For each optimizer, the steps that were measured and their `update_ratio`."""
+    found = defaultdict(list)
+    for step in updates:
+        if (ratio := update_ratio(record, step)) is not None:
+            found[step.optimizer].append((step.step, ratio))
+    return dict(found)
+
+
+def loss_label(record: Record, passes: list[Backward]) -> tuple[str, float]:
+    """A name for the passes on one line, and the factor that turns their values into that loss's.
+
+    What is differentiated may be the named loss divided by an accumulation count, for instance.
+    """
+    traced = [backward for backward in passes if len(backward.roots) == 1]
+    if not traced:
+        return loss_name(record, passes[0]) if passes else "loss", 1.0
+    name, factors = loss_name(record, traced[0]), []
+    for backward in traced:
+        value = _value(record, named_total(record, backward))
+        if value and backward.value and math.isfinite(factor := value / backward.value):
+            factors.append(factor)
+    if not all(math.isclose(factor, factors[0], rel_tol=0.02) for factor in factors):
+        return f"{name} (rescaled)", 1.0
+    return name, float(f"{factors[0]:.6g}") if factors else 1.0
+
+
+def _value(record: Record, node: NodeId) -> float | None:
+    value = record.nodes[node].evidence.get("curves", record.nodes[node].value)
+    return None if value is None else float(value)
+
+
+def passes_at(record: Record, site: SiteId | None) -> list[Backward]:
+    return [
+        e for e in record.events if isinstance(e, Backward) and e.site == site and e.accumulates
+    ]
+
+
+def _loss(record: Record, curve: Curve) -> Loss:
+    passes = passes_at(record, curve.site)
+    name, factor = loss_label(record, passes)
+    start, end = (level.mean * factor for level in ends(curve, 10)) if curve.spans else (None, None)
+    direction = trend(curve)
+    if factor < 0 and direction in ("falls", "climbs"):  # the loss is maximized
+        direction = "climbs" if direction == "falls" else "falls"
+    first, last = curve.first * factor, curve.last * factor
+    parts = _terms(record, [backward for backward in passes if backward.roots])
+    return Loss(name, first, last, start, end, direction, length(curve), curve.non_finite, parts)
+
+
+def _terms(record: Record, traced: list[Backward]) -> list[Change]:
+    """Those that the first and the last traced pass share, if the loss has several."""
+    values: list[dict[str, float]] = []
+    for backward in traced[:1] + traced[-1:]:
+        values.append(sums := defaultdict(float))
+        for term in terms(record, backward):
+            if (value := _value(record, term.node)) is not None:
+                sums[term.name] += value
+    if not values or len(values[1]) < 2:
+        return []
+    (first, last), steps = values, (traced[0].step, traced[-1].step)
+    return [Change(name, first[name], last[name], *steps) for name in first if name in last]
+
+
+def _rate(record: Record, curve: Curve, key: OptimizerId, updates: list[Step]) -> Rate:
+    whole, own = joined(curve.spans), (step for step in updates if step.optimizer == key)
+    groups = max((len(step.evidence.get("learning_rates", ())) for step in own), default=1)
+    return Rate(record.optimizers[key].name, curve.first, curve.last, whole.low, whole.high, groups)
+
+
+def _clipping(curve: Curve) -> Clipping:
+    calls, total = length(curve), sum(span.total for span in curve.spans)
+    kept = max(0.0, total - (calls - curve.bites)) / curve.bites if curve.bites else None
+    return Clipping(calls, curve.bites, kept)
+
+
+def _parameters(record: Record) -> tuple[list[Tensors], list[Tensors], list[Tensors]]:
+    """A tensor of no module counts only if it is stepped, or is a trainable `Parameter`."""
+    steps = (e for e in record.events if isinstance(e, Step) and e.effective)
+    held = {record.params[key].name for key in set().union(*(step.params for step in steps))}
+    given = {key for event in record.events for key, stats in event.grads.items() if stats}
+    fed = {record.params[key].name for key in given}
+    known = record.by_name(key for key, info in record.params.items() if not info.transient)
+    infos = {name: record.params[key] for name, key in known.items()}
+    kinds: tuple[list[str], list[str], list[str]] = [], [], []
+    for name, info in infos.items():
+        if info.module is not None or name in held or (info.trainable and not info.plain):
+            kinds[2 if not info.trainable else 0 if name in held and name in fed else 1].append(
+                name
+            )
+    trains, idle, frozen = (
+        [
+            Tensors(pattern, len(names), sum(math.prod(infos[name].shape) for name in names))
+            for pattern, names in fold_names(kind, infos).items()
+        ]
+        for kind in kinds
+    )
+    return trains, idle, frozen

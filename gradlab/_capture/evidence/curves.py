@@ -1,0 +1,36 @@
+"""The loss, the learning rate and the clipping of every step, whether or not the step is kept."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from gradlab._analysis.curves import Counting
+from gradlab._capture.context import Evidence
+from gradlab._capture.hooks import Output
+from gradlab._capture.measure.tensors import number
+from gradlab._trace.events import Backward, Clip, Event, Step
+from gradlab._trace.progress import Tally
+
+
+class Curves(Evidence):
+    """Is the record's `tallies`, made from numbers that the events hold already.
+
+    In traced steps it also stores the value of each scalar node, which gives a loss's terms.
+    """
+
+    name = "curves"
+    keys_from = (Backward, Clip, Step)
+
+    def install(self, module: Any) -> None:
+        self._counting: dict[int, Counting] = {}  # by loop
+
+    def on_output(self, output: Output) -> None:
+        if output.node is not None and (value := number(output.tensor)) is not None:
+            output.node.evidence[self.name] = value
+
+    def keys(self, event: Event) -> Iterable[Hashable]:
+        """It keeps no step. But here an event is complete, and thinning has yet to see it."""
+        if (counting := self._counting.get(event.loop)) is None:
+            tally = self.context.record.tallies[event.loop] = Tally()
+            counting = self._counting[event.loop] = Counting(tally)
+        counting.add(event)
+        return ()
