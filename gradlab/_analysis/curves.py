@@ -110,10 +110,10 @@ class Level:
         mean = span.total / span.count
         return cls(mean, math.sqrt(max(0.0, span.squares / span.count - mean * mean)), span.count)
 
-    def above(self, other: "Level") -> bool:
-        """Whether it is higher by more than the noise of the two means could explain."""
+    def differs_from(self, other: "Level") -> bool:
+        """Whether the means are further apart than their noise could explain."""
         noise = math.hypot(*(level.spread / math.sqrt(level.count) for level in (self, other)))
-        return self.mean - other.mean > 3 * noise
+        return abs(self.mean - other.mean) > 3 * noise
 
 
 def ends(curve: Curve, parts: int) -> tuple[Level, Level]:

@@ -17,6 +17,7 @@ from gradlab._trace.record import Record
 
 Trend = Literal["falls", "flat", "climbs"]
 _ENOUGH_FOR_A_TREND = 20
+_SPREADS = 5  # by which one value must differ from a mean
 _FLAT = 0.01  # of the loss's size
 
 
@@ -111,15 +112,14 @@ def trend(curve: Curve) -> Trend | None:
     """From the first part of the run to the last, beyond its noise."""
     if length(curve) < _ENOUGH_FOR_A_TREND or curve.non_finite:
         return None
-    # A fall that is over in a few steps shows only in a short part, and a slow one in a long part.
-    pairs = [ends(curve, parts) for parts in (3, 10, len(curve.spans))]
-    pairs[-1] = pairs[-1][0], pairs[1][1]
-    for start, end in pairs:
-        if not math.isfinite(start.spread + end.spread):
-            return None
-        margin = max(_FLAT * abs(start.mean), 3 * end.spread * (start.count < 4 or end.count < 4))
-        if abs(end.mean - start.mean) > margin and (start.above(end) or end.above(start)):
-            return "falls" if start.mean > end.mean else "climbs"
+    start, end = ends(curve, 3)
+    if not math.isfinite(start.spread + end.spread):
+        return None
+    if abs(end.mean - start.mean) > _FLAT * abs(start.mean) and start.differs_from(end):
+        return "falls" if start.mean > end.mean else "climbs"
+    # A change that is over in a few steps shows only against the very first value.
+    if abs(end.mean - curve.first) > max(_FLAT * abs(curve.first), _SPREADS * end.spread):
+        return "falls" if curve.first > end.mean else "climbs"
     return "flat"
 
 

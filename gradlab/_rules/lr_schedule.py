@@ -56,8 +56,8 @@ def _dead(run: DescribedRun, rate: Curve, steps: list[Step], own: list[Schedule]
     marked = related(*places)
     state = "negative, or all but zero," if dead.low < 0 else "all but zero"
     return Finding(
-        message=f"the learning rate of {run.updater(steps[0])} is {state} for the last"
-        f" {dead.count:,} of {counted(total, 'step')}",
+        message=f"the learning rate of {run.updater(steps[0])} is {state} for"
+        f"{' at least' * (rate.width > 1)} the last {dead.count:,} of {counted(total, 'step')}",
         help=advice,
         site=marked[0].site if marked else None,
         label=marked[0].label if marked else "",

@@ -46,6 +46,7 @@ def test_none_zero_and_non_finite_are_counted_apart():
         "grad/none": 1,
         "grad/zero": 1,
         "grad/non_finite": 1,
+        "loss/(2 * fine + 0 * dead + broken.sqrt()).sum()": 0,
         "grad_norm/fine": 2,
         "grad_norm/dead": 0,
         "grad_norm/broken": math.inf,
@@ -102,5 +103,29 @@ def test_scalars_reach_tensorboard_through_accelerate(tmp_path, fresh_accelerate
     accelerator.end_training()
 
     logged = events.EventAccumulator(str(tmp_path / "run")).Reload()
-    assert set(logged.Tags()["scalars"]) == set(trace.scalars())
+    assert set(logged.Tags()["scalars"]) >= {*trace.scalars(), "update/ratio"}
     assert [e.value for e in logged.Scalars("grad_norm/model")] == pytest.approx(expected, rel=1e-4)
+
+
+def test_wrappers_of_one_child_are_no_level():
+    blocks = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model = nn.Sequential(nn.Sequential(blocks))
+    with gradlab.watch(model=model) as trace:
+        model(torch.ones(2)).sum().backward()
+    norms = {key: value for key, value in trace.scalars().items() if "_norm/" in key}
+    assert [*norms] == [f"grad_norm/model{path}" for path in ("", ".0", ".0.0.0", ".0.0.1")]
+    assert norms["grad_norm/model.0.0.1"] == pytest.approx(norm(blocks[1]))
+
+
+def test_losses_ratios_and_shares_are_in_the_scalars_and_the_history():
+    weight = nn.Parameter(torch.full((1,), 2.0))
+    optimizer = torch.optim.SGD([weight], lr=0.25)
+    with gradlab.watch(weight=weight, attribute=True) as trace:
+        fit, size = (3 * weight).sin().asin().sum(), weight.abs().sum()
+        loss = fit + size
+        loss.backward()
+        optimizer.step()
+    scalars, [record] = trace.scalars(), trace.history()
+    assert scalars["loss/loss"] == record["loss/loss"] == loss.item()
+    assert scalars["update/ratio"] == scalars["update_ratio/weight"] == pytest.approx(0.5)
+    assert scalars["share/fit/weight"] == record["share/fit"] == pytest.approx(0.75)

@@ -90,7 +90,7 @@ def test_what_is_missed_is_said_by_exactly_the_rules_that_need_it():
     trace = train(steps=8)
     trace._record.missed["clipping"] = ["a clip"]
     assert reasons(trace) == dict.fromkeys(
-        ["clip-ineffective", "scaler-misuse"], "could not see a clip"
+        ["clip-ineffective", "scaler-misuse", "not-learning"], "could not see a clip"
     )
 
 

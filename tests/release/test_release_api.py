@@ -115,7 +115,7 @@ def test_the_plain_records(trace):
     assert routes["fit", "model"]["status"] == "reached"
     cut = routes["aux", "probe"]
     assert (Path(cut["file"]).name, cut["line"]) == (Path(__file__).name, line_of(".item()"))
-    assert trace.scalars() == {
+    assert {key: value for key, value in trace.scalars().items() if key.startswith("grad")} == {
         "grad/norm": 2,
         "grad/parameters": 2,
         "grad/none": 1,

@@ -29,14 +29,17 @@ BLAME = {
     "scaler-misuse": ("clip_grad_norm_",),
     "update-underflow": ("bfloat16()",),
     "resume-state-lost": ("model.load_state_dict",),
+    "lr-schedule": ("scheduler.step",),
+    "loss-spike": ("loss.backward",),
+    "not-learning": ("optimizer =",),
     "vanishing-gradient": ("nn.Linear",),
     "exploding-gradient": (".backward",),
     "symmetric-init": ("constant_",),
     "loss-conflict": ("robust =",),
     "loss-dominated": ("robust =",),
 }
-# The other two run on two ranks, in tests/stack.
-ONE_PROCESS = [rule for rule in RULES if rule not in ("rank-desync", "ddp-unused-parameter")]
+ON_TWO_RANKS = ("rank-desync", "ddp-unused-parameter", "duplicate-data")  # in tests/stack
+ONE_PROCESS = [rule for rule in RULES if rule not in ON_TWO_RANKS]
 
 
 def example(rule, kind):

@@ -10,6 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.utils.data import DataLoader
 
 FAULTS = (
     "graph-freed",
@@ -136,3 +137,42 @@ def test_injected_fault_is_found(fault, loop):
     source, first = inspect.getsourcelines(train)
     blamed = [n for n, text in enumerate(source, first) if fault in text.partition("#")[2]]
     assert outcome.line(outcome.faults[0]) in blamed, repr(outcome)
+
+
+def train_longer(loop, fault=None):
+    """For the faults that show only over dozens of steps. Its comments are as in `train`."""
+    torch.manual_seed(loop.seed)
+    width, steps = loop.width, 44
+    model = nn.Sequential(
+        nn.Linear(width, width), loop.norm(width), loop.activation(), nn.Linear(width, 1)
+    )
+    rate = 1e-7 if fault == "not-learning" else 0.01
+    optimizer = loop.optimizer(model.parameters(), lr=rate)  # not-learning
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2 if fault == "lr-schedule" else 40)
+    rows = torch.randn(steps, 2 * loop.batch, width + 1)
+    if fault == "loss-spike":
+        rows[33, 1, -1] = 300
+    workers = 0
+    if fault == "duplicate-data":
+        rows, workers = rows[:4].repeat_interleave(2, 0), 2
+    for batch in DataLoader(rows, batch_size=None, num_workers=workers):  # duplicate-data
+        model.zero_grad(set_to_none=loop.set_to_none)
+        loss = (model(batch[:, :-1]) - batch[:, -1:]).square().mean()
+        loss.backward()  # loss-spike
+        if loop.clip:
+            loop.clip(model.parameters(), 0.5)
+        optimizer.step()
+        scheduler.step()  # lr-schedule
+
+
+@pytest.mark.parametrize(
+    "fault", [None, "lr-schedule", "duplicate-data", "loss-spike", "not-learning"]
+)
+@seeded(3)
+@given(loop=LOOPS)
+def test_injected_fault_of_a_longer_run_is_found(fault, loop):
+    outcome = observe(lambda: train_longer(loop, fault))
+    assert [finding.rule for finding in outcome.findings] == [fault] * bool(fault), repr(outcome)
+    source, first = inspect.getsourcelines(train_longer)
+    for finding in outcome.findings:
+        assert f"# {fault}" in source[outcome.line(finding) - first], repr(outcome)

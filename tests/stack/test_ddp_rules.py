@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ranks import assert_forms_pass, serve
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
 
 import gradlab
 from gradlab._teaching.script import run_script
@@ -329,6 +330,42 @@ def heads_take_turns_with_find_unused_parameters():
         update(optimizer, model(x)[step % 2])
 
 
+@expect("duplicate-data", says="had equal inputs")
+def one_loader_and_a_seed_for_each_rank():
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5)))
+    loader, optimizer = DataLoader(torch.randn(24, 4), 4), sgd(model)  # blame
+    torch.manual_seed(dist.get_rank())
+    for x in loader:
+        update(optimizer, model(x).square().mean())
+
+
+@expect("duplicate-data", wrapped=False)
+def one_loader_and_gradients_averaged_by_hand():
+    optimizer = sgd(model := nn.Linear(4, 1))
+    for x in DataLoader(torch.randn(24, 4), 4):  # blame
+        model(x).square().mean().backward()
+        for param in model.parameters():
+            dist.all_reduce(param.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@expect(None)
+def each_rank_slices_the_same_batch():
+    optimizer = sgd(model := DistributedDataParallel(nn.Linear(4, 1)))
+    for x in DataLoader(torch.randn(24, 4), 4):
+        update(optimizer, model(x[dist.get_rank() :: 2]).square().mean())
+
+
+@expect(None, wrapped=False)
+def ranks_with_other_weights_share_a_loader():
+    loader = DataLoader(torch.randn(24, 4), 4)
+    torch.manual_seed(dist.get_rank())
+    optimizer = sgd(model := nn.Linear(4, 1))
+    for x in loader:
+        update(optimizer, model(x).square().mean())
+
+
 def attribution_is_rank_local_and_leaves_a_static_graph_alone():
     def train(context):
         torch.manual_seed(0)
@@ -360,7 +397,7 @@ def example(rule, kind):
     assert [finding.rule for finding in trace.findings()] == [rule] * (kind == "broken")
 
 
-for name in ("rank-desync", "ddp-unused-parameter"):
+for name in ("rank-desync", "ddp-unused-parameter", "duplicate-data"):
     FORMS |= {f"{name}-{kind}": partial(example, name, kind) for kind in ("broken", "fixed")}
 
 

@@ -48,9 +48,6 @@ class Spikes(Evidence):
         return () if event.spike is None else (self.name, Peak(self.name, event.id))
 
     def on_step(self, update: Update) -> Around | None:
-        if update.first:  # a new optimizer may train a new model, whose loss starts high again
-            self._losses.clear()
-            self._norms.clear()
         return self._dumper.after_step() if self._dumper else None
 
     def on_backward(self, backward: BackwardPass) -> Around:
@@ -60,7 +57,9 @@ class Spikes(Evidence):
         yield
         if not event.accumulates or event.error is not None:
             return
-        key, loss = (event.loop, event.site, event.outline), event.value
+        # Another model, another formula or a new stage of the training has a range of its own.
+        key = event.site, event.reached[:1], event.outline, len(self.context.record.optimizers)
+        loss = event.value
         norm = math.hypot(*[stats.norm for stats in event.grads.values() if stats is not None])
         if len(self._norms) > _MOST_RANGES:
             self._losses.clear()

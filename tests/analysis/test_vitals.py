@@ -1,0 +1,103 @@
+"""The vitals equal what the training loop saw, however much of the run was dropped."""
+
+import math
+from statistics import fmean
+
+import msgspec
+import pytest
+import torch
+from torch import nn
+
+import gradlab
+from gradlab._analysis.curves import Counting, joined
+from gradlab._analysis.vitals import trend, vitals
+from gradlab._name_patterns import fold_names
+from gradlab._trace.events import Backward, Gap
+from gradlab._trace.progress import Tally
+
+
+def test_a_thinned_run_has_exact_vitals_inside_the_watch_and_once_saved(tmp_path):
+    torch.manual_seed(0)
+    model, losses, factors, rates = nn.Linear(4, 1), [], [], []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with gradlab.watch(model=model) as trace:
+        for step in range(320):
+            rates.append(0.02 * math.sin((step + 1) / 110))
+            optimizer.param_groups[0]["lr"] = rates[-1]
+            for x in torch.randn(2, 8, 4):
+                fit, size = (model(x) - x[:, :1]).square().mean(), model.weight.abs().sum()
+                loss = fit + 0.01 * size
+                (loss / 2).backward()
+                losses.append((loss.item(), fit.item(), size.item()))
+            factors.append(2 / nn.utils.clip_grad_norm_(model.parameters(), 2).item())
+            before = model.weight.detach().clone()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 0:
+                ratio = (torch.dist(model.weight, before) / before.norm()).item()
+        inside = vitals(trace._record)
+        logged = trace.scalars()["loss/loss"]
+    trace.save(tmp_path / "trace.json")
+    assert any(isinstance(event, Gap) for event in trace._record.events)
+    assert vitals(gradlab.load(tmp_path / "trace.json")._record) == inside
+
+    [seen], [rate], [clip] = inside.losses, inside.learning_rates, inside.clipping
+    totals, bites = [total for total, *_ in losses], [f for f in factors if f < 1]
+    assert (seen.name, seen.passes, seen.trend) == ("loss", 640, "falls")
+    assert (seen.first, seen.last, seen.start) == (
+        totals[0],
+        totals[-1],
+        pytest.approx(fmean(totals[:64])),
+    )
+    assert [(term.name, term.first) for term in seen.terms] == [
+        ("fit", losses[0][1]),
+        ("size", losses[0][2]),
+    ]
+    assert (rate.first, rate.high, rate.last) == (rates[0], max(rates), rates[-1])
+    assert 0 < len(bites) < 320
+    assert (clip.calls, clip.bites, clip.kept) == (320, len(bites), pytest.approx(fmean(bites)))
+    assert inside.update_ratios[0].first == pytest.approx(ratio, rel=1e-3)
+    assert logged == trace.history()[-1]["loss/loss"] == pytest.approx(fmean(totals[-2:]))
+
+
+def counted(values):
+    counting = Counting(tally := Tally())
+    for step, value in enumerate(values):
+        counting.add(Backward(id=step, step=step, value=value))
+    return tally.curves[0]
+
+
+def test_a_hundred_thousand_steps_take_a_few_kilobytes():
+    values = [math.sin(step) + 1e3 / (step + 100) for step in range(100_000)]
+    curve = counted([*values, math.nan])
+    whole = joined(curve.spans)
+    assert (whole.count, whole.low, whole.high) == (100_000, min(values), max(values))
+    assert (whole.total, curve.non_finite) == (pytest.approx(sum(values)), 1)
+    assert len(msgspec.json.encode(curve)) < 16_000
+
+
+@pytest.mark.parametrize("steps", [20, 100, 5000])
+def test_a_trend_is_told_from_noise(steps):
+    torch.manual_seed(0)
+    noise, ramp = torch.randn(steps) / 10, torch.linspace(0, 2, steps)
+    assert trend(counted((2 + noise).tolist())) == "flat"
+    assert trend(counted((2 + noise + ramp).tolist())) == "climbs"
+    assert trend(counted((2 + noise - ramp).tolist())) == "falls"
+    assert trend(counted([9.0, *(2 + noise).tolist()])) == "falls"
+
+
+def test_names_fold_into_patterns_that_match_no_other():
+    parts = ("attn.c_attn.lora_A", "attn.c_attn.lora_B", "attn.c_attn.base", "mlp")
+    names = [
+        f"h.{i}.{part}.{kind}" for i in range(6) for part in parts for kind in ("weight", "bias")
+    ]
+
+    def folded(chosen):
+        return {
+            pattern: len(own) for pattern, own in fold_names(filter(chosen, names), names).items()
+        }
+
+    assert folded(lambda name: "lora" in name) == {"h.*.attn.c_attn.lora_{A,B}": 24}
+    assert folded(lambda name: name[2] in "345") == {"h.[3-5]": 24}
+    assert folded(lambda name: name[2] in "02" and "mlp.b" in name) == {"h.{0,2}.mlp.bias": 2}
+    assert folded(bool) == {"h": 48}
