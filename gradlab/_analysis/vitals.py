@@ -85,7 +85,7 @@ class Vitals:
     learning_rates: list[Rate]
     update_ratios: list[Change]  # by optimizer; see `update_ratio`
     clipping: list[Clipping]
-    trains: list[Tensors]  # an update took them, and they had a gradient
+    trains: list[Tensors]  # they had a gradient, and an update at a rate above zero
     idle: list[Tensors]  # they require grad, and lack one or the other
     frozen: list[Tensors]
 
@@ -195,7 +195,8 @@ def _terms(record: Record, traced: list[Backward]) -> list[Change]:
     """Those that the first and the last traced pass share, if the loss has several."""
     values: list[dict[str, float]] = []
     for backward in traced[:1] + traced[-1:]:
-        values.append(sums := defaultdict(float))
+        sums: dict[str, float] = defaultdict(float)
+        values.append(sums)
         for term in terms(record, backward):
             if (value := _value(record, term.node)) is not None:
                 sums[term.name] += value
@@ -219,8 +220,10 @@ def _clipping(curve: Curve) -> Clipping:
 
 def _parameters(record: Record) -> tuple[list[Tensors], list[Tensors], list[Tensors]]:
     """A tensor of no module counts only if it is stepped, or is a trainable `Parameter`."""
-    steps = (e for e in record.events if isinstance(e, Step) and e.effective)
+    steps = [e for e in record.events if isinstance(e, Step) and e.effective]
+    live = (s for s in steps if set(s.evidence.get("learning_rates", ())) != {0})
     held = {record.params[key].name for key in set().union(*(step.params for step in steps))}
+    updated = {record.params[key].name for key in set().union(*(step.params for step in live))}
     given = {key for event in record.events for key, stats in event.grads.items() if stats}
     fed = {record.params[key].name for key in given}
     known = record.by_name(key for key, info in record.params.items() if not info.transient)
@@ -228,7 +231,7 @@ def _parameters(record: Record) -> tuple[list[Tensors], list[Tensors], list[Tens
     kinds: tuple[list[str], list[str], list[str]] = [], [], []
     for name, info in infos.items():
         if info.module is not None or name in held or (info.trainable and not info.plain):
-            kinds[2 if not info.trainable else 0 if name in held and name in fed else 1].append(
+            kinds[2 if not info.trainable else 0 if name in updated and name in fed else 1].append(
                 name
             )
     trains, idle, frozen = (

@@ -10,6 +10,7 @@ from gradlab._trace.progress import Dump
 from gradlab._views.prose import hanging, short_path, stacked
 from gradlab._wording import counted, printable
 
+_ROOM = 64  # characters beside a label
 _LINES = 3  # of one kind, in a summary
 
 
@@ -25,7 +26,12 @@ def vitals_rows(vitals: Vitals, most: int = _LINES) -> list[tuple[str, str]]:
         "not trained": _tensors(vitals.idle, most) if vitals.trains else [],
         "frozen": _tensors(vitals.frozen, most),
     }
-    return [(label, "\n".join(_some(lines, most))) for label, lines in rows.items() if lines]
+    return [(label, _joined(_some(lines, most))) for label, lines in rows.items() if lines]
+
+
+def _joined(lines: list[str]) -> str:
+    """On one line if they fit."""
+    return one if len(one := "; ".join(lines)) <= _ROOM else "\n".join(lines)
 
 
 def _some(items: list[str], most: int) -> list[str]:
@@ -59,10 +65,14 @@ def _rate(rate: Rate, named: bool) -> str:
 
 
 def _update(ratio: Change, named: bool) -> str:
-    text = f"{ratio.first:.1e} of the weights in step {ratio.first_step:,}"
+    text = f"{_ratio(ratio.first)} of the weights in step {ratio.first_step:,}"
     if ratio.last_step != ratio.first_step:
-        text += f", {ratio.last:.1e} in step {ratio.last_step:,}"
+        text += f", {_ratio(ratio.last)} in step {ratio.last_step:,}"
     return f"`{ratio.name}` " * named + text
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.1e}" if ratio else "0"
 
 
 def _clipping(clip: Clipping) -> str:
@@ -73,9 +83,9 @@ def _clipping(clip: Clipping) -> str:
 def _tensors(groups: list[Tensors], most: int) -> list[str]:
     """The largest first, if some must be left out."""
     rest: list[Tensors] = []
-    if len(groups) > most:
+    if len(groups) > most + 1:
         groups = sorted(groups, key=lambda group: -group.elements)
-        groups, rest = groups[: most - 1], groups[most - 1 :]
+        groups, rest = groups[:most], groups[most:]
     lines = [f"`{group.pattern}`: {counted(group.tensors, 'tensor')}" for group in groups]
     return lines + [f"and {sum(group.tensors for group in rest):,} more tensors"] * bool(rest)
 
