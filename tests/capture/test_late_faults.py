@@ -136,4 +136,4 @@ def test_an_explosion_outlives_thinning_however_long_the_run():
             optimizer.zero_grad()
             F.mse_loss(model(x), y).backward()
             optimizer.step()
-    assert verdict(trace) == [("exploding-gradient", "note", 251)]
+    assert verdict(trace) == [("exploding-gradient", "note", 251), ("loss-spike", "note", 251)]

@@ -82,14 +82,15 @@ def train_until_an_overwrite():
 
 UNCHECKED = {
     torch_internals.WATCHING: set(RULES),
-    torch_internals.CLIPPING: {"clip-ineffective", "scaler-misuse"},
+    torch_internals.CLIPPING: {"not-learning", "clip-ineffective", "scaler-misuse"},
     torch_internals.COMPILED_REGIONS: {"graph-cut", "loss-broadcast"},
-    torch_internals.DDP: {"rank-desync", "ddp-unused-parameter"},
-    torch_internals.RANKS: {"rank-desync", "ddp-unused-parameter"},
+    torch_internals.DDP: {"duplicate-data", "rank-desync", "ddp-unused-parameter"},
+    torch_internals.RANKS: {"duplicate-data", "rank-desync", "ddp-unused-parameter"},
     torch_internals.FSDP1: {name for name, rule in RULES.items() if "gradients" in rule.needs},
     torch_internals.FSDP2: {name for name, rule in RULES.items() if "gradients" in rule.needs},
     torch_internals.SAVED_TENSORS: {"inplace-modified", "loss-conflict", "loss-dominated"},
     torch_internals.ATTRIBUTION: {"loss-conflict", "loss-dominated"},
+    torch_internals.LOADERS: {"duplicate-data", "loss-spike"},
 }
 
 
