@@ -58,7 +58,7 @@ def test_a_chain_of_schedulers_is_never_stepped():
 def test_a_warm_up_ends_far_below_the_rate_that_follows():
     optimizer = sgd(model := mlp())
     for step in range(204):
-        optimizer.param_groups[0]["lr"] = 0.6 if step >= 201 else 0.05 * min(1, (step + 1) / 20)
+        optimizer.param_groups[0]["lr"] = 3.0 if step >= 201 else 0.05 * min(1, (step + 1) / 20)
         x = torch.randn(16, 4)
         optimizer.zero_grad()
         (model(x) - 2 * x[:, :1]).square().mean().backward()

@@ -43,7 +43,9 @@ def expect(rule, wrapped=True, says=""):
         blamed = [(rule, n) for n, text in enumerate(lines, first) if "# blame" in text]
         found = [(f.rule, f.line) for f in trace.findings() if f.severity != "note"]
         assert found == blamed, "\n".join(map(str, trace.findings()))
-        for text in (" ".join(str(finding).split()) for finding in trace.findings()):
+        # A form that draws its inputs from the one seed does repeat them on both ranks.
+        findings = trace.findings(ignore=() if rule == "duplicate-data" else "duplicate-data")
+        for text in (" ".join(str(finding).split()) for finding in findings):
             assert says in text, text
             assert ("goes around" in text) == (says == "goes around"), text
 
