@@ -68,6 +68,9 @@ class Hooks:
     def after_call(self, call: Call) -> None:
         """A traced torch call has returned."""
 
+    def on_glance(self, call: Call) -> None:
+        """A torch call has returned in a steady step, during a glance."""
+
     def on_write(self, call: Call, tensor: Tensor, site: SiteId | None) -> None:
         """A traced call changed the tensor in place."""
 
@@ -96,6 +99,7 @@ class HookTable:
     def __init__(self) -> None:
         self.before_call: list[Callable[[Call], None]] = []
         self.after_call: list[Callable[[Call], None]] = []
+        self.on_glance: list[Callable[[Call], None]] = []
         self.on_write: list[Callable[[Call, Tensor, SiteId | None], None]] = []
         self.on_output: list[Callable[[Output], None]] = []
         self.before_stop: list[Callable[[], None]] = []

@@ -16,10 +16,11 @@ from gradlab._capture.guard import Guard
 from gradlab._capture.hooks import HookTable
 from gradlab._capture.loops import ThreadState
 from gradlab._capture.source.stand_ins import drop_stand_ins, through_stand_ins
-from gradlab._capture.state.calls import ESCAPES, Call
+from gradlab._capture.state.calls import ESCAPES, LOOKS, Call
 
 _BUILD_NO_GRAPH = frozenset({"shape", "dtype", "device", "requires_grad", "grad_fn", "size", "dim"})
 _RESULTS = (Tensor, tuple, list)
+_SHOWN_ANYWAY = frozenset({*ESCAPES, *LOOKS, "register_hook"})
 _SHOWN_FIRST = (internals.SET_GRAD_ENABLED, "detach_")
 
 
@@ -86,8 +87,11 @@ class TracingMode(TorchFunctionMode):
         except BaseException as error:
             drop_stand_ins(error.__traceback__)
             raise
-        if traced and (result is None or isinstance(result, _RESULTS) or name in ESCAPES):
+        if traced and (result is None or isinstance(result, _RESULTS) or name in _SHOWN_ANYWAY):
             self._guard.run(self._show, self._hooks.after_call, name, args, kwargs, result, access)
+        elif not traced and (sampling := self._thread.loop.sampling).glancing:
+            sampling.glancing -= 1
+            self._guard.run(self._show, self._hooks.on_glance, name, args, kwargs, result, access)
         return result
 
     def _show(self, hooks: list[Callable[[Call], None]], *fields: Any) -> None:
@@ -98,8 +102,9 @@ class TracingMode(TorchFunctionMode):
                 hook(call)
 
     def follow_depth(self) -> None:
-        """Join this thread's stack if its loop is traced, and leave it if not."""
-        here, traced = self._here, self._thread.loop.sampling.traced
+        """Join this thread's stack if its loop is traced or glanced at, and leave it if not."""
+        here, sampling = self._here, self._thread.loop.sampling
+        traced = sampling.traced or sampling.glancing > 0
         # Inside a backward pass the stack is a copy, perhaps on one of autograd's own threads.
         if traced == (here.placement is not None) or internals.running_backward_id() != -1:
             return

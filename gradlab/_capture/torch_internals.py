@@ -131,6 +131,7 @@ PARAMETERS, BUFFERS, CHILDREN = (
     _name(f"torch.nn.Module.{name}") for name in ("_parameters", "_buffers", "_modules")
 )
 parameters_of, buffers_of, children_of = map(attrgetter, (PARAMETERS, BUFFERS, CHILDREN))
+module_hooks_of = _getter("torch.nn.Module._backward_hooks")
 # The children that torch's wrappers keep a model under. One that is missed only lengthens names.
 WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 MODULE_CALL = getattr(_value("torch.nn.Module._call_impl"), "__code__", None)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, related
 from gradlab._rules.shared.between_step_passes import between_step_passes
+from gradlab._rules.shared.micro_batches import rescalings, unequal_means
 from gradlab._trace.events import Backward, Edit, Step
-from gradlab._trace.model import Node, SiteId
+from gradlab._trace.model import SiteId
 
 # These divide by the gradient's own size, so a constant factor hardly changes their step.
 _SCALE_FREE = ("Adam", "RMSprop", "Adagrad", "Adafactor", "Lion", "Lamb", "Muon", "Rprop")
@@ -28,14 +29,15 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         traced = [b for b in itertools.chain(*by_step.values()) if b.traced and len(b.roots) == 1]
         if traced and len(by_step) > 1:
             sizes = [len(window) for window in by_step.values()]
-            yield from _judge(run, traced[0], full, sizes, steps[site])
+            found = [*_judge(run, traced[0], full, sizes, steps[site])]
+            yield from found or unequal_means(run, [*by_step.values()])
 
 
 def _judge(
     run: DescribedRun, backward: Backward, window: list[Backward], sizes: list[int], step: Step
 ) -> Iterator[Finding]:
     count, asked = len(window), backward.window or 1
-    chain, base = _rescalings(run, backward)
+    chain, base = rescalings(run, backward)
     factor = math.prod(weight for _, weight in chain) / (backward.scale or 1)
     loss = run.loss(backward)
 
@@ -101,15 +103,6 @@ def _judge(
         )
 
 
-def _rescalings(run: DescribedRun, backward: Backward) -> tuple[list[tuple[Node, float]], Node]:
-    """The scalar factors between the root and the loss proper, outermost first; and that loss."""
-    chain, node = [], run.record.nodes[backward.roots[0]]
-    while node.op.startswith(("Mul", "Div")) and node.weights and not math.isnan(node.weights[0]):
-        chain.append((node, node.weights[0]))
-        node = run.record.nodes[node.inputs[0]]
-    return chain, node
-
-
 def _repeats(run: DescribedRun, window: list[Backward], sizes: list[int]) -> bool:
     """Whether the passes are micro-batches of one loss, with no rescaling afterwards."""
     nodes = run.record.nodes
@@ -130,13 +123,17 @@ RULE = Rule(
 `.grad` adds up the micro-batches, so each mean loss must be divided by their number exactly once. \
 `accelerator.backward` does that itself, even outside `accumulate`. Divided twice, or divided \
 without accumulating, the gradient is too small by that factor; never divided, it is too large. \
-The learning rate and the clipping limit no longer mean what they say.""",
+The learning rate and the clipping limit no longer mean what they say.
+
+Where micro-batches hold different numbers of tokens, the mean of their means is not the mean of \
+the batch: a token of a short one counts for more. That is a note.""",
     wrong_fixes=(
         "Retuning the learning rate. It is then wrong for every other accumulation count.",
     ),
     quiet_on="Losses that are summed rather than averaged, and gradients that your code rescales "
     "before the step. A missing division under Adam and its kin is only a note. So is a second "
-    "halving in a window of two, which may be a weight or the mean of two terms.",
+    "halving in a window of two, which may be a weight or the mean of two terms. Micro-batches "
+    "of one sequence each, whose means weigh every sequence alike.",
     check=check,
     needs=("order",),
     consequence_of=("gradient-discarded", "stale-gradient"),

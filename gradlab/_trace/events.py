@@ -2,7 +2,17 @@
 
 from typing import Any, Literal
 
-from gradlab._trace.model import Data, Grads, NodeId, OptimizerId, ParamId, SiteId, TermKey
+from gradlab._trace.model import (
+    Data,
+    Grads,
+    ModuleId,
+    NodeId,
+    OptimizerId,
+    ParamId,
+    SiteId,
+    TermKey,
+)
+from gradlab._trace.observations import Drift, ModeUse
 
 
 class BaseEvent(Data, kw_only=True, tag_field="event"):
@@ -75,6 +85,8 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     zero_edges: tuple[tuple[NodeId, NodeId], ...] = ()
     # Nodes that turned a finite gradient into NaN or Inf, in the order that they ran.
     poisoning: tuple[NodeId, ...] = ()
+    modes: tuple[ModeUse, ...] = ()  # if traced: each model's last call that depends on its mode
+    in_eval: tuple[ModuleId, ...] = ()  # at any depth: those of such models now in eval mode
 
 
 class Clip(BaseEvent, kw_only=True, tag="clip"):
@@ -133,6 +145,7 @@ class Step(BaseEvent, kw_only=True, tag="step"):
     skipped: Literal["accumulating", "overflow"] | None = None
     scaled: bool = False  # the gradients still carried a scaler's factor
     paused: tuple[ParamId, ...] = ()  # in a group whose learning rate was zero
+    drifts: tuple[Drift, ...] = ()
 
 
 class Retention(BaseEvent, kw_only=True, tag="retention"):

@@ -17,6 +17,8 @@ NodeId = NewType("NodeId", int)
 # What a loss term keeps from pass to pass: its name, its site, and its number among those alike.
 TermKey = tuple[str, SiteId | None, int]
 FROZEN_EVIDENCE = "frozen"  # without this kind, an empty `Node.frozen` says nothing
+# Keys of a node's `evidence`: a distribution's `log_prob` made it; the user's code took its value.
+LOG_PROB, READ = "log_prob", "read"
 
 
 class Data(Struct, omit_defaults=True):
@@ -148,6 +150,25 @@ class Broadcast(Struct, frozen=True):
     met_table: bool = False  # one of them had another operand of the result's shape
 
 
+class Values(Data):
+    """The range of a loss's argument, and of the totals of its first rows over the classes."""
+
+    low: float
+    high: float
+    sums_to_one: bool = False
+    mass: float = 0.0  # the largest logsumexp, which is 0 for log-probabilities
+
+
+class LossInputs(Data):
+    """What one of torch's losses was given. The node's `call` names the loss."""
+
+    source: NodeId | None = None  # of its first argument
+    input: Values | None = None
+    target: Values | None = None
+    options: tuple[str, ...] = ()  # those of `log_input`, `log_target` and `weight` that were on
+    count: int | None = None  # the labels that were not ignored
+
+
 class Node(Data):
     """A vertex of the forward graph. `inputs` point upstream, towards the parameters.
 
@@ -183,5 +204,6 @@ class Node(Data):
     hooked: bool = False  # a module's backward hook sees what it sends on
     non_finite: Origin | None = None
     ignored_labels: tuple[int, SiteId | None] | None = None  # if all were: the index, and whence
+    loss: LossInputs | None = None
     broadcasts: tuple[Broadcast, ...] = ()  # those whose result it is, or sums up
     evidence: dict[str, Any] = {}  # plain data, by kind, of the kinds that have no field

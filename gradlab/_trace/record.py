@@ -4,6 +4,8 @@ import difflib
 import traceback
 from collections.abc import Iterable
 
+from msgspec import field
+
 from gradlab._trace.events import Event
 from gradlab._trace.model import (
     Data,
@@ -18,6 +20,7 @@ from gradlab._trace.model import (
     Site,
     SiteId,
 )
+from gradlab._trace.observations import Observations
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
 CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them unwatched
@@ -47,6 +50,7 @@ class Record(Data):
     optimizers: dict[OptimizerId, Optimizer] = {}
     nodes: dict[NodeId, Node] = {}
     events: list[Event] = []
+    observations: Observations = field(default_factory=Observations)
 
     @property
     def stop_cause(self) -> str | None:

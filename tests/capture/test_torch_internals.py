@@ -83,7 +83,7 @@ def train_until_an_overwrite():
 UNCHECKED = {
     torch_internals.WATCHING: set(RULES),
     torch_internals.CLIPPING: {"clip-ineffective", "scaler-misuse"},
-    torch_internals.COMPILED_REGIONS: {"graph-cut", "loss-broadcast"},
+    torch_internals.COMPILED_REGIONS: {n for n, rule in RULES.items() if "calls" in rule.needs},
     torch_internals.DDP: {"rank-desync", "ddp-unused-parameter"},
     torch_internals.RANKS: {"rank-desync", "ddp-unused-parameter"},
     torch_internals.FSDP1: {name for name, rule in RULES.items() if "gradients" in rule.needs},

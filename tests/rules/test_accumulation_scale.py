@@ -1,7 +1,8 @@
 import pytest
+import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from harness import batches, broken, healthy, mlp, sgd
+from harness import batches, broken, healthy, mlp, noted, observe, sgd, without_note
 
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
@@ -75,3 +76,43 @@ def test_optimizer_left_out_of_prepare():
             accelerator.backward(F.mse_loss(model(x), y))
             optimizer.step()  # blame
             optimizer.zero_grad()
+
+
+def train_on_padded_windows(loss_of, rows=2):
+    model = mlp(4, 3)
+    optimizer = sgd(model)
+    for _ in range(3):
+        for length in (8, 2, 2):
+            labels = torch.randint(3, (rows, 8)).masked_fill(torch.arange(8) >= length, -100)
+            loss_of(model(torch.randn(rows, 8, 4)).transpose(1, 2), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@noted("accumulation-scale")
+def test_mean_of_unequal_means():
+    train_on_padded_windows(lambda logits, labels: F.cross_entropy(logits, labels) / 3)  # blame
+
+
+@noted("accumulation-scale")
+def test_mean_of_unequal_means_by_hand():
+    def loss_of(logits, labels):
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        return losses.sum() / (labels >= 0).sum() / 3  # blame
+
+    train_on_padded_windows(loss_of)
+
+
+@without_note("accumulation-scale")
+def test_means_weighted_by_their_tokens():
+    train_on_padded_windows(lambda h, labels: F.cross_entropy(h, labels) * (labels >= 0).sum() / 24)
+
+
+@without_note("accumulation-scale")
+def test_one_sequence_in_each_micro_batch():
+    train_on_padded_windows(lambda logits, labels: F.cross_entropy(logits, labels) / 3, rows=1)
+
+
+def test_undivided_unequal_means_keep_their_released_warning():
+    outcome = observe(lambda: train_on_padded_windows(F.cross_entropy))
+    assert [(f.rule, f.severity) for f in outcome.findings] == [("accumulation-scale", "warning")]

@@ -22,6 +22,12 @@ BLAME = {
     "gradient-discarded": ("zero_grad",),
     "non-finite": ("torch.sqrt",),
     "loss-broadcast": ("prediction - y",),
+    "wrong-loss-input": ("cross_entropy",),
+    "wrong-mode": ("model.eval()",),
+    "missing-detach": ("gain =",),
+    "loss-unused": ("penalty =",),
+    "wrong-backward": ("def backward",),
+    "frozen-changes": ("AdamW",),
     "zero-gradient": ("torch.sign",),
     "clip-ineffective": ("clip_grad_norm_",),
     "graph-retained": ("history.append", "loss ="),
@@ -35,8 +41,8 @@ BLAME = {
     "loss-conflict": ("robust =",),
     "loss-dominated": ("robust =",),
 }
-# The other two run on two ranks, in tests/stack.
-ONE_PROCESS = [rule for rule in RULES if rule not in ("rank-desync", "ddp-unused-parameter")]
+TWO_RANKS = ("rank-desync", "ddp-unused-parameter", "gather-scale")  # run in tests/stack
+ONE_PROCESS = [rule for rule in RULES if rule not in TWO_RANKS]
 
 
 def example(rule, kind):

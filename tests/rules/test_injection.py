@@ -1,7 +1,7 @@
 """Generated training loops are clean, and each fault injected into one is found on its line."""
 
-import inspect
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,6 +25,12 @@ FAULTS = (
     "zero-gradient",
     "clip-ineffective",
     "graph-retained",
+    "wrong-loss-input",
+    "wrong-mode",
+    "missing-detach",
+    "loss-unused",
+    "wrong-backward",
+    "frozen-changes",
 )
 CRASHING = ("graph-freed", "inplace-modified")
 
@@ -62,25 +68,42 @@ LOOPS = st.builds(
 )
 
 
+class Reversal(nn.Module):
+    def forward(self, x):
+        return x
+
+    def backward(self, grad):  # wrong-backward
+        return -grad
+
+
 def train(loop, fault=None):
     """A comment names the faults for which its line is the one to change."""
     torch.manual_seed(loop.seed)
     body, width = nn.Sequential(), loop.width
     for _ in range(loop.depth):
         body.extend([nn.Linear(width, width), loop.norm(width), loop.activation()])
+    if fault == "wrong-mode":
+        body.append(nn.Dropout(0.1))
+    if fault == "wrong-backward":
+        body.append(Reversal())
     head = nn.Linear(width, 1)
     model = nn.ModuleList([body, head])
     if fault == "no-gradient":
         model.append(nn.Linear(width, 1))  # no-gradient
     trained = head if fault == "not-optimized" else model
-    optimizer = loop.optimizer(trained.parameters(), lr=0.01)  # not-optimized
+    settings = {"lr": 0.01} | ({"weight_decay": 0.1} if fault == "frozen-changes" else {})
+    optimizer = loop.optimizer(trained.parameters(), **settings)  # not-optimized frozen-changes
     history = []
 
     def clear(place):
         if place == loop.clear_at and fault != "stale-gradient":
             model.zero_grad(set_to_none=loop.set_to_none)
 
-    for _ in range(8):
+    for step in range(8):
+        if fault == "wrong-mode" and step == 3:
+            body.eval()  # wrong-mode
+            with torch.no_grad():
+                body(torch.randn(loop.batch, width))
         clear("start")
         for part in range(loop.accumulate):
             x, y = torch.randn(loop.batch, width), torch.randn(loop.batch)
@@ -98,12 +121,22 @@ def train(loop, fault=None):
                 output = output.squeeze(1)
             error = output - y  # loss-broadcast
             loss = error.square().mean() / loop.accumulate  # graph-retained
+            if fault == "wrong-loss-input":
+                scores, labels = features.softmax(1), x.argmax(1)
+                loss = loss + nn.CrossEntropyLoss()(scores, labels)  # wrong-loss-input
+            if fault == "missing-detach":
+                loss = loss + (features.log_softmax(1)[:, 0] * error).mean()  # missing-detach
+            if fault == "loss-unused":
+                (slope,) = torch.autograd.grad(output.sum(), features, create_graph=True)
+                slope.square().mean()  # loss-unused
             if part == 0:
                 clear("before backward")
             loss.backward()  # graph-freed stale-gradient
             if fault == "graph-freed":
                 output.abs().mean().backward()  # graph-freed
             history.append(loss if fault == "graph-retained" else loss.item())  # graph-retained
+        if fault == "frozen-changes":
+            head.weight.grad[:, :2] = 0
         if loop.clip and fault != "clip-ineffective":
             loop.clip(model.parameters(), 0.5)
         if fault == "gradient-discarded":
@@ -133,6 +166,6 @@ def test_generated_loops_are_clean(loop):
 def test_injected_fault_is_found(fault, loop):
     outcome = observe(lambda: train(loop, fault))
     assert_found(outcome, fault, crashes=fault in CRASHING)
-    source, first = inspect.getsourcelines(train)
-    blamed = [n for n, text in enumerate(source, first) if fault in text.partition("#")[2]]
+    source = Path(__file__).read_text().splitlines()
+    blamed = [n for n, text in enumerate(source, 1) if fault in text.partition("#")[2]]
     assert outcome.line(outcome.faults[0]) in blamed, repr(outcome)

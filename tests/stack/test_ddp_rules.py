@@ -360,7 +360,7 @@ def example(rule, kind):
     assert [finding.rule for finding in trace.findings()] == [rule] * (kind == "broken")
 
 
-for name in ("rank-desync", "ddp-unused-parameter"):
+for name in ("rank-desync", "ddp-unused-parameter", "gather-scale"):
     FORMS |= {f"{name}-{kind}": partial(example, name, kind) for kind in ("broken", "fixed")}
 
 

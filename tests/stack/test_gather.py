@@ -27,7 +27,7 @@ class Towers(nn.Module):
         return self.left(x), self.right(x), self.scale.exp()
 
 
-def check(gather, penalty):
+def check(gather, penalty, factor=1):
     torch.manual_seed(0)
     with gradlab.watch() as trace:
         model = DistributedDataParallel(Towers(), find_unused_parameters=True)
@@ -37,12 +37,15 @@ def check(gather, penalty):
             match = F.cross_entropy(scale * gather(left) @ gather(right).T, torch.arange(12))
             loss = match + left.square().mean() + right.square().mean() if penalty else match
             optimizer.zero_grad()
-            loss.backward()
+            (loss if factor == 1 else loss * factor).backward()
             optimizer.step()
     assert trace._record.world_size == 2 and type(model) is DistributedDataParallel
     lines, first = inspect.getsourcelines(gather)
     blamed = [("graph-cut", n) for n, text in enumerate(lines, first) if "# blame" in text]
     assert [(f.rule, f.line) for f in trace.findings() if f.severity != "note"] == blamed
+    noted = [f.line for f in trace.findings() if f.rule == "gather-scale"]
+    marked = [n for n, text in enumerate(lines, first) if "# too small" in text]
+    assert noted == (marked if factor == 1 and not penalty else [])
     cells = [cell for cell in trace.routes() if cell["loss"] in ("match", "loss")]
     assert any(cell["status"] == "cut" for cell in cells) == bool(blamed), cells
 
@@ -76,9 +79,28 @@ def into_views(features):
 @form
 def with_the_own_part_put_back(features):
     parts = [torch.zeros_like(features) for _ in range(2)]
-    dist.all_gather(parts, features)
+    dist.all_gather(parts, features)  # too small
     parts[dist.get_rank()] = features
     return torch.cat(parts)
+
+
+@form
+def with_the_own_part_written_back(features):
+    whole, start = features.new_empty(12, 3), 6 * dist.get_rank()
+    dist.all_gather_into_tensor(whole, features.detach())  # too small
+    whole[start : start + 6] = features
+    return whole
+
+
+@form
+def stacked_with_the_own_part(features):
+    parts = [torch.zeros_like(features) for _ in range(2)]
+    dist.all_gather(parts, features.detach())  # too small
+    own = dist.get_rank()
+    return torch.stack([features if rank == own else parts[rank] for rank in (0, 1)]).flatten(0, 1)
+
+
+FORMS["times the number of ranks"] = partial(check, with_the_own_part_put_back, False, 2)
 
 
 @form

@@ -19,6 +19,7 @@ _CONTEXT = 2  # steps kept either side of one that shows something rare
 _RECENT = 16
 _HISTORY = 64  # evenly spaced steps, at most
 _MOST_CALLS = 200_000  # with no backward pass: a long evaluation, which is not worth tracing
+_CALLS_A_GLANCE = 20_000
 _PASSES_A_STEP = 256  # after which a step that never ends is no longer traced
 _EVENTS_A_STEP = 4096
 
@@ -35,6 +36,7 @@ class SamplingPolicy:
     ) -> None:
         self.traced = True
         self.forward_was_traced = True  # False for a pass whose forward ran before tracing resumed
+        self.glancing = 0  # calls of a steady step that are yet to be shown to `on_glance`
         self.unexamined: list[Event] = []  # since the last look for new behaviour
         self._record, self._loop, self._novelty, self._asked = record, loop, novelty, asked
         self._traced_until = FIRST_STEPS
@@ -60,12 +62,17 @@ class SamplingPolicy:
             self._allow_calls(now)
             self.traced = now < self._traced_until
 
+    def glance(self) -> None:
+        """Show the calls up to the next backward pass or step, with no graph and at no depth."""
+        self.glancing = 0 if self.traced else _CALLS_A_GLANCE
+
     def count_call(self) -> None:
         self._calls_left -= 1
         self.traced &= self._calls_left >= 0
 
     def after_backward(self, now: int) -> None:
         self._passes += 1
+        self.glancing = 0
         self.forward_was_traced = True
         self._allow_calls(now)
         if self._passes % _PASSES_A_STEP == 0:
@@ -83,7 +90,7 @@ class SamplingPolicy:
         if now >= self._next_sample:
             self._next_sample = int(now * _SAMPLE_GROWTH)
             self._traced_until = max(self._traced_until, now + _SAMPLE_STEPS)
-        self._passes = 0
+        self._passes = self.glancing = 0
         self._allow_calls(now)
         self.traced = now < self._traced_until or now in self._asked
         # A step made by hand is noticed only after the next forward pass.

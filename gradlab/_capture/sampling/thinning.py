@@ -8,6 +8,7 @@ from gradlab._trace.events import Backward, Event, Gap
 from gradlab._trace.record import Record
 
 _NODES_A_STEP = 5000
+_LOOSE_ENDS = 8
 
 
 def drop_steps(record: Record, loop: int, keep: Callable[[int], bool], since: int = 0) -> None:
@@ -56,6 +57,10 @@ def drop_unused_nodes(record: Record, since: int) -> None:
         passes = [e for e in record.events if e.id > since and isinstance(e, Backward)]
         ends = [node for backward in passes for node in (*backward.roots, *backward.targets)]
         used = upstream(record, ends, across_cuts=True)
+        # A few numbers that were computed with a graph stay, as each may be a forgotten loss.
+        unused = ((key, record.nodes[key]) for key in reversed(recent) if key not in used)
+        loose = {node.site: key for key, node in unused if node.kind == "op" and node.shape == ()}
+        used |= upstream(record, sorted(loose.values())[-_LOOSE_ENDS:], across_cuts=True)
         for key in recent:
             if key not in used:
                 del record.nodes[key]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -130,6 +130,19 @@ class Sites:
     def add_syntax(self, frame: FrameType, node: ast.expr | ast.stmt) -> SiteId:
         """A site for code in the frame's file that is not running now."""
         return self._add(frame, node, _span(node), None)
+
+    def is_users(self, code: CodeType) -> bool:
+        return self._owner(code.co_filename) is _USER
+
+    def add_definition(self, function: FunctionType) -> SiteId:
+        """A site for the first line of a function, which need never have run."""
+        code, line = function.__code__, function.__code__.co_firstlineno
+        frame: Any = SimpleNamespace(f_code=code, f_globals=function.__globals__)
+        lines = RunningSource.for_frame(frame).lines
+        while line < len(lines) and lines[line - 1].lstrip().startswith("@"):
+            line += 1
+        text = "".join(lines[line - 1 : line])
+        return self._add(frame, None, (line, line, len(text) - len(text.lstrip()), None), None)
 
     def _owner_of(self, file: str) -> str | None:
         """None for Python, torch and gradlab."""

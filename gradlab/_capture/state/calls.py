@@ -15,6 +15,7 @@ ESCAPES = {
     "numpy": "numpy",
     "__array__": "numpy",
 }
+LOOKS = ("__format__", "__repr__", "__bool__")  # these read a value, and give no number
 # These fill their first argument from every rank's second.
 GATHERS = {"all_gather", "all_gather_single", "all_gather_into_tensor", "all_to_all_single"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"}
@@ -46,6 +47,14 @@ class Call:
 
     def arguments(self) -> tuple[Any, ...]:
         return (*self.args[self.name == "new_tensor" :], *self.kwargs.values())
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether it is one of the losses of `torch.nn.functional`."""
+        return self.name.endswith("_loss") or "cross_entropy" in self.name or self.name == "kl_div"
 
     def operands(self) -> tuple[Any, ...]:
         """Its positional arguments, with those operands that were passed by keyword."""

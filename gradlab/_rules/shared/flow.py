@@ -3,10 +3,16 @@
 from collections.abc import Iterable
 
 from gradlab._analysis.graph import params_among
-from gradlab._trace.model import NodeId, ParamId
+from gradlab._trace.model import Node, NodeId, ParamId
 from gradlab._trace.record import Record
 
 PRODUCTS = ("Mm", "Addmm", "Bmm", "Mv", "Addmv", "Linear", "Convolution")
+# These rearrange or cast their one input, and the others also leave parts of it out.
+RESHAPES = (
+    *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "TBackward", "Transpose"),
+    *("Permute", "Expand", "Clone", "ToCopy", "Alias"),
+)
+PICKS = ("Select", "Slice", "IndexBack", "IndexSelect", "Gather", "Split", "Unbind", "MaskedSelect")
 _SAME_VALUES = ("TBackward", "ToCopy", "Transpose", "Permute", "View", "Expand")
 
 
@@ -22,6 +28,11 @@ def downstream(record: Record, graph: set[NodeId], sources: Iterable[NodeId]) ->
 def computed_from(record: Record, graph: set[NodeId], params: set[ParamId]) -> set[NodeId]:
     """The part of the graph that depends on these parameters."""
     return downstream(record, graph, (key for key in graph if record.nodes[key].param in params))
+
+
+def graph_inputs(record: Record, node: Node) -> list[NodeId]:
+    """The inputs that it sends gradient to."""
+    return [key for key in node.inputs if record.nodes[key].kind in ("op", "leaf")]
 
 
 def operand_params(record: Record, operation: NodeId) -> set[ParamId]:

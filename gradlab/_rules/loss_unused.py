@@ -1,0 +1,167 @@
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradlab._analysis.coverage import how_to_trace
+from gradlab._analysis.graph import describe, params_among, upstream
+from gradlab._analysis.terms import given_name
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
+from gradlab._rules.shared.flow import PRODUCTS, graph_inputs
+from gradlab._trace.events import Step
+from gradlab._trace.model import READ, NodeId, ParamId, SiteId
+
+_IN_A_ROW = 3
+
+
+@dataclass
+class _Loose:
+    """A number that was computed with a graph, and that nothing was computed from."""
+
+    key: NodeId
+    step: Step  # the next update
+
+
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
+    record = run.record
+    traced = {backward.site for backward in run.backwards if backward.roots}
+    unseen = next((b for b in run.backwards if b.accumulates and b.site not in traced), None)
+    ends = [key for b in run.backwards for key in (*b.roots, *b.targets)]
+    used = upstream(record, ends, across_cuts=True)
+    trained = upstream(record, (key for b in run.backwards if b.accumulates for key in b.roots))
+    for series in _loose_ends(run, used).values():
+        steps = {loose.step.step for loose in series}
+        first = next(
+            (s for s in series if steps >= {*range(s.step.step, s.step.step + _IN_A_ROW)}), None
+        )
+        if first is not None and (finding := _judge(run, first, series, used, trained)):
+            if unseen is not None:
+                reason = f"a pass in step {unseen.step} may use a loss that no traced one does"
+                yield NotChecked(RULE.name, f"{reason}; {how_to_trace(unseen.step)}")
+                return
+            yield finding
+
+
+def _loose_ends(run: DescribedRun, used: set[NodeId]) -> dict[SiteId | None, list[_Loose]]:
+    """By the user's lines whose results no pass ever uses, in steps that were traced whole."""
+    nodes, sites = run.record.nodes, run.record.sites
+    taken = {key for node in nodes.values() if node.kind == "op" for key in node.inputs}
+    used_at = {nodes[key].site for key in used if nodes[key].shape == ()}
+    whole = {b.step for b in run.backwards if b.roots} - {
+        b.step for b in run.backwards if not b.roots
+    }
+    found = defaultdict(list)
+    for key, node in nodes.items():
+        if node.kind != "op" or node.shape != () or key in taken or key in used:
+            continue
+        if node.site is None or node.site in used_at or sites[node.site].library:
+            continue
+        if (step := run.next_update(key)) is not None and step.step in whole:
+            found[node.site].append(_Loose(key, step))
+    return found
+
+
+def _judge(
+    run: DescribedRun, first: _Loose, series: list[_Loose], used: set[NodeId], trained: set[NodeId]
+) -> Finding | None:
+    record, nodes = run.record, run.record.nodes
+    graph = upstream(record, [first.key])
+    own = [key for key in sorted(graph - used) if nodes[key].kind == "op"]
+    params = params_among(record, graph) & run.stepped
+    if not params or run.in_eval(params) or any(_has_twin(run, k, trained) for k in own):
+        return None
+    is_read = 2 * sum(READ in nodes[loose.key].evidence for loose in series) > len(series)
+    slopes = {
+        run.line(nodes[key].site): nodes[key].site for key in own if nodes[key].call == "grad"
+    }
+    for key in trained if slopes else ():
+        slopes.pop(run.line(nodes[key].site), None)
+    if slopes:
+        seen = "its gradient was taken with `create_graph=True`, which only a backward pass needs"
+    elif any(nodes[key].op.startswith(PRODUCTS) for key in own) and not _is_a_mean_output(
+        run, first
+    ):
+        seen = "it has a forward pass of its own, with a graph, that no backward pass goes through"
+    elif not run.thinned and all(b.roots for b in run.backwards) and not _ever_read(run, series):
+        seen = "nothing reads its value either"
+    else:
+        return None
+    # A run that was cut short may not have reached the step from which the term counts.
+    proven = slopes and not is_read and not record.stopped_early
+    name = given_name(record, first.key) or describe(record, first.key)
+    return Finding(
+        severity="warning" if proven else "note",
+        message=f"`{name}` is built with a graph, but never backpropagated",
+        help="add it to the loss; if it is only a metric, compute it "
+        + ("without `create_graph`" if slopes else "under `torch.no_grad()`"),
+        site=nodes[first.key].site,
+        label="trains nothing",
+        related=related(
+            (next(iter(slopes.values()), None), "keeps a graph for it"),
+            (_next_pass(run, first.key), "leaves it out"),
+        ),
+        params=tuple(sorted(params)),
+        hinges_on=tuple(sorted(params)),
+        evidence=(seen, f"it depends on {run.counted(params)}"),
+        step=first.step.step,
+    )
+
+
+def _next_pass(run: DescribedRun, key: NodeId) -> SiteId | None:
+    return next((b.site for b in run.backwards if b.id > key and b.accumulates), None)
+
+
+def _ever_read(run: DescribedRun, series: list[_Loose]) -> bool:
+    nodes, keys = run.record.nodes, {loose.key for loose in series}
+    cut = (key for node in nodes.values() if node.kind == "cut" for key in node.inputs)
+    return any(READ in nodes[key].evidence for key in keys) or not keys.isdisjoint(cut)
+
+
+def _is_a_mean_output(run: DescribedRun, loose: _Loose) -> bool:
+    """As a critic's average score is, which people log."""
+    nodes = run.record.nodes
+    node = nodes[loose.key]
+    is_statistic = node.op.startswith(("Mean", "Sum", "Max", "Min", "Std"))
+    return is_statistic and node.module is None and nodes[node.inputs[0]].module is not None
+
+
+def _has_twin(run: DescribedRun, key: NodeId, trained: set[NodeId]) -> bool:
+    """Whether a loss of its form trains the same parameters: it is then a validation loss."""
+    nodes = run.record.nodes
+    if nodes[key].shape != ():
+        return False
+    alike = {
+        nodes[k].site: k for k in trained if nodes[k].op == nodes[key].op and nodes[k].shape == ()
+    }
+    return any(_form(run, other) == _form(run, key) for other in alike.values())
+
+
+def _form(run: DescribedRun, key: NodeId) -> tuple[list[str], set[ParamId]]:
+    record = run.record
+    ops = [record.nodes[source].op for source in graph_inputs(record, record.nodes[key])]
+    return ops, params_among(record, upstream(record, [key]))
+
+
+RULE = Rule(
+    name="loss-unused",
+    summary="a loss is built, and never backpropagated",
+    severity="warning",
+    cause="""\
+A loss trains only through the `backward` that it is part of. A penalty that is computed and left \
+out of the total is still printed, and may even fall, while it changes no weight. If the same \
+parameters get a gradient from another loss, nothing else shows.
+
+It is a warning for a penalty whose gradient was taken with `create_graph=True`, and which is not \
+logged either. It is a note for a number that has a forward pass of its own, or that nothing \
+reads.""",
+    wrong_fixes=(
+        "Raising its weight. A weight on a term that is left out changes nothing.",
+        "Adding `penalty.item()` to the loss. The total looks right, and has no graph for it.",
+    ),
+    quiet_on="Metrics that are computed from the training pass's own outputs and logged: a term "
+    "that was forgotten looks the same. Validation losses, losses that are used on some steps, and "
+    "those that a library computes. Where some parameter gets no gradient at all, `no-gradient` "
+    "or `graph-cut` reports it instead.",
+    check=check,
+    needs=("calls", "losses"),
+    consequence_of=("no-gradient", "graph-cut", "not-optimized", "ddp-unused-parameter"),
+)

@@ -1,0 +1,76 @@
+from collections.abc import Iterator
+
+from gradlab._analysis.graph import params_among, upstream
+from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._trace.model import NodeId
+from gradlab._trace.observations import OwnBackward
+
+
+def check(run: DescribedRun) -> Iterator[Finding]:
+    record = run.record
+    entries = [entry for entry in record.observations.backwards if not entry.delegates]
+    graph = upstream(record, (key for b in run.backwards for key in b.roots)) if entries else set()
+    for entry in entries:
+        if not (nodes := _differentiated(run, entry, graph)):
+            continue
+        if entry.kind == "function":
+            site, label = entry.ran, "runs `forward` as a plain function"
+            advice = f"call `{entry.name}.apply(...)`"
+        else:
+            site, label = entry.defined, "is an ordinary method of an `nn.Module`"
+            advice = "move both methods to a `torch.autograd.Function`, and call its `apply`"
+        params = params_among(record, upstream(record, nodes)) if entry.ran is not None else ()
+        other = (entry.defined, "never runs") if site != entry.defined else (entry.ran, "runs here")
+        yield Finding(
+            # A layer that does change its input may have an inverse of that name.
+            severity="note" if entry.changes_values else "warning",
+            message=f"autograd never calls `{entry.name}.backward`",
+            help=advice,
+            site=site,
+            label=label,
+            related=related(other),
+            params=tuple(sorted(params)),
+            evidence=(
+                "autograd differentiates the operations of `forward` instead"
+                if entry.changes_values or entry.kind == "function"
+                else "`forward` leaves its input as it is, and so the gradient passes unchanged",
+            ),
+            step=entry.step,
+        )
+
+
+def _differentiated(run: DescribedRun, entry: OwnBackward, graph: set[NodeId]) -> list[NodeId]:
+    """The nodes of its `forward` that a pass went through; if it made none, of its model's."""
+    record = run.record
+    if entry.ran is not None:
+        at = {site for site in record.sites if entry.ran in record.stack(site)}
+        return [key for key in graph if record.nodes[key].site in at]
+    # A Function that hands on its argument makes no call either, and may call the method.
+    if entry.module is None or any(record.nodes[key].op.endswith("Backward") for key in graph):
+        return []
+    holder = record.modules[entry.module].holder
+    inside = {module for module in record.modules if holder in record.lineage(module, built=True)}
+    return [key for key in graph if record.nodes[key].module in inside]
+
+
+RULE = Rule(
+    name="wrong-backward",
+    summary="a `backward` that autograd never calls",
+    severity="warning",
+    cause="""\
+Autograd calls the `backward` of a `torch.autograd.Function` that was run with `apply`, and no \
+other. On an `nn.Module` the method is never looked at, and a Function whose `forward` is called \
+directly is a plain function. Either way autograd differentiates what `forward` did. A gradient \
+reversal written like this reverses nothing, and the encoder helps its adversary.""",
+    wrong_fixes=(
+        "Negating the adversary's loss. The adversary then learns to be wrong too.",
+        "Calling the method yourself. Its result goes nowhere.",
+    ),
+    quiet_on="Modules with parameters, such as a model whose `backward` runs the training pass; "
+    "a method that a hook, a Function or your own code calls; libraries' classes. A module that "
+    "changes its input is only a note, since the method may be its inverse. Whether a Function's "
+    "formula is right is for `torch.autograd.gradcheck`.",
+    check=check,
+    needs=("calls", "own_backwards"),
+    consequence_of=("zero-gradient", "graph-cut"),
+)

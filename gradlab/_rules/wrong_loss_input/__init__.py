@@ -1,0 +1,120 @@
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradlab._analysis.graph import params_among, upstream
+from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._rules.shared.flow import graph_inputs
+from gradlab._rules.wrong_loss_input.kinds import JUDGES, Given, Mismatch
+from gradlab._trace.events import Backward
+from gradlab._trace.model import NodeId, SiteId
+
+_IN_A_ROW = 3  # one batch can look like anything
+_AS_A_GATHER = ("nll_loss", "kl_div")
+
+
+class _Seen(NamedTuple):
+    """One call of a loss, in the graph of a pass."""
+
+    backward: Backward
+    key: NodeId
+    given: Given
+    mismatch: Mismatch | None
+
+
+def check(run: DescribedRun) -> Iterator[Finding]:
+    record = run.record
+    losses = {key for key, node in record.nodes.items() if node.loss and node.call in JUDGES}
+    calls: dict[SiteId | None, dict[NodeId, _Seen]] = defaultdict(dict)
+    for backward in run.backwards if losses else ():
+        graph = upstream(record, backward.roots if backward.accumulates else ())
+        for key in sorted(losses & graph):
+            node = record.nodes[key]
+            assert node.loss is not None and node.call is not None
+            mismatch = JUDGES[node.call](given := Given(record, node, node.loss))
+            if mismatch and node.call in _AS_A_GATHER and _is_a_part(run, graph, key):
+                mismatch = None
+            calls[node.site][key] = _Seen(backward, key, given, mismatch)
+    findings = (
+        _finding(run, first) for seen in calls.values() if (first := _lasting([*seen.values()]))
+    )
+    yield from {(run.line(f.site), f.message): f for f in reversed([*findings])}.values()
+
+
+def _is_a_part(run: DescribedRun, graph: set[NodeId], key: NodeId) -> bool:
+    """Whether it only picks a value for a formula, which takes the logarithm or normalizes."""
+    nodes = run.record.nodes
+    given, after = nodes[key].loss, {key}
+    for other in sorted(graph):
+        node = nodes[other]
+        if given and given.source in node.inputs and node.op.startswith(("Logsumexp", "Exp")):
+            return True
+        if not after.isdisjoint(node.inputs):
+            weights = node.weights or (math.nan,)
+            if node.op.startswith(("Log", "Exp", "Pow", "Neg")) or min(weights) < 0:
+                return len(graph_inputs(run.record, node)) == 1
+            after.add(other)
+    return False
+
+
+def _lasting(calls: list[_Seen]) -> _Seen | None:
+    """The first of several faulty calls in a row, or of two that end the run."""
+    streak: list[_Seen] = []
+    for call in calls:
+        streak = [*streak, call] if call.mismatch else []
+        if len(streak) >= _IN_A_ROW:
+            return streak[0]
+    return streak[0] if len(streak) >= min(2, len(calls)) else None
+
+
+def _finding(run: DescribedRun, seen: _Seen) -> Finding:
+    record, node, mismatch = run.record, seen.given.node, seen.mismatch
+    assert mismatch is not None
+    made = mismatch.made.site if mismatch.made else None
+    # A layer of a Sequential has no line of its own.
+    inline = made is not None and run.line(made) != run.line(node.site)
+    values = seen.given.target if "target" in mismatch.got else seen.given.input
+    layer = mismatch.made.module if mismatch.made else None
+    origin = f", from `{record.modules[layer].name}`" if layer is not None else ""
+    return Finding(
+        severity=mismatch.severity,
+        message=f"`{node.call}` is given {mismatch.got}, but expects {mismatch.expects}",
+        help=mismatch.help,
+        site=node.site,
+        label=mismatch.harm,
+        related=related((made if inline else None, "they are made here")),
+        params=tuple(sorted(params_among(record, upstream(record, [seen.key])))),
+        evidence=(
+            f"in step {seen.backward.step} they lie between {values.low:.3g} and"
+            f" {values.high:.3g}{origin}",
+        ),
+        step=seen.backward.step,
+    )
+
+
+RULE = Rule(
+    name="wrong-loss-input",
+    summary="a loss is given the wrong kind of values",
+    severity="warning",
+    cause="""\
+Each of torch's losses expects one kind of value, and takes any other without a word. \
+`cross_entropy` and `binary_cross_entropy_with_logits` apply the softmax or the sigmoid \
+themselves: given probabilities they squash twice, and the loss stalls well above zero. \
+`nll_loss`, `ctc_loss` and `kl_div` expect log-probabilities, and `poisson_nll_loss` a log-rate.
+
+Targets have kinds too: -1 and 1 for the hinge, ranking, cosine and soft-margin losses, 0 to 1 for \
+the binary ones, and probabilities for `kl_div` unless `log_target` is set. A regression whose \
+last activation cannot reach its targets is a note.""",
+    wrong_fixes=(
+        "Raising the learning rate. The gradient grows, and the loss keeps its floor.",
+        "`log(softmax(x))` for `log_softmax(x)`. It gives -inf once a probability rounds to zero.",
+    ),
+    quiet_on="`log_softmax` before `cross_entropy`, which changes nothing. `nll_loss` that only "
+    "picks a value for a longer formula, or is given weighted log-probabilities. Odd targets in a "
+    "loss that is weighted or not reduced, where they may be masked. A loss written out by hand "
+    "is not judged.",
+    check=check,
+    needs=("calls", "losses"),
+    consequence_of=("zero-gradient",),
+)
