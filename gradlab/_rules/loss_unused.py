@@ -41,7 +41,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
             yield finding
 
 
-def _loose_ends(run: DescribedRun, used: set[NodeId]) -> dict[SiteId | None, list[_Loose]]:
+def _loose_ends(run: DescribedRun, used: set[NodeId]) -> dict[SiteId, list[_Loose]]:
     """By the user's lines whose results no pass ever uses, in steps that were traced whole."""
     nodes, sites = run.record.nodes, run.record.sites
     taken = {key for node in nodes.values() if node.kind == "op" for key in node.inputs}

@@ -17,8 +17,10 @@ NodeId = NewType("NodeId", int)
 # What a loss term keeps from pass to pass: its name, its site, and its number among those alike.
 TermKey = tuple[str, SiteId | None, int]
 FROZEN_EVIDENCE = "frozen"  # without this kind, an empty `Node.frozen` says nothing
-# Keys of a node's `evidence`: a distribution's `log_prob` made it; the user's code took its value.
-LOG_PROB, READ = "log_prob", "read"
+# Keys of a node's `evidence`.
+LOG_PROB = "log_prob"  # a distribution's `log_prob` made it
+READ = "read"  # the user's code took its value
+DIVISOR = "divisor"  # it is one number, divided by a tensor that held this integer
 
 
 class Data(Struct, omit_defaults=True):

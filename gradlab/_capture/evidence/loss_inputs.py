@@ -12,7 +12,7 @@ from gradlab._capture.hooks import Output
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.state.calls import ESCAPES, LOOKS, Call
 from gradlab._capture.state.graph import grad_fn
-from gradlab._trace.model import LOG_PROB, READ, LossInputs, Values
+from gradlab._trace.model import DIVISOR, LOG_PROB, READ, LossInputs, Values
 
 _ROWS = 32  # along each axis but the classes'
 _SAMPLE = 1 << 18
@@ -26,8 +26,8 @@ _FRAMES_TO_CALLER = 10
 class Losses(Evidence):
     """Stores the `loss` of the nodes that torch's losses return, in traced steps.
 
-    In a node's `evidence` it also says that a distribution's `log_prob` made it, and that the
-    user's code looked at a number.
+    In a node's `evidence` it also says that a distribution's `log_prob` made it, that the
+    user's code looked at it, and which count a total was divided by.
     """
 
     name = "losses"
@@ -45,7 +45,12 @@ class Losses(Evidence):
             return
         if _inside_log_prob():
             node.evidence[LOG_PROB] = True
-        elif call.is_loss and isinstance(given := call.argument(0, "input"), Tensor):
+        elif node.shape == () and node.op.startswith("Div"):
+            count = call.argument(1, "other")
+            if _has_values(count) and not count.is_floating_point():
+                node.evidence[DIVISOR] = int(count)
+        elif call.is_loss and output.operands:
+            given = call.argument(0, "input", output.operands[0][0])
             target = call.argument(2 if call.name in _TARGET_THIRD else 1, "target")
             axis = 1 if call.name in _BY_LABEL and given.dim() > 1 else -1
             node.loss = LossInputs(

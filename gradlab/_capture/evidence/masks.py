@@ -127,7 +127,7 @@ def _differs(mask: _Mask, blocked: Tensor, passed: Tensor) -> bool:
 def _decay(update: Update, tensor: Tensor) -> float:
     groups = getattr(update.optimizer, "param_groups", ())
     own = (group for group in groups if any(tensor is param for param in group["params"]))
-    return float(next(own, {}).get("weight_decay") or 0)
+    return next((float(group.get("weight_decay") or 0) for group in own), 0.0)
 
 
 def _is_plain(tensor: Tensor | None) -> bool:

@@ -8,8 +8,8 @@ from gradlab._rules.shared.flow import PICKS, PRODUCTS, RESHAPES, graph_inputs, 
 from gradlab._trace.model import LOG_PROB, Node, NodeId, ParamId
 from gradlab._trace.record import Record
 
-_PASSING = (*RESHAPES, *PICKS, "Cat", "Stack", "CopySlices", "MaxBack", "Minimum", "MinBack")
-_PASSING += ("Amax", "Where", "MaskedFill", "IndexPut", "Flip", "Clamp")
+_CHOICES = ("MaxBack", "MinBack", "Minimum", "Amax", "Where", "MaskedFill", "Clamp")
+_PASSING = (*RESHAPES, *PICKS, *_CHOICES, "Cat", "Stack", "CopySlices", "IndexPut", "Flip")
 _HEAD_ACTIVATIONS = ("Tanh", "Sigmoid")
 _LOGARITHMS = ("LogBack", "LogSoftmax", "Logsumexp", "LogSigmoid")
 _DIFFERENCES = ("MseLoss", "SmoothL1", "HuberLoss")

@@ -7,7 +7,7 @@ from gradlab._rules.finding import Finding, related
 from gradlab._rules.shared.described_run import DescribedRun
 from gradlab._rules.shared.flow import RESHAPES
 from gradlab._trace.events import Backward
-from gradlab._trace.model import Node
+from gradlab._trace.model import DIVISOR, Node
 
 _UNEQUAL = 1.5  # the largest count over the smallest
 
@@ -58,6 +58,9 @@ def _mean(run: DescribedRun, backward: Backward) -> tuple[Node, int, float] | No
     weight = math.prod(factor for _, factor in chain)
     if base.reduction == "mean" and base.loss is not None and base.loss.count:
         return base, base.loss.count, weight
+    if (divisor := base.evidence.get(DIVISOR)) and isinstance(divisor, int):
+        total = run.record.nodes[base.inputs[0]]
+        return (total, divisor, weight) if total.reduction == "sum" else None
     if base.reduction == "sum" and chain and chain[-1][0].op.startswith("Div") and chain[-1][1] > 0:
         count = 1 / chain[-1][1]  # as in `(losses * mask).sum() / mask.sum()`
         if count >= 1 and math.isclose(count, round(count), rel_tol=1e-4):

@@ -8,7 +8,7 @@ from gradlab._rules.shared.flow import PICKS, RESHAPES, graph_inputs
 from gradlab._trace.model import LossInputs, Node, NodeId, Values
 from gradlab._trace.record import Record
 
-_TAKES_LOG = ("LogBack", "LogSoftmax", "Logsumexp", "LogSigmoid", "Log1p", "Xlogy")
+_TAKES_LOG = ("LogBack", "LogSoftmax", "Logsumexp", "LogSigmoid", "Log1p", "Logaddexp")
 _LAYER_DEPTH = 6
 _RANGES = {"Sigmoid": (0, 1), "Softmax": (0, 1), "Tanh": (-1, 1)}
 _NONE = Values(0.0, 0.0)
@@ -142,9 +142,10 @@ def _log_probabilities(given: Given) -> Mismatch | None:
             harm = "over the classes, they add up to more than 1"
             return Mismatch("a `log_softmax` of another axis", expects, harm, advice, given.source)
         return _squashed_twice(given, "`log_softmax` of the logits")
-    if given.input.high > 0.01 and given.loss.source is not None and not given.near_a_logarithm():
-        harm = "nothing normalizes them, so the loss falls without end as they all grow"
-        return Mismatch("positive values", expects, harm, advice)
+    too_large = given.input.high > 0.01 or given.input.mass > 0.05
+    if too_large and given.loss.source is not None and not given.near_a_logarithm():
+        harm = "nothing normalizes them, so the loss can fall while no prediction improves"
+        return Mismatch("raw scores", expects, harm, advice)
     return None
 
 
