@@ -1,6 +1,8 @@
 """How much of a run a thinned record shows, and how to get the rest."""
 
-from gradlab._trace.events import Backward, Gap
+import itertools
+
+from gradlab._trace.events import Backward, Gap, Step
 from gradlab._trace.record import CELL_MAGIC, COMPILED_REGION, Record
 from gradlab._wording import command_line, listing
 
@@ -61,7 +63,9 @@ def _first_untraced_variant(record: Record) -> int | None:
     for traced in (backward for backward in passes if backward.roots):
         most_axes[traced.outline] = max(traced.reduced_axes, most_axes.get(traced.outline, 0))
     new = (b for b in passes if b.reduced_axes > most_axes.get(b.outline, -1))
-    return next((backward.step for backward in new), None)
+    last = max((backward.id for backward in passes if backward.roots), default=0)
+    resized = (e for e in record.events if isinstance(e, Step) and e.resized and e.id > last)
+    return next((event.step for event in itertools.chain(new, resized)), None)
 
 
 def how_to_trace(step: int) -> str:

@@ -145,6 +145,7 @@ class Step(BaseEvent, kw_only=True, tag="step"):
     skipped: Literal["accumulating", "overflow"] | None = None
     scaled: bool = False  # the gradients still carried a scaler's factor
     paused: tuple[ParamId, ...] = ()  # in a group whose learning rate was zero
+    resized: bool = False  # steady, and has settled on a count of operations that none traced had
     drifts: tuple[Drift, ...] = ()
 
 

@@ -134,3 +134,14 @@ def test_softmax_from_a_late_step_on():
     for step, (x, y) in enumerate(batches(120, outputs=3)):
         scores = model(x) if step < 100 else model(x).softmax(1)
         update(optimizer, F.cross_entropy(scores, y.argmax(1)))  # blame
+
+
+def test_a_change_too_late_to_trace_is_not_checked():
+    def form():
+        model = mlp(4, 3)
+        optimizer = sgd(model)
+        for step, (x, y) in enumerate(batches(43, outputs=3)):
+            scores = model(x) if step < 40 else model(x).softmax(1)
+            update(optimizer, F.cross_entropy(scores, y.argmax(1)))
+
+    assert RULE not in observe(form).checked

@@ -22,12 +22,16 @@ class ForwardSize(Observer):
     def install(self, module: Any) -> None:
         self._operations: Counter[int] = Counter()  # by loop, since its last update
         self._streaks: dict[Hashable, tuple[int, int]] = {}  # a count, and for how many steps
+        self._traced: set[Hashable] = set()
 
     def keys(self, event: Backward | Step) -> Iterator[Hashable]:
         if type(event) is Backward:
             self._operations[event.loop] += event.operations
-        elif count := self._operations.pop(event.loop, 0):
+        elif type(event) is Step and (count := self._operations.pop(event.loop, 0)):
             last, streak = self._streaks.get(place := (event.loop, event.site), (0, 0))
             self._streaks[place] = count, (streak := streak + 1 if count == last else 1)
-            if streak == _SETTLED:
+            if self.context.traced:
+                self._traced.add((event.site, count))
+            elif streak == _SETTLED and (event.site, count) not in self._traced:
+                event.resized = True
                 yield "operations", event.site, count

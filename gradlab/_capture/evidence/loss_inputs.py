@@ -45,7 +45,7 @@ class Losses(Evidence):
             return
         if _inside_log_prob():
             node.evidence[LOG_PROB] = True
-        elif node.shape == () and node.op.startswith("Div"):
+        elif node.shape == () and node.op.startswith("Div") and not call.is_loss:
             count = call.argument(1, "other")
             if _has_values(count) and not count.is_floating_point():
                 node.evidence[DIVISOR] = int(count)
