@@ -7,7 +7,7 @@ from gradlab._rules.shared.flow import graph_inputs
 from gradlab._trace.events import Backward, Edit
 from gradlab._trace.model import NodeId
 
-_JOINS = ("Cat", "Stack", "CopySlices")
+_JOINS = ("Cat", "Stack")
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
@@ -21,15 +21,16 @@ def check(run: DescribedRun) -> Iterator[Finding]:
 def _judge(run: DescribedRun, backward: Backward) -> Iterator[Finding]:
     record, nodes, ranks = run.record, run.record.nodes, run.record.world_size
     joins = {
-        key: cut
+        key: site
         for key in sorted(upstream(record, backward.roots))
         if nodes[key].op.startswith(_JOINS)
-        for cut in cuts_feeding(record, [key])
-        if nodes[cut].op == "gather"
+        for source in (*nodes[key].inputs, *cuts_feeding(record, [key]))
+        if nodes[source].kind != "op"
+        and (site := nodes[source].site) in record.observations.gathers
     }
     params = params_among(record, upstream(record, joins))
     averaged = {param for param in params if record.params[param].wrapped}
-    after = _after(run, backward, joins)
+    after = _after(run, backward, set(joins))
     # With a loss over this rank's own rows, the error is more than a factor.
     if not averaged or not params.isdisjoint(params_among(record, after)):
         return
@@ -49,7 +50,7 @@ def _judge(run: DescribedRun, backward: Backward) -> Iterator[Finding]:
         message=f"the gradient of {run.names(averaged)} is {ranks} times too small",
         help="multiply the loss by `dist.get_world_size()`, or gather with"
         " `torch.distributed.nn.all_gather`",
-        site=nodes[gather].site,
+        site=gather,
         label="gathers the other ranks' rows without a graph",
         related=related(
             (nodes[join].site, "only this rank's rows have one"),
@@ -61,11 +62,11 @@ def _judge(run: DescribedRun, backward: Backward) -> Iterator[Finding]:
     )
 
 
-def _after(run: DescribedRun, backward: Backward, joins: dict[NodeId, NodeId]) -> set[NodeId]:
+def _after(run: DescribedRun, backward: Backward, joins: set[NodeId]) -> set[NodeId]:
     """What the gradient reaches without passing through one of the joins."""
     found, pending = set(backward.roots), list(backward.roots)
     while pending:
-        new = set(graph_inputs(run.record, run.record.nodes[pending.pop()])) - found - joins.keys()
+        new = set(graph_inputs(run.record, run.record.nodes[pending.pop()])) - found - joins
         found |= new
         pending += new
     return found
@@ -85,7 +86,7 @@ with a learned temperature do.""",
     wrong_fixes=("Retuning the learning rate. It is then wrong for every other number of ranks.",),
     quiet_on="A loss that is multiplied by the number of ranks, gradients that your code or a "
     "communication hook rescales, and a loss that also uses this rank's rows directly. A gather "
-    "inside a custom Function is not judged.",
+    "inside a custom Function, or into a tensor that is then written to, is not judged.",
     check=check,
     needs=("calls",),
     consequence_of=("graph-cut",),

@@ -66,3 +66,4 @@ class Observations(Data):
     evaluations: list[Evaluation] = []
     statistics: list[FrozenStatistics] = []
     backwards: list[OwnBackward] = []
+    gathers: list[SiteId] = []

@@ -42,7 +42,8 @@ def check(gather, penalty, factor=1):
     assert trace._record.world_size == 2 and type(model) is DistributedDataParallel
     lines, first = inspect.getsourcelines(gather)
     blamed = [("graph-cut", n) for n, text in enumerate(lines, first) if "# blame" in text]
-    assert [(f.rule, f.line) for f in trace.findings() if f.severity != "note"] == blamed
+    faults = [(f.rule, f.line) for f in trace.findings() if f.severity != "note"]
+    assert faults == blamed, trace.findings()
     noted = [f.line for f in trace.findings() if f.rule == "gather-scale"]
     marked = [n for n, text in enumerate(lines, first) if "# too small" in text]
     assert noted == (marked if factor == 1 and not penalty else [])
@@ -53,6 +54,7 @@ def check(gather, penalty, factor=1):
 def form(gather, penalties=(False, True)):
     for penalty in penalties:
         FORMS[f"{gather.__name__}, penalty {penalty}"] = partial(check, gather, penalty)
+    return gather
 
 
 @form
@@ -85,11 +87,10 @@ def with_the_own_part_put_back(features):
 
 
 @form
-def with_the_own_part_written_back(features):
-    whole, start = features.new_empty(12, 3), 6 * dist.get_rank()
-    dist.all_gather_into_tensor(whole, features.detach())  # too small
-    whole[start : start + 6] = features
-    return whole
+def between_the_others_parts(features):
+    parts, own = [torch.zeros_like(features) for _ in range(2)], dist.get_rank()
+    dist.all_gather(parts, features.data, async_op=True).wait()  # too small
+    return torch.cat([*parts[:own], features, *parts[own + 1 :]])
 
 
 @form
