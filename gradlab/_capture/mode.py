@@ -16,11 +16,11 @@ from gradlab._capture.guard import Guard
 from gradlab._capture.hooks import HookTable
 from gradlab._capture.loops import ThreadState
 from gradlab._capture.source.stand_ins import drop_stand_ins, through_stand_ins
-from gradlab._capture.state.calls import ESCAPES, LOOKS, Call
+from gradlab._capture.state.calls import ESCAPES, GATHERS, LOOKS, Call
 
 _BUILD_NO_GRAPH = frozenset({"shape", "dtype", "device", "requires_grad", "grad_fn", "size", "dim"})
 _RESULTS = (Tensor, tuple, list)
-_SHOWN_ANYWAY = frozenset({*ESCAPES, *LOOKS, "register_hook"})
+_SHOWN_ANYWAY = frozenset({*ESCAPES, *GATHERS, *LOOKS, "register_hook"})
 _SHOWN_FIRST = (internals.SET_GRAD_ENABLED, "detach_")
 
 
