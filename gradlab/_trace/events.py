@@ -2,7 +2,17 @@
 
 from typing import Any, Literal
 
-from gradlab._trace.model import Data, Grads, NodeId, OptimizerId, ParamId, SiteId, TermKey
+from gradlab._trace.model import (
+    Data,
+    Grads,
+    ModuleId,
+    NodeId,
+    OptimizerId,
+    ParamId,
+    SiteId,
+    TermKey,
+)
+from gradlab._trace.observations import Drift, ModeUse
 from gradlab._trace.progress import Batch, PeerInputs, Spike
 
 
@@ -79,6 +89,8 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     spike: Spike | None = None
     batches: tuple[Batch, ...] = ()  # only of the first passes that spike or are not finite
     peer_inputs: PeerInputs | None = None
+    modes: tuple[ModeUse, ...] = ()  # if traced: each model's last call that depends on its mode
+    in_eval: tuple[ModuleId, ...] = ()  # at any depth: those of such models now in eval mode
 
 
 class Clip(BaseEvent, kw_only=True, tag="clip"):
@@ -137,6 +149,8 @@ class Step(BaseEvent, kw_only=True, tag="step"):
     skipped: Literal["accumulating", "overflow"] | None = None
     scaled: bool = False  # the gradients still carried a scaler's factor
     paused: tuple[ParamId, ...] = ()  # in a group whose learning rate was zero
+    resized: bool = False  # steady, and has settled on a count of operations that none traced had
+    drifts: tuple[Drift, ...] = ()
 
 
 class Retention(BaseEvent, kw_only=True, tag="retention"):

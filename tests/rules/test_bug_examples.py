@@ -22,6 +22,12 @@ BLAME = {
     "gradient-discarded": ("zero_grad",),
     "non-finite": ("torch.sqrt",),
     "loss-broadcast": ("prediction - y",),
+    "wrong-loss-input": ("cross_entropy",),
+    "wrong-mode": ("model.eval()",),
+    "missing-detach": ("gain =",),
+    "loss-unused": ("penalty =",),
+    "wrong-backward": ("def backward",),
+    "frozen-changes": ("AdamW",),
     "zero-gradient": ("torch.sign",),
     "clip-ineffective": ("clip_grad_norm_",),
     "graph-retained": ("history.append", "loss ="),
@@ -38,7 +44,8 @@ BLAME = {
     "loss-conflict": ("robust =",),
     "loss-dominated": ("robust =",),
 }
-ON_TWO_RANKS = ("rank-desync", "ddp-unused-parameter", "duplicate-data")  # in tests/stack
+# These run in tests/stack.
+ON_TWO_RANKS = ("rank-desync", "ddp-unused-parameter", "duplicate-data", "gather-scale")
 ONE_PROCESS = [rule for rule in RULES if rule not in ON_TWO_RANKS]
 
 
