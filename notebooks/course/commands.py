@@ -27,7 +27,8 @@ def installed(*packages: str) -> bool:
     """Whether an optional part of a lesson can run. If not, says what to install."""
     # On some CPUs, importing bitsandbytes looks online for a 4-bit kernel that no lesson uses.
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    for name in ("bitsandbytes.backends.cpu.ops", "kernels"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     problem = import_module("requirements").missing(*packages, user="Skipped: this cell")
     if problem:
         print(problem)

@@ -17,11 +17,11 @@ from course.plots import bars
 
 @dataclass
 class Update:
-    """A parameter just before its latest step, and how many steps it has had."""
+    """A parameter just before its latest step, and the rate of each step that it has had."""
 
     weight: Tensor
     grad: Tensor
-    count: int
+    rates: list[float]
 
 
 def run_script(file: str) -> tuple[dict[str, Any], dict[Tensor, Update]]:
@@ -32,8 +32,9 @@ def run_script(file: str) -> tuple[dict[str, Any], dict[Tensor, Update]]:
         for group in optimizer.param_groups:
             for p in group["params"]:
                 if p.grad is not None:
-                    count = updates[p].count + 1 if p in updates else 1
-                    updates[p] = Update(p.detach().clone(), p.grad.clone(), count)
+                    rates = updates[p].rates if p in updates else []
+                    rates.append(float(group.get("lr", 0)))
+                    updates[p] = Update(p.detach().clone(), p.grad.clone(), rates)
 
     with (
         register_optimizer_step_pre_hook(note),

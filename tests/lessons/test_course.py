@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import runpy
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
+from notebook_answers import exercises
 from torch.nn.functional import mse_loss
 
 import gradlab
@@ -107,3 +109,13 @@ def test_lesson_4_is_right_about_which_cuts_are_silent():
     for cut in cuts(raising):
         with pytest.raises(RuntimeError, match="requires grad"):
             eval(cut, scope)
+
+
+def test_the_second_fault_of_the_flat_hunt_shows_only_in_the_vitals(tmp_path):
+    name = "14-bug-hunt.ipynb"
+    task = exercises(nbformat.read(NOTEBOOKS / name, 4), name)[3]
+    half_mended = task.cells("-        scheduler.step()\n+    scheduler.step()\n")[0]
+    (script := tmp_path / "flat.py").write_text(half_mended.partition("\n")[2])
+    with gradlab.watch() as trace:
+        runpy.run_path(str(script))
+    assert trace.steps == 100 and trace.findings() == []

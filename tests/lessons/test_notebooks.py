@@ -27,6 +27,19 @@ RELIED_ON = {
         r"backpropagated in\s+step 0$",
         r"^sum \| 164,952 \| 0\nretain \| 164,952 \| 164,952\ndetach \| 164,952 \| 120$",
     ],
+    "13": [
+        r"^`model.decoder`: `.grad` is None\n.*no path",
+        r"it is not a leaf",
+        r"^note\[not-learning\]",
+        r"^  update +\d\.\de-0[78] of the weights",
+    ],
+    "14": [
+        r"^warning\[not-optimized\]",
+        r"^  encoder +reached +cut(.|\n)*^gradlab: no gradient faults found$",
+        r"^warning\[loss-broadcast\](.|\n)*^warning\[missing-detach\]",
+        r"^warning\[lr-schedule\](.|\n)*^gradlab: 1 warning$",
+        r"^  loss +`loss` 1.4\d* -> 1.3\d*; no clear trend",
+    ],
 }
 
 

@@ -1,9 +1,10 @@
 """Lesson 14: a bug hunt.
 
 Each check rewinds the script's modules by one step, and works out that step's gradient from the
-script's last batch. So another seed, learning rate or optimizer does not fail a right answer.
+script's last batch. So another seed or optimizer does not fail a right answer.
 """
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def _rewind(modules: Mapping[str, nn.Module], updates: Mapping[Tensor, Update]) 
         for p in module.parameters():
             require(p in updates, f"No optimizer ever updates `{name}`.")
             require(not torch.equal(p, updates[p].weight), f"The last step did not move `{name}`.")
-            counts.add(updates[p].count)
+            counts.add(len(updates[p].rates))
             p.data = updates[p].weight
     require(len(counts) == 1, "Some parameters were updated more often than others.")
     require(min(counts) > 1, "The script takes only one step.", "Keep its training loop.")
@@ -113,3 +114,32 @@ def agent(file: str) -> str:
         "The actor's is right. The critic's should be that of `0.5 * critic_loss`. See the routes.",
     )
     return "Each action has its own advantage, and each loss trains only its own network."
+
+
+@exercise("14.4", hint="The rate should be 0.01, 0.005, 0.0025 and 0.00125 in the four epochs.")
+def flat(file: str) -> str:
+    names = "model", "optimizer", "readings", "x", "y"
+    (model, optimizer, readings, x, y), updates = _run(file, *names)
+    first = next(model.parameters())
+    require(first in updates, "No optimizer ever updates `model`.", "Keep the training loop.")
+    rates, batches = updates[first].rates, len(readings)
+    require(len(rates) > batches, "The script trains for only one epoch.", "Keep all four.")
+    require(
+        len(set(rates[:batches])) == 1,
+        f"Within the first epoch, the rate goes from {rates[0]:.3g} to {rates[batches - 1]:.3g}.",
+        "A scheduler counts the calls of its `step`. This one is written in epochs.",
+    )
+    given = optimizer.param_groups[0].get("initial_lr", rates[0])
+    require(
+        math.isclose(rates[0], given),
+        f"The optimizer is given a rate of {given:.3g}, but its first step uses {rates[0]:.3g}.",
+        "What does `LambdaLR` do with the number that your function returns?",
+    )
+    for step, rate in enumerate(rates):
+        epoch = step // batches
+        require(math.isclose(rate, 0.01 / 2**epoch), f"In epoch {epoch}, the rate is {rate:.3g}.")
+    _rewind({"model": model}, updates)
+    loss = cross_entropy(model(x), y)
+    hint = "Each step should apply the gradient of its own `cross_entropy`, and nothing else."
+    _compare(loss, {"model": model}, updates, hint)
+    return f"The rate starts at 0.01 and halves after each epoch, and the loss ends at {loss:.2f}."
