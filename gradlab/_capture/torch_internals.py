@@ -133,6 +133,7 @@ PARAMETERS, BUFFERS, CHILDREN = (
 parameters_of, buffers_of, children_of = map(attrgetter, (PARAMETERS, BUFFERS, CHILDREN))
 # The children that torch's wrappers keep a model under. One that is missed only lengthens names.
 WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+CALL_IMPL = _name("torch.nn.Module._call_impl")
 MODULE_CALL = getattr(_value("torch.nn.Module._call_impl"), "__code__", None)
 # The code of the wrapper around every optimizer's `step`, which calls the step hooks.
 STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 _HEAD_BYTES = 2**14
 _MOST_RESULT_BYTES = 2**26  # far beyond any `--json` file; a data set is not read to find out
-# Of `check`, of a wiring case, and of any other case or lab.
+# Of `check`, of `diff`, of a wiring case, and of any other case or lab.
 _RESULT_KEYS = (
     {"steps", "world_size", "findings", "not_checked"},
+    {"verdict", "step", "stage", "factor"},
     {"case", "world_size", "runs"},
     {"case", "world_size", "claims"},
 )

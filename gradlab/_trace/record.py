@@ -18,6 +18,7 @@ from gradlab._trace.model import (
     Site,
     SiteId,
 )
+from gradlab._trace.sketches import Milestone, Precision, StepSketch
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
 CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them unwatched
@@ -47,6 +48,9 @@ class Record(Data):
     optimizers: dict[OptimizerId, Optimizer] = {}
     nodes: dict[NodeId, Node] = {}
     events: list[Event] = []
+    precision: Precision | None = None  # the coarsest that training was seen to compute in
+    fingerprint: list[Milestone] = []  # evenly spaced, and then the last step's
+    sketches: dict[int, StepSketch] = {}  # by step, and only under `gradlab diff`
 
     @property
     def stop_cause(self) -> str | None:

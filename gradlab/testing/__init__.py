@@ -3,6 +3,7 @@
 from gradlab.testing._additive import assert_additive
 from gradlab.testing._findings import assert_no_findings
 from gradlab.testing._routes import assert_isolated, assert_reaches
+from gradlab.testing._same_grads import assert_same_grads
 from gradlab.testing._sums import assert_grad_sums
 
 __all__ = [
@@ -11,4 +12,5 @@ __all__ = [
     "assert_isolated",
     "assert_no_findings",
     "assert_reaches",
+    "assert_same_grads",
 ]

@@ -1,0 +1,93 @@
+"""Pairs the parameters and the modules of two runs, whatever their variables are called."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from gradlab._comparison.result import Incomparable
+from gradlab._comparison.runs import Frame, Run
+from gradlab._wording import listing
+
+Key = Callable[[Run, str], Hashable]
+
+
+class Alignment:
+    """B's name for each of A's parameters and modules that B has too."""
+
+    def __init__(self, a: Run, b: Run) -> None:
+        self.params: dict[str, str] = {}
+        self.only_in_a, self.only_in_b = [*a.params], [*b.params]
+        for key in (_name, _without_variable, _first_weights):
+            self._pair_by(a, b, key)
+        shapes = [a.params[name].shape for name in self.only_in_a]
+        if shapes == [b.params[name].shape for name in self.only_in_b]:
+            self._pair(dict(zip(self.only_in_a, self.only_in_b, strict=True)))
+        self._require_most(a, b)
+        self._modules: dict[str, str] = {}
+        for ours, theirs in self.params.items():
+            while "." in ours and "." in theirs:
+                ours, theirs = ours.rpartition(".")[0], theirs.rpartition(".")[0]
+                self._modules.setdefault(ours, theirs)
+
+    def module(self, name: str) -> str | None:
+        """One without parameters is known by its place in one that has some."""
+        if name in self._modules or "." not in name:
+            return self._modules.get(name)
+        parent, _, attribute = name.rpartition(".")
+        return (above := self.module(parent)) and f"{above}.{attribute}"
+
+    def renamed(self, frame: Frame) -> Frame:
+        """One of A's steps under B's names, without what B lacks."""
+        tables = {
+            field: {self.params[k]: v for k, v in getattr(frame, field).items() if k in self.params}
+            for field in ("grads", "weights", "after", "products", "pushes", "ratios", "bits")
+        }
+        taps = {
+            (name, *key[1:]): tap
+            for key, tap in frame.taps.items()
+            if (name := self.module(key[0]))
+        }
+        return replace(frame, taps=taps, **tables)  # type: ignore[arg-type]
+
+    def _pair_by(self, a: Run, b: Run, key: Key) -> None:
+        ours, theirs = _unique(a, self.only_in_a, key), _unique(b, self.only_in_b, key)
+        self._pair({name: theirs[found] for found, name in ours.items() if found in theirs})
+
+    def _pair(self, pairs: dict[str, str]) -> None:
+        self.params |= pairs
+        taken = set(pairs.values())
+        self.only_in_a = [name for name in self.only_in_a if name not in pairs]
+        self.only_in_b = [name for name in self.only_in_b if name not in taken]
+
+    def _require_most(self, a: Run, b: Run) -> None:
+        shared = sum(math.prod(a.params[name].shape) for name in self.params)
+        sizes = [sum(math.prod(info.shape) for info in run.params.values()) for run in (a, b)]
+        if not shared or 2 * shared < min(sizes):
+            ours, theirs = (
+                listing([f"`{name}` {list(run.params[name].shape)}" for name in names], 2)
+                for run, names in ((a, self.only_in_a), (b, self.only_in_b))
+            )
+            raise Incomparable(
+                f"the runs train different models: only A has {ours or 'nothing'}, and only B has"
+                f" {theirs or 'nothing'}"
+            )
+
+
+def _unique(run: Run, names: list[str], key: Key) -> dict[Hashable, str]:
+    keys = {name: (found, run.params[name].shape) for name in names if (found := key(run, name))}
+    counts = Counter(keys.values())
+    return {found: name for name, found in keys.items() if counts[found] == 1}
+
+
+def _name(run: Run, name: str) -> str:
+    return name
+
+
+def _without_variable(run: Run, name: str) -> str:
+    return name.partition(".")[2]
+
+
+def _first_weights(run: Run, name: str) -> bytes | None:
+    first = run.sketched.get(0) if run.has_sketches else None
+    return first.weights[name].tobytes() if first and name in first.weights else None

@@ -1,0 +1,57 @@
+"""The page of `gradlab diff --html`: the verdict, and each layer's gap in each step."""
+
+import math
+
+import jinja2
+from markupsafe import Markup
+
+from gradlab._comparison.result import Comparison, Gap, share
+from gradlab._views.diff import Diff
+from gradlab._views.prose import short_path
+from gradlab._views.report.page import _asset, _prose
+from gradlab._wording import printable
+
+_MOST_COLUMNS = 12
+_TONES = {"identical": "note", "rounding": "note", "scaled": "warning", "different": "error"}
+
+
+def diff_html(diff: Diff, a: str, b: str) -> str:
+    """`a` and `b` are what the user called the runs."""
+    result = diff.result
+    steps = sorted(result.gaps)
+    steps = sorted({*steps[:: math.ceil(len(steps) / _MOST_COLUMNS) or 1], *steps[-2:]})
+    places = [
+        {
+            "where": f"{short_path(site.file, diff.base)}:{site.line} in {run}",
+            "site": site,
+            "text": record.sources.get(site.file, {}).get(site.line, ""),
+            "label": label,
+        }
+        for run, site, label, record in diff.excerpts()
+    ]
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(prose=_prose, printable=printable, share=share)
+    return environment.from_string(_asset("diff.html")).render(
+        diff=diff,
+        runs={"A": a, "B": b},
+        tone=_TONES[result.verdict],
+        places=places,
+        steps=steps,
+        all_steps=len(result.gaps),
+        layers=_layers(result, steps),
+        style=Markup(_asset("page.css")),
+    )
+
+
+def _layers(result: Comparison, steps: list[int]) -> dict[str, dict[int, Gap]]:
+    """A layer is as far apart as its parameter that comes nearest to its allowance."""
+    layers: dict[str, dict[int, Gap]] = {}
+    for step in steps:
+        for name, gap in result.gaps[step].items():
+            cells = layers.setdefault(name.rpartition(".")[0] or name, {})
+            cells[step] = max(
+                cells.get(step, gap), gap, key=lambda g: g.seen / (g.allowed or 1e-30)
+            )
+    return layers

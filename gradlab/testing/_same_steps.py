@@ -1,0 +1,78 @@
+"""Runs two steps on one model from the same state, and compares them as `gradlab diff` does."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradlab._api.watch import watching
+from gradlab._capture.torch_internals import buffers_of
+from gradlab._comparison.compare import investigate
+from gradlab._comparison.result import Incomparable
+from gradlab._comparison.runs import Run
+from gradlab._sketching.observer import sketcher
+from gradlab._trace.events import Backward
+from gradlab._views.diff import Diff
+
+Step = Callable[[], object]
+
+
+def compare_steps(old_step: Step, new_step: Step, model: nn.Module) -> Diff:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("the model has lazy parameters: run one forward pass first")
+    for name, step in (("old_step", old_step), ("new_step", new_step)):
+        if not callable(step):
+            raise TypeError(f"{name} must be a function, not a {type(step).__name__}")
+
+    def run(name: str, step: Step, probe: tuple[int, float] | None = None) -> Run:
+        observers = [sketcher(probe)]
+        with _restored(model), watching(names={"model": model}, observers=observers) as trace:
+            step()
+        record = trace._data
+        reached = any(isinstance(event, Backward) and event.reached for event in record.events)
+        if not reached and not record.stop_cause:
+            raise RuntimeError(f"{name} gave no parameter a gradient: it must call `backward`")
+        return Run([record])
+
+    def rerun(step: int, perturbation: float) -> Run:
+        return run("old_step", old_step, (step, perturbation) if perturbation else None)
+
+    a, b = run("old_step", old_step), run("new_step", new_step)
+    try:
+        # Running a step again is cheap here, so it is always seen to repeat itself.
+        result = investigate(a, b, rerun, always_repeat=True)
+    except Incomparable as reason:
+        raise RuntimeError(f"cannot compare old_step (A) with new_step (B): {reason}") from None
+    return Diff(result, a.record, b.record, Path.cwd())
+
+
+@contextmanager
+def _restored(model: nn.Module) -> Iterator[None]:
+    """The copies are kept on the CPU. Writing through `.data` spoils no graph that is alive."""
+    params = [(param, param.grad, param.requires_grad) for param in model.parameters()]
+    modules = [(module, module.training, dict(buffers_of(module))) for module in model.modules()]
+    values = [(t, t.detach().to("cpu", copy=True)) for t in (*model.parameters(), *model.buffers())]
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = {tensor.device for tensor, _ in values if tensor.device.type != "cpu"}
+    kind = next((device.type for device in devices), "cuda")
+    for param, _, _ in params:
+        param.grad = None
+    try:
+        with torch.random.fork_rng(list(devices), device_type=kind):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for module, training, buffers in modules:
+            module.training = training
+            buffers_of(module).update(buffers)
+        for tensor, value in values:
+            tensor.data.copy_(value)
+        for param, grad, requires_grad in params:
+            param.requires_grad_(requires_grad).grad = grad
