@@ -1,5 +1,6 @@
 """Compares two runs, and runs A again where only that can settle a difference."""
 
+import math
 from collections.abc import Callable
 
 from gradlab._comparison import long_runs
@@ -13,7 +14,7 @@ from gradlab._wording import counted, listing
 Rerun = Callable[[int, float], Run]
 _MOST_PROBES = 3
 _CHAOS = 0.5  # a probe that moves the gradient this far leaves nothing to compare
-_BLIND = 0.1
+_LOOSE = 0.1
 
 
 def investigate(a: Run, b: Run, rerun: Rerun | None, always_repeat: bool = False) -> Comparison:
@@ -81,9 +82,9 @@ def compare(a: Run, b: Run, probes: dict[int, Frame]) -> Comparison:
     for step in sorted(kept[0].keys() & kept[1].keys()):
         frames = walk.frames(step, result.by_norms)
         assert frames is not None
-        if step > result.steps and not walk.resumes_at(*frames):
-            if not (result.exact and result.by_norms) or (parted and parted.first < step):
-                break
+        same_so_far = result.exact and result.by_norms and not (parted and parted.first < step)
+        if step > result.steps and not (walk.resumes_at(*frames) or same_so_far):
+            break
         unseen = result.steps if step > result.steps and not spans else step
         if parting := walk.step(step, *frames):
             if unseen < step:
@@ -110,6 +111,11 @@ def _by_fingerprint(result: Comparison, spans: list[long_runs.Span]) -> None:
             parting.seen = [f"their loss or gradient norm is off by {share(span.gap)} there"]
             if parting.last_step is not None:
                 result.notes.append("whether it began as rounding, somewhere in that range")
+        else:
+            result.notes.append(
+                f"what made the last digits differ in steps {first} to {span.last}:"
+                f" `gradlab diff --steps {span.last + 1}` on the two commands tells"
+            )
         return
 
 
@@ -139,10 +145,12 @@ def _add_notes(result: Comparison, a: Run, b: Run, steps: int, has_spans: bool) 
         notes.append(f"steps {result.steps} to {steps - 1}{why}")
     if agreed and a.record.steps != b.record.steps:
         notes.append(f"the longer run's end: A made {a.record.steps} steps, and B {b.record.steps}")
-    loose = [(n, gap) for n, gap in result.overall.items() if gap.allowed > _BLIND]
-    if agreed and loose:
-        step, gap = loose[0]
+    loose = [(n, gap) for n, gap in result.overall.items() if _LOOSE < gap.allowed < math.inf]
+    for step, gap in loose[: int(agreed)]:
         notes.append(
             f"from step {step} on, a fault in the gradient below {share(gap.allowed)} or so, which"
             " rounding could also cause"
         )
+    blind = [step for step, gap in result.overall.items() if gap.allowed == math.inf]
+    for step in blind[: int(agreed)]:
+        notes.append(f"from step {step} on, anything but the data: rounding has grown too large")

@@ -169,8 +169,8 @@ class Locator:
             if user is not None:
                 parting.site, parting.label = self._site(user), f"uses `{name}`"
         parting.help = (
-            "look for a frozen parameter, a missing `zero_grad`, clipping, a hook, a custom backward"
-            " or ranks that do not average"
+            "look for a frozen parameter, a missing `zero_grad`, clipping, a hook, a custom"
+            " backward or ranks that do not average"
         )
 
     def _by_loss(self, parting: Parting) -> None:

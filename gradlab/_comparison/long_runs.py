@@ -24,17 +24,20 @@ def spans(a: Record, b: Record) -> list[Span]:
     theirs = {mark.steps: mark for mark in b.fingerprint}
     shared = [(mark, theirs[mark.steps]) for mark in a.fingerprint if mark.steps in theirs]
     pairs = itertools.pairwise([(Milestone(), Milestone()), *shared])
-    return [_span(_since(a0, a1), _since(b0, b1), a0.steps) for (a0, b0), (a1, b1) in pairs]
+    # Losses that differ from the start, as by a constant, say nothing of later steps.
+    losses = all(ours.loss_digest == other.loss_digest for ours, other in shared[:1])
+    return [_span(_since(a0, a1), _since(b0, b1), a0.steps, losses) for (a0, b0), (a1, b1) in pairs]
 
 
 def _since(old: Milestone, new: Milestone) -> Milestone:
     return Milestone(*(now - then for then, now in zip(astuple(old), astuple(new), strict=True)))
 
 
-def _span(a: Milestone, b: Milestone, first: int) -> Span:
+def _span(a: Milestone, b: Milestone, first: int, losses: bool) -> Span:
     same_norms = a.norm_digest == b.norm_digest or a.depth_digest != b.depth_digest
-    gap = max(_gap(a.norm, b.norm), _gap(a.loss, b.loss))
-    return Span(first, first + a.steps - 1, a.loss_digest == b.loss_digest and same_norms, gap)
+    same_losses = a.loss_digest == b.loss_digest or not losses
+    gap = max(_gap(a.norm, b.norm), losses * _gap(a.loss, b.loss))
+    return Span(first, first + a.steps - 1, same_losses and same_norms, gap)
 
 
 def _gap(ours: float, theirs: float) -> float:

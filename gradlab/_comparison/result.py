@@ -1,5 +1,6 @@
 """What a comparison concludes."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -72,6 +73,8 @@ class Comparison:
 
 def share(value: float) -> str:
     """A relative difference, in words that suit its size."""
+    if value == math.inf:
+        return "any amount"
     if value >= 100:
         return f"{value:.2g} times"
     if value >= 0.001:

@@ -91,6 +91,8 @@ def _lasting(record: Record) -> list[ParamId]:
     """The parameters, without the inputs that merely required grad."""
     stepped = {p for event in record.events if isinstance(event, Step) for p in event.params}
     params = record.params.items()
+    if sketched := {param for step in record.sketches.values() for param in step.params}:
+        return sorted(stepped | sketched)  # nor those that sharding replaced
     return [key for key, info in params if info.owned or not info.plain or key in stepped]
 
 

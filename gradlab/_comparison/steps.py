@@ -14,6 +14,7 @@ from gradlab._comparison.tolerance import ROUNDING, Probe, Tolerance, distance, 
 from gradlab._trace.sketches import coarsest
 
 _WEIGHTS, _GRAD, _AFTER = range(3)  # in a frame's `bits`
+_LOOSE = 0.5  # with this much drift, only the whole gradient is judged
 _GROSS = 200  # times the precision's allowance
 
 
@@ -72,8 +73,12 @@ class Walk:
         result.drift = overall(a.weights, b.weights)
         probes = [probe for step, probe in self._probes.items() if step <= number]
         allowed = replace(self._base, probes=probes, drift=self._drift(number))
-        gaps = result.gaps[number] = allowed.gaps(a.grads, b.grads, "grads", {})
-        whole = result.overall[number] = Gap(overall(a.grads, b.grads), allowed.whole())
+        gaps = allowed.gaps(a.grads, b.grads, "grads", {})
+        blind = allowed.drift >= 1  # the runs are by now two different models
+        whole = Gap(overall(a.grads, b.grads), math.inf if blind else allowed.whole())
+        if allowed.drift > _LOOSE and not whole.differs:  # one layer can drift far ahead
+            gaps = {n: Gap(gap.seen, math.inf) if gap.differs else gap for n, gap in gaps.items()}
+        result.gaps[number], result.overall[number] = gaps, whole
         locator = Locator(self._a, self._b, a, b, allowed)
         differing = tolerance.furthest_first(gaps.items())
         # Other data is plain to see even where rounding has grown too large to judge gradients.
@@ -89,8 +94,8 @@ class Walk:
         self._worst = max(self._worst, whole.seen)
         for name, gap in gaps.items():
             self._worst_by_name[name] = max(self._worst_by_name.get(name, 0.0), gap.seen)
-        self._previous = a, b
-        parting = self._update(number, a, b, a.after, b.after, allowed)
+        self._previous = None if blind else (a, b)
+        parting = None if blind else self._update(number, a, b, a.after, b.after, allowed)
         result.exact &= _equal(a, b, "after", _AFTER)
         return parting
 

@@ -18,7 +18,7 @@ from course.paths import CASES
 from course.tables import table
 
 # Exit codes that come with a report worth reading: findings, or a learner's script that crashed.
-_REPORTS = {"gradlab check": (0, 1, 3), "gradlab run": (0, 1)}
+_REPORTS = {"gradlab check": (0, 1, 3), "gradlab run": (0, 1), "gradlab diff": (0, 1)}
 
 
 def run(command: str) -> Output:

@@ -27,8 +27,8 @@ def has_picture(output):
     return {"image/png", "image/svg+xml"} & data.keys() or "<img" in data.get("text/html", "")
 
 
-def test_the_course_has_its_fourteen_lessons_in_order():
-    assert [int(name[:2]) for name in LESSONS] == list(range(1, 15))
+def test_the_course_has_its_fifteen_lessons_in_order():
+    assert [int(name[:2]) for name in LESSONS] == list(range(1, 16))
     for name, following in pairwise(LESSONS):
         assert f"({following})" in nbformat.read(NOTEBOOKS / name, 4).cells[-1].source
 

@@ -1,0 +1,95 @@
+"""`assert_same_grads`."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from gradlab.testing import assert_same_grads
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 2))
+
+
+def step_of(model, factor=1.0, dtype=None):
+    def step():
+        x = torch.randn(32, 4) + random.random() + np.random.rand()
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            y = model(x)
+        (factor * y.float().square().mean()).backward()
+
+    return step
+
+
+def test_the_model_and_the_generators_are_left_as_they_were(model):
+    model[0].weight.grad = grad = torch.ones(6, 4)
+    before = [torch.get_rng_state(), *(value.clone() for value in model.state_dict().values())]
+    python = random.getstate()
+
+    def messy():
+        step_of(model, 2)()
+        model.eval().requires_grad_(False)[0].weight.add_(1)
+
+    assert assert_same_grads(step_of(model), step_of(model), model) == "identical"
+    with pytest.raises(AssertionError, match="scaled: B's gradient is 2 times A's"):
+        assert_same_grads(step_of(model), messy, model)
+    assert all(map(torch.equal, before, [torch.get_rng_state(), *model.state_dict().values()]))
+    assert model[0].weight.grad is grad and grad.eq(1).all() and model[3].bias.grad is None
+    assert model[1].training and model[0].weight.requires_grad and random.getstate() == python
+
+
+def test_the_same_half_percent_is_a_fault_in_float32_and_rounding_under_bfloat16(model):
+    with pytest.raises(AssertionError, match=r"1\.005 times"):
+        assert_same_grads(step_of(model), step_of(model, 1.005), model)
+    halved = step_of(model, 1.005, torch.bfloat16)
+    assert assert_same_grads(step_of(model), halved, model) == "rounding"
+
+
+def test_a_sensitive_model_is_allowed_what_its_probe_shows():
+    torch.manual_seed(0)
+    model, x = nn.Linear(64, 8), torch.randn(8, 64)
+
+    def step(parts):
+        y = sum(model(x * (torch.arange(64) % parts == part)) for part in range(parts))
+        (20_000 * (y - (parts - 1) * model.bias)).sin().sum().backward()
+
+    grads = []
+    for parts in (1, 4):
+        step(parts)
+        grads.append(model.weight.grad)
+        model.zero_grad()
+    assert torch.dist(*grads) > 3e-4 * grads[0].norm()  # beyond float32's own allowance
+    assert assert_same_grads(lambda: step(1), lambda: step(4), model) == "rounding"
+
+
+def test_a_wrong_weight_gradient_is_found_although_it_flows_nowhere(model):
+    def hooked():
+        with model[3].weight.register_hook(lambda grad: grad * 1.03):
+            step_of(model)()
+
+    with pytest.raises(AssertionError, match=r"`model.3.weight`\s+is\s+off\s+by\s+3%"):
+        assert_same_grads(step_of(model), hooked, model)
+
+
+def test_a_nan_in_one_step_fails(model):
+    with pytest.raises(AssertionError, match=r"finite\s+in\s+one\s+run\s+only"):
+        assert_same_grads(step_of(model), step_of(model, float("nan")), model)
+
+
+def test_steps_that_cannot_be_compared(model):
+    batches = torch.Generator().manual_seed(0)
+
+    def next_batch():
+        model(torch.randn(8, 4, generator=batches)).square().sum().backward()
+
+    with pytest.raises(RuntimeError, match="A is not repeatable"):
+        assert_same_grads(next_batch, next_batch, model)
+    with pytest.raises(RuntimeError, match="new_step gave no parameter a gradient"):
+        assert_same_grads(next_batch, lambda: None, model)
+    with pytest.raises(TypeError, match="old_step must be a function"):
+        assert_same_grads(torch.ones(1), next_batch, model)
