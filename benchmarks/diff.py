@@ -55,12 +55,10 @@ def main() -> int:
         folder = Path(name)
         measure([sys.executable, TRAIN, "plain", "0"], folder)  # downloads, and warms the caches
         a = measure([sys.executable, TRAIN, "plain", args.steps], folder)
-        print(
-            f"A alone: {a.wall:.0f} s, {a.cpu:.0f} s of CPU. Targets: {TIME}x time, {MEMORY}x memory"
-        )
+        print(f"A alone: {a.wall:.0f} s, {a.cpu:.0f} s of CPU. Targets: {TIME}x and {MEMORY}x")
         for variant in args.pairs:
             ranks, expected = PAIRS[variant]
-            launcher = "-m torch.distributed.run --master_addr 127.0.0.1 --nproc_per_node 2".split()
+            launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2"]
             words = [TRAIN, variant, args.steps]
             b = measure([sys.executable, *launcher * (ranks > 1), *words], folder)
             runs = [[TRAIN, "plain", args.steps], ["--processes", str(ranks), *words]]

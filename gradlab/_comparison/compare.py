@@ -24,12 +24,11 @@ def investigate(a: Run, b: Run, rerun: Rerun | None, always_repeat: bool = False
     repeated = -1
     while rerun is not None and (parting := result.parting) is not None:
         step = parting.step if parting.last_step is None else parting.last_step
-        at_source = (
-            parting.stage in ("weights", "data") or step not in a.sketched or result.by_norms
-        )
-        if step > repeated and (always_repeat or at_source or _drew_apart(a, b, step)):
+        can_probe = parting.stage != "weights" and step in a.sketched and not result.by_norms
+        may_be_chance = not can_probe or parting.stage == "data" or _drew_apart(a, b, step)
+        if step > repeated and (always_repeat or may_be_chance):
             _require_repeatable(a, rerun(repeated := step, 0.0))
-        if at_source or parting.beyond_doubt or step in probes or len(probes) == _MOST_PROBES:
+        if not can_probe or parting.beyond_doubt or step in probes or len(probes) == _MOST_PROBES:
             break
         size = max(ROUNDING[result.precision].unit, result.drift)
         if (frame := rerun(step, size).sketched.get(step)) is None:
@@ -105,7 +104,7 @@ def _by_fingerprint(result: Comparison, spans: list[long_runs.Span]) -> None:
         if span.exact:
             continue
         result.exact = False
-        if span.gap > ROUNDING[result.precision].relative / (span.last + 1 - span.first):
+        if span.gap > ROUNDING[result.precision].value / (span.last + 1 - span.first):
             parting = result.parting = Parting(first, None, "runs that were identical part")
             parting.last_step = span.last if span.last > first else None
             parting.seen = [f"their loss or gradient norm is off by {share(span.gap)} there"]

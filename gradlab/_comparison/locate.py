@@ -68,10 +68,10 @@ class Locator:
             for probe in self._allowed.probes
             if key in probe.plain.taps and key in probe.perturbed.taps
         ]
-        # Values do not jump at a kink, as gradients do.
-        drift = min(self._allowed.drift, 0.01) if field == "value" else self._allowed.drift
-        limit = self._allowed.rounding.relative + drift + MARGIN * max(probed, default=0.0)
-        return self._gap(key, field) > limit
+        limit = self._allowed.relative
+        if field == "value":  # it does not jump at a kink, as a gradient does
+            limit = self._allowed.rounding.value + min(self._allowed.drift, 0.01)
+        return self._gap(key, field) > limit + MARGIN * max(probed, default=0.0)
 
     def _in_data(self, parting: Parting, key: TapKey) -> None:
         a, b = self._pairs[key]
@@ -201,7 +201,7 @@ class Locator:
         ours, theirs = self._ours.loss, self._theirs.loss
         if ours is None or theirs is None:
             return False
-        limit = self._allowed.rounding.relative / 10 + min(self._allowed.drift, 0.01)
+        limit = self._allowed.rounding.value / 10 + min(self._allowed.drift, 0.01)
         return not ratio(abs(ours - theirs), abs(ours)) <= limit
 
     def _has_data(self) -> bool:

@@ -15,7 +15,8 @@ from gradlab._trace.sketches import BUCKETS, Flow, ParamSketch, Sketch, StepSket
 
 Vector = np.ndarray
 Vectors = dict[str, Vector]
-TapKey = tuple[str, int, str, int]  # the module's name, then the tap's call, side and position
+# The module's name, then the tap's call, side and position.
+TapKey = tuple[str, int, str, int]
 
 
 @dataclass
@@ -115,7 +116,7 @@ def _frame(ranks: list[tuple[Record, StepSketch]]) -> Frame:
             # Replicas have the same start, and the first stands for all.
             shards.setdefault(record.params[param].name, {}).setdefault(part.start, part)
         for tap in step.taps:
-            key = record.modules[tap.module].name, tap.call, tap.side, tap.position
+            key: TapKey = record.modules[tap.module].name, tap.call, tap.side, tap.position
             if step is first or key in taps:
                 taps.setdefault(key, []).append(tap)
     for name, by_start in shards.items():
@@ -128,9 +129,7 @@ def _frame(ranks: list[tuple[Record, StepSketch]]) -> Frame:
         if all(part.product_after for part in parts):
             frame.products[name] = _sum([part.product for part in parts])
             frame.pushes[name] = _sum([p.product_after for p in parts]) - frame.products[name]
-    for key, same in taps.items():
-        if len({tap.width for tap in same}) == 1:
-            frame.taps[key] = _joined(same)
+    frame.taps = {k: _joined(same) for k, same in taps.items() if len({t.width for t in same}) == 1}
     return frame
 
 

@@ -15,7 +15,7 @@ from gradlab._trace.sketches import coarsest
 
 _WEIGHTS, _GRAD, _AFTER = range(3)  # in a frame's `bits`
 _LOOSE = 0.5  # with this much drift, only the whole gradient is judged
-_GROSS = 200  # times the precision's allowance
+_GROSS = 20  # times what rounding does at kinks, which grows with its square root
 
 
 class Walk:
@@ -30,7 +30,8 @@ class Walk:
         self._shared = set(self._alignment.params.values())
         stored = coarsest(*(info.dtype for run in (a, b) for info in run.params.values()))
         precision = coarsest(stored, a.record.precision, b.record.precision) or "float32"
-        self._storage = ROUNDING[stored or "float32"].unit
+        self._stored = ROUNDING[stored or "float32"]
+        self._storage = self._stored.unit
         by_norms = not (a.has_sketches and b.has_sketches)
         if by_norms and precision == "float64":
             precision = "float32"  # what a norm that was taken in a steady step may have
@@ -85,8 +86,11 @@ class Walk:
         other_data = self._data_agreed and whole.seen > self._base.relative and locator.data()
         if differing or other_data:
             parting = locator.parting(number, differing, _factor(a.grads, b.grads, allowed))
-            gross = whole.seen > _GROSS * allowed.relative and not locator.outputs_differ()
-            parting.beyond_doubt = parting.factor is not None or gross
+            # Where the outputs differ, the model may be chaotic.
+            plain = parting.stage == "data" or not locator.outputs_differ()
+            doubt = _GROSS * (math.sqrt(allowed.rounding.unit) + allowed.drift)
+            gross = plain and whole.seen > doubt
+            parting.beyond_doubt = parting.factor is not None or gross or bool(other_data)
             explain.gradients(parting, self._a, self._b, result)
             return parting
         self._data_agreed |= not number and not locator.data()
@@ -139,10 +143,12 @@ class Walk:
         self, number: int, a: Frame, b: Frame, ours: Vectors, theirs: Vectors, allowed: Tolerance
     ) -> Parting | None:
         """`ours` and `theirs` are the weights that the step led to."""
-        exact = self.result.exact
+        if exact := self.result.exact:  # so only the optimizer's own arithmetic can have rounded
+            own = self._stored._replace(relative=self._stored.value)
+            allowed = Tolerance(own, [], allowed.sizes)
         names = [n for n in ours if n in theirs and n in a.weights and n in b.weights]
         moves = [{n: new[n] - f.weights[n] for n in names} for f, new in ((a, ours), (b, theirs))]
-        stored = {name: self._storage * size(a.weights[name]) for name in names}
+        stored = {name: self._storage / 2 * size(a.weights[name]) for name in names}
         pushed = [] if exact else [name for name in names if name in a.pushes and name in b.pushes]
         if not exact:  # an optimizer such as Adam blows up what rounding did to small gradients
             for name in names:
@@ -185,7 +191,7 @@ def _equal(a: Frame, b: Frame, field: str, index: int) -> bool:
 def _factor(a: Vectors, b: Vectors, allowed: Tolerance) -> float | None:
     """The one number that takes all of A's vectors to B's, if there is one."""
     pairs = [(a[name][: len(b[name])], b[name][: len(a[name])]) for name in a if name in b]
-    ours, theirs = (np.concatenate([pair[side] for pair in pairs] or [[]]) for side in (0, 1))
+    ours, theirs = (np.array([x for pair in pairs for x in pair[side]]) for side in (0, 1))
     if not (np.isfinite(ours).all() and np.isfinite(theirs).all() and ours.any() and theirs.any()):
         return None
     factor = float((ours / size(ours)) @ theirs / size(ours))

@@ -17,19 +17,23 @@ class Rounding(NamedTuple):
     """What one precision does to a well-conditioned model, as shares."""
 
     unit: float  # a few units in the last place; a probe perturbs the weights by this
-    relative: float  # of a gradient's own size
+    value: float  # of an activation or an update
+    # Of a gradient's own size. It is a long sum, which some kernels add up one term at a time.
+    relative: float
     # Of the largest gradient. It is for those that are pure noise, like a bias's before BatchNorm.
     absolute: float
 
 
 ROUNDING: dict[Precision, Rounding] = {
-    "float64": Rounding(2e-15, 1e-11, 1e-14),
-    "float32": Rounding(1e-6, 1e-4, 1e-6),
-    "tf32": Rounding(5e-4, 4e-3, 1e-4),
-    "float16": Rounding(5e-4, 4e-3, 1e-4),
-    "bfloat16": Rounding(4e-3, 3e-2, 1e-3),
+    "float64": Rounding(2e-15, 1e-11, 1e-10, 1e-14),
+    "float32": Rounding(1e-6, 1e-4, 1e-3, 1e-6),
+    "tf32": Rounding(5e-4, 4e-3, 4e-3, 1e-4),
+    "float16": Rounding(5e-4, 4e-3, 4e-3, 1e-4),
+    "bfloat16": Rounding(4e-3, 3e-2, 3e-2, 1e-3),
 }
 MARGIN = 4.0  # over what a probe showed
+# A gradient that a probe moves this far is mostly noise, and another kernel may make far more.
+NOISE, NOISE_MARGIN = 0.25, 1000.0
 GROWTH = 10.0  # of the gap, from one step to the next
 AMPLIFICATION = 30.0  # from a gap in the weights to one in the gradients
 KINK = 0.3  # what a unit that changes sides at a kink can do to a small model's gradient
@@ -117,9 +121,10 @@ class Tolerance:
         noise = largest * self.rounding.absolute * self.relative / self.rounding.relative
         found = {}
         for name, own in sizes.items():
+            moved = max((shares.get(name, 0.0) for shares in probed), default=0.0)
             # The probe of a few elements is a few random draws, which may all be small.
             margin = MARGIN * (1 + 4 / max(1, self.sizes.get(name, 1)))
-            sensitivity = margin * max((shares.get(name, 0.0) for shares in probed), default=0.0)
+            sensitivity = moved * (margin if moved < NOISE else NOISE_MARGIN)
             allowed = own * (self.relative + sensitivity) + noise + extra.get(name, 0.0)
             whole = own or size(b[name]) or 1.0
             found[name] = Gap(distance(a[name], b[name]) / whole, allowed / whole)

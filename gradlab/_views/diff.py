@@ -41,7 +41,8 @@ class Diff:
 
     @property
     def site(self) -> Site | None:
-        return _users_site(self.b, self.result.parting and self.result.parting.site)
+        parting = self.result.parting
+        return None if parting is None else _users_site(self.b, parting.site)
 
     def excerpts(self) -> list[tuple[str, Site, str, Record]]:
         """The run's letter, the place, its label and its record."""

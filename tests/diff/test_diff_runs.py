@@ -188,3 +188,28 @@ def test_the_json_has_every_key_and_the_page_keeps_text_as_text():
     page = diff_html(found, "<script>.py", "b.py")
     assert "<script>" not in page and "<mark>features.detach()</mark>" in page
     assert page.count('class="apart"') == 1 and page.count('class="same"') == 1
+
+
+def test_steps_by_hand_are_counted_when_zero_grad_comes_first():
+    def loop():
+        model = nn.Linear(2, 2)
+        for _ in range(60):
+            model.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            with torch.no_grad():
+                for weight in model.parameters():
+                    weight -= 0.1 * weight.grad
+
+    record = run(loop, 40).record
+    assert (record.steps, record.stopped_early, len(record.sketches)) == (40, True, 40)
+
+
+def test_a_bias_before_batch_norm_has_only_noise_to_compare():
+    def loop(layout):
+        torch.manual_seed(0)
+        blocks = [(nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(4)]
+        model = nn.Sequential(*itertools.chain(*blocks)).to(memory_format=layout)
+        model(torch.randn(16, 8, 16, 16)).mean((2, 3)).logsumexp(1).mean().backward()
+
+    runs = (partial(loop, layout) for layout in (torch.contiguous_format, torch.channels_last))
+    assert diff(*runs).result.verdict == "rounding"

@@ -56,14 +56,14 @@ def test_a_sensitive_model_is_allowed_what_its_probe_shows():
 
     def step(parts):
         y = sum(model(x * (torch.arange(64) % parts == part)) for part in range(parts))
-        (20_000 * (y - (parts - 1) * model.bias)).sin().sum().backward()
+        (100_000 * (y - (parts - 1) * model.bias)).sin().sum().backward()
 
     grads = []
     for parts in (1, 4):
         step(parts)
         grads.append(model.weight.grad)
         model.zero_grad()
-    assert torch.dist(*grads) > 3e-4 * grads[0].norm()  # beyond float32's own allowance
+    assert torch.dist(*grads) > 2e-3 * grads[0].norm()  # beyond float32's own allowance
     assert assert_same_grads(lambda: step(1), lambda: step(4), model) == "rounding"
 
 
