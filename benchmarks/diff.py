@@ -59,6 +59,7 @@ def main() -> int:
         for variant in args.pairs:
             ranks, expected = PAIRS[variant]
             launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2"]
+            launcher.append("--master_addr=127.0.0.1")
             words = [TRAIN, variant, args.steps]
             b = measure([sys.executable, *launcher * (ranks > 1), *words], folder)
             runs = [[TRAIN, "plain", args.steps], ["--processes", str(ranks), *words]]

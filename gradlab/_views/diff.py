@@ -78,11 +78,12 @@ class Diff:
 
     def _closer_look(self, parting: Parting) -> str:
         """The command that finds the step, the stage and the module, if they are not known."""
-        located = parting.stage is not None and (parting.label or not self.result.by_norms)
-        engine = any("sketches" in record.missed for record in (self.a, self.b))
-        traced = any(not tap.is_data for s in self.b.sketches.values() for tap in s.taps)
-        if located or engine or (self.b.sketches and self.a.sketches and not traced):
+        if any("sketches" in record.missed for record in (self.a, self.b)):
             return ""
+        if not self.result.by_norms and parting.step in self.b.sketches:
+            tapped = [n for n, s in self.b.sketches.items() if not all(t.is_data for t in s.taps)]
+            if parting.stage not in (None, "backward") or parting.step in tapped or not tapped:
+                return ""
         end = (parting.step if parting.last_step is None else parting.last_step) + 1
         deep = ["--deep", f"{parting.step}:{end}"] if parting.last_step is not None else []
         runs = [
