@@ -81,7 +81,7 @@ def test_a_rule_is_not_checked_on_a_trace_that_lacks_its_evidence(monkeypatch):
 
 
 def test_every_kind_that_is_taken_is_needed_and_the_other_way_round():
-    """By a rule or, in one case, by the routes."""
+    """By a rule, the routes or `gradlab diff`."""
     needed = {kind for rule in RULES.values() for kind in rule.needs}
     assert needed | {"frozen", "fingerprint"} == set(train(steps=1)._record.evidence)
 
