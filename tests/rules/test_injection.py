@@ -1,5 +1,6 @@
 """Generated training loops are clean, and each fault injected into one is found on its line."""
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 
