@@ -4,6 +4,8 @@ import difflib
 import traceback
 from collections.abc import Iterable
 
+from msgspec import field
+
 from gradlab._trace.events import Event
 from gradlab._trace.model import (
     Data,
@@ -18,6 +20,8 @@ from gradlab._trace.model import (
     Site,
     SiteId,
 )
+from gradlab._trace.observations import Observations
+from gradlab._trace.progress import Dump, Loader, Schedule, Tally
 from gradlab._trace.sketches import Milestone, Precision, StepSketch
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
@@ -51,6 +55,11 @@ class Record(Data):
     precision: Precision | None = None  # the coarsest that training was seen to compute in
     fingerprint: list[Milestone] = []  # evenly spaced, and then the last step's
     sketches: dict[int, StepSketch] = {}  # by step, and only under `gradlab diff`
+    tallies: dict[int, Tally] = {}  # by loop
+    loaders: dict[SiteId, Loader] = {}  # by where they are built
+    schedules: list[Schedule] = []
+    dumps: list[Dump] = []
+    observations: Observations = field(default_factory=Observations)
 
     @property
     def stop_cause(self) -> str | None:
