@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gradlab._comparison.runs import Run
     from gradlab._trace.record import Record
 
-_REPORT_OPTIONS = ("attribute", "html", "json", "save", "select", "ignore", "why", "strict")
+_REPORT_OPTIONS = ("attribute", "dump", "html", "json", "save", "select", "ignore", "why", "strict")
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -37,7 +37,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     add("--steps", type=positive, metavar="N", help="compare only the first N training steps")
     add("--json", type=Path, metavar="FILE", help="also write the verdict as JSON")
     add("--html", type=Path, metavar="FILE", help="also write a page, by layer and step")
-    parser.set_defaults(save=None)
+    parser.set_defaults(save=None, dump=None)
 
 
 def execute(args: argparse.Namespace) -> int:
