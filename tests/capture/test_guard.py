@@ -104,7 +104,9 @@ def train_in_many_ways():
 def on_each_call(action):
     def profile(frame, event, _):
         if event == "call" and frame.f_code.co_filename.startswith(HOOKING):
-            action(frame.f_code)
+            code = frame.f_code
+            del frame  # the guard lets through what a holder of the interrupted frame raises
+            action(code)
 
     sys.setprofile(profile)
     try:

@@ -109,7 +109,10 @@ def test_a_watch_that_begins_and_ends_within_a_capture(grad_enabled, capture):
     with capture(), torch.set_grad_enabled(grad_enabled), gradlab.watch(net=loop.net) as trace:
         loop.net[0](loop.x)
     assert trace._record.failure is None
-    assert "graph-cut" in not_checked(trace, "CUDA graph")
+    if grad_enabled:
+        assert "graph-cut" in not_checked(trace, "CUDA graph")
+    else:
+        assert "a CUDA graph" in trace._record.unseen
 
 
 def test_watching_goes_on_after_a_graph_for_inference(capture):

@@ -1,5 +1,8 @@
 """A checked script whose watch only counts the calls of `torch.step`."""
 
+import os
+from functools import partial
+
 from gradlab._check.script import CheckedScript
 from gradlab._launch.inheritance import AfterImport
 from gradlab._trace import storage
@@ -19,7 +22,11 @@ class Watch:
         self._steps, self._at_limit, self._on_training = steps, at_limit, on_training
 
     def arm(self):
-        AfterImport("torch", lambda torch: setattr(torch, "step", self._step))
+        AfterImport("torch", partial(self._start, os.getpid()))
+
+    def _start(self, pid, torch):
+        if pid == os.getpid():  # a fork has a watch of its own
+            torch.step = self._step
 
     def stop(self):
         pass
