@@ -115,7 +115,7 @@ def _words(line: str) -> list[str]:
 
 def _require_free(shell: Any, variable: str | None) -> None:
     """`%%gradlab train` looks like a choice of what to watch, and must not cost the user that."""
-    if held := _other_than_a_trace(shell, variable):
+    if variable and (held := _other_than_a_trace(shell, variable)):
         raise UsageError(
             f"the trace would replace `{variable}`, which holds {held}. Choose another name, or"
             " none: models and optimizers are found without being named"
@@ -132,7 +132,7 @@ def _keep(shell: Any, variable: str, trace: Trace) -> None:
         _display(f"gradlab: the cell set `{variable}` itself, so the trace is in `{name}`")
 
 
-def _other_than_a_trace(shell: Any, variable: str | None) -> str | None:
+def _other_than_a_trace(shell: Any, variable: str) -> str | None:
     """What the name stands for, in words, unless it is free or holds a trace."""
     for scope in (shell.user_ns, vars(builtins)):
         if variable in scope:
