@@ -13,6 +13,7 @@ from gradlab._capture.distributed.exchange import Exchange
 from gradlab._capture.guard import Guard
 from gradlab._capture.hooks import Hooks, HookTable
 from gradlab._capture.loops import Loop, Loops
+from gradlab._capture.measure.readings import Readings
 from gradlab._capture.mode import TracingMode
 from gradlab._capture.patches import Patches
 from gradlab._capture.sampling.novelty import NewBehaviourDetector
@@ -65,7 +66,8 @@ class Context:
         self.hooks = HookTable()
         self.sites = Sites(self.record, options.user_roots, self.miss)
         self.registry = Registry(self.record, self.sites)
-        self.graph: Graph = Graph(self.registry, lambda: self.thread.loop.generation)
+        self.readings = Readings()
+        self.graph: Graph = Graph(self.registry, self.readings, lambda: self.thread.loop.generation)
         self.loops = Loops(self.registry, self._new_loop, self._note_overlap)
         self.thread, self.emit = self.loops.thread, self.loops.emit
         self.mode = TracingMode(self.guard, self.attending, self.hooks, self.thread)

@@ -23,6 +23,7 @@ def record_graph(
         context = _watch_that_saw(list(losses.values()))
         if context is not None:
             roots = {name: context.graph.node_of(loss) for name, loss in losses.items()}
+            context.readings.fetch()
             if context.guard.on:
                 context.update_names()
             return _renamed(context, modules), roots
@@ -30,6 +31,7 @@ def record_graph(
         roots = {name: context.graph.node_of(loss) for name, loss in losses.items()}
         context.update_names()
         _infer_detaches(context, list(losses.values()))
+        context.readings.fetch()
         context.registry.forget_tensors()
         return context.record, roots
 

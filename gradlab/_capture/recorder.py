@@ -96,11 +96,13 @@ class Recorder:
     def _flush(self) -> None:
         """Not while another thread may be halfway through a step of this thread's loop."""
         if self._context.attending() and not self._context.thread.loop.runs_elsewhere():
+            self._context.readings.fetch()
             catch_up(self._context, thorough=True)
 
     def _end(self) -> None:
         if self._context.stands_down_for_capture():
             return
+        self._context.readings.fetch()
         for loop in self._context.loops.all:
             self._context.thread.loop = loop
             catch_up(self._context, thorough=True)

@@ -103,6 +103,12 @@ _dispatch_keys = _value("torch._C._dispatch_keys")
 _PYTHON_KEY = _value("torch._C.DispatchKey.Python")
 is_batched = _value("torch._C._functorch.is_legacy_batchedtensor")
 
+
+def scale_of(scaler: Any) -> Any:
+    """A GradScaler's scale as a tensor, or None. The attribute is not declared."""
+    return getattr(scaler, "_scale", None)
+
+
 # Autograd nodes.
 AccumulateGrad = _value("torch._C._functions.AccumulateGrad")
 sequence_number = methodcaller(_name("torch._C._functions.MulBackward0._sequence_nr"))

@@ -151,7 +151,7 @@ def test_torch_features_that_hooks_tend_to_break():
 
 
 def test_a_fault_in_gradlab_does_not_stop_training(monkeypatch, capsys):
-    monkeypatch.setattr(gradients, "summarize", lambda *_: 1 / 0)
+    monkeypatch.setattr(gradients, "whole", lambda *_: 1 / 0)
     weight = nn.Parameter(torch.tensor(1.0))
     optimizer = torch.optim.SGD([weight], lr=0.5)
     with gradlab.watch():

@@ -2,15 +2,20 @@
 
 import contextlib
 import threading
+from types import SimpleNamespace
 
 import fakegpu
 import pytest
+import sync_counts as syncs
 import torch
 from test_accelerator import Reverse, losses, network, train
 
 import gradlab
+from gradlab._capture.measure.readings import Readings
+from gradlab._capture.measure.snapshots import whole
 from gradlab._diagnosis.diagnose import diagnose
 from gradlab._rules.catalogue import RULES
+from gradlab._trace.events import Backward
 from gradlab.testing import assert_additive
 
 
@@ -173,3 +178,39 @@ def test_running_out_of_memory_is_gradlabs_own_fault(error, state, capsys):
         fail_at("forward", error, state)
     assert "out of memory" in trace._record.failure
     assert "a fault of its own" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("make", [syncs.resnet50, syncs.llama7b])
+def test_a_step_adds_few_syncs(make, scaled):
+    added, trace = syncs.added_syncs(make, scaled)
+    passes = [event for event in trace._record.events if isinstance(event, Backward)]
+    assert trace._record.failure is None
+    assert [passes[step].traced for step in (syncs.TRACED, syncs.STEADY)] == [True, False]
+    assert 0 < added["traced"] <= 10
+    assert added["steady"] == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_snapshots_from_a_device_equal_the_hosts(dtype):
+    torch.manual_seed(0)
+    values = [
+        torch.randn(7, 3).T,
+        torch.randn(2, 3, 2, 2).contiguous(memory_format=torch.channels_last),
+        torch.randn(()),
+        torch.zeros(4),
+        torch.ones(0),
+        torch.full((3,), 1e-30),
+        torch.full((3,), 1e30),
+        torch.tensor([1.0, torch.inf]),
+        torch.tensor([1.0, torch.nan]),
+    ]
+    hosts = [value.to(dtype) for value in values]
+    owners = [SimpleNamespace(scale=4.0)] * len(hosts)
+    found = whole(Readings(), owners, [host.to("fake") for host in hosts])
+    for host, stats in zip(hosts, found, strict=True):
+        flat = host.double().flatten() / 4
+        expected = [flat.sum(), flat.norm(), flat.abs().max() if len(flat) else 0, *flat[:5]]
+        assert [stats.sum, stats.norm, stats.absmax, *stats.head] == pytest.approx(
+            [*map(float, expected)], rel=1e-5, abs=0, nan_ok=True
+        )

@@ -130,7 +130,10 @@ def _piece(param: Any) -> Piece:
     """Read without DeepSpeed's own getters, which run collectives."""
     if hasattr(param, "ds_id"):
         optimizer = param._z3_optimizer
-        values: Tensor = optimizer.get_local_fp32_grad_for_param(param).flatten()
+        # The public getter would copy it to float32.
+        values: Tensor = optimizer._get_fp32_grad_state_partition(param, True)[0].flatten()
+        if optimizer.swap_optimizer:  # its buffer has been given back
+            values = values.clone()
         start = optimizer._get_param_partition_group(param).rank() * len(values)
         return start, values[: max(0, param.ds_numel - start)]
     mapping = param._hp_mapping

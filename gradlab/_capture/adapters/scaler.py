@@ -13,9 +13,10 @@ from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.state.calls import tensors_in
 from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.state.registry import Live, held_by
+from gradlab._capture.torch_internals import scale_of
 from gradlab._capture.training import gradients
 from gradlab._capture.training.user_changes import catch_up
-from gradlab._trace.events import Step, Unscale
+from gradlab._trace.events import Backward, Step, Unscale
 from gradlab._trace.model import Grads
 
 _SCALE = "gradlab.scale"
@@ -60,13 +61,11 @@ class Scaler(Adapter):
                 self._open.discard(key)
 
     def on_backward(self, backward: BackwardPass) -> None:
-        event = backward.event
         pending = [top for top in backward.tops if top is not None]
         for live in pending:  # it may have been divided or added to since it was scaled
             if _SCALE in live.metadata:
-                event.scale = live.metadata[_SCALE]
-                event.value = (
-                    event.value / event.scale if event.value and event.scale else event.value
+                self.context.readings.then(
+                    partial(_set_scale, backward.event, live.metadata[_SCALE])
                 )
                 return
             if type(live).__name__.startswith(_RESCALING) and len(pending) < _SEARCHED:
@@ -79,7 +78,7 @@ class Scaler(Adapter):
         if loop in self._stepped:
             self._stepped[loop] = True
             fused = getattr(update.optimizer, "grad_scale", None) is not None
-            if getattr(update.optimizer, "found_inf", False):
+            if _overflowed(update):
                 event.effective, event.skipped = False, "overflow"
         if fused:
             self.context.emit(Unscale(site=event.site, params=event.params))
@@ -95,7 +94,12 @@ class Scaler(Adapter):
         for tensor in tensors_in((call.result,)) if scaler.is_enabled() else ():
             self.wake()
             if (live := grad_fn(tensor)) is not None:
-                live.metadata[_SCALE] = scaler.get_scale()
+                scale: list[float | None] = []
+                live.metadata[_SCALE] = scale
+                held = scale_of(scaler)  # `get_scale` would sync
+                self.context.readings.number(
+                    scaler.get_scale() if held is None else held, scale.append
+                )
 
     def _unscale(self, call: PatchedCall) -> Around:
         context = self.context
@@ -128,3 +132,17 @@ class Scaler(Adapter):
             event.optimizer = context.registry.optimizers.get(optimizer)
             event.params = tuple(t.id for t in context.registry.own(held_by(optimizer)))
             context.emit(event)
+
+
+def _set_scale(event: Backward, awaited: list[float]) -> None:
+    (event.scale,) = awaited
+    if event.value and event.scale:
+        event.value /= event.scale
+
+
+def _overflowed(update: Update) -> bool:
+    """On a device, the snapshots tell a fused optimizer's flag without a sync."""
+    flag = getattr(update.optimizer, "found_inf", False)
+    if isinstance(flag, torch.Tensor) and not flag.is_cpu:
+        return any(t.stats is not None and not t.stats.finite for _, t in update.params)
+    return bool(flag)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
@@ -15,6 +16,7 @@ from gradlab._capture.torch_internals import CLIP_WITH_NORM, CLIPPING, XLA_REPLA
 from gradlab._capture.training import gradients
 from gradlab._capture.training.user_changes import catch_up
 from gradlab._trace.events import Clip
+from gradlab._trace.model import SiteId
 
 
 class Clipping(Evidence):
@@ -25,6 +27,7 @@ class Clipping(Evidence):
     keys_from = (Clip,)
 
     def install(self, module: Any) -> None:
+        self._agreed: set[SiteId | None] = set()  # where the last norm was that of the snapshots
         self.context.patches.inside(getattr(clip_grad, CLIP_WITH_NORM), self._by_norm)
         self.context.patches.inside(clip_grad.clip_grad_value_, self._by_value)
         self.context.when_imported(XLA_REPLACEMENTS, self._install_xla)
@@ -56,6 +59,7 @@ class Clipping(Evidence):
         yield
         params = context.registry.live([tensors] if isinstance(tensors, Tensor) else [*tensors])
         held = [(t.stats, t.scale) for _, t in params if t.stats is not None]
+        event.site, event.params = context.sites.here(), tuple(t.id for _, t in params)
         factor = math.nan
         if event.by == "value":
             event.measured = max((stats.absmax * scale for stats, scale in held), default=0.0)
@@ -63,11 +67,23 @@ class Clipping(Evidence):
             # torch's inner function is given the norm, and torch_xla's returns it.
             total = call.argument(2, "total_norm") if call.result is None else call.result
             known = math.hypot(*(stats.norm * scale for stats, scale in held))
-            event.measured = number(total) or known
+            costs_a_sync = isinstance(total, Tensor) and not total.is_cpu and not context.traced
+            trusted = costs_a_sync and event.site in self._agreed and math.isfinite(known)
+            event.measured = known if trusted else number(total) or known
             # If the two differ, a write through `.data` has outdated the snapshots.
-            if math.isfinite(known) and math.isclose(event.measured, known, rel_tol=1e-4):
+            self._agreed.discard(event.site)
+            if math.isfinite(known) and math.isclose(
+                event.measured, known, rel_tol=_tolerance(total)
+            ):
+                self._agreed.add(event.site)
                 factor = min(1.0, event.limit / (event.measured + 1e-6))  # the epsilon is torch's
-        event.site, event.params = context.sites.here(), tuple(t.id for _, t in params)
         event.scaled = any(scale != 1 for _, scale in held)
         event.grads = gradients.rescaled(context, params, factor)
         context.emit(event)
+
+
+def _tolerance(total: object) -> float:
+    """A norm of half-precision gradients is itself rounded to that precision."""
+    if isinstance(total, Tensor) and total.is_floating_point():
+        return max(1e-4, 2 * torch.finfo(total.dtype).eps)
+    return 1e-4

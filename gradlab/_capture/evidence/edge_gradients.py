@@ -1,16 +1,15 @@
 """Looks at the gradient leaving each node, to find where it becomes zero or non-finite."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
-from gradlab._capture.measure.tensors import non_finite, quick_sum
+from gradlab._capture.measure.readings import Glance, Readings
+from gradlab._capture.measure.tensors import quick_sum
 from gradlab._capture.patches import Around
 from gradlab._capture.state.graph import edges_of, live_nodes
 from gradlab._trace.events import Backward
@@ -28,6 +27,7 @@ _TRANSPARENT = frozenset(
 # These only pick among the values that they receive: they can make zeros, but no NaN.
 _SELECTING = ("Relu", "Threshold", "MaxPool", "Slice", "Select", "MaskedFill", "Where", "Cat")
 _GLANCE = 4096
+_NON_FINITE = {"NaN", "Inf"}
 
 
 class EdgeGradients(Evidence):
@@ -47,7 +47,8 @@ class EdgeGradients(Evidence):
                     inputs = [
                         None if edge is None else graph.id_of(edge) for edge in edges_of(live)
                     ]
-                    look = partial(_look, event, zero_edges, node, inputs, kind)
+                    note = partial(_note, event, zero_edges, node, inputs)
+                    look = partial(_look, self.context.readings, note, inputs, kind)
                     handles.append(live.register_hook(partial(guard.run, look)))
             yield
         finally:
@@ -57,9 +58,8 @@ class EdgeGradients(Evidence):
 
 
 def _look(
-    event: Backward,
-    zero_edges: list[tuple[NodeId, NodeId]],
-    node: NodeId,
+    readings: Readings,
+    note: Callable[[list[Glance], list[Glance]], None],
     inputs: list[NodeId | None],
     kind: str,
     sent: Sequence[Tensor | None],
@@ -67,28 +67,33 @@ def _look(
 ) -> None:
     if kind.startswith(_SELECTING) and all(map(_begins_non_zero, sent)):
         return
-    states = [(i, _state(grad)) for i, grad in zip(inputs, sent, strict=False) if i]
-    if all(state == "ordinary" for _, state in states):
+    known = [grad for source, grad in zip(inputs, sent, strict=False) if source]
+    glances = readings.glances([*known, *received])
+    readings.then(partial(note, glances[: len(known)], glances[len(known) :]))
+
+
+def _note(
+    event: Backward,
+    zero_edges: list[tuple[NodeId, NodeId]],
+    node: NodeId,
+    inputs: list[NodeId | None],
+    sent: list[Glance],
+    received: list[Glance],
+) -> None:
+    states = [glance() for glance in sent]
+    if states.count("ordinary") == len(states):
         return
-    incoming = {_state(grad) for grad in received}
-    if "non-finite" not in incoming and any(state == "non-finite" for _, state in states):
+    incoming = {glance() for glance in received}
+    if incoming.isdisjoint(_NON_FINITE) and _NON_FINITE.intersection(states):
         event.poisoning += (node,)
     # A loss that ignores every label makes zeros even of the Inf from a division by their count.
     if incoming - {"zero"}:
-        fed = {source for source, state in states if state != "zero"}
-        zero_edges += [(node, source) for source in dict(states) if source not in fed]
+        edges = [*zip(filter(None, inputs), states, strict=False)]
+        fed = {source for source, state in edges if state != "zero"}
+        zero_edges += [(node, source) for source in dict(edges) if source not in fed]
 
 
 def _begins_non_zero(grad: Tensor | None) -> bool:
     if type(grad) is not Tensor or grad.layout is not torch.strided or grad.is_nested:
         return False
-    return grad.is_contiguous() and bool(quick_sum(grad.view(-1)[:_GLANCE]))
-
-
-def _state(grad: Tensor | None) -> Literal["ordinary", "zero", "non-finite"]:
-    if grad is None:
-        return "zero"
-    total = quick_sum(grad)
-    if total is not None and not math.isfinite(total) and non_finite(grad):
-        return "non-finite"
-    return "zero" if total == 0 and grad.numel() and not grad.any() else "ordinary"
+    return grad.is_cpu and grad.is_contiguous() and bool(quick_sum(grad.view(-1)[:_GLANCE]))

@@ -1,12 +1,17 @@
 """Follows labels that are all the ignored index back to the line that made them so."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gradlab._capture.context import Observer
 from gradlab._capture.hooks import Output
 from gradlab._capture.measure.tensors import readable
-from gradlab._trace.model import SiteId
+from gradlab._capture.state.marks import Marks
+from gradlab._trace.model import Node, SiteId
 
 _IGNORING = ("cross_entropy", "nll_loss")
 
@@ -18,26 +23,45 @@ class IgnoredLabels(Observer):
     """
 
     def on_output(self, output: Output) -> None:
+        node, site = output.node, output.site
         if output.tensor.dtype is torch.int64:
-            value = _only_value(output.tensor)
-            output.marks.uniform = None if value is None else (value, _source(output, value))
-        elif output.node is not None and output.call.name in _IGNORING:
+            store = partial(_note_uniform, output.marks, _integer_marks(output), site)
+            self._only_value(output.tensor, store)
+        elif node is not None and output.call.name in _IGNORING:
             index = output.call.kwargs.get("ignore_index")
-            if index is not None and any(_only_value(t) == index for t, _ in output.operands):
-                output.node.ignored_labels = int(index), _source(output, index)
+            for operand, _ in output.operands if index is not None else ():
+                store = partial(_note_ignored, node, index, _integer_marks(output), site)
+                self._only_value(operand, store)
+
+    def _only_value(self, tensor: Tensor, store: Callable[[int | None], None]) -> None:
+        """Give `store` the one integer that fills the tensor, or None."""
+        plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+        if plain and tensor.dtype is torch.int64 and readable(tensor) and tensor.numel():
+            ends = torch.stack(torch.aminmax(tensor))
+            self.context.readings.later(ends, lambda v: store(int(v[0]) if v[0] == v[1] else None))
+        else:
+            store(None)
 
 
-def _only_value(tensor: Tensor) -> int | None:
-    plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    if not (plain and tensor.dtype is torch.int64 and readable(tensor) and tensor.numel()):
-        return None
-    low, high = torch.aminmax(tensor)
-    return int(low) if low == high else None
+def _integer_marks(output: Output) -> Marks | None:
+    return next((marks for tensor, marks in output.operands if tensor.dtype is torch.int64), None)
 
 
-def _source(output: Output, value: int) -> SiteId | None:
-    """Where its first operand of integers came to hold only this value; or else, here."""
-    marks = next((m for tensor, m in output.operands if tensor.dtype is torch.int64), None)
-    if marks is not None and marks.uniform is not None and marks.uniform[0] == value:
-        return marks.uniform[1]
-    return output.site
+def _note_uniform(
+    marks: Marks, given: Marks | None, site: SiteId | None, value: int | None
+) -> None:
+    marks.uniform = None if value is None else (value, _source(given, site, value))
+
+
+def _note_ignored(
+    node: Node, index: Any, given: Marks | None, site: SiteId | None, value: int | None
+) -> None:
+    if value is not None and value == index:
+        node.ignored_labels = value, _source(given, site, value)
+
+
+def _source(given: Marks | None, site: SiteId | None, value: int) -> SiteId | None:
+    """Where the first operand of integers came to hold only this value; or else, here."""
+    if given is not None and given.uniform is not None and given.uniform[0] == value:
+        return given.uniform[1]
+    return site

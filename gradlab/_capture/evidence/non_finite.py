@@ -1,17 +1,30 @@
 """Follows forward NaN and Inf values back to the operation that made them."""
 
 import math
+from functools import partial
+from typing import NamedTuple
 
+from torch import Tensor
 from torch.nn import Parameter
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Output
-from gradlab._capture.measure.tensors import non_finite
+from gradlab._capture.measure.readings import Glance
+from gradlab._capture.measure.tensors import condition
+from gradlab._capture.state.marks import Marks
 from gradlab._capture.torch_internals import base_of
-from gradlab._trace.model import Origin
+from gradlab._trace.model import Node, Origin, SiteId
 
 _UNINITIALIZED = {"empty", "empty_like", "new_empty", "empty_strided", "resize_"}
 _SELECTING = ("relu", "max_pool", "dropout", "contiguous", "clone")
+
+
+class _Operand(NamedTuple):
+    """All that is kept of an operand until the readings arrive."""
+
+    marks: Marks | None
+    glance: Glance | None  # None where its marks tell
+    is_weight: bool
 
 
 class NonFiniteOrigins(Evidence):
@@ -20,41 +33,72 @@ class NonFiniteOrigins(Evidence):
     name = "non_finite"
 
     def on_output(self, output: Output) -> None:
-        if (base_of(output.tensor) is None or output.in_place) and not _only_selects(output):
-            origin = _origin_of(output)
-        else:
-            origin = next((m.non_finite for _, m in output.operands if m and m.non_finite), None)
-        output.marks.non_finite = origin
-        if output.node is not None:
-            output.node.non_finite = origin
+        readings, tensor, call = self.context.readings, output.tensor, output.call
+        is_view = base_of(tensor) is not None and not output.in_place
+        if call.name in _UNINITIALIZED or is_view or _only_selects(output):
+            sources = [] if call.name in _UNINITIALIZED else [m for _, m in output.operands if m]
+            readings.then(partial(_inherit, output.marks, output.node, sources))
+            return
+        immediate = readings.is_immediate([tensor])
+        if immediate and condition(tensor) in ("ordinary", "zero"):
+            output.marks.non_finite = None
+            return
+        looked_at = [
+            operand
+            for operand, marks in output.operands
+            if operand is not tensor and (immediate or not _was_seen(operand, marks))
+        ]
+        own, *others = readings.glances([tensor, *looked_at])
+        glances = dict(zip(map(id, looked_at), others, strict=True))
+        operands = [
+            _Operand(marks, glances.get(id(operand)), isinstance(operand, Parameter))
+            for operand, marks in output.operands
+        ]
+        asked = any(isinstance(a, float) and not math.isfinite(a) for a in call.arguments())
+        marks, node = output.marks, output.node
+        origin = partial(_origin, call.name, output.site, own, operands, asked)
+        readings.then(lambda: _store(marks, node, origin()))
+
+
+def _was_seen(operand: Tensor, marks: Marks | None) -> bool:
+    """Whether a traced call made its present values. An optimizer's writes are not traced."""
+    return marks is not None and marks.site is not None and not isinstance(operand, Parameter)
+
+
+def _store(marks: Marks, node: Node | None, origin: Origin | None) -> None:
+    marks.non_finite = origin
+    if node is not None:
+        node.non_finite = origin
+
+
+def _inherit(marks: Marks, node: Node | None, sources: list[Marks]) -> None:
+    _store(marks, node, next((m.non_finite for m in sources if m.non_finite), None))
 
 
 def _only_selects(output: Output) -> bool:
     """Whether the call cannot make a NaN or Inf, and its operands are known to hold none."""
-    known = (m and m.site is not None and m.non_finite is None for _, m in output.operands)
-    return output.call.name.startswith(_SELECTING) and all(known)
+    if not (output.tensor.is_cpu and output.call.name.startswith(_SELECTING)):
+        return False  # on a device that is not known yet
+    return all(m and m.site is not None and m.non_finite is None for _, m in output.operands)
 
 
-def _origin_of(output: Output) -> Origin | None:
-    call, operands, site = output.call.name, output.operands, output.site
-    value = None if call in _UNINITIALIZED else non_finite(output.tensor)
-    if value is None:
+def _origin(
+    call: str, site: SiteId | None, glance: Glance, operands: list[_Operand], asked: bool
+) -> Origin | None:
+    value = glance()
+    if value == "ordinary" or value == "zero":
         return None
     inherited = []
-    for tensor, marks in operands:
+    for marks, look, is_weight in operands:
         known = marks.non_finite if marks is not None else None
-        if tensor is output.tensor:
+        if look is None:
             inherited += [known] if known is not None else []
-        elif held := non_finite(tensor):
-            in_weights = isinstance(tensor, Parameter)
-            inherited.append(
-                known or Origin(call, site, held, "weights" if in_weights else "given")
-            )
+        elif (held := look()) == "NaN" or held == "Inf":
+            inherited.append(known or Origin(call, site, held, "weights" if is_weight else "given"))
     for origin in inherited:
         # A mask's Inf is innocent: the fault is the operation that turns it into NaN.
         if origin.how != "asked":
             return origin
-    asked = any(isinstance(a, float) and not math.isfinite(a) for a in output.call.arguments())
     if value == "Inf" and inherited:
         return inherited[0]
     if asked and value == "Inf":

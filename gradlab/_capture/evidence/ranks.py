@@ -3,26 +3,29 @@
 import math
 from collections import deque
 from collections.abc import Hashable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
-from torch import Tensor
+import numpy as np
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.distributed.exchange import world
 from gradlab._capture.distributed.step_history import History, Place, histories, place_of, site_of
 from gradlab._capture.hooks import Update
-from gradlab._capture.measure.fingerprints import Fingerprint
-from gradlab._capture.measure.tensors import readable, summarize
+from gradlab._capture.measure.fingerprints import Fingerprint, samples
+from gradlab._capture.measure.snapshots import whole
+from gradlab._capture.measure.tensors import readable
 from gradlab._capture.patches import Around
 from gradlab._capture.state.calls import Call
 from gradlab._capture.state.registry import Live
 from gradlab._capture.torch_internals import FSDP1, RANKS, lacking
 from gradlab._capture.training.gradients import grad_of
 from gradlab._trace.events import Comparison, Step
-from gradlab._trace.model import ParamId, SiteId, Stats
+from gradlab._trace.model import ParamId, SiteId
 
 _AWAITED = 2  # later comparisons take whatever has arrived, and wait for nobody
+_AS_IT_IS = SimpleNamespace(scale=1.0)
 _EVERY = 100  # steady steps between comparisons
 _KEPT = 64
 _TOLERANCE = 1e-6
@@ -79,7 +82,7 @@ class RankComparisons(Evidence):
 
     def _post(self, update: Update) -> Around:
         params = self._replicated(update.params)
-        before = [(_checksum(weight), _grad_checksum(weight, t.stats)) for weight, t in params]
+        before, grads = _checksums(params), self._grad_checksums(params)
         yield
         event, exchange, (rank, size) = update.event, self.context.exchange, world()
         if not params or not event.effective:
@@ -87,9 +90,10 @@ class RankComparisons(Evidence):
         record, own, ids = self.context.record, _Message({}, {}), {}
         past = histories(record, event, self._reduced)
         self._reduced = {param: site for param, site in self._reduced.items() if param not in past}
-        for (weight, tracked), (earlier, grad) in zip(params, before, strict=True):
+        checksums = zip(before, grads, _checksums(params), strict=True)
+        for (_, tracked), (earlier, grad, later) in zip(params, checksums, strict=True):
             key, history = f"{tracked.info.name}{tracked.info.shape}", past[tracked.id]
-            own.reports[key] = _Report(earlier, grad, _checksum(weight), history)
+            own.reports[key] = _Report(earlier, grad, later, history)
             ids[key] = tracked.id
             for site in {*history.reduced, *history.edited, *history.written} - own.places.keys():
                 own.places[site] = place_of(record, site)
@@ -100,6 +104,16 @@ class RankComparisons(Evidence):
             exchange.withdraw(self._posted.popleft())
         self._pending.append((topic, event, own, ids))
         self._compare((rank + 1) % size, wait=event.step <= _AWAITED)
+
+    def _grad_checksums(self, params: list[Live]) -> list[Checksum]:
+        """Measured again, since a collective changes a gradient and leaves no sign of it."""
+        held = {t.id: g for w, t in params if (g := grad_of(w)) is not None and readable(g)}
+        found = whole(self.context.readings, [_AS_IT_IS] * len(held), [*held.values()])
+        now = dict(zip(held, found, strict=True))
+        snapshots = (now.get(tracked.id) or tracked.stats for _, tracked in params)
+        return [
+            (0.0, 0.0) if s is None else (None if s.brief else s.sum, s.norm) for s in snapshots
+        ]
 
     def _replicated(self, params: list[Live]) -> list[Live]:
         """Shards differ from rank to rank by design."""
@@ -156,18 +170,11 @@ def _agreed(own: History, other: History) -> bool:
     return ours is not None and theirs is not None and not _differ(ours, theirs)
 
 
-def _grad_checksum(weight: Tensor, known: Stats | None) -> Checksum:
-    """Measured again, since a collective changes a gradient and leaves no sign of it."""
-    grad = grad_of(weight)
-    stats = summarize(grad, False, 1.0) if grad is not None and readable(grad) else known
-    return (0.0, 0.0) if stats is None else (None if stats.brief else stats.sum, stats.norm)
-
-
-def _checksum(weight: Tensor) -> Checksum:
-    sample = Fingerprint.of(weight, checksum=False).sample.cpu().double()
-    # Uneven factors, so that changes of opposite sign do not cancel.
-    factors = sample.new_ones(len(sample)).cumsum(0).sin()
-    return (sample @ factors).item(), sample.norm().item()
+def _checksums(params: list[Live]) -> list[Checksum]:
+    found = samples([Fingerprint.of(weight, checksum=False) for weight, _ in params])
+    with np.errstate(all="ignore"):
+        # Uneven factors, so that changes of opposite sign do not cancel.
+        return [(float(s @ np.sin(np.arange(len(s)) + 1)), math.sqrt(s @ s)) for s in found]
 
 
 def _differ(own: Checksum, other: Checksum) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
-from gradlab._capture.measure.tensors import readable
+from gradlab._capture.measure.tensors import PART, readable
 from gradlab._capture.patches import Around
 from gradlab._trace.model import ParamId
 
@@ -23,18 +23,31 @@ class Symmetry(Evidence):
 
     def on_backward(self, backward: BackwardPass) -> Around:
         yield
-        for tensor, tracked in self.context.loops.params(self.context.thread.loop):
-            has_gradient = tracked.passes and tracked.stats and not tracked.stats.zero
-            if has_gradient and tracked.id not in self._known:
-                self._known.add(tracked.id)
-                tracked.info.symmetric = _rows_equal(tensor) and _rows_equal(tensor.grad)
+        fed = [
+            (tensor, tracked)
+            for tensor, tracked in self.context.loops.params(self.context.thread.loop)
+            if tracked.id not in self._known
+            if tracked.passes and tracked.stats and not tracked.stats.zero
+        ]
+        self._known.update(tracked.id for _, tracked in fed)
+        tables = [(tensor, tracked) for tensor, tracked in fed if _has_rows(tensor)]
+        begin_alike = self.context.readings.read([_like_first(t, t.detach()[1]) for t, _ in tables])
+        for (tensor, tracked), (alike,) in zip(tables, begin_alike, strict=True):
+            tracked.info.symmetric = bool(alike) and all(map(_rows_equal, (tensor, tensor.grad)))
+
+
+def _has_rows(tensor: Tensor) -> bool:
+    plain = readable(tensor) and tensor.layout == torch.strided
+    return plain and tensor.dim() > 1 and len(tensor) > 1 and tensor.numel() > 0
+
+
+def _like_first(tensor: Tensor, rows: Tensor) -> Tensor:
+    """Kernels treat edge rows differently, so equal rows can differ in the last bits."""
+    return torch.isclose(rows.detach(), tensor.detach()[0], rtol=1e-3, atol=0).all()
 
 
 def _rows_equal(tensor: Tensor | None) -> bool:
-    if tensor is None or not readable(tensor) or tensor.layout != torch.strided:
+    if tensor is None or not _has_rows(tensor):
         return False
-    if tensor.dim() < 2 or len(tensor) < 2 or not tensor.numel():
-        return False
-    rows = tensor.detach()
-    # Kernels treat edge rows differently, so equal rows can differ in the last bits.
-    return all(torch.allclose(rest, rows[0], rtol=1e-3, atol=0) for rest in (rows[1], rows))
+    parts = tensor.detach().split(max(1, PART * len(tensor) // tensor.numel()))
+    return all(_like_first(tensor, rows) for rows in parts)

@@ -1,5 +1,6 @@
 """Which weights an optimizer's step moved, and by about how much."""
 
+import itertools
 from typing import Any
 
 from torch import Tensor
@@ -7,7 +8,7 @@ from torch import Tensor
 from gradlab._capture.context import Evidence
 from gradlab._capture.distributed.dtensors import local_part
 from gradlab._capture.hooks import Update
-from gradlab._capture.measure.fingerprints import Fingerprint
+from gradlab._capture.measure.fingerprints import Fingerprint, changes
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.patches import Around
 from gradlab._capture.state.registry import Tracked
@@ -26,26 +27,34 @@ class WeightChanges(Evidence):
 
     def on_step(self, update: Update) -> Around | None:
         sharded = [tracked for _, tracked in update.params if tracked.sharded]
-        # Ranks may differ in depth, and must not differ in what they exchange about shards.
-        return self._compare(update, sharded) if sharded or self.context.traced else None
+        if self.context.traced:
+            return self._compare(update, sharded)
+        return self._stand_by(sharded) if sharded else None
+
+    def _stand_by(self, sharded: list[Tracked]) -> Around:
+        """Ranks may differ in depth, and must not differ in how often they exchange."""
+        yield
+        moved_anywhere(self.context, sharded, None)
 
     def _compare(self, update: Update, sharded: list[Tracked]) -> Around:
-        before = [
-            (tensor, tracked.id, self._fingerprint(tensor, tracked.id))
+        held = [
+            (tensor, tracked.id)
             for tensor, tracked in update.params
             if (tensor.requires_grad or tracked.stats is not None) and readable(local_part(tensor))
         ]
+        before = [*itertools.starmap(self._fingerprint, held)]
         yield
-        ratios = {}
-        for tensor, param, earlier in before:
-            now = self._fingerprint(tensor, param)
-            if (ratio := now.change_since(earlier)) is not None:
-                ratios[param] = ratio
+        after = [*itertools.starmap(self._fingerprint, held)]
+        found = changes([*zip(before, after, strict=True)])
+        own = {}
+        for (_, param), now, ratio in zip(held, after, found, strict=True):
+            if ratio is not None:
+                own[param] = ratio
             (self._move_throughout.add if now.most_moved else self._move_throughout.discard)(param)
-        if sharded:
-            ratios = moved_anywhere(self.context, sharded, ratios)
-        event = update.event
-        event.measured, event.moved, event.update_ratios = True, tuple(ratios), ratios
+        ratios = moved_anywhere(self.context, sharded, own) if sharded else own
+        if ratios is not None:
+            event = update.event
+            event.measured, event.moved, event.update_ratios = True, tuple(ratios), ratios
 
     def _fingerprint(self, weight: Tensor, param: ParamId) -> Fingerprint:
         return Fingerprint.of(local_part(weight), checksum=param not in self._move_throughout)

@@ -1,10 +1,14 @@
 """The cheapest look at gradients that still tells zero, ordinary and non-finite apart."""
 
+import math
+from collections import defaultdict
 from operator import attrgetter
 
 import torch
 from torch import Tensor
 
+from gradlab._capture.measure.readings import Readings
+from gradlab._capture.measure.tensors import PART, in_memory_order
 from gradlab._capture.torch_internals import foreach_norm
 
 SMALLEST = 1e-15  # below this, float32 squares may have underflowed
@@ -15,7 +19,7 @@ _KIND = attrgetter("is_cpu", "dtype")
 _DIRECT = {(True, torch.float32), (True, torch.float64)}  # no transfer, and no wider dtype
 
 
-def norms(grads: list[Tensor]) -> list[float]:
+def norms(readings: Readings, grads: list[Tensor]) -> list[float]:
     """Norms of dense real tensors, with one transfer from each device.
 
     One that is tiny or not finite may only have left its dtype's range.
@@ -24,14 +28,33 @@ def norms(grads: list[Tensor]) -> list[float]:
     if {*map(_KIND, grads)} <= _DIRECT:
         for start in range(0, len(grads), _AT_ONCE):
             found += map(Tensor.item, foreach_norm(grads[start : start + _AT_ONCE]))
+        readings.fetch()
         return found
-    batches: dict[tuple[torch.device, torch.dtype | None], list[int]] = {}
-    for index, grad in enumerate(grads):
-        wide = torch.float32 if grad.itemsize < 4 else None
-        batches.setdefault((grad.device, wide), []).append(index)
-    found = [0.0] * len(grads)
-    for (_, wide), indexes in batches.items():
-        batch = foreach_norm([grads[index] for index in indexes], 2, wide)
-        for index, norm in zip(indexes, torch.stack(batch).tolist(), strict=True):
+    found = [_in_parts(grad) if grad.is_cpu else 0.0 for grad in grads]
+    batches = by_device(grads)
+    asked = [batch_norms([grads[index] for index in indexes]) for indexes in batches]
+    for indexes, values in zip(batches, readings.read(asked), strict=True):
+        for index, norm in zip(indexes, values, strict=True):
             found[index] = norm
     return found
+
+
+def by_device(tensors: list[Tensor]) -> list[list[int]]:
+    """The indexes of those that are not on the CPU, in groups that one kernel can serve."""
+    batches = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        if not tensor.is_cpu:
+            batches[tensor.device, tensor.dtype].append(index)
+    return [*batches.values()]
+
+
+def batch_norms(alike: list[Tensor], order: float = 2) -> Tensor:
+    """A device's kernels widen as they read, and make no copy."""
+    return torch.stack(foreach_norm(alike, order, torch.float32 if alike[0].itemsize < 4 else None))
+
+
+def _in_parts(grad: Tensor) -> float:
+    """The CPU widens a whole tensor first."""
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    parts = in_memory_order(grad.detach()).split(PART)
+    return math.hypot(*(torch.linalg.vector_norm(part, dtype=wide).item() for part in parts))

@@ -10,6 +10,8 @@ from gradlab._capture.torch_internals import dispatches_to_python, is_batched
 from gradlab._trace.model import RawTensor, Stats
 
 HEAD = 5
+PART = 1 << 20  # the most values that are ever widened at once
+Condition = Literal["ordinary", "zero", "NaN", "Inf"]
 _BLOCK = 1024
 _SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -22,39 +24,71 @@ def readable(tensor: Tensor) -> bool:
 
 
 def summarize(grad: Tensor, keep_values: bool = False, scale: float = 1.0) -> Stats:
-    """`scale` is a loss scale to divide out."""
+    """One gradient of any kind, with a sync for each number. `scale` is a loss scale."""
     grad = grad.detach()
-    if scale != 1:
-        grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale
+    if keep_values and scale != 1:
+        grad, scale = grad.to(torch.promote_types(grad.dtype, torch.float32)) / scale, 1.0
     raw = _to_raw(grad) if keep_values else None
     if grad.layout != torch.strided:
         grad = grad.to_sparse_coo().coalesce()
         values, head = grad.values().reshape(-1), _sparse_head(grad)
     else:
-        values = grad.reshape(-1)
-        head = values[:HEAD].tolist()
+        values, head = in_memory_order(grad), head_of(grad).tolist()
     if not values.is_complex():
-        return Stats(*_reduce(values), head=tuple(head), raw=raw)
-    values = values.cpu().to(torch.complex128)
+        return unscaled(*_reduce(values), head, scale, raw)
+    values = values.cpu().to(torch.complex128) / scale
     total = values.sum().item()
     _, norm, absmax = _reduce(values.abs())
-    real, imaginary = tuple(z.real for z in head), tuple(z.imag for z in head)
+    real, imaginary = tuple(z.real / scale for z in head), tuple(z.imag / scale for z in head)
     return Stats(total.real, norm, absmax, False, real, total.imag, imaginary, raw)
+
+
+def unscaled(
+    total: float,
+    norm: float,
+    absmax: float,
+    head: list[float],
+    scale: float,
+    raw: RawTensor | None = None,
+) -> Stats:
+    first = tuple(head) if scale == 1 else tuple(value / scale for value in head)
+    return Stats(total / scale, norm / scale, absmax / scale, head=first, raw=raw)
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Flat, and without a copy also of a transposed or channels-last tensor."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return tensor.reshape(-1)
+
+
+def head_of(tensor: Tensor) -> Tensor:
+    """Its first values, in the order of its indexes."""
+    for axis in () if tensor.is_contiguous() else range(tensor.dim()):
+        rows = -(-HEAD // math.prod(tensor.shape[axis + 1 :]))
+        tensor = tensor.narrow(axis, 0, min(rows, tensor.shape[axis]))
+    return tensor.reshape(-1)[:HEAD]
 
 
 def _reduce(values: Tensor) -> tuple[float, float, float]:
     """Sum, norm and largest magnitude, with the range and accuracy of float64."""
-    if not values.numel():
+    count = values.numel()
+    if count > PART:
+        totals, norms, sizes = zip(*map(_reduce, values.split(PART)), strict=True)
+        if any(map(math.isnan, sizes)):
+            return math.nan, math.nan, math.nan
+        return sum(totals), math.hypot(*norms), max(sizes)
+    if not count:
         return 0.0, 0.0, 0.0
-    if values.dtype not in _SUMMABLE:
+    if values.dtype is not torch.float64:
         values = values.float()
-    low, high = (bound.item() for bound in values.aminmax())
-    absmax = max(abs(low), abs(high))
+    low, high = values.aminmax()
+    absmax = max(abs(low.item()), abs(high.item()))
     if absmax == 0:
         return 0.0, 0.0, 0.0
-    whole = values.numel() // _BLOCK * _BLOCK
-    if values.dtype == torch.float32 and whole >= 16 * _BLOCK and 1e-12 < absmax < 1e12:
-        # Short float32 runs are accurate enough, and spare a float64 copy of the tensor.
+    whole = count // _BLOCK * _BLOCK
+    if values.dtype is torch.float32 and whole >= 16 * _BLOCK and fits_float32(absmax):
+        # Short float32 runs are accurate enough, and spare a float64 copy.
         blocks, rest = values[:whole].view(-1, _BLOCK), values[whole:]
         sums = torch.cat([blocks.sum(1), rest])
         values = torch.cat([torch.linalg.vector_norm(blocks, dim=1), rest])
@@ -64,6 +98,11 @@ def _reduce(values: Tensor) -> tuple[float, float, float]:
     unit = absmax if math.isfinite(absmax) and not 1e-100 < absmax < 1e100 else 1.0
     norm = torch.linalg.vector_norm(values if unit == 1 else values / unit).item() * unit
     return total, norm, absmax
+
+
+def fits_float32(absmax: float) -> bool:
+    """Whether the squares of such values add up without overflow or underflow."""
+    return 1e-12 < absmax < 1e12
 
 
 def widen(values: Tensor) -> Tensor:
@@ -105,9 +144,13 @@ def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def is_summable(tensor: Tensor) -> bool:
+    return tensor.dtype in _SUMMABLE and tensor.layout is torch.strided and readable(tensor)
+
+
 def quick_sum(tensor: Tensor) -> float | None:
     """One cheap pass that is finite and non-zero for an ordinary tensor; None if it can't tell."""
-    if tensor.dtype not in _SUMMABLE or tensor.layout != torch.strided or not readable(tensor):
+    if not is_summable(tensor):
         return None
     return tensor.item() if tensor.numel() == 1 else tensor.detach().sum().item()
 
@@ -120,8 +163,13 @@ def number(operand: object) -> float | None:
     return quick_sum(operand) if single else None  # type: ignore[arg-type]
 
 
-def non_finite(tensor: Tensor) -> Literal["NaN", "Inf"] | None:
-    total = quick_sum(tensor)
-    if total is None or math.isfinite(total):
-        return None
-    return "NaN" if tensor.isnan().any() else "Inf" if tensor.isinf().any() else None
+def condition(tensor: Tensor | None) -> Condition:
+    total = 0.0 if tensor is None else quick_sum(tensor)
+    if total is None or (total and math.isfinite(total)):
+        return "ordinary"
+    if tensor is None or not tensor.numel():
+        return "zero" if tensor is None else "ordinary"
+    low, high = (bound.item() for bound in tensor.detach().aminmax())
+    if math.isfinite(low) and math.isfinite(high):
+        return "ordinary" if low or high else "zero"
+    return "NaN" if math.isnan(low) else "Inf"

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from gradlab._capture import torch_internals as internals
-from gradlab._capture.measure.tensors import number
+from gradlab._capture.measure.readings import Readings
 from gradlab._capture.source.namespace import is_a
 from gradlab._capture.state.marks import Marks
 from gradlab._capture.state.registry import Registry
@@ -37,8 +38,10 @@ class Stamp(NamedTuple):
 class Graph:
     """Writes the record's nodes, and finds the one that stands for a live node or tensor."""
 
-    def __init__(self, registry: Registry, generation: Callable[[], Generation]) -> None:
-        self._registry = registry
+    def __init__(
+        self, registry: Registry, readings: Readings, generation: Callable[[], Generation]
+    ) -> None:
+        self._registry, self._readings = registry, readings
         self._record = registry.record
         self._key = f"gradlab.{next(_graph_numbers)}"
         self._generation = generation
@@ -84,8 +87,9 @@ class Graph:
 
     def value(self, cuts: Iterable[NodeId], site: SiteId | None, operand: object) -> NodeId:
         shape = shape_of(operand) if isinstance(operand, Tensor) else ()
-        inputs = self._known(cuts)
-        return self.add(Node("value", "", inputs, site, shape=shape, value=number(operand)))
+        node = Node("value", "", self._known(cuts), site, shape=shape)
+        self._readings.number(operand, partial(setattr, node, "value"))
+        return self.add(node)
 
     def leaf(self, tensor: Tensor) -> NodeId:
         tracked = self._registry.track(tensor)
@@ -148,7 +152,8 @@ class Graph:
             hidden = self._checkpointed_leaves(marks.cuts)
         marks.cuts = frozenset()
         node = self.copy(grad_fn(tensor), marks.site, values=hidden)
-        self._record.nodes[node].non_finite = marks.non_finite
+        info = self._record.nodes[node]
+        self._readings.then(lambda: setattr(info, "non_finite", marks.non_finite))
         return node
 
     def _checkpointed_leaves(self, cuts: Iterable[NodeId]) -> tuple[NodeId, ...]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor
 from gradlab._analysis.graph import upstream
 from gradlab._capture import hooks
 from gradlab._capture.context import Observer
-from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.source.names import loss_variables
 from gradlab._capture.source.namespace import is_a
@@ -42,11 +42,12 @@ class BackwardObserver(Observer):
 
         event = Backward(
             site=context.sites.here(),
-            value=number(roots[0]) if len(roots) == 1 else None,
             traced=False,
             accumulates=call.kwargs.get("accumulate_grad", True),
             retain_graph=bool(retain_graph),
         )
+        if len(roots) == 1:
+            context.readings.number(roots[0], partial(setattr, event, "value"))
         has_graph = loop.sampling.traced and loop.sampling.forward_was_traced
         if has_graph:
             event.traced = seen_here
@@ -126,11 +127,18 @@ class BackwardObserver(Observer):
         for tracked, _ in changes:
             if not tracked.engine_holds_grad:
                 reached.append(tracked.id)
-                tracked.scale = event.scale or tracked.scale
                 tracked.passes += 1
                 tracked.info.transient, tracked.info.trainable = False, True
+        context.readings.then(partial(_pass_on_scale, event, changes))
         event.grads, event.reached = gradients.snapshots(context, changes), tuple(reached)
+        context.readings.fetch()
         if loop.edits.seen_by_hand:
             loop.edits.manually_updated.update((t.id, w) for w, t in params if t.by_hand)
         if loop.sampling.traced:
             remember_weights(params)
+
+
+def _pass_on_scale(event: Backward, changes: list[gradients.Change]) -> None:
+    for tracked, grad in changes if event.scale else ():
+        if grad is not None and not tracked.engine_holds_grad:
+            tracked.scale = event.scale or 1.0

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gradlab._capture.context import Context
 from gradlab._capture.distributed.dtensors import is_dtensor, local_part, piece_of
-from gradlab._capture.measure.norms import SMALLEST, norms
-from gradlab._capture.measure.tensors import readable, summarize
+from gradlab._capture.measure.snapshots import brief, whole
+from gradlab._capture.measure.tensors import readable
 from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.torch_internals import FSDP2, lacking, version_of
 from gradlab._capture.training.shards import whole_gradients
@@ -56,8 +56,8 @@ def _from_shards(params: list[Live]) -> Grads:
 def snapshots(context: Context, changes: list[Change]) -> Grads:
     """Whole ones in a traced step. In a steady one, only the norm of each ordinary gradient."""
     grads: Grads = {}
-    pieces, brief, dense, detailed = [], [], [], []
-    steady = not context.traced
+    pieces, owners, dense, detailed = [], [], [], []
+    steady, readings = not context.traced, context.readings
     for tracked, grad in changes:
         if tracked.engine_holds_grad:
             continue
@@ -71,7 +71,7 @@ def snapshots(context: Context, changes: list[Change]) -> Grads:
             and grad.layout is torch.strided
             and not grad.is_meta
         ):
-            brief.append(tracked)
+            owners.append(tracked)
             dense.append(grad)
         elif readable(grad):
             detailed.append((tracked, grad))
@@ -79,18 +79,21 @@ def snapshots(context: Context, changes: list[Change]) -> Grads:
             pieces.append((tracked, piece))
         else:
             context.miss("gradients", "gradients without plain values")
-    for tracked, grad, norm in zip(brief, dense, norms(dense), strict=True) if dense else ():
-        if SMALLEST < norm < math.inf:
-            norm /= tracked.scale
-            grads[tracked.id] = tracked.stats = Stats(0.0, norm, norm, True)
-        else:
-            detailed.append((tracked, grad))
-    for tracked, grad in detailed:
-        stats = summarize(grad, context.options.tensors, tracked.scale)
-        if stats.zero:
-            tracked.scale = 1.0
-        if stats != tracked.stats:
-            grads[tracked.id] = tracked.stats = stats
+    if dense:
+        for tracked, grad, stats in zip(owners, dense, brief(readings, owners, dense), strict=True):
+            if stats is None:
+                detailed.append((tracked, grad))
+            else:
+                grads[tracked.id] = tracked.stats = stats
+    if detailed:
+        owners, dense = map(list, zip(*detailed, strict=True))
+        for tracked, stats in zip(
+            owners, whole(readings, owners, dense, context.options.tensors), strict=True
+        ):
+            if stats.zero:
+                tracked.scale = 1.0
+            if stats != tracked.stats:
+                grads[tracked.id] = tracked.stats = stats
     if pieces:
         grads |= whole_gradients(context, pieces)
         for tracked, _ in pieces:

@@ -7,7 +7,8 @@ import msgspec
 from torch import Tensor
 
 from gradlab._capture.context import Context
-from gradlab._capture.measure.tensors import HEAD, summarize
+from gradlab._capture.measure import snapshots
+from gradlab._capture.measure.tensors import HEAD, is_summable
 from gradlab._capture.state.registry import Tracked
 from gradlab._trace.model import Grads, ParamId, RawTensor, Stats
 
@@ -70,10 +71,10 @@ def _decode_parts(message: bytes) -> tuple[str, dict[int, Part]]:
 def whole_gradients(context: Context, pieces: list[tuple[Tracked, Piece]]) -> Grads:
     """Every rank must call this at the same point. If one does not, this rank's part stands in."""
     context.update_names()
-    keep_values = context.options.tensors
+    filled = [(tracked, piece) for tracked, piece in pieces if piece[1].numel()]
+    found = _at_depth(context, [t for t, _ in filled], [values for _, (_, values) in filled])
     own = {
-        tracked.info.name: (start, summarize(values, keep_values, tracked.scale))
-        for tracked, (start, values) in pieces
+        t.info.name: (start, stats) for (t, (start, _)), stats in zip(filled, found, strict=True)
     }
     messages = context.exchange.gather(msgspec.msgpack.encode(own))
     if messages is None:
@@ -82,8 +83,7 @@ def whole_gradients(context: Context, pieces: list[tuple[Tracked, Piece]]) -> Gr
     parts: dict[str, dict[int, Stats]] = defaultdict(dict)
     for rank in ranks or [own]:
         for name, (start, stats) in rank.items():
-            if stats.head:
-                parts[name][start] = stats  # replicas hold the same part
+            parts[name][start] = stats  # replicas hold the same part
     grads: Grads = {}
     for tracked, _ in pieces:
         ordered = [stats for _, stats in sorted(parts[tracked.info.name].items())]
@@ -91,23 +91,45 @@ def whole_gradients(context: Context, pieces: list[tuple[Tracked, Piece]]) -> Gr
     return grads
 
 
+def _at_depth(context: Context, owners: list[Tracked], parts: list[Tensor]) -> list[Stats]:
+    """In a steady step, only the norm of each ordinary part."""
+    known: list[Stats | None] = [None] * len(parts)
+    if not context.traced and all(map(is_summable, parts)):
+        known = snapshots.brief(context.readings, owners, parts)
+    rest = [index for index, stats in enumerate(known) if stats is None]
+    owners, parts = [owners[index] for index in rest], [parts[index] for index in rest]
+    detailed = iter(snapshots.whole(context.readings, owners, parts, context.options.tensors))
+    return [stats or next(detailed) for stats in known]
+
+
 def moved_anywhere(
-    context: Context, sharded: list[Tracked], ratios: dict[ParamId, float]
-) -> dict[ParamId, float]:
-    """The update ratios, with those of parameters that moved only in other ranks' shards."""
-    own = {tracked.info.name: ratios[tracked.id] for tracked in sharded if tracked.id in ratios}
+    context: Context, sharded: list[Tracked], ratios: dict[ParamId, float] | None
+) -> dict[ParamId, float] | None:
+    """The update ratios, with those of parameters that moved only in other ranks' shards.
+
+    None, given or returned, says that some rank was in a steady step and did not measure.
+    """
+    own = None
+    if ratios is not None:
+        own = {t.info.name: ratios[t.id] for t in sharded if t.id in ratios}
     anywhere: dict[str, float] = {}
     for message in context.exchange.gather(msgspec.msgpack.encode(own)) or ():
-        anywhere = msgspec.msgpack.decode(message, type=dict[str, float]) | anywhere
-    return ratios | {t.id: anywhere[t.info.name] for t in sharded if t.info.name in anywhere}
+        if (theirs := msgspec.msgpack.decode(message, type=dict[str, float] | None)) is None:
+            return None
+        anywhere = theirs | anywhere
+    elsewhere = {t.id: anywhere[t.info.name] for t in sharded if t.info.name in anywhere}
+    return None if ratios is None else ratios | elsewhere
 
 
 def _join(parts: list[Stats], shape: tuple[int, ...], whole: bool) -> Stats:
     sizes = [part.absmax for part in parts]
+    norm = math.hypot(*(part.norm for part in parts))
+    if any(part.brief for part in parts) and all(map(math.isfinite, sizes)):
+        return Stats(0.0, norm, norm, True)
     raws = [part.raw for part in parts if part.raw is not None]
     return Stats(
         sum=sum(part.sum for part in parts),
-        norm=math.hypot(*(part.norm for part in parts)),
+        norm=norm,
         absmax=math.nan if any(map(math.isnan, sizes)) else max(sizes, default=0.0),
         head=tuple(value for part in parts for value in part.head)[:HEAD],
         raw=RawTensor(raws[0].dtype, shape, b"".join(r.data for r in raws))

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from gradlab._capture.context import Context
 from gradlab._capture.distributed.exchange import world
-from gradlab._capture.measure.fingerprints import Fingerprint
-from gradlab._capture.measure.tensors import quick_sum, readable
+from gradlab._capture.measure.fingerprints import Fingerprint, changes
+from gradlab._capture.measure.tensors import readable
 from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.state.user_edits import Access
 from gradlab._capture.training import gradients
@@ -30,13 +30,13 @@ def catch_up(context: Context, thorough: bool = False) -> None:
         context.update_names()
     params = context.loops.params(loop)
     if not traced and not edits.seen_by_hand:
-        if changes := gradients.changed(context, params):
-            _record_edits(context, changes, {})
+        if edited := gradients.changed(context, params):
+            _record_edits(context, edited, {})
         return
     if not traced and not thorough:
         params = [live for live in params if not live[1].by_hand]  # their step may be half done
     elif not traced:
-        _suspect_data_writes(params)
+        _suspect_data_writes(context, params)
     for access, read in _by_access(edits.grads_read).items():
         context.emit(Read(site=access.site, params=read, whole=access.whole))
     if edits.activation_read is not None:
@@ -56,21 +56,23 @@ def remember_weights(params: Iterable[Live]) -> None:
             tracked.weights = Fingerprint.of(tensor)
 
 
-def _suspect_data_writes(params: list[Live]) -> None:
+def _suspect_data_writes(context: Context, params: list[Live]) -> None:
     """In a steady step, `grad.data.zero_()` leaves no sign but the values."""
-    for tensor, tracked in params:
-        grad = gradients.grad_of(tensor)
-        held = tracked.stats is not None and not tracked.stats.zero
-        if held and grad is not None and quick_sum(grad) == 0 and not grad.any():
+    fed = [(t, gradients.grad_of(w)) for w, t in params if t.stats is not None and not t.stats.zero]
+    held = [(tracked, grad) for tracked, grad in fed if grad is not None]
+    glances = context.readings.glances([grad for _, grad in held])
+    context.readings.fetch()
+    for (tracked, _), glance in zip(held, glances, strict=True):
+        if glance() == "zero":
             tracked.grad_token = gradients.UNKNOWN
 
 
 def _record_edits(
-    context: Context, changes: list[gradients.Change], accesses: dict[ParamId, Access]
+    context: Context, edited: list[gradients.Change], accesses: dict[ParamId, Access]
 ) -> None:
-    had = {tracked.id: tracked.stats for tracked, _ in changes}
+    had = {tracked.id: tracked.stats for tracked, _ in edited}
     groups: dict[tuple[bool, Access], Grads] = defaultdict(dict)
-    for param, stats in gradients.snapshots(context, changes).items():
+    for param, stats in gradients.snapshots(context, edited).items():
         cleared = had[param] is not None and (stats is None or stats.zero)
         groups[cleared, accesses.get(param, Access(None, whole=had[param] is None))][param] = stats
     for (cleared, access), grads in groups.items():
@@ -88,17 +90,15 @@ def _record_writes(context: Context, params: list[Live]) -> None:
     applied: list[Tracked] = []
     ratios: dict[ParamId, float] = {}
     site: SiteId | None = None
-    for tensor, tracked in params:
+    moved = _moved([(w, t) for w, t in params if t.weights and (loop.sampling.traced or t.by_hand)])
+    for _, tracked in params:
         if tracked.engine_holds_grad and not tracked.read_shards:  # it swaps its weights in and out
             continue
         access = edits.weights_written.get(tracked.id)
         if not tracked.passes and access is not None and not loop.counter.steps:
             tracked.info.initialized = access.site
             continue
-        ratio = None
-        if tracked.weights is not None and (loop.sampling.traced or tracked.by_hand):
-            now = Fingerprint.of(tensor)
-            ratio, tracked.weights = now.change_since(tracked.weights), now
+        ratio = moved.get(tracked.id)
         if access is None and ratio is None:
             continue
         if not tracked.stepped and tracked.id in edits.grads_read:
@@ -116,6 +116,16 @@ def _record_writes(context: Context, params: list[Live]) -> None:
         held = tuple(tracked.id for tracked in applied)
         count_update(context, Step(site=site, params=held, moved=(*ratios,), update_ratios=ratios))
         after_update(context, by_hand=True)
+
+
+def _moved(params: list[Live]) -> dict[ParamId, float | None]:
+    """How far each has moved since its fingerprint, which is renewed."""
+    pairs = {}
+    for tensor, tracked in params:
+        if tracked.weights is not None and (tracked.read_shards or not tracked.engine_holds_grad):
+            pairs[tracked.id] = tracked.weights, (now := Fingerprint.of(tensor))
+            tracked.weights = now
+    return dict(zip(pairs, changes([*pairs.values()]), strict=True)) if pairs else {}
 
 
 def _by_access(accesses: dict[ParamId, Access]) -> dict[Access, tuple[ParamId, ...]]:
