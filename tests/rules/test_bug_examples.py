@@ -22,6 +22,12 @@ BLAME = {
     "gradient-discarded": ("zero_grad",),
     "non-finite": ("torch.sqrt",),
     "loss-broadcast": ("prediction - y",),
+    "wrong-loss-input": ("cross_entropy",),
+    "wrong-mode": ("model.eval()",),
+    "missing-detach": ("gain =",),
+    "loss-unused": ("penalty =",),
+    "wrong-backward": ("def backward",),
+    "frozen-changes": ("AdamW",),
     "zero-gradient": ("torch.sign",),
     "clip-ineffective": ("clip_grad_norm_",),
     "graph-retained": ("history.append", "loss ="),
@@ -29,14 +35,18 @@ BLAME = {
     "scaler-misuse": ("clip_grad_norm_",),
     "update-underflow": ("bfloat16()",),
     "resume-state-lost": ("model.load_state_dict",),
+    "lr-schedule": ("scheduler.step",),
+    "loss-spike": ("loss.backward",),
+    "not-learning": ("optimizer =",),
     "vanishing-gradient": ("nn.Linear",),
     "exploding-gradient": (".backward",),
     "symmetric-init": ("constant_",),
     "loss-conflict": ("robust =",),
     "loss-dominated": ("robust =",),
 }
-# The other two run on two ranks, in tests/stack.
-ONE_PROCESS = [rule for rule in RULES if rule not in ("rank-desync", "ddp-unused-parameter")]
+# These run in tests/stack.
+ON_TWO_RANKS = ("rank-desync", "ddp-unused-parameter", "duplicate-data", "gather-scale")
+ONE_PROCESS = [rule for rule in RULES if rule not in ON_TWO_RANKS]
 
 
 def example(rule, kind):
