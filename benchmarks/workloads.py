@@ -94,6 +94,7 @@ class Result:
     seconds: float  # the median for a step
     ratio: float  # to the first variant: the median over rounds
     peak_memory: int  # resident, in the platform's unit
+    times: list[float]  # for a step, in each round
 
 
 def compare(variants: dict[str, tuple[Setup, int]], rounds: int, steps: int) -> dict[str, Result]:
@@ -121,7 +122,7 @@ def compare(variants: dict[str, tuple[Setup, int]], rounds: int, steps: int) -> 
     for name, pipe in pipes.items():
         pipe.send(0)
         ratio = statistics.median(a / b for a, b in zip(times[name], base, strict=True))
-        results[name] = Result(statistics.median(times[name]), ratio, pipe.recv())
+        results[name] = Result(statistics.median(times[name]), ratio, pipe.recv(), times[name])
     for worker in workers:
         worker.join()
     return results

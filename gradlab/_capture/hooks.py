@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -33,6 +34,7 @@ class Update:
     optimizer: Any
     params: list[Live]
     first: bool  # the optimizer has not stepped before
+    has_closure: bool = False  # so the gradients are yet to come
 
 
 @dataclass(slots=True)
@@ -56,6 +58,13 @@ class Peak:
     value: float
 
 
+@dataclass(slots=True, frozen=True)
+class Detail:
+    """A key whose first steps are kept like any other's, but have no steps traced after them."""
+
+    key: Hashable
+
+
 class Hooks:
     """The methods that an observer may override. All of them run under the guard."""
 
@@ -64,6 +73,10 @@ class Hooks:
 
     def before_call(self, call: Call) -> None:
         """A traced torch call is about to run that changes the grad mode or erases a graph."""
+
+    def skim(self, call: Call, caller: FrameType) -> bool:
+        """A traced torch call has returned. True keeps it from `after_call`."""
+        return False
 
     def after_call(self, call: Call) -> None:
         """A traced torch call has returned."""
@@ -98,6 +111,7 @@ class HookTable:
 
     def __init__(self) -> None:
         self.before_call: list[Callable[[Call], None]] = []
+        self.skim: list[Callable[[Call, FrameType], bool]] = []
         self.after_call: list[Callable[[Call], None]] = []
         self.on_glance: list[Callable[[Call], None]] = []
         self.on_write: list[Callable[[Call, Tensor, SiteId | None], None]] = []

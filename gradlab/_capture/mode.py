@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -81,18 +82,28 @@ class TracingMode(TorchFunctionMode):
         traced = self._thread.loop.sampling.traced
         if traced and name in _SHOWN_FIRST:
             self._guard.run(self._show, self._hooks.before_call, name, args, kwargs, None, access)
-        function, positional, keywords = through_stand_ins(sys._getframe(1), (func, args, kwargs))
+        caller = sys._getframe(1)
+        function, positional, keywords = through_stand_ins(caller, (func, args, kwargs))
         try:
             result = function(*positional, **keywords)
         except BaseException as error:
             drop_stand_ins(error.__traceback__)
             raise
         if traced and (result is None or isinstance(result, _RESULTS) or name in _SHOWN_ANYWAY):
-            self._guard.run(self._show, self._hooks.after_call, name, args, kwargs, result, access)
+            self._guard.run(self._trace, Call(name, args, kwargs, result, access), caller)
         elif not traced and (sampling := self._thread.loop.sampling).glancing:
             sampling.glancing -= 1
             self._guard.run(self._show, self._hooks.on_glance, name, args, kwargs, result, access)
         return result
+
+    def _trace(self, call: Call, caller: FrameType) -> None:
+        self._thread.loop.sampling.count_call()
+        if self._attending():
+            for skim in self._hooks.skim:
+                if skim(call, caller):
+                    return
+            for hook in self._hooks.after_call:
+                hook(call)
 
     def _show(self, hooks: list[Callable[[Call], None]], *fields: Any) -> None:
         self._thread.loop.sampling.count_call()

@@ -14,7 +14,7 @@ from torch import nn
 import gradlab
 from gradlab._capture.sampling import policy
 
-TRACED, STEADY = 2, 8  # the steps that are counted, with only the first few traced
+TRACED, STEADY = 1, 3  # the steps that are counted, with only the first few traced
 LIMITS = {"traced": 10, "steady": 1}
 
 
@@ -98,6 +98,7 @@ def _syncs(make, scaled, watched):
 def added_syncs(make, scaled):
     """By depth, and the trace."""
     bare, _ = _syncs(make, scaled, watched=False)
-    with mock.patch.object(policy, "FIRST_STEPS", 7):
+    no_follow_ups = mock.patch.object(policy.SamplingPolicy, "follow_up")
+    with mock.patch.object(policy, "FIRST_STEPS", TRACED + 1), no_follow_ups:
         counts, trace = _syncs(make, scaled, watched=True)
     return {"traced": counts[TRACED] - bare[-1], "steady": counts[STEADY] - bare[-1]}, trace

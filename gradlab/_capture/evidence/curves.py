@@ -1,13 +1,14 @@
 """The loss, the learning rate and the clipping of every step, whether or not the step is kept."""
 
 from collections.abc import Hashable, Iterable
+from functools import partial
 from typing import Any
 
 from gradlab._analysis.curves import Counting
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Output
-from gradlab._capture.measure.tensors import number
 from gradlab._trace.events import Backward, Clip, Event, Step
+from gradlab._trace.model import Node
 from gradlab._trace.progress import Tally
 
 
@@ -24,8 +25,12 @@ class Curves(Evidence):
         self._counting: dict[int, Counting] = {}  # by loop
 
     def on_output(self, output: Output) -> None:
-        if output.node is not None and (value := number(output.tensor)) is not None:
-            output.node.evidence[self.name] = value
+        if output.node is not None and output.node.shape is not None and output.tensor.numel() == 1:
+            self.context.readings.number(output.tensor, partial(self._store, output.node))
+
+    def _store(self, node: Node, value: float | None) -> None:
+        if value is not None:
+            node.evidence[self.name] = value
 
     def keys(self, event: Event) -> Iterable[Hashable]:
         """It keeps no step. But here an event is complete, and thinning has yet to see it."""

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import Peak
+from gradlab._capture.hooks import Detail, Peak
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ParamId, SiteId
 
@@ -45,4 +45,9 @@ class Gradients(Evidence):
             before = self._states.get(event.site, {})
             states = dict.fromkeys(before, "missed") | dict.fromkeys(event.reached, "ordinary")
             self._states[event.site] = states = states | dict(odd)
-            yield from ((event.site, p, now) for p, now in states.items() if before.get(p) != now)
+            # Experts take turns without end, so those that one line has built count as one.
+            params = self.context.record.params
+            for param, now in states.items() - before.items():
+                yield Detail((event.site, param, now))
+                built = params[param].created
+                yield event.site, now, (param,) if built is None else built

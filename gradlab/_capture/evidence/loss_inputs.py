@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Output
+from gradlab._capture.measure.readings import Readings
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.state.calls import ESCAPES, LOOKS, Call
 from gradlab._capture.state.graph import grad_fn
@@ -40,7 +43,7 @@ class Losses(Evidence):
                 self.context.record.nodes[key].evidence[READ] = True
 
     def on_output(self, output: Output) -> None:
-        node, call = output.node, output.call
+        node, call, readings = output.node, output.call, self.context.readings
         if node is None:
             return
         if _inside_log_prob():
@@ -48,18 +51,20 @@ class Losses(Evidence):
         elif node.shape == () and node.op.startswith("Div") and not call.is_loss:
             count = call.argument(1, "other")
             if _has_values(count) and not count.is_floating_point():
-                node.evidence[DIVISOR] = int(count)
+                readings.later(count.clone(), lambda v: node.evidence.update({DIVISOR: int(v[0])}))
         elif call.is_loss and output.operands:
             given = call.argument(0, "input", output.operands[0][0])
             target = call.argument(2 if call.name in _TARGET_THIRD else 1, "target")
             axis = 1 if call.name in _BY_LABEL and given.dim() > 1 else -1
-            node.loss = LossInputs(
+            loss = node.loss = LossInputs(
                 source=self.context.graph.node_of(given) if given.requires_grad else None,
-                input=_values(given, axis),
-                target=_values(target, -1),
                 options=tuple(name for name in _OPTIONS if _is_on(call.kwargs.get(name))),
-                count=_count(call, target),
             )
+            _measure(readings, given, axis, partial(setattr, loss, "input"))
+            _measure(readings, target, -1, partial(setattr, loss, "target"))
+            if call.name in _BY_LABEL and _has_values(target) and not target.is_floating_point():
+                labels = (target.long() != call.kwargs.get("ignore_index", -100)).sum()
+                readings.later(labels, lambda values: setattr(loss, "count", int(values[0])))
 
 
 def _is_on(option: object) -> bool:
@@ -84,22 +89,20 @@ def _has_values(tensor: object) -> bool:
     return tensor.numel() > 0 and not tensor.is_complex()
 
 
-def _values(tensor: Tensor, axis: int) -> Values | None:
+def _measure(
+    readings: Readings, tensor: Tensor, axis: int, store: Callable[[Values], None]
+) -> None:
     """From the first rows only: a language model's logits are too many to copy."""
     if not _has_values(tensor):
-        return None
+        return
     rows = torch.atleast_1d(tensor.detach()).movedim(axis, -1)
     for other in range(rows.dim() - 1):
         room = max(1, _SAMPLE * rows.shape[other] // rows.numel())
         rows = rows.narrow(other, 0, min(rows.shape[other], _ROWS, room))
     rows = rows.float()
     error = (rows.sum(-1) - 1).abs().max()
-    low, high, off, mass = torch.stack([*rows.aminmax(), error, rows.logsumexp(-1).max()]).tolist()
-    tolerance = 1e-4 if tensor.element_size() > 2 else 1e-2
-    return Values(low, high, rows.shape[-1] > 1 and off < tolerance, mass)
-
-
-def _count(call: Call, target: Tensor) -> int | None:
-    if call.name not in _BY_LABEL or not _has_values(target) or target.is_floating_point():
-        return None
-    return int((target.long() != call.kwargs.get("ignore_index", -100)).sum())
+    tolerance, classes = 1e-4 if tensor.element_size() > 2 else 1e-2, rows.shape[-1]
+    readings.later(
+        torch.stack([*rows.aminmax(), error, rows.logsumexp(-1).max()]),
+        lambda v: store(Values(v[0], v[1], classes > 1 and v[2] < tolerance, v[3])),
+    )

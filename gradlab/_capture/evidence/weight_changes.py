@@ -37,10 +37,19 @@ class WeightChanges(Evidence):
         moved_anywhere(self.context, sharded, None)
 
     def _compare(self, update: Update, sharded: list[Tracked]) -> Around:
+        # torch's own optimizers pass over a parameter that has no gradient.
+        any_may_move = update.has_closure or not type(update.optimizer).__module__.startswith(
+            "torch.optim."
+        )
         held = [
             (tensor, tracked.id)
             for tensor, tracked in update.params
-            if (tensor.requires_grad or tracked.stats is not None) and readable(local_part(tensor))
+            if tracked.stats is not None
+            or (
+                tensor.requires_grad
+                and (any_may_move or tracked.sharded or tensor.grad is not None)
+            )
+            if readable(local_part(tensor))
         ]
         before = [*itertools.starmap(self._fingerprint, held)]
         yield

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -13,8 +13,9 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradlab._analysis.graph import SILENT_CUTS
 from gradlab._capture.context import Observer
+from gradlab._capture.forward.repeats import MAX_CUTS, Block, Repeats
 from gradlab._capture.forward.term_weights import coefficients, note_elements
-from gradlab._capture.hooks import Output
+from gradlab._capture.hooks import BackwardPass, Output, Update
 from gradlab._capture.loops import OpenStep
 from gradlab._capture.state.calls import ESCAPES, GATHERS, Call, tensors_in
 from gradlab._capture.state.graph import edges_of, grad_fn, shape_of
@@ -22,24 +23,15 @@ from gradlab._capture.state.marks import Operand
 from gradlab._capture.torch_internals import STEP_WRAPPER, base_of
 from gradlab._trace.model import Node, NodeId, SiteId
 
-_MAX_CUTS = 32
 _NO_CUTS: frozenset[NodeId] = frozenset()
 _CHECKPOINT_FORWARD = CheckpointFunction.forward.__code__
 _DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__)
 
 
-class _Block(NamedTuple):
-    """A stretch of code that runs with grad disabled."""
-
-    kind: str
-    site: SiteId | None
-    call: str | None = None  # the torch function that disabled it, if the user's code did not
-
-
 class _PerThread(threading.local):
     """The grad mode is each thread's own."""
 
-    no_grad: _Block | None = None  # the one that is open
+    no_grad: Block | None = None  # the one that is open
 
 
 class Tracer(Observer):
@@ -48,11 +40,22 @@ class Tracer(Observer):
     It writes the `cuts` and the `site` of a tensor's marks.
     """
 
+    traced_only = True
+
     def install(self, module: Any) -> None:
         context = self.context
         self._registry, self._record = context.registry, context.record
         self._sites, self._graph, self._thread = context.sites, context.graph, context.thread
-        self._here = _PerThread()
+        self._here, self._repeats = _PerThread(), Repeats(context)
+
+    def skim(self, call: Call, caller: FrameType) -> bool:
+        return self._repeats.skim(call, self._here.no_grad, caller)
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        self._repeats.forget()
+
+    def on_step(self, update: Update) -> None:
+        self._repeats.forget()
 
     def before_call(self, call: Call) -> None:
         if call.name == "detach_":
@@ -65,6 +68,7 @@ class Tracer(Observer):
             self._here.no_grad = None
         if not enabled and self._here.no_grad is None:
             self._here.no_grad = _open_block(self._sites.here())
+            self._repeats.enter(self._here.no_grad)
 
     def after_call(self, call: Call) -> None:
         loop = self._thread.loop
@@ -267,7 +271,7 @@ class Tracer(Observer):
                 behind, cuts = behind + tuple(sorted(block)), cuts - block
             shape = shape_of(sources[0])
             cuts |= {self._graph.add(Node("cut", kind, behind, site, module, shape, call=call))}
-        return cuts if len(cuts) <= _MAX_CUTS else frozenset(sorted(cuts)[-_MAX_CUTS:])
+        return cuts if len(cuts) <= MAX_CUTS else frozenset(sorted(cuts)[-MAX_CUTS:])
 
 
 def _is_the_optimizers(step: OpenStep) -> bool:
@@ -280,17 +284,17 @@ def _is_the_optimizers(step: OpenStep) -> bool:
     return False
 
 
-def _open_block(site: SiteId | None) -> _Block:
+def _open_block(site: SiteId | None) -> Block:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
         if code is _CHECKPOINT_FORWARD:
-            return _Block("checkpoint", site)
+            return Block("checkpoint", site)
         if code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS):
             smooth = getattr(frame.f_locals.get("self"), "has_rsample", False) is True
-            return _Block("sample" if smooth else "draw", site, "sample")
+            return Block("sample" if smooth else "draw", site, "sample")
         frame = frame.f_back
-    return _Block("no_grad", site)
+    return Block("no_grad", site)
 
 
 def _is_ungraphed_view(tensor: Tensor) -> bool:

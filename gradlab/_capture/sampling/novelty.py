@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from gradlab._capture.hooks import HookTable, Peak
+from gradlab._capture.hooks import Detail, HookTable, Peak
 from gradlab._trace.events import Event
 
 _SIGHTINGS = 5  # of each key are kept: no rule asks for more before it believes in a pattern
@@ -24,7 +24,7 @@ class NewBehaviourDetector:
 
     def rarity(self, events: list[Event]) -> tuple[bool, bool]:
         """Whether the events show a key for the first time, and whether one that is still rare."""
-        fewest, sightings = _SIGHTINGS, self._sightings
+        new, rare, sightings = False, False, self._sightings
         for event in events:
             for keys in self._keys_of.get(type(event), ()):
                 for key in keys(event):
@@ -32,8 +32,9 @@ class NewBehaviourDetector:
                         if key.value > self._highest.get(key.key, 0.0):
                             self._note_peak(key, event.step)
                     elif (count := sightings.get(key, 0)) < _SIGHTINGS:
-                        sightings[key], fewest = count + 1, min(fewest, count)
-        return fewest == 0, fewest < _SIGHTINGS
+                        sightings[key], rare = count + 1, True
+                        new = new or not (count or type(key) is Detail)
+        return new, rare
 
     def _note_peak(self, peak: Peak, step: int) -> None:
         """A value that keeps climbing is remembered ever more coarsely, but always at its top."""

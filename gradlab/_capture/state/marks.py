@@ -30,5 +30,11 @@ class Marks:
     grad_of: ParamId | None = None  # it is, or is a view of, this parameter's `.grad`
     weights_of: ParamId | None = None  # it shares this parameter's memory
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a result takes nothing from it but its `cuts`, `frozen` and `batch`."""
+        aliases = self.grad_of is not None or self.weights_of is not None
+        return not (aliases or self.non_finite or self.broadcasts)
+
 
 Operand = tuple[Tensor, Marks | None]

@@ -105,7 +105,7 @@ class OptimizerObserver(Observer):
         for _, tracked in held.params:
             tracked.stepped, tracked.by_hand, tracked.weights = True, False, None
         catch_up(context)
-        next(rest := record_update(context, optimizer, held, event))
+        next(rest := record_update(context, optimizer, held, event, has_closure))
         # The optimizer's own calls are many, and say nothing.
         with nullcontext() if has_closure or not context.mode.placed else context.mode.absent():
             yield

@@ -15,7 +15,9 @@ from gradlab._capture.training import gradients
 from gradlab._trace.events import Step
 
 
-def record_update(context: Context, optimizer: Any, held: Held, event: Step) -> Around:
+def record_update(
+    context: Context, optimizer: Any, held: Held, event: Step, has_closure: bool = False
+) -> Around:
     """Complete and emit the event, around the step that it stands for."""
     loop = context.thread.loop
     context.update_names()
@@ -23,7 +25,9 @@ def record_update(context: Context, optimizer: Any, held: Held, event: Step) -> 
     loop.counter.stop_before(held.key, event.site)
     if loop.sampling.traced:
         context.registry.settle_modes()
-    update = hooks.Update(event, optimizer, held.params, held.key not in loop.optimizers)
+    update = hooks.Update(
+        event, optimizer, held.params, held.key not in loop.optimizers, has_closure
+    )
     loop.optimizers.add(held.key)
     begun = hooks.begin(context.hooks.on_step[loop.sampling.traced], update)
     yield

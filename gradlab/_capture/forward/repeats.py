@@ -1,0 +1,130 @@
+"""A short way for calls that build no graph and come again and again, as in a rollout."""
+
+import math
+from collections import Counter
+from types import FrameType
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from gradlab._capture.context import Context
+from gradlab._capture.state.calls import Call
+from gradlab._capture.state.marks import Marks
+from gradlab._trace.model import Node, NodeId, SiteId
+
+MAX_CUTS = 32
+_BLOCKS_IN_FULL = 16  # entries into one no_grad block, between two backward passes
+_CALLS_IN_FULL = 128  # from one place outside any block
+_CALLS_IN_ONE_BLOCK = 1024  # from one place, which a deep model's layers share
+_NO_CUTS: frozenset[NodeId] = frozenset()
+_PLAIN = frozenset({Tensor, nn.Parameter, int, bool, slice, type(None), type(...), str})
+
+
+class Block(NamedTuple):
+    """A stretch of code that runs with grad disabled."""
+
+    kind: str
+    site: SiteId | None
+    call: str | None = None  # the torch function that disabled it, if the user's code did not
+
+
+class Repeats:
+    """Passes on the `cuts`, `frozen` and `batch` of such a call's operands, and does no more.
+
+    Its first runs have shown all else that a rule can use. One cut stands for each set of
+    parameters that a block has used, so a long rollout adds no nodes.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._registry = context, context.registry
+        self._entries: Counter[SiteId | None] = Counter()
+        self._calls: Counter[tuple[Block | None, int, int]] = Counter()
+        self._sites: dict[tuple[Block | None, int, int], SiteId | None] = {}
+        self._cuts: dict[tuple[Block, frozenset[NodeId]], NodeId] = {}  # by the leaves behind
+        self._leaves: dict[NodeId, tuple[Block, frozenset[NodeId]]] = {}
+
+    def forget(self) -> None:
+        for table in (self._entries, self._calls, self._sites, self._cuts, self._leaves):
+            table.clear()
+
+    def enter(self, block: Block) -> None:
+        self._entries[block.site] += 1
+
+    def skim(self, call: Call, block: Block | None, caller: FrameType) -> bool:
+        """False if the call has to be traced in full."""
+        result = call.result
+        if type(result) is not Tensor or result.requires_grad or call.access == "__set__":
+            return False
+        if block is not None and self._entries[block.site] > _BLOCKS_IN_FULL:
+            site = block.site
+        else:
+            place = block, id(caller.f_code), caller.f_lasti
+            self._calls[place] += 1
+            if self._calls[place] <= (_CALLS_IN_FULL if block is None else _CALLS_IN_ONE_BLOCK):
+                return False
+            site = self._sites.get(place) or self._sites.setdefault(
+                place, self._context.sites.here()
+            )
+        if call.name == "grad" or call.written() or self._may_bring_back(call, caller):
+            return False
+        marks = self._passed_on(call, block)
+        if marks is None:
+            return False
+        marks.site, marks.time = site, self._registry.clock.now
+        self._registry.marks.set(result, marks)
+        return True
+
+    def _may_bring_back(self, call: Call, caller: FrameType) -> bool:
+        """Whether an argument may be a value that had left torch."""
+        if not self._context.thread.loop.escapes.latest:
+            return False
+        for argument in call.arguments():
+            if type(argument) is float:
+                if math.isfinite(argument) and not any(
+                    argument is c for c in caller.f_code.co_consts
+                ):
+                    return True
+            elif isinstance(argument, list | tuple):
+                if argument and type(argument[0]) not in _PLAIN:
+                    return True
+            elif type(argument) not in _PLAIN:
+                return True
+        return False
+
+    def _passed_on(self, call: Call, block: Block | None) -> Marks | None:
+        """None if an operand has more to it."""
+        registry, cuts, frozen, leaves, batch = self._registry, _NO_CUTS, 0, [], None
+        for operand in call.inputs():
+            marks = registry.marks.get(operand)
+            if operand is call.result:
+                return None
+            if operand.requires_grad:
+                tracked = registry.params.get(operand)
+                if block is None or tracked is None or call.name in ("data", "detach"):
+                    return None
+                leaves.append(self._context.graph.leaf(operand))
+            elif marks is None or not marks.is_plain:
+                return None
+            elif type(operand) is Tensor and marks.bit is None:
+                cuts, frozen = cuts | marks.cuts if cuts else marks.cuts, frozen | marks.frozen
+                batch = marks.batch or batch
+            elif marks.bit is None or call.name in ("data", "detach"):
+                return None
+            else:
+                frozen |= 1 << marks.bit
+        if leaves and block is not None:
+            cuts = self._through(block, cuts, leaves)
+        if len(cuts) > MAX_CUTS:
+            cuts = frozenset(sorted(cuts)[-MAX_CUTS:])
+        return Marks(cuts=cuts, frozen=frozen, batch=batch)
+
+    def _through(
+        self, block: Block, cuts: frozenset[NodeId], new: list[NodeId]
+    ) -> frozenset[NodeId]:
+        own = [cut for cut in cuts & self._leaves.keys() if self._leaves[cut][0] == block]
+        key = block, frozenset(new).union(*(self._leaves[cut][1] for cut in own))
+        if (cut := self._cuts.get(key)) is None:
+            node = Node("cut", block.kind, tuple(sorted(key[1])), block.site, call=block.call)
+            cut = self._cuts[key] = self._context.graph.add(node)
+            self._leaves[cut] = key
+        return cuts.difference(own) | {cut}
