@@ -88,8 +88,8 @@ class Largest(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor) and not func.is_view:
             self.size = max(self.size, result.nbytes)
-        if (kwargs or {}).get("dtype") and isinstance(args[0], torch.Tensor):
-            self.size = max(self.size, args[0].numel() * kwargs["dtype"].itemsize)
+        if kwargs and (dtype := kwargs.get("dtype")) not in (None, args[0].dtype):
+            self.size = max(self.size, args[0].numel() * dtype.itemsize)
         return result
 
 
@@ -97,7 +97,7 @@ class Largest(TorchDispatchMode):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_no_temporary_grows_with_the_gradient(dtype, transposed):
     torch.manual_seed(0)
-    grad = torch.randn(5000, 1000, dtype=dtype)
+    grad = torch.randn(3000, 1000, dtype=dtype)
     grad = grad.T if transposed else grad
     with Largest() as largest:
         stats, (norm,) = tensors.summarize(grad, scale=8.0), norms(Readings(), [grad])

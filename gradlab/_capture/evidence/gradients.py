@@ -45,9 +45,8 @@ class Gradients(Evidence):
             before = self._states.get(event.site, {})
             states = dict.fromkeys(before, "missed") | dict.fromkeys(event.reached, "ordinary")
             self._states[event.site] = states = states | dict(odd)
-            # Experts take turns without end, so those that one line has built count as one.
+            # Experts take turns without end, so like tensors from one line count as one.
             params = self.context.record.params
             for param, now in states.items() - before.items():
                 yield Detail((event.site, param, now))
-                built = params[param].created
-                yield event.site, now, (param,) if built is None else built
+                yield event.site, now, params[param].created, params[param].shape
