@@ -5,19 +5,24 @@ from collections import Counter
 from types import FrameType
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gradlab._capture.context import Context
-from gradlab._capture.state.calls import Call
-from gradlab._capture.state.marks import Marks
+from gradlab._capture.state.calls import GATHERS, LOOKS, Call
+from gradlab._capture.state.marks import BatchMark, Marks
+from gradlab._capture.torch_internals import SET_GRAD_ENABLED
 from gradlab._trace.model import Node, NodeId, SiteId
 
 MAX_CUTS = 32
 _BLOCKS_IN_FULL = 16  # entries into one no_grad block, between two backward passes
 _CALLS_IN_FULL = 128  # from one place outside any block
 _CALLS_IN_ONE_BLOCK = 1024  # from one place, which a deep model's layers share
+_ALWAYS_SHOWN = frozenset({"grad", "requires_grad_", "deepcopy", *GATHERS})
 _NO_CUTS: frozenset[NodeId] = frozenset()
-_PLAIN = frozenset({Tensor, nn.Parameter, int, bool, slice, type(None), type(...), str})
+_PLAIN = frozenset(
+    {Tensor, nn.Parameter, int, bool, slice, type(None), type(...), str, torch.dtype, torch.device}
+)
 
 
 class Block(NamedTuple):
@@ -52,9 +57,12 @@ class Repeats:
 
     def skim(self, call: Call, block: Block | None, caller: FrameType) -> bool:
         """False if the call has to be traced in full."""
-        result = call.result
-        if type(result) is not Tensor or result.requires_grad or call.access == "__set__":
-            return False
+        results = call.result if type(call.result) is tuple else (call.result,)
+        if call.name in LOOKS:
+            results = call.args[:1]  # which keeps its marks
+        for result in results:
+            if type(result) is not Tensor or result.requires_grad:
+                return call.name == SET_GRAD_ENABLED
         if block is not None and self._entries[block.site] > _BLOCKS_IN_FULL:
             site = block.site
         else:
@@ -65,13 +73,19 @@ class Repeats:
             site = self._sites.get(place) or self._sites.setdefault(
                 place, self._context.sites.here()
             )
-        if call.name == "grad" or call.written() or self._may_bring_back(call, caller):
+        if call.name in _ALWAYS_SHOWN or call.written() or self._may_bring_back(call, caller):
             return False
-        marks = self._passed_on(call, block)
-        if marks is None:
+        inputs = call.inputs()
+        if (passed := self._passed_on(call, inputs, block)) is None:
             return False
-        marks.site, marks.time = site, self._registry.clock.now
-        self._registry.marks.set(result, marks)
+        (cuts, frozen, batch), now = passed, self._registry.clock.now
+        for result in results:
+            for operand in inputs:
+                if operand is result:
+                    break
+            else:
+                marks = Marks(site, now, cuts, frozen=frozen, batch=batch)
+                self._registry.marks.set(result, marks)
         return True
 
     def _may_bring_back(self, call: Call, caller: FrameType) -> bool:
@@ -91,13 +105,13 @@ class Repeats:
                 return True
         return False
 
-    def _passed_on(self, call: Call, block: Block | None) -> Marks | None:
+    def _passed_on(
+        self, call: Call, inputs: list[Tensor], block: Block | None
+    ) -> tuple[frozenset[NodeId], int, BatchMark | None] | None:
         """None if an operand has more to it."""
         registry, cuts, frozen, leaves, batch = self._registry, _NO_CUTS, 0, [], None
-        for operand in call.inputs():
+        for operand in inputs:
             marks = registry.marks.get(operand)
-            if operand is call.result:
-                return None
             if operand.requires_grad:
                 tracked = registry.params.get(operand)
                 if block is None or tracked is None or call.name in ("data", "detach"):
@@ -116,7 +130,7 @@ class Repeats:
             cuts = self._through(block, cuts, leaves)
         if len(cuts) > MAX_CUTS:
             cuts = frozenset(sorted(cuts)[-MAX_CUTS:])
-        return Marks(cuts=cuts, frozen=frozen, batch=batch)
+        return cuts, frozen, batch
 
     def _through(
         self, block: Block, cuts: frozenset[NodeId], new: list[NodeId]

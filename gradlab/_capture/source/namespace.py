@@ -100,9 +100,10 @@ def _module_parts(found: Variable) -> Iterator[Variable]:
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     if is_a(value, dict):
-        for key, item in list(itertools.islice(dict.items(value), _MAX_ITEMS)):
+        # Keys alone: making pairs can start a collection, during which another thread may run.
+        for key in list(itertools.islice(dict.keys(value), _MAX_ITEMS)):
             if type(key) in (str, int):
-                yield f"[{key!r}]", item
+                yield f"[{key!r}]", dict.get(value, key)
     elif is_a(value, list | tuple | deque):
         base: Any = next(kind for kind in (list, tuple, deque) if is_a(value, kind))
         count = base.__len__(value)
@@ -115,5 +116,5 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:
             return
-        for name, item in list(attributes.items()):
+        for name, item in dict(attributes).items():
             yield f".{name}", item
