@@ -214,7 +214,7 @@ def test_overridden_parameters_are_not_called():
 
 @pytest.mark.parametrize("updater", ["optimizer", "two optimizers", "hand"])
 def test_the_step_limit_outlasts_a_fault_of_gradlabs_own(updater, monkeypatch):
-    monkeypatch.setattr(gradients, "summarize", lambda *_: 1 / 0)
+    monkeypatch.setattr(gradients, "whole", lambda *_: 1 / 0)
     weights, done = [nn.Parameter(torch.ones(())) for _ in range(2)], 0
     with pytest.raises(StepLimitReached), watching(step_limit=5) as trace:
         count = {"hand": 0, "optimizer": 1, "two optimizers": 2}[updater]
@@ -232,7 +232,7 @@ def test_what_a_signal_handler_raises_inside_gradlab_is_still_the_users(monkeypa
     def interrupt(*args):
         raise TimeoutError("time is up")
 
-    monkeypatch.setattr(gradients, "summarize", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(gradients, "whole", lambda *_: signal.raise_signal(signal.SIGINT))
     previous = signal.signal(signal.SIGINT, interrupt)
     try:
         with gradlab.watch() as trace, pytest.raises(TimeoutError, match="time is up"):
