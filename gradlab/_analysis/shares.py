@@ -1,8 +1,10 @@
-"""Norms, shares and cosines of loss terms over any set of parameters."""
+"""Norms, shares and cosines of loss terms over any set of parameters, by step and over a run."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from gradlab._analysis.routes import run_names
 from gradlab._trace.events import Attribution
@@ -21,6 +23,7 @@ class Shares:
         self.terms: list[str] = []
         self.rank_local = False
         self._products: dict[ParamId, dict[tuple[str, str], float]] = defaultdict(dict)
+        self._sums: dict[tuple[ParamId, ...], dict[tuple[str, str], float]] = {}
         for event in events:
             terms = list(event.terms)
             if names and event.keys:
@@ -57,9 +60,91 @@ class Shares:
         return [param for param, known in self._products.items() if (first, second) in known]
 
     def _product(self, first: str, second: str, params: Iterable[ParamId]) -> float | None:
-        found = (self._products.get(param, {}).get((first, second)) for param in params)
-        values = [value for value in found if value is not None]
-        return sum(values) if values else None
+        if (key := tuple(params)) not in self._sums:
+            sums = self._sums[key] = defaultdict(float)
+            for param in key:
+                for pair, product in self._products.get(param, {}).items():
+                    sums[pair] += product
+        return self._sums[key].get((first, second))
+
+
+class Spread(NamedTuple):
+    """One figure over a run."""
+
+    median: float  # each sample counts for the steps that it stands for
+    low: float
+    high: float
+    samples: int
+
+
+class Pair(NamedTuple):
+    """Two terms, on the parameters that both reach."""
+
+    first: str
+    second: str
+    params: tuple[ParamId, ...]
+    cosine: Spread
+
+
+class RunShares:
+    """A run's attribution. A figure is None where no sample has a finite one.
+
+    Samples crowd at the start of a run, so each stands for the steps that are nearest to it.
+    """
+
+    def __init__(self, record: Record) -> None:
+        self.samples = sorted(attributed_steps(record), key=lambda shares: shares.step)
+        self.terms = list(dict.fromkeys(term for s in self.samples for term in s.terms))
+        self.rank_local = any(shares.rank_local for shares in self.samples)
+        steps = [shares.step for shares in self.samples]
+        self.steps = max(record.steps, max(steps, default=-1) + 1)
+        edges = [0, *((a + b + 1) / 2 for a, b in itertools.pairwise(steps)), self.steps]
+        self.spans = [end - start for start, end in itertools.pairwise(edges)] if steps else []
+        reach: dict[ParamId, set[str]] = defaultdict(set)
+        for shares in self.samples:
+            for param, known in shares._products.items():
+                reach[param].update(term for term, _ in known)
+        self.reach = dict(reach)  # the terms that gave each parameter gradient, in any sample
+
+    def norm(self, term: str, params: Sequence[ParamId]) -> Spread | None:
+        return self.spread(lambda shares: shares.norm(term, params))
+
+    def share(self, term: str, params: Sequence[ParamId]) -> Spread | None:
+        return self.spread(lambda shares: shares.share(term, params))
+
+    def cosine(self, first: str, second: str, params: Sequence[ParamId]) -> Spread | None:
+        return self.spread(lambda shares: shares.cosine(first, second, params))
+
+    def ratio(self, first: str, second: str, params: Sequence[ParamId]) -> Spread | None:
+        """The first term's norm over the second's, where neither is zero."""
+
+        def ratio(shares: Shares) -> float | None:
+            a, b = shares.norm(first, params), shares.norm(second, params)
+            return a / b if a and b else None
+
+        return self.spread(ratio)
+
+    def pairs(self) -> list[Pair]:
+        """The terms that meet on some parameter, the most opposed first."""
+        found = []
+        for first, second in itertools.combinations(self.terms, 2):
+            met = {p for shares in self.samples for p in shares.reached_by_both(first, second)}
+            params = tuple(sorted(met))
+            if params and (cosine := self.cosine(first, second, params)):
+                found.append(Pair(first, second, params, cosine))
+        return sorted(found, key=lambda pair: pair.cosine.median)
+
+    def spread(self, figure: Callable[[Shares], float | None]) -> Spread | None:
+        """Any figure of one step, over the run."""
+        values = zip(map(figure, self.samples), self.spans, strict=True)
+        known = sorted((v, span) for v, span in values if v is not None and math.isfinite(v))
+        if not known:
+            return None
+        passed = list(itertools.accumulate(span for _, span in known))
+        half = passed[-1] / 2  # spans are whole or half steps, so this is exact
+        lower = next(v for (v, _), upto in zip(known, passed, strict=True) if upto >= half)
+        upper = next(v for (v, _), upto in zip(known, passed, strict=True) if upto > half)
+        return Spread((lower + upper) / 2, known[0][0], known[-1][0], len(known))
 
 
 def attributed_steps(record: Record) -> list[Shares]:

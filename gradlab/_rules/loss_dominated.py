@@ -1,31 +1,33 @@
 from collections.abc import Iterator
-from statistics import median
 
+from gradlab._analysis.shares import RunShares
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
-from gradlab._rules.shared.term_pairs import missing_attribution, term_pairs, term_site
-from gradlab._wording import counted
+from gradlab._rules.shared.term_pairs import missing_attribution, sampled, term_site
 
 _DWARFED = 100
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     yield from missing_attribution(run, RULE.name)
-    for (large, small), samples in term_pairs(run).items():
-        ratio = median(samples.ratios)
+    shares = RunShares(run.record)
+    for large, small, params, _ in shares.pairs():
+        if (ratios := shares.ratio(large, small, params)) is None:
+            continue
+        ratio = ratios.median
         if 0 < ratio < 1:
             large, small, ratio = small, large, 1 / ratio
         if ratio > _DWARFED:
             yield Finding(
                 severity="note",
-                message=f"`{large}` drowns out `{small}` in {run.names(samples.params)}",
+                message=f"`{large}` drowns out `{small}` in {run.names(params)}",
                 help="reweight them by their gradients' sizes; check for a sum beside a mean",
                 site=term_site(run, small),
                 label="hardly steers the shared parameters",
                 related=related((term_site(run, large), f"`{large}`")),
-                params=tuple(sorted(samples.params)),
+                params=params,
                 evidence=(
-                    f"its gradient is {ratio:.3g} times smaller, as the median of"
-                    f" {counted(len(samples.ratios), 'step')}",
+                    f"its gradient is {ratio:.3g} times smaller, as the median over"
+                    f" {sampled(shares, ratios)}",
                 ),
             )
 

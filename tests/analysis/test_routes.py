@@ -207,9 +207,9 @@ def test_attribution_keeps_unreached_apart_from_zero(record):
     )
     record.events += [split, Attribution(id=10**6 + 1, step=3, declined="a hook would refire")]
     text = " ".join(attribution_text(record).plain.split())
-    assert "at step 2; rank 0's batch only" in text
-    assert "net.body 3 (75%) 1 (25%) net.head 0 (0%) not reached" in text
-    assert "net.body -0.50" in text
+    assert "from 1 of them; rank 0's batch only" in text
+    assert "net.body 75% 25% left out, as one loss alone pushes each: `net.head`" in text
+    assert "fit with aux -0.50" in text
     assert "a hook would refire" in text
     norms = {(n["loss"], n["module"]): n["norm"] for n in attribution_json(record)["norms"]}
     assert (norms["fit", "net.head"], norms["aux", "net.head"]) == (0, None)

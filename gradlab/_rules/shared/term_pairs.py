@@ -1,40 +1,14 @@
-"""Pairs of loss terms that push the same parameters, for the notes that compare them."""
+"""What the notes that compare two loss terms have in common."""
 
-import itertools
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.routes import distinct_passes, reach_of_run
-from gradlab._analysis.shares import attributed_steps, reasons_declined
+from gradlab._analysis.shares import RunShares, Spread, attributed_steps, reasons_declined
 from gradlab._analysis.terms import terms
 from gradlab._rules.finding import NotChecked
-from gradlab._trace.model import ParamId, SiteId
-
-
-@dataclass
-class Samples:
-    """How two terms' gradients compare on the parameters that they share, step by step."""
-
-    params: set[ParamId] = field(default_factory=set)
-    cosines: list[float] = field(default_factory=list)
-    ratios: list[float] = field(default_factory=list)  # the first term's norm over the second's
-
-
-def term_pairs(run: Facts) -> dict[tuple[str, str], Samples]:
-    pairs: dict[tuple[str, str], Samples] = defaultdict(Samples)
-    for shares in attributed_steps(run.record):
-        for first, second in itertools.combinations(shares.terms, 2):
-            params = shares.reached_by_both(first, second)
-            cosine = shares.cosine(first, second, params)
-            if cosine is not None and cosine == cosine:
-                samples = pairs[first, second]
-                samples.params.update(params)
-                samples.cosines.append(cosine)
-                a, b = shares.norm(first, params), shares.norm(second, params)
-                samples.ratios.append((a or 0) / (b or 1))
-    return pairs
+from gradlab._trace.model import SiteId
+from gradlab._wording import counted
 
 
 def missing_attribution(run: Facts, rule: str) -> Iterator[NotChecked]:
@@ -55,3 +29,9 @@ def term_site(run: Facts, name: str) -> SiteId | None:
     reaches, _ = reach_of_run(run.record)
     node = next((reach.nodes[0] for reach in reaches if reach.name == name), None)
     return run.backwards[0].site if node is None else run.record.nodes[node].site
+
+
+def sampled(shares: RunShares, figure: Spread) -> str:
+    """What a median was taken over."""
+    steps = counted(shares.steps, "step")
+    return steps if figure.samples == shares.steps else f"{steps}, from {figure.samples:,} of them"
