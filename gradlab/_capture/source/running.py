@@ -109,7 +109,11 @@ def _compiled(lines: tuple[str, ...]) -> list[CodeType]:
 def _tokens(code: CodeType, skipped: set[int]) -> set[Hashable]:
     """The names, constants and operators in the code, each with its exact place."""
     return {
-        (op.positions, op.argrepr or op.arg)
+        # `dis` gives keywords only by their place among the constants, which rewriting moves.
+        (
+            op.positions,
+            code.co_consts[op.arg or 0] if op.opname == "KW_NAMES" else op.argrepr or op.arg,
+        )
         for op in dis.get_instructions(code)
         if op.opcode in _NAMING or op.opname in _OPERATORS
         if op.positions and op.positions.lineno and op.positions.lineno not in skipped
