@@ -67,6 +67,7 @@ class Parameter(Data):
     cast: SiteId | None = None  # the `.to()` or `.half()` that gave it its dtype
     frozen_by: SiteId | None = None  # what had turned `requires_grad` off, at a traced pass
     frozen_at: int = 0
+    from_frozen: bool = False  # it was made of a frozen parameter's values
     wrapped: bool = False  # DistributedDataParallel averages its gradient
     wrapped_at: SiteId | None = None
     transient: bool = False  # made and dropped inside one pass, like an input

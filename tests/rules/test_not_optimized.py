@@ -349,3 +349,12 @@ def test_actors_optimizer_holds_the_target_that_follows_it():
         update(acting, -critic(torch.cat([x, actor(x)], 1)).mean())
         for old, new in zip(target.parameters(), actor.parameters(), strict=True):
             old.data.copy_(0.9 * old.data + 0.1 * new.data)
+
+
+@healthy
+def test_a_frozen_weight_is_rewrapped_in_each_pass():
+    base, adapter = nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4)
+    optimizer = sgd(adapter)
+    for x, y in batches():
+        hidden = adapter(x)
+        update(optimizer, F.mse_loss((hidden @ nn.Parameter(base.weight.T)).sum(1, True), y))

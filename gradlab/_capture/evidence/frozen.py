@@ -61,6 +61,8 @@ class FrozenSources(Evidence):
                 self._store(own, carried)
         if node is not None and bits:
             self._store(node, bits)
+        if output.call.name == "Parameter":
+            output.marks.from_frozen = bool(bits)
         output.marks.frozen = bits if node is None and not isinstance(tensor, nn.Parameter) else 0
         if output.in_place and output.marks.frozen and (base := base_of(tensor)) is not None:
             self._registry.marks_of(base).frozen |= bits

@@ -16,6 +16,7 @@ class Marks:
     cuts: frozenset[NodeId] = frozenset()  # the cuts that its value came through
     node: NodeId | None = None  # its "value" node, once it has entered a graph
     frozen: int = 0  # the frozen parameters that its value came from, as bits
+    from_frozen: bool = False  # a Parameter that was made of such a value
     bit: int | None = None  # its own place among those, once it has been used as one
     initialized: SiteId | None = None
     frozen_by: tuple[SiteId | None, int] | None = None  # where and when it was frozen

@@ -126,6 +126,7 @@ class Registry:
                 created=marks.site,
                 created_at=marks.time,
                 initialized=marks.initialized,
+                from_frozen=marks.from_frozen,
                 transient=True,
             )
             tracked = self.params.set(tensor, Tracked(param, info, sharded=is_dtensor(tensor)))

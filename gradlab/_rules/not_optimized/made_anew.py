@@ -44,9 +44,10 @@ def _serves_one_training_pass(run: DescribedRun, param: ParamId) -> bool:
 
 
 def _is_model_part(run: DescribedRun, param: ParamId) -> bool:
-    """Whether it is neither an input, nor in a network drawn at random to optimize an input."""
+    """Whether it is no input, no rewrapped frozen weight, nor in a network drawn at random."""
     record, backward = run.record, run.passes[param][0]
     info, trained = record.params[param], run.stepped.intersection(backward.reached)
     operations = (n for n in upstream(record, backward.roots) if record.nodes[n].kind == "op")
     in_layer = info.module is not None or any(node <= info.created_at for node in operations)
-    return in_layer and any(record.params[other].module is not None for other in trained)
+    trains_a_model = any(record.params[other].module is not None for other in trained)
+    return in_layer and trains_a_model and not info.from_frozen
