@@ -1,4 +1,7 @@
-"""A gradient-flow debugger and teaching tool for PyTorch."""
+"""A gradient-flow debugger and teaching tool for PyTorch.
+
+PYTEST_DONT_REWRITE: or pytest warns that this was imported first, as under `gradlab check`.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -10,9 +13,10 @@ if _TYPE_CHECKING:
     from gradlab._api.graph import graph
     from gradlab._api.trace import Trace, load
     from gradlab._api.watch import watch
+    from gradlab._api.why import why
 
 __version__ = "0.1.0"
-__all__ = ["Trace", "attribute", "graph", "load", "watch"]
+__all__ = ["Trace", "attribute", "graph", "load", "watch", "why"]
 
 # Imported on first use: the command line and the pytest plugin must start without torch.
 _HOMES = {
@@ -21,6 +25,7 @@ _HOMES = {
     "graph": "graph",
     "load": "trace",
     "watch": "watch",
+    "why": "why",
 }
 
 _keep_loaded()  # the script may be edited long before it reaches its watch

@@ -1,5 +1,6 @@
 """Counts, lists, names and commands, as the rules and the views write them."""
 
+import fnmatch
 import re
 import shlex
 import sys
@@ -18,6 +19,14 @@ def listing(items: list[str], most: int = 3) -> str:
     if len(items) > most + 1:
         items = [*items[:most], f"{len(items) - most} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def stands_for(glob: str, name: str) -> bool:
+    """Whether the glob matches the parameter's name, or that of a module which holds it.
+
+    Only `*` and `?` are special, since names such as `nets[0].bias` have brackets.
+    """
+    return fnmatch.fnmatchcase(f"{name}.", f"{glob.replace('[', '[[]')}.*")
 
 
 def printable(text: str) -> str:

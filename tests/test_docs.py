@@ -21,8 +21,9 @@ from gradlab._cli.main import main
 
 REPO = Path(__file__).parent.parent
 PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", *sorted((REPO / "docs").glob("*.md"))]
-# tests/rules runs the examples of the first, and the second's commands are for a checkout.
-WITH_EXAMPLES = [page for page in PAGES if page.name not in ("rules.md", "CONTRIBUTING.md")]
+# tests/rules and test_recipes.py run those of the first two. The last one's are for a checkout.
+NOT_RUN_HERE = ("rules.md", "recipes.md", "CONTRIBUTING.md")
+WITH_EXAMPLES = [page for page in PAGES if page.name not in NOT_RUN_HERE]
 LEFT_OUT = {
     r"(pip|apt-get) install": "installs; .ci/run and .ci/check-install do that",
     r"python -m pytest": "is this suite",

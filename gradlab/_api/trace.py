@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from gradlab._analysis import checks
 from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.timeline import timeline
+from gradlab._api.answer import Answer
 from gradlab._api.snapshot import Snapshot, snapshot_of
 from gradlab._trace import storage
 from gradlab._trace.model import OptimizerId
@@ -16,15 +17,23 @@ from gradlab._views.scalars import Scalars
 if TYPE_CHECKING:
     import graphviz
     from matplotlib.figure import Figure
+    from torch import Tensor, nn
 
     from gradlab._api.attribution import Attribution
     from gradlab._api.findings import Finding
+    from gradlab._capture.state.registry import Registry
 
 
 class Trace:
     """What `gradlab.watch` recorded. It can be read during the block and after it."""
 
-    def __init__(self, record: Record, flush: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        record: Record,
+        flush: Callable[[], None] | None = None,
+        registry: "Registry | None" = None,
+    ) -> None:
+        self._registry = registry
         self._data = record
         self._flush = flush
         self._scalars = Scalars()
@@ -123,16 +132,19 @@ class Trace:
         record = self._record
         return public_findings(record, verdict_on(record, select, ignore))
 
-    def why(self, name: str) -> str:
+    def why(self, name: "str | nn.Module | Tensor") -> str:
         """Which losses reach a parameter or module, or which line cuts it off from them.
 
-        Raises LookupError for a name that the trace lacks.
+        Pass its name, a glob, or the object. Raises LookupError for one that the trace lacks.
         """
         from gradlab._diagnosis.why import why
 
-        if not isinstance(name, str):
-            raise TypeError(f'why takes a name such as "model.fc", not a {type(name).__name__}')
-        return why(self._record, name)
+        record = self._record
+        if isinstance(name, str):
+            return Answer(why(record, name))
+        from gradlab._api.why import params_in
+
+        return Answer(why(record, params_in(record, self._registry, name)))
 
     def graph(self, step: int = 0) -> "graphviz.Digraph":
         """The step's autograd graph, coloured by the losses that reach each node."""

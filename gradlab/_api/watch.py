@@ -61,7 +61,7 @@ def watching(
     recorder = Recorder(Options(names, **options), [*observers, *[Attributor] * attribute])
     recorder.start([*unnamed, *names.values()])
     try:
-        yield Trace(recorder.record, recorder.flush)
+        yield Trace(recorder.record, recorder.flush, recorder.registry)
     except BaseException as error:
         recorder.record.stopped_early = True
         recorder.record.note_error(error)

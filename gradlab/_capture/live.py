@@ -43,6 +43,7 @@ class LiveLoss:
     params: list[ParamId | None]  # None for one that the watch never saw
     names: dict[int, str]  # the user's variables, by the id of what they hold
     watched: bool
+    nodes: list[NodeId | None]  # of those that were computed, if the loss's value came from them
 
 
 def record_loss(loss: Tensor, params: Sequence[Tensor], named: Sequence[object]) -> LiveLoss:
@@ -52,18 +53,19 @@ def record_loss(loss: Tensor, params: Sequence[Tensor], named: Sequence[object])
         context = watch or Context(Options())
         root = context.graph.node_of(loss)
         if watch is None:
-            context.registry.own(params)
+            context.registry.own(p for p in params if p.is_leaf and p.requires_grad)
             _infer_detaches(context, [loss])
         if watch is None or context.guard.on:
             context.update_names()
         tracked = [context.registry.find(param) for param in params]
+        nodes = [context.graph.id_of(t.grad_fn) if t.grad_fn else None for t in params]
         wanted = {id(value) for value in named}
         found = [v for v in variables(context.sites.user_frames(), 2) if id(v.value) in wanted]
         names = {id(variable.value): variable.path for variable in reversed(found)}
         if watch is None:
             context.registry.forget_tensors()
     ids = [None if known is None else known.id for known in tracked]
-    return LiveLoss(context.record, root, ids, names, watch is not None)
+    return LiveLoss(context.record, root, ids, names, watch is not None, nodes)
 
 
 def _watch_that_saw(losses: list[Tensor]) -> Context | None:

@@ -39,7 +39,7 @@ class Recorder:
 
     def __init__(self, options: Options, extra: Iterable[type[Observer]] = ()) -> None:
         self._context = Context(options)
-        self.record = self._context.record
+        self.record, self.registry = self._context.record, self._context.registry
         self._kinds = [*_CORE, *_defined_in(adapters), *extra, *_defined_in(evidence)]
 
     def start(self, given: Iterable[Any]) -> None:
@@ -94,9 +94,7 @@ class Recorder:
         self._flush()
 
     def _flush(self) -> None:
-        """Not while another thread may be halfway through a step of this thread's loop."""
-        if self._context.attending() and not self._context.thread.loop.runs_elsewhere():
-            catch_up(self._context, thorough=True)
+        bring_up_to_date(self._context)
 
     def _end(self) -> None:
         if self._context.stands_down_for_capture():
@@ -106,6 +104,12 @@ class Recorder:
             catch_up(self._context, thorough=True)
             for hook in self._context.hooks.before_stop:
                 hook()
+
+
+def bring_up_to_date(context: Context) -> None:
+    """Not while another thread may be halfway through a step of this thread's loop."""
+    if context.attending() and not context.thread.loop.runs_elsewhere():
+        catch_up(context, thorough=True)
 
 
 def between_events(record: Record, read: Callable[[Record], str]) -> str:

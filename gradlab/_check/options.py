@@ -39,7 +39,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="explain the gradient of a parameter or module, such as model.fc",
+        help="explain the gradient of a parameter or module, such as model.fc or '*.lora_*'",
     )
 
 
@@ -51,6 +51,7 @@ def require_outputs(args: argparse.Namespace, script: Path | None = None) -> Non
         ("--json", args.json, file_kinds.RESULTS),
         ("--save", args.save, file_kinds.TRACE),
         ("--html", args.html, file_kinds.REPORT),
+        ("--sarif", getattr(args, "sarif", None), file_kinds.SARIF),
     ):
         if path is None:
             continue

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from gradlab._check.formats import in_format, sarif_text
 from gradlab._check.members import Members, members
 from gradlab._check.request import Request
 from gradlab._command import file_kinds, outputs
@@ -60,6 +61,7 @@ def _report(request: Request, job: Members, show: Show) -> int:
             s.source.record, s.finding, s.source.base, s.ranks if processes > 1 else (), job.noun
         )
         for s in shared
+        if request.format == "full"
     ]
     ending = cause.ending
     # A bystander's error does not explain why another rank died.
@@ -80,6 +82,8 @@ def _report(request: Request, job: Members, show: Show) -> int:
         content |= {"ended": ending.kind, "failed_ranks": cause.culprits, "why": answers}
         content["incomplete"] = shortfall(summary) or None
         problems += _write(request.json, file_kinds.RESULTS, strict_json(content, indent=2))
+    if request.sarif:
+        problems += _write(request.sarif, file_kinds.SARIF, sarif_text(request, summary, shared))
     if request.html:
         from gradlab._views.report.page import report_html
 
@@ -87,7 +91,7 @@ def _report(request: Request, job: Members, show: Show) -> int:
         problems += _write(request.html, file_kinds.REPORT, page)
     if ending.traceback:
         blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
-    blocks.append(summary_text(summary))
+    blocks.append(summary_text(summary, routes=request.format == "full"))
     blocks += [hanging("gradlab: error: ", problem, indent=2) for problem in problems]
 
     status = UsageError.exit_code if problems else int(bool(verdict.faults))
@@ -99,7 +103,9 @@ def _report(request: Request, job: Members, show: Show) -> int:
         status = INCOMPLETE
         blocks.append(Text(f"gradlab: the check is incomplete, so --strict exits with {status}"))
     gist = "; ".join(filter(None, [headline(summary)[0], summary.ending, *problems]))
-    show(blocks, printable(gist))
+    show(
+        blocks if request.format == "full" else in_format(request, shared, blocks), printable(gist)
+    )
     return status
 
 

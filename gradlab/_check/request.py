@@ -1,7 +1,7 @@
 """What the user asked of a checked run."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -13,6 +13,11 @@ class Request:
     title: str  # of the HTML report
     command: tuple[str, ...]  # repeats the run, after `gradlab check --deep A:B --steps N`
     base: Path  # paths are shown relative to it
+    # Only the command has these four.
+    format: str = field(default="full", kw_only=True)
+    sarif: Path | None = field(default=None, kw_only=True)
+    script: Path = field(default=Path(), kw_only=True)  # the place of a finding that has no line
+    pdb: bool = field(default=False, kw_only=True)
     json: Path | None
     save: Path | None
     html: Path | None

@@ -11,6 +11,7 @@ from gradlab import _user_files
 from gradlab._check.live import NoticePrinter
 from gradlab._check.report import report, report_ranks
 from gradlab._check.request import Request
+from gradlab._check.stops import Stops
 from gradlab._check.watch import checking
 from gradlab._check.watch_on_import import WatchOnImport
 from gradlab._launch import links
@@ -30,12 +31,17 @@ class CheckedScript(Task):
     request: Request
 
     def prepare(self, announce: Announce, rank: int | None = None) -> None:
+        self._stops: Stops | None = None
+        self._error: BaseException | None = None
         children = Children(self, announce, lambda: self._watch.record.steps)
         self._children: Children | None = children
+        if self.request.pdb:
+            self._stops = Stops(self.request, self.program.roots, NoticePrinter().say)
         self._watch = self._checking(
             self.request,
             announce,
             rank,
+            stops=self._stops,
             at_limit=children.wait_at_limit,
             children_followed=lambda: children.followed,
         )
@@ -44,6 +50,7 @@ class CheckedScript(Task):
         self, announce: Announce, trains: Callable[[int], None], at_limit: Callable[[], None]
     ) -> None:
         self._children = None  # the first process follows them all
+        self._stops = None
         self._watch = self._checking(
             replace(self.request, save=None),
             announce,
@@ -70,17 +77,27 @@ class CheckedScript(Task):
         self._watch.arm()
         try:
             super().run()
-        except Exception as error:
+        except BaseException as error:
             self._watch.record.note_error(error)
+            self._error = error if self._stops else None
             raise
 
     def is_limit(self, error: BaseException | None) -> bool:
         stopping = self._children is not None and self._children.stopping
-        return stopping or isinstance(error, self._watch.limit)
+        quit = self._stops is not None and self._stops.was_quit(error)
+        return stopping or quit or isinstance(error, self._watch.limit)
 
     def script_ended(self, ending: Ending) -> None:
         if self._children:
             self._children.script_ended(ending)
+        if self._stops and ending.kind != "signal":
+            crash = self._error if isinstance(self._error, Exception) else None
+            self._stops.script_ended(self.record(ending), crash)
+
+    def in_words(self, ending: Ending) -> Ending:
+        """Quitting the debugger ends a run as its step limit would."""
+        quit = self._stops is not None and self._stops.was_quit(self._error)
+        return replace(ending, detail="in the debugger") if quit else ending
 
     def settle(self, ending: Ending) -> None:
         if self._children:
@@ -117,6 +134,7 @@ class CheckedScript(Task):
 
 def check_here(task: CheckedScript) -> int:
     def conclude(ending: Ending) -> int:
+        ending = task.in_words(ending)
         if not (children := task.children()):
             return report(task.request, task.record(ending), ending)
         if ending.kind == "failed" and (error := getattr(sys, "last_value", None)):
@@ -133,7 +151,8 @@ def check_ranks(task: CheckedScript, size: int, rank: int | None) -> int:
     printer = NoticePrinter()
     peers = [] if rank is None else links.meet(rank, size, printer.say)
     # The files are rank 0's to write, and the disk may be shared.
-    request = replace(task.request, json=None, save=None, html=None) if rank else task.request
+    unwritten = replace(task.request, json=None, save=None, html=None, sarif=None)
+    request = unwritten if rank else task.request
     with started(task, environments(size) if rank is None else [os.environ]) as job:
         if rank and peers:
             outcome, status = job.relay(peers.pop())

@@ -13,6 +13,7 @@ from gradlab._trace.record import Record
 
 if TYPE_CHECKING:
     from gradlab._api.trace import Trace
+    from gradlab._check.stops import Stops
 
 
 @contextmanager
@@ -21,6 +22,7 @@ def checking(
     announce: Announce,
     warn: Callable[[str], None],
     rank: int | None = None,
+    stops: "Stops | None" = None,
     **options: Any,
 ) -> Iterator["Trace"]:
     """Watch the block as `request` asks. torch is imported on entering, and not before."""
@@ -32,7 +34,13 @@ def checking(
     def progress(record: Record, settled: bool) -> None:
         if autosave:
             autosave(record, settled)
-        checker(record, settled)
+        if stops and not stops.done:
+            stops.after_step(record)
+        elif request.format == "full":  # a program that reads the lines could not take one back
+            checker(record, settled)
+
+    if stops:
+        options["observers"] = [*options.get("observers", ()), stops.observer()]
 
     with (
         uncompiled() if request.eager else nullcontext(),

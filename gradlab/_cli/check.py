@@ -3,6 +3,8 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 from gradlab._check import options
 from gradlab._command.errors import UsageError
@@ -31,6 +33,23 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="exit with 4 instead of 0 if nothing was checked, watching stopped early, or a"
         " process that trained was not watched",
     )
+    parser.add_argument(
+        "--pdb",
+        action="store_true",
+        help="stop in the debugger at the first error or warning, and after a crash",
+    )
+    parser.add_argument(
+        "--format",
+        choices=("full", "concise", "github"),
+        default="full",
+        help="concise gives file:line:col for editors, and github annotations for GitHub Actions",
+    )
+    parser.add_argument(
+        "--sarif",
+        type=lambda text: Path(os.path.expanduser(text)),
+        metavar="FILE",
+        help="also write the findings as SARIF 2.1.0",
+    )
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -47,6 +66,8 @@ def execute(args: argparse.Namespace) -> int:
     rank, size = _place_in_job()
     if size > 1 and args.processes:
         raise UsageError(f"a launcher has already started {size} ranks: leave out --processes")
+    if args.pdb and max(size, args.processes or 1) > 1:
+        raise UsageError("--pdb needs the terminal to itself: run one process")
     if args.html:
         import gradlab._views.report.page  # noqa: F401
 
@@ -60,7 +81,14 @@ def execute(args: argparse.Namespace) -> int:
         options.require_outputs(args, program.file)
     processes = max(size, args.processes or 1)
     command = [*(("--processes", str(processes)) if processes > 1 else ()), *args.program]
-    task = script.CheckedScript(program, Request.of(args, rules, program.file.name, *command))
+    request = replace(
+        Request.of(args, rules, program.file.name, *command),
+        format=args.format,
+        sarif=args.sarif and args.sarif.absolute(),
+        script=program.file.absolute(),
+        pdb=args.pdb,
+    )
+    task = script.CheckedScript(program, request)
     if processes == 1:
         return script.check_here(task)
     return script.check_ranks(task, processes, rank if size > 1 else None)

@@ -41,6 +41,10 @@ def _is_report(path: Path, head: str) -> bool:
     return head.startswith("<!doctype html>") and " · gradlab</title>" in head
 
 
+def _is_sarif(path: Path, head: str) -> bool:
+    return bool(re.match(r'\{[^{]*sarif[^{]*\{\s*"tool"[^{]*\{[^{]*\{\s*"name":\s*"gradlab"', head))
+
+
 def _is_results(path: Path, head: str) -> bool:
     if not head.startswith("{") or path.stat().st_size > _MOST_RESULT_BYTES:
         return False
@@ -54,3 +58,4 @@ def _is_results(path: Path, head: str) -> bool:
 TRACE = Kind("a gradlab trace", "a .json", _is_trace)
 RESULTS = Kind("the output of gradlab's --json", "a .json", _is_results)
 REPORT = Kind("a gradlab HTML report", "an .html", _is_report)
+SARIF = Kind("a SARIF log of gradlab's", "a .sarif", _is_sarif)

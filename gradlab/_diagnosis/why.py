@@ -8,15 +8,15 @@ from gradlab._analysis.reach import LEFT_NOTHING, Reach
 from gradlab._analysis.routes import Routes
 from gradlab._rules import DescribedRun
 from gradlab._rules.shared.cuts import describe_cut
-from gradlab._trace.model import ParamId, SiteId
+from gradlab._trace.model import NodeId, ParamId, SiteId, Stats
 from gradlab._trace.record import Record
 from gradlab._wording import counted, printable
 
 
-def why(record: Record, name: str) -> str:
-    """What reaches and updates the parameter or module `name`. Like parameters go together."""
+def why(record: Record, target: str | list[ParamId]) -> str:
+    """What reaches and updates these parameters, or those of a name. Like ones go together."""
     run = DescribedRun(record)
-    params = record.params_called(name)
+    params = record.params_called(target) if isinstance(target, str) else target
     stories: dict[tuple[str, ...], list[ParamId]] = {}
     reaches = Routes(record).terms
     for param in params:
@@ -37,38 +37,45 @@ def _state(run: DescribedRun, params: list[ParamId]) -> str:
     except LookupError:
         return "no gradient was recorded"
     held = [stats for param in params if (stats := grads.get(param)) is not None]
+    return f"`.grad` {grad_state(held)} after backward in step {step}"
+
+
+def grad_state(held: list[Stats]) -> str:
+    """What some gradients hold together, to follow the word `.grad`."""
     if not held:
-        state = "is None"
-    elif not all(stats.finite for stats in held):
-        state = "holds NaN or Inf"
-    elif all(stats.zero for stats in held):
-        state = "is all zero"
-    else:
-        state = f"has norm {math.hypot(*(stats.norm for stats in held)):.4g}"
-    return f"`.grad` {state} after backward in step {step}"
+        return "is None"
+    if not all(stats.finite for stats in held):
+        return "holds NaN or Inf"
+    if all(stats.zero for stats in held):
+        return "is all zero"
+    return f"has norm {math.hypot(*(stats.norm for stats in held)):.4g}"
 
 
 def _losses(record: Record, reaches: list[Reach], param: ParamId) -> list[str]:
-    lines = [_sentence(record, reach, param) for reach in reaches]
+    lines = [route_sentence(record, reach, param) for reach in reaches]
     if lines and not record.params[param].trainable:
         return ["it is frozen: `requires_grad` is False", *lines]
     return lines
 
 
-def _sentence(record: Record, reach: Reach, param: ParamId) -> str:
+def route_sentence(record: Record, reach: Reach, param: ParamId) -> str:
     loss, (status, cut, reason) = f"`{reach.name}`", reach.route(param)
     if status == "reached":
-        return f"{loss} reaches it, at {_place(record, next(iter(reach.passes)))}"
+        return f"{loss} reaches it, at {place(record, next(iter(reach.passes)))}"
     if status == "cannot tell":
         return f"cannot tell whether {loss} sends it gradient: {reason}"
     if cut is not None:
-        how, _ = describe_cut(record, record.nodes[cut])
-        return f"{loss} is cut off at {_place(record, record.nodes[cut].site)}: {how}"
+        return f"{loss} is {cut_off(record, cut)}"
     if status == "frozen":
         return f"{loss} sends it no gradient, as it is frozen then"
     if reason == LEFT_NOTHING:
         return f"{loss} leads to it, but its backward left it no gradient"
     return f"{loss} sends it no gradient" if reason else f"{loss} does not depend on it"
+
+
+def cut_off(record: Record, cut: NodeId) -> str:
+    node = record.nodes[cut]
+    return f"cut off at {place(record, node.site)}: {describe_cut(record, node)[0]}"
 
 
 def _updates(run: DescribedRun, param: ParamId) -> str:
@@ -82,7 +89,7 @@ def _updates(run: DescribedRun, param: ParamId) -> str:
     return f"{updaters} moved it in {moved} of {counted(len(measured), noun)}"
 
 
-def _place(record: Record, site: SiteId | None) -> str:
+def place(record: Record, site: SiteId | None) -> str:
     if site is None:
         return "a line that was not recorded"
     stack = [record.sites[key] for key in record.stack(site)]

@@ -18,6 +18,7 @@ from gradlab._trace.model import (
     Site,
     SiteId,
 )
+from gradlab._wording import stands_for
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
 CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them unwatched
@@ -82,9 +83,9 @@ class Record(Data):
         return {self.params[param].name: param for param in sorted(params)}
 
     def params_called(self, name: str) -> list[ParamId]:
-        """A parameter by its name, or all of a module's. Raises LookupError if there is none."""
+        """Those that a name or a glob stands for. Raises LookupError if there is none."""
         known = {key: info.name for key, info in self.params.items() if not info.transient}
-        params = [key for key, full in known.items() if f"{full}.".startswith(f"{name}.")]
+        params = [key for key, full in known.items() if stands_for(name, full)]
         if not params:
             names = {*known.values(), *(module.name for module in self.modules.values())}
             close = difflib.get_close_matches(name, names - {name}, n=1, cutoff=0.4)

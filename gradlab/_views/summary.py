@@ -72,10 +72,13 @@ class Summary:
         return list(lines.values())
 
 
-def summary_text(summary: Summary) -> Text:
+def summary_text(summary: Summary, routes: bool = True) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
     base = summary.ranks[0].base if summary.ranks else Path()
-    tables = [routes_text(summary.record, base), attribution_text(summary.record)]
+    tables = [
+        routes_text(summary.record, base) if routes else None,
+        attribution_text(summary.record),
+    ]
     return Text("\n\n").join(
         block for block in (*tables, closing_text(summary, brief=True)) if block
     )

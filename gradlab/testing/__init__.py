@@ -4,6 +4,7 @@ from gradlab.testing._additive import assert_additive
 from gradlab.testing._findings import assert_no_findings
 from gradlab.testing._routes import assert_isolated, assert_reaches
 from gradlab.testing._sums import assert_grad_sums
+from gradlab.testing._trains_only import assert_trains_only
 
 __all__ = [
     "assert_additive",
@@ -11,4 +12,5 @@ __all__ = [
     "assert_isolated",
     "assert_no_findings",
     "assert_reaches",
+    "assert_trains_only",
 ]

@@ -7,6 +7,23 @@ import pytest
 import gradlab
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("gradlab").addoption(
+        "--gradlab",
+        action="store_true",
+        help="watch each test, and fail one that has a gradient error or warning",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "gradlab(ignore=(), watch=True): under --gradlab, leave these rules out, or do not watch",
+    )
+    if config.getoption("gradlab"):
+        config.pluginmanager.import_plugin("gradlab._check.every_test")
+
+
 @pytest.fixture
 def gradlab_trace() -> Iterator["gradlab.Trace"]:
     """Watch the test, as `with gradlab.watch(deep=True) as trace` would, and give the trace."""

@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gradlab._wording import listing
+from gradlab._wording import listing, stands_for
 from gradlab.testing._arguments import check_tolerances, checked_trace
 from gradlab.testing._failure import Mismatch, message, number, tolerance
 
@@ -66,7 +66,7 @@ def _as_number(name: str, value: Any) -> complex | None:
 def _select(grads: _Grads, name: str) -> _Grads:
     if not isinstance(name, str):
         raise TypeError(f'expected takes names such as "model.fc", not a {type(name).__name__}')
-    if found := {key: grad for key, grad in grads.items() if f"{key}.".startswith(f"{name}.")}:
+    if found := {key: grad for key, grad in grads.items() if stands_for(name, key)}:
         return found
     paths = [key.split(".") for key in grads]
     known = sorted({".".join(path[: n + 1]) for path in paths for n in range(len(path))})

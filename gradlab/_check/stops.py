@@ -1,0 +1,117 @@
+"""`--pdb`: decides when to open the debugger, and says why."""
+
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from gradlab._check.request import Request
+from gradlab._diagnosis.selection import judge
+from gradlab._launch.supervise import flush
+from gradlab._rules.finding import ENOUGH_STEPS, Finding
+from gradlab._trace.events import Backward
+from gradlab._trace.record import Record
+from gradlab._views.finding import finding_text
+from gradlab._views.prose import hanging
+from gradlab._views.terminal import rendered, takes_colour
+from gradlab._wording import counted
+
+if TYPE_CHECKING:
+    from gradlab._capture.context import Context, Observer
+
+_SHARE = 0.1  # of the run's time, at most, for judging steady steps
+
+
+class Stops:
+    """Opens the debugger once, at the first error or warning, and again after a crash."""
+
+    def __init__(self, request: Request, roots: Iterable[Path], say: Callable[[str], None]) -> None:
+        from gradlab._check import debugger  # now, before a `cmd.py` of the user's can shadow pdb's
+
+        self._pdb, self._request, self._roots, self._say = debugger, request, roots, say
+        self._context: Context | None = None
+        self._frame: FrameType | None = None  # the user's, at the latest backward pass
+        self._began, self._spent = time.monotonic(), 0.0
+        self.done = False
+
+    def observer(self) -> type["Observer"]:
+        """Made on demand, as it needs torch."""
+        from gradlab._capture.context import Observer
+
+        stops = self
+
+        class Frames(Observer):
+            def install(self, module: object) -> None:
+                stops._context = self.context
+
+            def on_backward(self, backward: object) -> None:
+                stops._frame = None if stops.done else stops._users_frame()
+
+        return Frames
+
+    def after_step(self, record: Record) -> None:
+        """Early warnings wait, since losses and optimizers that take turns have yet to have one."""
+        now, frame = time.monotonic(), self._users_frame()
+        passes = (event for event in reversed(record.events) if isinstance(event, Backward))
+        traced = next((bool(backward.roots) for backward in passes), False)
+        if frame is None or not (traced or self._spent < _SHARE * (now - self._began)):
+            return
+        faults = self._faults(replace(record, stopped_early=True))
+        self._spent += time.monotonic() - now
+        if faults and (record.steps >= ENOUGH_STEPS or faults[0].severity == "error"):
+            self.done, self._frame = True, None
+            self._tell(record, faults, f"stopped after {counted(record.steps, 'step')}")
+            self._prompt(lambda: self._pdb.Debugger(self._roots, runs=True).stop_in(frame))
+
+    def script_ended(self, record: Record, error: BaseException | None) -> None:
+        """After a crash; or for a fault that shows only at the end, in the frame that trained."""
+        if isinstance(getattr(sys.gettrace(), "__self__", None), self._pdb.Debugger):
+            sys.settrace(None)
+        frame, self._frame, self.done = self._frame, None, True
+        faults = self._faults(record) if error or frame else []
+        if error is not None:
+            self._tell(record, faults, f"the script raised {type(error).__name__}")
+            self._prompt(
+                lambda: self._pdb.Debugger(self._roots, runs=False).post_mortem(error.__traceback__)
+            )
+        elif faults and frame:
+            self._tell(
+                record, faults, "the script has ended, and its variables are as it left them"
+            )
+            self._prompt(lambda: self._pdb.Debugger(self._roots, runs=False).stop_in(frame))
+
+    def was_quit(self, error: BaseException | None) -> bool:
+        return isinstance(error, self._pdb.Quit)
+
+    def _faults(self, record: Record) -> list[Finding]:
+        with suppress(Exception):  # must not end the watching; the report meets the same fault
+            return judge(record, self._request.rules).faults
+        return []
+
+    def _users_frame(self) -> FrameType | None:
+        assert self._context is not None
+        sites = self._context.sites
+        return next((frame for frame in sites.user_frames() if not sites.in_library(frame)), None)
+
+    def _tell(self, record: Record, faults: list[Finding], what: str) -> None:
+        blocks = [finding_text(record, fault, self._request.base) for fault in faults]
+        hint = f"{what}. `why x` explains the `.grad` of a parameter, module or tensor"
+        blocks.append(hanging("gradlab: ", hint, "bold", 2))
+        flush(sys.stdout)
+        self._say("".join(f"\n{rendered(block, takes_colour(sys.stderr))}\n" for block in blocks))
+
+    def _prompt(self, interact: Callable[[], None]) -> None:
+        """What the user types is not part of the training, so the watch looks away."""
+        if self._context is None:
+            return interact()
+        thread = self._context.thread
+        was_hidden, thread.hidden = thread.hidden, True
+        try:
+            interact()
+        finally:
+            thread.hidden = was_hidden
