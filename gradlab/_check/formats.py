@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from gradlab import __version__
 from gradlab._check.request import Request
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._files import strict_json
@@ -24,5 +25,5 @@ def in_format(
 
 
 def sarif_text(request: Request, summary: Summary, findings: Sequence[MergedFinding]) -> str:
-    log = annotations.sarif(summary, findings, request.script, request.base)
+    log = annotations.sarif(summary, findings, request.script, request.base, __version__)
     return strict_json(log, indent=2)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from gradlab import __version__
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.model import Site
@@ -54,7 +53,9 @@ def without_commands(text: str) -> str:
     return _COMMAND.sub(lambda start: f"{start[0]}\\", text)
 
 
-def sarif(summary: Summary, findings: Sequence[MergedFinding], script: Path, base: Path) -> Any:
+def sarif(
+    summary: Summary, findings: Sequence[MergedFinding], script: Path, base: Path, version: str
+) -> Any:
     """A SARIF 2.1.0 log. What was not checked is among its notifications."""
     gaps = [f"{gap.rule} was not checked: {gap.reason}" for gap in summary.verdict.not_checked]
     notifications = [("warning", text) for text in (shortfall(summary), summary.ending) if text]
@@ -77,7 +78,7 @@ def sarif(summary: Summary, findings: Sequence[MergedFinding], script: Path, bas
         ],
     }
     run = {
-        "tool": {"driver": {"name": "gradlab", "version": __version__, "rules": rules}},
+        "tool": {"driver": {"name": "gradlab", "version": version, "rules": rules}},
         "originalUriBaseIds": {_ROOT: {"uri": _checkout(base).as_uri().removesuffix("/") + "/"}},
         "columnKind": "unicodeCodePoints",
         "invocations": [invocation],
