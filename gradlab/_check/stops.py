@@ -65,7 +65,8 @@ class Stops:
         self._spent += time.monotonic() - now
         if faults and (record.steps >= ENOUGH_STEPS or faults[0].severity == "error"):
             self.done, self._frame = True, None
-            self._tell(record, faults, f"stopped after {counted(record.steps, 'step')}")
+            steps = counted(record.steps, "step")
+            self._tell(record, faults, f"stopped after {steps}; later steps may overturn it")
             self._prompt(lambda: self._pdb.Debugger(self._roots, runs=True).stop_in(frame))
 
     def script_ended(self, record: Record, error: BaseException | None) -> None:
