@@ -49,6 +49,8 @@ class RunSoFar:
             ]
         if grad is not None:
             edits = [e for e in self._run.events(Edit) if param in e.grads and e.site is not None]
+            if hits and hits[-1].id > max((edit.id for edit in edits), default=0):
+                return [f"the last backward pass to reach it was {self._when(hits[-1])}"]
             if edits:
                 return [f"your code set it {self._when(edits[-1])}"]
             return ["no backward pass that the trace holds gave it this"]
@@ -62,6 +64,9 @@ class RunSoFar:
         for reach in self._terms:
             site = next(iter(reach.passes))
             traced, latest = self._traced[site], self._latest[site]
+            long_ago = latest.step < self.passes[-1].step - 1
+            if long_ago and reach.route(param).status in ("unused", "not reached"):
+                continue  # an earlier phase's loss, or another model's
             line = route_sentence(self.record, reach, param)
             if (param in traced.reached) != (param in latest.reached):
                 line = f"as of step {traced.step}, {line}; not so in step {latest.step}:"

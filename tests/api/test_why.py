@@ -128,6 +128,25 @@ def test_the_answer_is_about_the_latest_pass(net, late):
     assert (CUT if late == 3 else f"not so in step {late}: to see why, watch with deep=") in answer
 
 
+def test_a_zero_gradient_gets_its_cause_and_no_word_of_an_earlier_model(net):
+    earlier = nn.Linear(4, 1)
+    with gradlab.watch():
+        optimizer = torch.optim.SGD(earlier.parameters(), lr=0.1)
+        other = earlier(X).sum()
+        other.backward()
+        optimizer.step()
+        optimizer = torch.optim.SGD([*net.trunk.parameters(), *net.head.parameters()], lr=0.1)
+        for _ in range(6):
+            optimizer.zero_grad()
+            loss = net.head((net.trunk(X) - 100).relu()).square().sum()
+            loss.backward()
+            optimizer.step()
+        answer = gradlab.why(net.trunk)
+        assert f"to reach it was in step 6, at {here(3)}" in answer
+    assert not net.trunk.weight.grad.any() and "is all zero" in answer
+    assert "`relu` turns" in answer and "`other`" not in answer
+
+
 def test_asking_changes_neither_the_training_nor_the_findings():
     def train(ask):
         torch.manual_seed(0)
