@@ -1,19 +1,26 @@
 """Derives Check1-4 from the events, whatever order the loop runs them in."""
 
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import TypeVar
 
 from gradlab._analysis.loops import by_loop, params_of
+from gradlab._analysis.memo import once, reading
 from gradlab._trace.events import Backward, Event, Gap, Step, ZeroGrad
 from gradlab._trace.model import Grads, OptimizerId, ParamId
 from gradlab._trace.record import Record
 
 CHECKS = {1: "after zero_grad", 2: "after forward", 3: "after backward", 4: "after step"}
+Kind = TypeVar("Kind", bound=Event)
 
 
 def updates(record: Record, step: int) -> list[Step]:
-    return [e for e in record.events if isinstance(e, Step) and e.effective and e.step == step]
+    return _index(record).updates.get(step, [])
 
 
+@reading()
 def grads_at(record: Record, check: int, step: int, optimizer: OptimizerId | None = None) -> Grads:
     """Every parameter's gradient at one check, each by the timing of its own optimizer.
 
@@ -33,10 +40,9 @@ def grads_at(record: Record, check: int, step: int, optimizer: OptimizerId | Non
         result: Grads = {}
         if optimizer is None:  # a parameter that no optimizer holds goes by every backward pass
             whole = Step(id=steps[-1].id, step=step, params=tuple(record.params))
-            result = _grads_before(record, _moments(record, whole)[check], whole.id)
+            result = _grads_around(record, whole, check)
         for update in reversed(steps):
-            grads = _grads_before(record, _moments(record, update)[check], update.id)
-            result.update({p: grads[p] for p in update.params if p in grads})
+            result.update(_grads_around(record, update, check))
         return result
 
     if 0 <= step < record.steps and optimizer is None:
@@ -52,35 +58,71 @@ def grads_at(record: Record, check: int, step: int, optimizer: OptimizerId | Non
     end = record.events[-1].id + 1
     held = None if optimizer is None else record.optimizers[optimizer].params
     pending = Step(id=end, step=step, params=held or tuple(record.params))
-    grads = _grads_before(record, _moments(record, pending)[check], end)
-    return {p: grads[p] for p in pending.params if p in grads}
+    return _grads_around(record, pending, check)
 
 
 def _accumulates(event: Event) -> bool:
     return isinstance(event, Backward) and event.accumulates
 
 
-def _moments(record: Record, update: Step) -> dict[int, int]:
-    """For each check, the clock time just before which the gradients are read."""
-    params = set(update.params)
-    window: list[Event] = []
-    for event in record.events:
-        if event.id >= update.id:
-            break
-        earlier_update = isinstance(event, Step) and event.effective and event.step < update.step
-        if isinstance(event, Gap) or (earlier_update and params.intersection(event.params)):  # type: ignore[union-attr]
-            window.clear()
-        else:
-            window.append(event)
+class _Index:
+    """A record's events by what they concern, so that no check replays the run."""
 
-    passes = [e for e in window if isinstance(e, Backward) and e.accumulates]
-    passes = [e for e in passes if params.intersection(e.reached)] or passes
+    def __init__(self, record: Record) -> None:
+        self.updates: dict[int, list[Step]] = defaultdict(list)  # by step
+        self.gaps = [event for event in record.events if isinstance(event, Gap)]
+        self.passes = [event for event in record.events if _accumulates(event)]
+        # By parameter: the events that changed its gradient, and those that were given it.
+        self.changes: dict[ParamId, list[Event]] = defaultdict(list)
+        self.calls: dict[ParamId, list[Event]] = defaultdict(list)
+        for event in record.events:
+            for param in event.grads:
+                self.changes[param].append(event)
+            given: Iterable[ParamId] = ()
+            if isinstance(event, Backward) and event.accumulates:
+                given = event.reached
+            elif isinstance(event, Step | ZeroGrad) and event.effective:
+                given = event.params
+                if isinstance(event, Step):
+                    self.updates[event.step].append(event)
+            for param in given:
+                self.calls[param].append(event)
+
+
+@once
+def _index(record: Record) -> _Index:
+    return _Index(record)
+
+
+def _before(events: list[Kind], moment: int) -> Iterable[Kind]:
+    """The latest first."""
+    end = bisect_left(events, moment, key=lambda event: event.id)
+    return (events[place] for place in reversed(range(end)))
+
+
+def _window(index: _Index, update: Step) -> tuple[int, list[Event]]:
+    """When its parameters were last updated, or else events dropped; and their calls since."""
+    start = next((gap.id for gap in _before(index.gaps, update.id)), -1)
+    calls = {}
+    for param in update.params:
+        for event in _before(index.calls.get(param, []), update.id):
+            if isinstance(event, Step) and event.step < update.step:
+                start = max(start, event.id)
+            if event.id <= start:
+                break
+            calls[event.id] = event
+    return start, [calls[key] for key in sorted(calls) if key > start]
+
+
+def _moments(index: _Index, update: Step) -> dict[int, int]:
+    """For each check, the clock time just before which the gradients are read."""
+    start, window = _window(index, update)
+    passes: list[Event] = [event for event in window if isinstance(event, Backward)]
+    if not passes:
+        ends = (bisect_left(index.passes, end, key=lambda e: e.id) for end in (start, update.id))
+        passes = index.passes[slice(*ends)]
     last = passes[-1].id if passes else update.id
-    clears = [
-        e.id
-        for e in window
-        if isinstance(e, ZeroGrad) and e.effective and e.id < last and params.intersection(e.params)
-    ]
+    clears = [e.id for e in window if isinstance(e, ZeroGrad) and e.id < last]
     first = next((e.id for e in passes if not clears or e.id > clears[-1]), last)
     return {
         1: clears[-1] + 1 if clears else first,
@@ -90,15 +132,13 @@ def _moments(record: Record, update: Step) -> dict[int, int]:
     }
 
 
-def _grads_before(record: Record, moment: int, known_by: int) -> Grads:
-    grads: dict[ParamId, None] = {
-        param: None
-        for param, info in record.params.items()
-        if info.seen < known_by and not info.transient
-    }
-    result: Grads = dict(grads)
-    for event in record.events:
-        if event.id >= moment:
-            break
-        result.update((p, stats) for p, stats in event.grads.items() if p in grads)
-    return result
+def _grads_around(record: Record, update: Step, check: int) -> Grads:
+    """Those of the update's parameters that were known by then."""
+    index, grads = _index(record), {}
+    moment = _moments(index, update)[check]
+    for param in update.params:
+        info = record.params[param]
+        if info.seen < update.id and not info.transient:
+            changes = _before(index.changes.get(param, []), moment)
+            grads[param] = next((event.grads[param] for event in changes), None)
+    return grads

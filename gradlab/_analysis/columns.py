@@ -1,5 +1,6 @@
 """Decides which terms are repeats of one loss, and what each loss is called."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable
 from pathlib import PurePath
@@ -7,44 +8,47 @@ from pathlib import PurePath
 from gradlab._analysis.reach import Reach
 from gradlab._analysis.short_code import short_code
 from gradlab._analysis.terms import stem
-from gradlab._trace.model import SiteId
+from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
 
 
-def columns(
-    record: Record, reaches: Iterable[Reach], sequences: Container[SiteId | None]
-) -> list[Reach]:
-    """Joins repeats, and gives each result a short name of its own.
-
-    `sequences` are the expressions that some passes repeat more often than others.
-    """
-    joined = _same_line(record, _same_call(record, list(reaches), sequences))
+def columns(record: Record, reaches: list[Reach]) -> list[Reach]:
+    """Joins the calls of one line, and gives each result a short name of its own."""
+    joined = _same_line(record, reaches)
     for reach in joined:
         reach.name = short_code(reach.name)
     _name_apart(record, joined)
     return joined
 
 
-def _same_call(
-    record: Record, reaches: list[Reach], sequences: Container[SiteId | None]
+def join_repeats(
+    record: Record, reaches: Iterable[Reach], sequences: Container[SiteId | None]
 ) -> list[Reach]:
     """Joins time steps, of which the early ones may not use all that the late ones do.
 
     A loop over different heads gives losses that each have parameters of their own: those stay.
+    `sequences` are the expressions that some passes repeat more often than others.
     """
-    groups: dict[Hashable, list[Reach]] = defaultdict(list)
+    bits: dict[str, int] = {}
+
+    @functools.cache
+    def by_name(params: frozenset[ParamId]) -> int:
+        names = {record.params[param].name for param in params}
+        return sum(1 << bits.setdefault(name, len(bits)) for name in names)
+
+    groups: dict[Hashable, list[tuple[Reach, int]]] = defaultdict(list)
     kept = []
     for reach in reaches:
         name, site, _ = reach.keys[0]
-        group, own = groups[stem(name), site], _linked(record, reach)
-        for first in group:
-            theirs = _linked(record, first)
-            if site in sequences or own <= theirs or theirs <= own:
+        group = groups[stem(name), site]
+        own = by_name(frozenset(reach.reached.union(reach.hidden)))
+        for place, (first, theirs) in enumerate(group):
+            if site in sequences or own & theirs in (own, theirs):
                 first.absorb(reach)
-                first.name = stem(name)
+                first.name, group[place] = stem(name), (first, own | theirs)
                 break
         else:
-            group.append(reach)
+            group.append((reach, own))
             kept.append(reach)
     return kept
 

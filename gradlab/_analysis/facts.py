@@ -1,14 +1,15 @@
 """What the rules ask of a record, worked out once."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from gradlab._analysis.graph import params_among, upstream
+from gradlab._analysis.graph import graph_of, params_among
 from gradlab._analysis.ledger import Ledger
+from gradlab._analysis.sources import source_index
 from gradlab._trace.events import Backward, Edit, Gap, Step, Write
 from gradlab._trace.model import ModuleId, Node, NodeId, OptimizerId, ParamId, SiteId, Stats
 from gradlab._trace.record import Record
@@ -35,11 +36,15 @@ class Facts:
 
     def __init__(self, record: Record) -> None:
         self.record = record
+        self.sources = source_index(record)
+        self._events: dict[type, list[Any]] = {}
         self.backwards = self.events(Backward)
         self.updates = [step for step in self.events(Step) if step.effective]
 
     def events(self, kind: type[Kind]) -> list[Kind]:
-        return [event for event in self.record.events if isinstance(event, kind)]
+        if kind not in self._events:
+            self._events[kind] = [event for event in self.record.events if isinstance(event, kind)]
+        return self._events[kind]
 
     def failures(self, words: str) -> list[Backward]:
         """The first pass on each line that raised an error with these words."""
@@ -50,6 +55,33 @@ class Facts:
         """The first update later than this clock time."""
         index = bisect_right(self.updates, after, key=lambda step: step.id)
         return self.updates[index] if index < len(self.updates) else None
+
+    def step_began(self, backward: Backward) -> int:
+        """When the step before this pass's ended. What was cut earlier is data by now."""
+        index = bisect_left(self.updates, backward.step, key=lambda update: update.step)
+        return self.updates[index - 1].id if index else 0
+
+    @cached_property
+    def updates_by(self) -> dict[OptimizerId | None, list[Step]]:
+        """The updates of each optimizer; None has those made by hand."""
+        updates = defaultdict(list)
+        for update in self.updates:
+            updates[update.optimizer].append(update)
+        return dict(updates)
+
+    @cached_property
+    def updates_of(self) -> dict[ParamId, list[Step]]:
+        """The updates that held each parameter."""
+        updates = defaultdict(list)
+        for update in self.updates:
+            for param in set(update.params):
+                updates[param].append(update)
+        return dict(updates)
+
+    @cached_property
+    def kept_steps(self) -> set[int]:
+        """The steps whose updates the record has."""
+        return {update.step for update in self.updates}
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -91,7 +123,7 @@ class Facts:
 
     @cached_property
     def stepped(self) -> set[ParamId]:
-        return {param for step in self.updates for param in step.params}
+        return set(self.updates_of)
 
     @cached_property
     def written(self) -> set[ParamId]:
@@ -186,14 +218,19 @@ class Facts:
 
     def first_use(self, params: list[ParamId]) -> Node | None:
         """The first operation of the run that uses one of the parameters."""
+        uses = [self._first_uses[param] for param in params if param in self._first_uses]
+        return self.record.nodes[min(uses)] if uses else None
+
+    @cached_property
+    def _first_uses(self) -> dict[ParamId | None, NodeId]:
         nodes = self.record.nodes
-        leaves = {key for key, node in nodes.items() if node.param in params}
-        return next((n for n in nodes.values() if n.kind == "op" and leaves & set(n.inputs)), None)
+        operations = (key for key in reversed(nodes) if nodes[key].kind == "op")
+        return {nodes[source].param: key for key in operations for source in nodes[key].inputs}
 
     def first_node_using(self, backward: Backward, params: set[ParamId]) -> NodeId | None:
         """The first operation of this pass's graph that uses one of the parameters."""
         nodes = self.record.nodes
-        graph = upstream(self.record, backward.roots)
+        graph = graph_of(self.record, backward)
         uses = (n for n in graph if any(nodes[i].param in params for i in nodes[n].inputs))
         return min(uses, default=None)
 
@@ -216,15 +253,25 @@ class Facts:
 
     def _wholly_frozen(self, backward: Backward, step: Step) -> set[ParamId]:
         """The step's parameters that this pass ran frozen; none if any of them required grad."""
-        sources = upstream(self.record, backward.roots, across_cuts=True)
-        if params_among(self.record, sources).union(backward.reached).isdisjoint(step.params):
+        if self.shaping(backward).union(backward.reached).isdisjoint(step.params):
             return self.frozen_in(backward).intersection(step.params)
         return set()
+
+    def shaping(self, backward: Backward) -> frozenset[ParamId]:
+        """The parameters that the value of its loss came from, also across cuts."""
+        return self.sources.params(self.sources.of(backward.roots).shaping)
 
     def frozen_in(self, backward: Backward) -> set[ParamId]:
         """Parameters whose module is in the graph, while they are not."""
         record = self.record
-        graph = upstream(record, backward.roots)
+        graph = graph_of(record, backward)
         ran = {record.nodes[node].module for node in graph} - {None}
-        inside = {param for param, info in record.params.items() if info.module in ran}
+        inside = {param for module in ran for param in self._directly_in.get(module, ())}
         return inside - params_among(record, graph)
+
+    @cached_property
+    def _directly_in(self) -> dict[ModuleId | None, list[ParamId]]:
+        params = defaultdict(list)
+        for param, info in self.record.params.items():
+            params[info.module].append(param)
+        return params

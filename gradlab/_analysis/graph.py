@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from gradlab._analysis.memo import once
+from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 from gradlab._trace.record import Record
 
@@ -25,6 +27,12 @@ def upstream(record: Record, roots: Iterable[NodeId], *, across_cuts: bool = Fal
     return found
 
 
+@once
+def graph_of(record: Record, backward: Backward) -> set[NodeId]:
+    """The nodes that this pass's gradient reached."""
+    return upstream(record, backward.roots)
+
+
 def params_among(record: Record, nodes: Iterable[NodeId]) -> set[ParamId]:
     return {param for node in nodes if (param := record.nodes[node].param) is not None}
 
@@ -41,15 +49,42 @@ def cuts_feeding(record: Record, nodes: Iterable[NodeId]) -> set[NodeId]:
     return cuts
 
 
-def behind(record: Record, cut: NodeId) -> set[NodeId]:
-    """The nodes that gradient would reach if the cut let it through."""
-    sources, pending = set(), [cut]
+def blocking_cuts(record: Record, nodes: Iterable[NodeId]) -> dict[ParamId, NodeId]:
+    """For each parameter that lies behind a cut into these nodes, the nearest such cut."""
+    blocked: dict[ParamId, NodeId] = {}
+    seen: set[NodeId] = set()
+    frontier = cuts_feeding(record, nodes)
+    while frontier:
+        further: set[NodeId] = set()
+        # A mask or an index is rarely the path that was meant to carry gradient.
+        for cut in sorted(frontier, key=lambda c: (record.nodes[c].op == "integer", -c)):
+            hidden = _newly_behind(record, cut, seen)
+            for param in params_among(record, hidden):
+                blocked.setdefault(param, cut)
+            further |= cuts_feeding(record, hidden)
+        frontier = further - seen
+    return blocked
+
+
+@once
+def cuts_of(record: Record, backward: Backward) -> dict[ParamId, NodeId]:
+    """The `blocking_cuts` of one pass."""
+    return blocking_cuts(record, graph_of(record, backward))
+
+
+def _newly_behind(record: Record, cut: NodeId, seen: set[NodeId]) -> list[NodeId]:
+    """The nodes that gradient would reach if the cut let it through. They join those `seen`."""
+    found, pending = [], [] if cut in seen else [cut]
+    seen.add(cut)
     while pending:
-        for source in record.nodes[pending.pop()].inputs:
-            if source not in sources and record.nodes[source].kind == "cut":
+        node = record.nodes[pending.pop()]
+        for source in node.inputs if node.kind in ("op", "cut") else ():
+            passable = node.kind == "cut" or record.nodes[source].kind in ("op", "leaf")
+            if passable and source not in seen:
+                seen.add(source)
+                found.append(source)
                 pending.append(source)
-            sources.add(source)
-    return upstream(record, sources)
+    return found
 
 
 def tensor_name(record: Record, node: NodeId) -> str | None:

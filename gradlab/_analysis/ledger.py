@@ -14,6 +14,7 @@ class Contribution:
 
     backward: Backward | None  # None for a gradient that the user assigned
     applied_by: Step | None = None
+    noted: tuple[int, ...] = ()  # the ledger's sets that have its pass, by their addresses
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Ledger:
             case Step(effective=True):
                 self._apply(event)
             case Step(skipped="overflow"):
-                self.consumed |= self._passes(event.params)
+                self._note(event.params, self.consumed)
             case Unscale():
                 fresh = (part.backward for param in event.params for part in self._fresh(param))
                 plain = {b.id: b for b in fresh if b and not b.scale}
@@ -82,25 +83,36 @@ class Ledger:
                 for param, stats in event.grads.items():
                     self.held[param] = [] if stats is None or stats.zero else [Contribution(None)]
             case Read():
-                passes = self._passes(event.params)
+                passes = self.consumed if event.whole else self.measured
+                self._note(event.params, passes)
                 if not event.params and self._last_backward is not None:
-                    passes = {self._last_backward.id}
-                (self.consumed if event.whole else self.measured).update(passes)
+                    passes.add(self._last_backward.id)
             case Clip():
-                self.clipped |= self._passes(event.params)
-                self.fresh_at_clip[event.id] = {p for p in event.params if self._fresh(p)}
+                self._note(event.params, self.clipped)
+                self.fresh_at_clip[event.id] = set(filter(self._has_fresh, event.params))
             case Edit():
                 for param in event.grads:
                     # Reworking an applied gradient shows that it is kept on purpose.
-                    if event.replaced or not self._fresh(param):
-                        self.consumed |= self._passes((param,))
+                    if event.replaced or not self._has_fresh(param):
+                        self._note((param,), self.consumed)
                         self.held[param] = [Contribution(None)]
 
     def _fresh(self, param: ParamId) -> list[Contribution]:
         return [part for part in self.held.get(param, ()) if part.applied_by is None]
 
-    def _passes(self, params: tuple[ParamId, ...]) -> set[int]:
-        return {p.backward.id for param in params for p in self._fresh(param) if p.backward}
+    def _has_fresh(self, param: ParamId) -> bool:
+        parts = self.held.get(param)
+        return parts is not None and bool(parts) and parts[-1].applied_by is None
+
+    def _note(self, params: tuple[ParamId, ...], passes: set[int]) -> None:
+        """Add the passes that no step has applied, back to those that were added the last time."""
+        for param in params:
+            for part in reversed(self.held.get(param, ())):
+                if part.applied_by is not None or id(passes) in part.noted:
+                    break
+                part.noted += (id(passes),)
+                if part.backward is not None:
+                    passes.add(part.backward.id)
 
     def _clear(self, event: Event, params: tuple[ParamId, ...]) -> None:
         discards: dict[int, Discard] = {}
@@ -112,7 +124,7 @@ class Ledger:
         self.discards += discards.values()
 
     def _apply(self, step: Step) -> None:
-        passes = set()
+        passes: set[int] = set()
         for param in step.params:
             parts, stats = self.held.get(param), self._grads.get(param)
             if not parts or stats is None:
@@ -131,7 +143,7 @@ class Ledger:
                     self._cleared.get(param),
                 )
             )
-            passes |= self._passes((param,))
+            passes.update(part.backward.id for part in fresh if part.backward)
             self.held[param] = [Contribution(parts[-1].backward, step)]
             after = step.grads.get(param, stats)
             if after is None or after.zero:  # some optimizers clear what they apply

@@ -2,11 +2,13 @@
 
 from msgspec.structs import replace
 
+from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward, Event, Step
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
 
 
+@once
 def by_loop(record: Record) -> list[Record]:
     """One record for each training loop, with its own events and steps. They share the tables."""
     events: dict[int, list[Event]] = {}

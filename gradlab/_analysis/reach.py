@@ -61,6 +61,11 @@ class Reach:
             return Route("not reached", reason=self.unreached[param])
         return Route("unused")
 
+    @property
+    def params(self) -> set[ParamId]:
+        """All that are not simply unused."""
+        return self.reached.union(self.hidden, self.cut, self.frozen, self.unreached)
+
     def weigh(self, weight: float) -> None:
         """Take the latest weight."""
         self.varies |= abs(weight - self.weight) > 1e-6 * abs(weight)

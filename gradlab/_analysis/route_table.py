@@ -1,12 +1,13 @@
 """Every loss against every part of the model: reached, cut, frozen or unused."""
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from gradlab._analysis.inputs import mere_inputs
-from gradlab._analysis.reach import Reach, Status
+from gradlab._analysis.memo import once
+from gradlab._analysis.reach import Reach, Route, Status
 from gradlab._analysis.routes import few_names, reach_of_run
 from gradlab._trace.events import Backward, Edit
 from gradlab._trace.model import ParamId, SiteId
@@ -73,6 +74,7 @@ class RouteTable:
         ]
 
 
+@once
 def route_table(record: Record) -> RouteTable:
     reaches, caveats = reach_of_run(record)
     if not reaches:
@@ -82,14 +84,14 @@ def route_table(record: Record) -> RouteTable:
         caveats.append(
             f"no row for {few_names(record, assigned)}, whose `.grad` your code sets by hand"
         )
-    routes = [_statuses(record, reach) for reach in reaches]
+    statuses = _statuses(record, reaches)
 
     def pattern(params: Iterable[ParamId]) -> frozenset[Hashable]:
         params = list(params)
         names = record.by_name(_trainable(record, params))
         if not names:  # a frozen model stays whole, even if some of its layers go unused
             return frozenset({("frozen", *(reach.frozen.isdisjoint(params) for reach in reaches))})
-        return frozenset(tuple(statuses[name] for statuses in routes) for name in names)
+        return frozenset(statuses.get(name, ()) for name in names)
 
     def mixed(params: tuple[ParamId, ...], parts: list[Part]) -> bool:
         frozen = {not _trainable(record, held) for _, held in parts}
@@ -105,7 +107,12 @@ def route_table(record: Record) -> RouteTable:
 
 
 def _row(record: Record, reaches: list[Reach], name: str, params: tuple[ParamId, ...]) -> Row:
-    cells = [_cell(record, reach, params) for reach in reaches]
+    places = {param: place for place, param in enumerate(params)}
+    trainable = set(record.by_name(_trainable(record, params)))
+    cells = []
+    for reach in reaches:
+        used = sorted(places.keys() & reach.params, key=places.__getitem__)
+        cells.append(_cell(record, {p: reach.route(p) for p in used}, trainable))
     paths = [_path(record, param) for param in params]
     members: tuple[str, ...] = ()
     if name not in paths[0]:
@@ -155,16 +162,17 @@ def _fold(
     parts: list[Part], pattern: Callable[[Iterable[ParamId]], Hashable], room: int
 ) -> tuple[list[Part], list[Part]]:
     """The parts that stay apart, and those that now stand for several."""
-    patterns = {name: pattern(params) for name, params in parts}
+    groups = defaultdict(list)
+    for part in parts:
+        groups[pattern(part[1])].append(part)
+    apart = dict(parts)
     folded: list[Part] = []
-    for common, count in Counter(patterns.values()).most_common():
-        if count == 1 or len(parts) + len(folded) <= room:
+    for alike in sorted(groups.values(), key=len, reverse=True):
+        if len(alike) == 1 or len(apart) + len(folded) <= room:
             break
-        alike = [part for part in parts if patterns[part[0]] == common]
-        parts = [part for part in parts if patterns[part[0]] != common]
-        params = tuple(param for _, held in alike for param in held)
-        folded.append((f"{alike[0][0]} and {count - 1} more", params))
-    return parts, folded
+        params = tuple(param for name, _ in alike for param in apart.pop(name))
+        folded.append((f"{alike[0][0]} and {len(alike) - 1} more", params))
+    return [*apart.items()], folded
 
 
 def _path(record: Record, param: ParamId) -> list[str]:
@@ -189,21 +197,23 @@ def _assigned(record: Record, reaches: list[Reach]) -> set[ParamId]:
     return given.difference(*in_graphs, *written)
 
 
-def _statuses(record: Record, reach: Reach) -> dict[str, Status]:
-    """By name, so that the models which a loop builds one after another count as one."""
-    found = defaultdict(list)
-    for param, info in record.params.items():
-        found[info.name].append(reach.route(param).status)
-    return {name: min(statuses, key=_ORDER.index) for name, statuses in found.items()}
+def _statuses(record: Record, reaches: list[Reach]) -> dict[str, Hashable]:
+    """What the losses that use it do to each name: models built one after another count as one."""
+    found: dict[str, dict[int, Status]] = defaultdict(dict)
+    for column, reach in enumerate(reaches):
+        for param in reach.params:
+            own, status = found[record.params[param].name], reach.route(param).status
+            own[column] = min(status, own.get(column, status), key=_ORDER.index)
+    return {name: frozenset(own.items()) for name, own in found.items()}
 
 
-def _cell(record: Record, reach: Reach, params: tuple[ParamId, ...]) -> Cell:
-    routes = {param: reach.route(param) for param in params}
+def _cell(record: Record, routes: dict[ParamId, Route], trainable: set[str]) -> Cell:
+    """`routes` leaves out the row's unused parameters."""
     reached = record.by_name(p for p, route in routes.items() if route.status == "reached")
-    rest = [route for p, route in routes.items() if record.params[p].name not in reached]
-    if reached and reached.keys() >= record.by_name(_trainable(record, params)).keys():
+    if reached and reached.keys() >= trainable:
         return Cell("reached")
-    status, cut, reason = min(rest, key=lambda route: _ORDER.index(route.status))
+    rest = [route for p, route in routes.items() if record.params[p].name not in reached]
+    status, cut, reason = min([*rest, Route("unused")], key=lambda r: _ORDER.index(r.status))
     site = None if cut is None else record.nodes[cut].site
     if reached and status != "cannot tell":
         return Cell("partly", site)

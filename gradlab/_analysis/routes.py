@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
-from gradlab._analysis.columns import columns
-from gradlab._analysis.graph import behind, cuts_feeding, params_among, upstream
+from gradlab._analysis.columns import columns, join_repeats
+from gradlab._analysis.graph import blocking_cuts, params_among, upstream
 from gradlab._analysis.inputs import mere_inputs
+from gradlab._analysis.memo import once, reading
 from gradlab._analysis.reach import HIDDEN, LEFT_NOTHING, UNRECORDED, UNSEEN_USE, Reach
-from gradlab._analysis.sources import CHECKPOINT, COMPILED, SourceIndex, Sources, bits, members
+from gradlab._analysis.sources import CHECKPOINT, COMPILED, Sources, source_index
 from gradlab._analysis.terms import Term, keyed_terms, loss_name, stem, subtotals
 from gradlab._trace.events import Backward
 from gradlab._trace.model import FROZEN_EVIDENCE, NodeId, ParamId, SiteId, TermKey
@@ -20,7 +21,7 @@ class Routes:
     """Derives the `Reach` of a record's losses, from its graphs and from what the passes wrote."""
 
     def __init__(self, record: Record) -> None:
-        self._record, self._sources = record, SourceIndex(record)
+        self._record, self._sources = record, source_index(record)
         self._passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
         self._seen = [(b, keyed_terms(record, b)) for b in self._passes if b.traced and b.roots]
         self._at_site: dict[SiteId | None, set[NodeId]] = defaultdict(set)  # the terms
@@ -31,12 +32,24 @@ class Routes:
             self._linked[backward.site] |= self._sources.of(backward.roots).linked
         for backward in self._passes:
             self._written[backward.site].update(backward.reached)
+        self._allowed = {
+            b.id: self._sources.mask(params_among(record, b.targets))
+            for b in self._passes
+            if b.targets
+        }
+        self._failed = {backward.site for backward in self._passes if backward.error}
+        self._unexplained = {
+            site: written - self._sources.params(self._linked[site])
+            for site, written in self._written.items()
+        }
 
     @cached_property
+    @reading()
     def terms(self) -> list[Reach]:
         """Every different term, uniquely named."""
         found: dict[TermKey, Reach] = {}
         counts: dict[SiteId | None, set[int]] = defaultdict(set)
+        followed = set()
         for backward, terms in self._seen:
             for site, count in Counter(site for _, site, _ in terms).items():
                 counts[site].add(count)
@@ -45,9 +58,17 @@ class Routes:
                     stack = _naming_stack(self._record, term)
                     found[key] = Reach(term.name, stack, term.weight, [key])
                 found[key].weigh(term.weight)
-                self._follow(found[key], [term.node], backward)
+                found[key].nodes.append(term.node)
+                allowed = self._allowed.get(backward.id)
+                shown = key, self._sources.of([term.node]), backward.site, allowed
+                if shown not in followed:  # most passes repeat the last
+                    followed.add(shown)
+                    self._follow(found[key], [term.node], backward)
         sequences = {site for site, seen in counts.items() if len(seen) > 1}
-        reaches = columns(self._record, found.values(), sequences)
+        reaches = join_repeats(self._record, found.values(), sequences)
+        for reach in reaches:
+            self._find_cuts(reach, ([node] for node in reach.nodes))
+        reaches = columns(self._record, reaches)
         for reach in reaches:
             self._settle(reach, set(reach.nodes))
         return reaches
@@ -63,7 +84,9 @@ class Routes:
             sums = subtotals(record, backward) | {loss_name(record, backward): [*backward.roots]}
             known |= dict.fromkeys(sums)
             if roots := roots or sums.get(name, []):
+                reach.nodes += roots
                 self._follow(reach, roots, backward)
+                self._find_cuts(reach, [roots])
                 parts |= upstream(record, roots)
         if not reach.nodes:
             names = listing([f"`{name}`" for name in known], 12)
@@ -74,8 +97,9 @@ class Routes:
 
     def of_node(self, root: NodeId) -> Reach:
         """That of a tensor, from its graph alone."""
-        reach, sources = Reach(""), self._sources.of([root])
+        reach, sources = Reach("", nodes=[root]), self._sources.of([root])
         self._follow(reach, [root], None)
+        self._find_cuts(reach, [[root]])
         if sources.checkpoint:  # its node has no edges to what the function closes over
             reach.hidden = dict.fromkeys(self._record.params, HIDDEN[CHECKPOINT]) | reach.hidden
         return reach
@@ -95,40 +119,48 @@ class Routes:
         return caveats
 
     def _follow(self, reach: Reach, roots: list[NodeId], backward: Backward | None) -> None:
-        """Add what one pass's graph shows."""
-        record, sources = self._record, self._sources.of(roots)
-        reach.nodes += roots
+        """Add what one pass's graph shows, but for its cuts."""
+        params, sources = self._sources.params, self._sources.of(roots)
         allowed = -1
         if backward is not None:
             reach.passes[backward.site] = None
-            if backward.targets:
-                allowed = bits(params_among(record, backward.targets))
-        reach.reached |= members(sources.sure & allowed)
+            allowed = self._allowed.get(backward.id, -1)
+        reach.reached |= params(sources.sure & allowed)
         reach.hidden |= dict.fromkeys(
-            members(sources.linked & ~sources.sure & allowed), _hider(sources)
+            params(sources.linked & ~sources.sure & allowed), _hider(sources)
         )
-        reach.unreached |= dict.fromkeys(members(sources.linked & ~allowed), LEFT_NOTHING)
-        reach.frozen |= members(sources.frozen)
-        if members(sources.shaping & ~sources.linked).difference(reach.cut, reach.reached):
-            reach.cut = blocking_cuts(record, upstream(record, roots)) | reach.cut
+        reach.unreached |= dict.fromkeys(params(sources.linked & ~allowed), LEFT_NOTHING)
+        reach.frozen |= params(sources.frozen)
+
+    def _find_cuts(self, reach: Reach, losses: Iterable[list[NodeId]]) -> None:
+        """Only the first of the losses that is cut off from a parameter has its graph walked."""
+        known = self._sources.mask(reach.cut)
+        for roots in losses:
+            sources = self._sources.of(roots)
+            if sources.shaping & ~sources.linked & ~known:
+                reach.cut = blocking_cuts(self._record, upstream(self._record, roots)) | reach.cut
+                known |= sources.shaping & ~sources.linked
+            known |= sources.sure
 
     def _settle(self, reach: Reach, own: set[NodeId]) -> None:
         """Hold the graphs against the `.grad` that the passes wrote. `own` has its own terms."""
         record, sources = self._record, self._sources.of(reach.nodes)
-        written = set().union(*(self._written[site] for site in reach.passes))
+        written = [self._written[site] for site in reach.passes]
         # A failed pass, or an optimizer that runs inside the pass, leaves nothing to go by.
-        if written and not any(b.error and b.site in reach.passes for b in self._passes):
-            for param in reach.reached.union(reach.hidden) - written:
+        if any(written) and self._failed.isdisjoint(reach.passes):
+            for param in reach.reached.union(reach.hidden).difference(*written):
                 reach.reached.discard(param)
                 reach.hidden.pop(param, None)
                 reach.unreached[param] = LEFT_NOTHING
         for site in reach.passes:
+            unexplained = self._unexplained[site]
+            if not (reach.hidden or unexplained):
+                continue
             others = self._at_site[site] - own
-            unexplained = self._written[site] - members(self._linked[site])
             if others:
                 why = _hider(sources) if sources.checkpoint else UNRECORDED
                 reach.hidden = dict.fromkeys(unexplained, why) | reach.hidden
-            rivals = members(self._sources.of(others).linked) | (unexplained if others else set())
+            rivals = self._sources.reached(others) | (unexplained if others else set())
             # A compiled region hands zeros to the parameters behind its unused outputs.
             given = self._pushed[site] if sources.compiled else self._written[site]
             reach.reached |= (given - rivals) & (reach.hidden.keys() | unexplained)
@@ -140,7 +172,7 @@ class Routes:
 
         A record that only lacks frozen use hides less: that of parameters trained in other passes.
         """
-        in_graph = {p for site in reach.passes for p in members(self._linked[site])}
+        in_graph = {p for site in reach.passes for p in self._sources.params(self._linked[site])}
         elsewhere = set().union(*self._written.values()) - in_graph
         for param, info in self._record.params.items():
             if not info.trainable:
@@ -161,15 +193,21 @@ class Routes:
         return pushed
 
 
+@once
+def routes_of(record: Record) -> Routes:
+    return Routes(record)
+
+
 def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
     """Every different term, uniquely named, and what their routes leave out."""
-    routes = Routes(record)
+    routes = routes_of(record)
     return routes.terms, routes.caveats()
 
 
+@once
 def run_names(record: Record) -> dict[TermKey, str]:
     """What the routes call each term, for other views to call it the same."""
-    return {key: reach.name for reach in Routes(record).terms for key in reach.keys}
+    return {key: reach.name for reach in routes_of(record).terms for key in reach.keys}
 
 
 def _hider(sources: Sources) -> str:
@@ -187,25 +225,7 @@ def few_names(record: Record, params: Iterable[ParamId]) -> str:
     return listing([f"`{name}`" for name in record.by_name(params)], 1)
 
 
-def blocking_cuts(record: Record, nodes: Iterable[NodeId]) -> dict[ParamId, NodeId]:
-    """For each parameter that lies behind a cut into these nodes, the nearest such cut."""
-    blocked: dict[ParamId, NodeId] = {}
-    seen: set[NodeId] = set()
-    frontier = cuts_feeding(record, nodes)
-    while frontier:
-        seen |= frontier
-        further: set[NodeId] = set()
-        # A mask or an index is rarely the path that was meant to carry gradient.
-        for cut in sorted(frontier, key=lambda c: (record.nodes[c].op == "integer", -c)):
-            hidden = behind(record, cut)
-            for param in params_among(record, hidden):
-                blocked.setdefault(param, cut)
-            further |= cuts_feeding(record, hidden)
-            seen |= hidden
-        frontier = further - seen
-    return blocked
-
-
+@once
 def distinct_passes(record: Record, each: int = 1) -> list[Backward]:
     """The first few recorded passes of every different loss, in order."""
     counts: dict[object, int] = {}

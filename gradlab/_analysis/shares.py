@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from gradlab._analysis.memo import once
 from gradlab._analysis.routes import run_names
 from gradlab._trace.events import Attribution
 from gradlab._trace.model import ParamId, TermKey
@@ -62,6 +63,7 @@ class Shares:
         return sum(values) if values else None
 
 
+@once
 def attributed_steps(record: Record) -> list[Shares]:
     by_step = defaultdict(list)
     for event in record.events:

@@ -7,6 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from gradlab._analysis.graph import describe
+from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, NodeId, SiteId, TermKey
 from gradlab._trace.record import Record
@@ -35,11 +36,13 @@ def loss_name(record: Record, backward: Backward) -> str:
     return " + ".join(_total_name(record, root) for root in backward.roots)
 
 
+@once
 def terms(record: Record, backward: Backward) -> list[Term]:
     """The terms in source order. One that no gradient leaves has a node of kind "value"."""
     return [term for root in backward.roots for term in _split(record, root, backward)]
 
 
+@once
 def keyed_terms(record: Record, backward: Backward) -> dict[TermKey, Term]:
     keyed: dict[TermKey, Term] = {}
     repeats: Counter[tuple[str, SiteId | None]] = Counter()
@@ -133,17 +136,19 @@ def _lists_scalars(record: Record, node_id: NodeId) -> bool:
     return True
 
 
+def _unstacked(node: Node, weights: list[float]) -> list[float]:
+    """The weight of each input of a stack, given the weights of its elements."""
+    # Operands with a graph come first among the inputs; a plain constant is not among them.
+    gaps = set(node.gaps)
+    placed = [weight for place, weight in enumerate(weights) if place not in gaps]
+    if len(node.inputs) == len(weights):
+        return placed + [weights[gap] for gap in node.gaps[: len(weights) - len(placed)]]
+    common = weights[0] if len(set(weights)) == 1 else math.nan
+    return placed + [common] * (len(node.inputs) - len(placed))
+
+
 def _passed_on(node: Node, weights: list[float], position: int, size: int) -> list[float]:
     """The weight of each element of an input, given the weights of the node's own elements."""
-    if node.op.startswith(_STACKS):
-        # Operands with a graph come first among the inputs; a plain constant is not among them.
-        gaps = set(node.gaps)
-        places = [i for i in range(len(weights)) if i not in gaps] if gaps else range(len(weights))
-        if position < len(places):
-            return [weights[places[position]]]
-        if len(node.inputs) == len(weights):
-            return [weights[node.gaps[position - len(places)]]]
-        return [weights[0] if len(set(weights)) == 1 else math.nan]
     if size == 1:
         weights = [sum(weights)]
     elif len(weights) != size:
@@ -274,8 +279,13 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
             name = names[node] if names[node] not in totals else None
             found.append(Term(name or describe(record, node), node, (weights[node] or [0.0])[0]))
             continue
+        stack = nodes[node].op.startswith(_STACKS) and _unstacked(nodes[node], weights[node])
         for position, part in enumerate(parts[node]):
-            passed = _passed_on(nodes[node], weights[node], position, _size(nodes[part]))
+            passed = (
+                [stack[position]]
+                if stack
+                else _passed_on(nodes[node], weights[node], position, _size(nodes[part]))
+            )
             before = weights.get(part, [0.0] * len(passed))
             weights[part] = [a + b for a, b in zip(before, passed, strict=True)]
     if len(found) == 1:

@@ -1,5 +1,6 @@
 """Runs every rule on a record, and leaves one finding for each fault."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from typing import get_args
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from gradlab._analysis.coverage import backward_count, missed_evidence
 from gradlab._analysis.loops import by_loop
+from gradlab._analysis.memo import reading
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, no_gradient
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.record import Record
@@ -23,6 +25,7 @@ class Diagnosis:
     not_checked: list[NotChecked]
 
 
+@reading()
 def diagnose(record: Record) -> Diagnosis:
     """Each training loop is judged alone. A fault that several have on one line is told once."""
     loops = [loop for loop in by_loop(record) if backward_count(loop)]
@@ -57,7 +60,7 @@ def _diagnose_loop(record: Record) -> Diagnosis:
     found = [result for result in results if isinstance(result, Finding)]
     not_checked = [result for result in results if isinstance(result, NotChecked)]
     not_checked += [NotChecked(name, stopped) for name in RULES if stopped]
-    findings = [finding for finding in found if not _is_consequence(run, finding, found)]
+    findings = _without_consequences(run, found)
     return Diagnosis(sorted(findings, key=urgency), not_checked)
 
 
@@ -81,9 +84,17 @@ def _apply(rule: Rule, run: DescribedRun, missed: dict[str, str]) -> list[Findin
     return [replace(result, rule=rule.name) for result in results]
 
 
-def _is_consequence(run: DescribedRun, finding: Finding, found: list[Finding]) -> bool:
-    causes = [cause for cause in found if cause.rule in RULES[finding.rule].consequence_of]
-    if not finding.params:
-        return any(run.line(cause.site) == run.line(finding.site) for cause in causes)
-    explained = {param for cause in causes for param in cause.params}
-    return explained.issuperset(finding.params) or not explained.isdisjoint(finding.hinges_on)
+def _without_consequences(run: DescribedRun, found: list[Finding]) -> list[Finding]:
+    kept = []
+    for rule, own in itertools.groupby(found, lambda finding: finding.rule):
+        causes = [cause for cause in found if cause.rule in RULES[rule].consequence_of]
+        lines = {run.line(cause.site) for cause in causes}
+        explained = {param for cause in causes for param in cause.params}
+        for finding in own:
+            follows = run.line(finding.site) in lines
+            if finding.params:
+                hinges = not explained.isdisjoint(finding.hinges_on)
+                follows = hinges or explained.issuperset(finding.params)
+            if not follows:
+                kept.append(finding)
+    return kept

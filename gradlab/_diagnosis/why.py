@@ -4,8 +4,9 @@ import math
 from pathlib import Path
 
 from gradlab._analysis.checks import grads_at
+from gradlab._analysis.memo import reading
 from gradlab._analysis.reach import LEFT_NOTHING, Reach
-from gradlab._analysis.routes import Routes
+from gradlab._analysis.routes import routes_of
 from gradlab._rules import DescribedRun
 from gradlab._rules.shared.cuts import describe_cut
 from gradlab._trace.model import ParamId, SiteId
@@ -13,12 +14,13 @@ from gradlab._trace.record import Record
 from gradlab._wording import counted, printable
 
 
+@reading()
 def why(record: Record, name: str) -> str:
     """What reaches and updates the parameter or module `name`. Like parameters go together."""
     run = DescribedRun(record)
     params = record.params_called(name)
     stories: dict[tuple[str, ...], list[ParamId]] = {}
-    reaches = Routes(record).terms
+    reaches = routes_of(record).terms
     for param in params:
         story = (*_losses(record, reaches, param), _updates(run, param))
         stories.setdefault(story, []).append(param)
@@ -72,7 +74,7 @@ def _sentence(record: Record, reach: Reach, param: ParamId) -> str:
 
 
 def _updates(run: DescribedRun, param: ParamId) -> str:
-    steps = [step for step in run.updates if param in step.params]
+    steps = run.updates_of.get(param, [])
     if not steps:
         return "your code sets it" if param in run.written else "nothing updates it"
     updaters = " and ".join(dict.fromkeys(map(run.updater, steps)))

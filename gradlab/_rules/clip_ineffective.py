@@ -1,7 +1,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import islice
 from typing import Literal
 
 from gradlab._rules import DescribedRun, Finding, Rule, related
@@ -28,7 +27,8 @@ def _fate(run: DescribedRun, clip: Clip, position: int) -> tuple[Fate, Event | N
     fresh = run.ledger.fresh_at_clip[clip.id]
     if not fresh:
         return "nothing new", None
-    for event in islice(run.record.events, position + 1, None):
+    events = run.record.events
+    for event in map(events.__getitem__, range(position + 1, len(events))):
         match event:
             case Gap():
                 break

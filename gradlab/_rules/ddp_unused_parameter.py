@@ -1,7 +1,6 @@
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import upstream
-from gradlab._analysis.routes import blocking_cuts
+from gradlab._analysis.graph import cuts_of
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._rules.shared.cuts import describe_cut
 from gradlab._trace.events import Backward, UnfinishedReduction
@@ -46,7 +45,7 @@ def _reason(
     if set(missing) <= set(error.frozen):
         wrapped_at = record.params[missing[0]].wrapped_at
         return wrapped_at, "wrapped while it was still trainable", "freeze it before wrapping"
-    blocked = blocking_cuts(record, upstream(record, backward.roots))
+    blocked = cuts_of(record, backward)
     if cut := next((record.nodes[blocked[p]] for p in missing if p in blocked), None):
         return cut.site, *describe_cut(record, cut)
     if any(param in run.passes for param in missing):

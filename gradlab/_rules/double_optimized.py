@@ -2,8 +2,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._analysis.ledger import Application
+from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._trace.events import Backward, Read, Step, Write
+from gradlab._trace.model import ParamId
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
@@ -19,8 +21,13 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     yield from _also_by_hand(run)
 
 
+@once
+def _moved(step: Step) -> set[ParamId]:
+    return set(step.moved)
+
+
 def _moves(use: Application) -> bool:
-    return use.param in use.step.moved if use.step.measured else not use.zero
+    return use.param in _moved(use.step) if use.step.measured else not use.zero
 
 
 def _also_by_hand(run: DescribedRun) -> Iterator[Finding]:
@@ -37,7 +44,7 @@ def _also_by_hand(run: DescribedRun) -> Iterator[Finding]:
         elif isinstance(event, Write) and run.line(event.site) in reading:
             writes.append(event)
         elif event is None or isinstance(event, Backward):
-            hits += [(s, w) for s in steps for w in writes if set(s.moved).intersection(w.params)]
+            hits += [(s, w) for s in steps for w in writes if _moved(s).intersection(w.params)]
             steps, writes, reading = [], [], set()
     if len(hits) > 1:
         step, write = hits[0]

@@ -2,8 +2,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gradlab._analysis.graph import describe, upstream
-from gradlab._analysis.routes import blocking_cuts, distinct_passes
+from gradlab._analysis.graph import cuts_of, describe
+from gradlab._analysis.routes import distinct_passes
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._rules.shared.blocked_terms import PASSES_EXAMINED, blocked_finding, blocked_terms
 from gradlab._rules.shared.cuts import describe_cut
@@ -51,7 +51,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         fault.starved |= term.params & run.starved
         unexplained -= term.params
     for backward in _nearest_their_step(run, passes, unexplained) if unexplained else ():
-        blocked = blocking_cuts(run.record, upstream(run.record, backward.roots))
+        blocked = cuts_of(run.record, backward)
         for param in unexplained & blocked.keys():
             fault_at(blocked[param], backward).starved.add(param)
         unexplained -= blocked.keys()
@@ -104,7 +104,7 @@ def _nearest_their_step(
 
     def feeds_other_optimizer(backward: Backward) -> bool:
         step = run.next_update(backward.id)
-        return step is None or not params.intersection(step.params)
+        return step is None or params.isdisjoint(step.params)
 
     return sorted(passes, key=feeds_other_optimizer)
 

@@ -80,13 +80,15 @@ def _meeting_point(
 ) -> NodeId | None:
     """The tensor through which the failed pass enters the part that the other one freed."""
     nodes = run.record.nodes
+    if needed.isdisjoint(used):
+        return None
     # A recurrent state can be a side output that the first loss never used.
     entries = {i for node in needed - used for i in nodes[node].inputs} | set(failed.roots)
-    spoiled = [
-        node
-        for node in entries & used
-        if any(nodes[n].saves for n in upstream(run.record, [node]) & needed)
-    ]
+    freed: set[NodeId] = set()  # those whose gradient goes through a node that saved tensors
+    for key in sorted(used & needed):
+        if nodes[key].saves or not freed.isdisjoint(nodes[key].inputs):
+            freed.add(key)
+    spoiled = entries & freed
     return max(spoiled, key=lambda node: (nodes[node].name is not None, node), default=None)
 
 

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._trace.events import Retention
 from gradlab._wording import listing
@@ -40,10 +41,14 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
 
 def _at_its_store(run: DescribedRun, pile: Retention) -> Retention:
     """Move its site to the nearest statement that fills the holder, and was not seen to cut."""
-    cuts = {node.site for node in run.record.nodes.values() if node.kind == "cut"}
-    cut = {run.line(caller) for site in cuts for caller in run.record.stack(site)}
-    stores = sorted(pile.stores, key=lambda site: run.line(site) in cut)
+    stores = sorted(pile.stores, key=lambda site: run.line(site) in _cutting_lines(run))
     return replace(pile, site=stores[0]) if stores else pile
+
+
+@once
+def _cutting_lines(run: DescribedRun) -> set[object]:
+    cuts = {node.site for node in run.record.nodes.values() if node.kind == "cut"}
+    return {run.line(caller) for site in cuts for caller in run.record.stack(site)}
 
 
 RULE = Rule(

@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import params_among, upstream
+from gradlab._analysis.graph import graph_of, params_among, upstream
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.model import Broadcast
 
@@ -21,7 +21,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     }
     reported = set()
     for backward in run.backwards if totals else ():
-        for total in sorted(totals.keys() & upstream(record, backward.roots)):
+        for total in sorted(key for key in graph_of(record, backward) if key in totals):
             crossed = totals[total]
             if run.line(crossed.site) in reported:
                 continue

@@ -2,11 +2,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._analysis.facts import FrozenTurn
+from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.idle_optimizers import steps_after_the_last_backward
 from gradlab._rules.shared.missing_gradients import crashes_on_none
 from gradlab._trace.events import Step
-from gradlab._trace.model import ParamId
+from gradlab._trace.model import ModuleId, ParamId
 from gradlab._wording import counted
 
 _ENOUGH_TURNS = 3
@@ -89,19 +90,23 @@ def _all_frozen(run: DescribedRun) -> Finding:
 
 def _awaits_its_turn(run: DescribedRun, param: ParamId) -> bool:
     """Whether it sits in a list of branches, like experts, of which each pass uses only some."""
-    for module in reversed(run.record.lineage(run.record.params[param].module, built=True)):
-        if run.record.modules[module].collection:
-            siblings = run.held_by[module]
-            patterns = {frozenset(siblings.intersection(b.reached)) for b in run.backwards}
-            if len(patterns - {frozenset()}) > 1:
-                return True
-    return False
+    modules = run.record.lineage(run.record.params[param].module, built=True)
+    return any(run.record.modules[m].collection and _takes_turns(run, m) for m in modules)
+
+
+@once
+def _takes_turns(run: DescribedRun, module: ModuleId) -> bool:
+    patterns = defaultdict(set)
+    for param in run.held_by[module]:
+        for backward in run.passes.get(param, ()):
+            patterns[backward.id].add(param)
+    return len(set(map(frozenset, patterns.values()))) > 1
 
 
 def _finding(run: DescribedRun, params: list[ParamId]) -> Finding:
     record = run.record
     use = run.first_use(params)
-    step = next(step for step in run.updates if params[0] in step.params)
+    step = run.updates_of[params[0]][0]
     site = run.own_line(params[0])
     return Finding(
         message=f"no loss depends on {run.names(params)}",

@@ -1,10 +1,11 @@
 import math
+from collections import Counter
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import params_among, upstream
+from gradlab._analysis.graph import upstream
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Backward
-from gradlab._trace.model import Node, Origin, ParamId
+from gradlab._trace.model import Node, Origin, ParamId, SiteId
 
 _LASTING_BAD_LOSSES = 3  # a smaller scale mends an overflow in backward, never one in the loss
 # By the whole name of the torch function, less any `linalg_` or `special_` before it.
@@ -44,23 +45,32 @@ _TOO_FEW = {
 def check(run: DescribedRun) -> Iterator[Finding]:
     spoiled = [(b, params) for b in run.backwards if (params := _spoiled(b))]
     applied = {b.id for use in run.ledger.applications if not use.finite for b in use.fresh if b}
-    spoiled = [pair for pair in spoiled if pair[0].id in applied or not _overflow(run, pair[0])]
+    overflows = _overflows(run) - applied if spoiled else set()
+    spoiled = [pair for pair in spoiled if pair[0].id not in overflows]
     pending = {p.backward.id for parts in run.ledger.held.values() for p in parts if p.backward}
     unapplied = {b.id for b, _ in spoiled if b.id in pending and not run.ledger.applied_by[b.id]}
-    harmful = [pair for pair in spoiled if pair[0].id in applied | unapplied or pair[0].scale]
+    harmful = [(b, ps) for b, ps in spoiled if b.id in applied or b.id in unapplied or b.scale]
     # Once NaN is in the weights, every later one follows from it.
     for backward, params in (harmful or spoiled)[:1]:
         yield _finding(run, backward, params, applied=backward.id in applied, harmful=bool(harmful))
 
 
-def _overflow(run: DescribedRun, backward: Backward) -> bool:
-    """Whether a scaler is still looking for its scale, rather than skipping a lasting fault."""
-    if backward.scale is None:
-        return False
-    later = [b for b in run.backwards if b.site == backward.site and b.id >= backward.id]
-    recovers = any(not _spoiled(b) for b in later)
-    bad_losses = sum(b.value is not None and not math.isfinite(b.value) for b in later)
-    return recovers or (bad_losses < _LASTING_BAD_LOSSES and (later[-1].scale or 1) >= 1)
+def _overflows(run: DescribedRun) -> set[int]:
+    """The passes in which a scaler still looks for its scale, and skips no lasting fault."""
+    found = set()
+    recovered: set[SiteId | None] = set()
+    bad_losses: Counter[SiteId | None] = Counter()
+    last_scale: dict[SiteId | None, float] = {}
+    for backward in reversed(run.backwards):
+        site = backward.site
+        if not _spoiled(backward):
+            recovered.add(site)
+        bad_losses[site] += backward.value is not None and not math.isfinite(backward.value)
+        scale = last_scale.setdefault(site, backward.scale or 1)
+        searching = site in recovered or (bad_losses[site] < _LASTING_BAD_LOSSES and scale >= 1)
+        if backward.scale is not None and searching:
+            found.add(backward.id)
+    return found
 
 
 def _spoiled(backward: Backward) -> list[ParamId]:
@@ -72,8 +82,9 @@ def _source(
 ) -> tuple[Node | None, Origin | None]:
     """The node whose backward made the value, and the forward value that led it to."""
     record = run.record
+    spoiled = run.sources.mask(params)
     for key in backward.poisoning:
-        if params_among(record, upstream(record, [key])).intersection(params):
+        if run.sources.of([key]).linked & spoiled:
             node = record.nodes[key]
             # One call can make several nodes, of which only the last knows the call's output.
             graph = upstream(record, backward.roots)

@@ -62,7 +62,7 @@ def _judge(run: DescribedRun, resume: Resume) -> Finding | NotChecked | None:
 
 def _changes_algorithm(run: DescribedRun, resume: Resume, optimizer: Optimizer) -> bool:
     """Whether another kind of optimizer trained these weights, so its state would not fit."""
-    earlier = (s for s in run.updates if s.id < resume.id and set(s.params) & set(resume.params))
+    earlier = (s for p in resume.params for s in run.updates_of.get(p, ()) if s.id < resume.id)
     kinds = {run.record.optimizers[s.optimizer].type for s in earlier if s.optimizer is not None}
     return bool(kinds) and optimizer.type not in kinds
 
@@ -73,7 +73,7 @@ def _rebuilt(run: DescribedRun, resume: Resume, optimizer: Optimizer) -> Finding
         other.created_at < optimizer.created_at
         and other.type == optimizer.type
         and set(other.params) == set(optimizer.params)
-        and not any(step.optimizer == key for step in run.updates)
+        and key not in run.updates_by
         for key, other in run.record.optimizers.items()
     )
     if not (replaces and resume.keeps_state):

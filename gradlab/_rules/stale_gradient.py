@@ -32,8 +32,9 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     yield from (_left_by_step(run, group) for group in repeats.values())
     yield from (_leaked(run, group) for key, group in leaks.items() if key not in never_cleared)
     judges = defaultdict(list)
+    reported = never_cleared | leaks.keys()
     for judge in trained_judges(run):
-        if judge.use.step.optimizer not in never_cleared | leaks.keys():
+        if judge.use.step.optimizer not in reported:
             judges[run.line(judge.foreign.site)].append(judge)
     yield from (_judge_is_trained(run, group) for group in judges.values())
     for extra in between_step_passes(run).values():

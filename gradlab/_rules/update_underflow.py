@@ -28,7 +28,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
             groups[record.params[param].dtype].append(param)
     for dtype, params in groups.items():
         info = record.params[params[0]]
-        step = next(step for step in run.updates if params[0] in step.params)
+        step = run.updates_of[params[0]][0]
         places = related(
             (info.cast, f"casts the weights to {dtype}"),
             (info.created if info.cast is None else None, f"these weights are in {dtype}"),

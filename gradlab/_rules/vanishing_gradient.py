@@ -6,7 +6,6 @@ from gradlab._rules import DescribedRun, Finding, Rule
 from gradlab._rules.shared.flow import computed_from
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
-from gradlab._trace.record import Record
 
 _RATIO = 1e-5
 
@@ -17,11 +16,8 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         return
     # At both ends of the run, since a layer behind a small gate starts faint and recovers.
     first, last = (_layer_sizes(run, backward) for backward in (passes[0], passes[-1]))
-    faint = [
-        p
-        for p in first
-        if all(0 < s.get(p, 0) < _RATIO * max(s.values(), default=0) for s in (first, last))
-    ]
+    limits = [(sizes, _RATIO * max(sizes.values(), default=0)) for sizes in (first, last)]
+    faint = [p for p in first if all(0 < sizes.get(p, 0) < limit for sizes, limit in limits)]
     if faint:
         strongest = max(first, key=first.__getitem__)
         created = run.record.params[faint[0]].created
@@ -47,19 +43,19 @@ def _advice(run: DescribedRun, backward: Backward, faint: set[ParamId]) -> str:
     advice = ["check for weights, gates or factors near zero between there and the loss"]
     if any(op.startswith(("Sigmoid", "Tanh")) for op in operations):
         advice.append("use activations that do not saturate")
-    if after and "calls" not in record.missed and not any(_is_skip(record, key) for key in after):
+    if after and "calls" not in record.missed and not any(_is_skip(run, key) for key in after):
         normalized = any("Norm" in op for op in operations)
         advice.append("add residual connections" + " or normalization" * (not normalized))
     return "; or ".join(advice)
 
 
-def _is_skip(record: Record, key: NodeId) -> bool:
+def _is_skip(run: DescribedRun, key: NodeId) -> bool:
     """Whether it adds two tensors of one shape that have a common source."""
-    node = record.nodes[key]
+    record, node = run.record, run.record.nodes[key]
     parts = [source for source in node.inputs if record.nodes[source].shape == node.shape]
     if not (node.op.startswith("AddBackward") and node.shape and len(parts) == 2):
         return False
-    return not upstream(record, parts[:1]).isdisjoint(upstream(record, parts[1:]))
+    return bool(run.sources.of(parts[:1]).linked & run.sources.of(parts[1:]).linked)
 
 
 def _layer_sizes(run: DescribedRun, backward: Backward) -> dict[ParamId, float]:

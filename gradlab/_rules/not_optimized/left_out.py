@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from gradlab._analysis.graph import params_among
+from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, related
 from gradlab._rules.not_optimized.inputs import is_weight
 from gradlab._trace.events import Backward
-from gradlab._trace.model import Optimizer, Parameter, ParamId, SiteId
+from gradlab._trace.model import ModuleId, Optimizer, Parameter, ParamId, SiteId
 
 
 def left_out(run: DescribedRun, unowned: set[ParamId]) -> Iterator[Finding]:
@@ -33,9 +34,9 @@ def _during_training(run: DescribedRun, param: ParamId) -> bool:
 
 def _nearest_optimizer(run: DescribedRun, param: ParamId) -> Optimizer | None:
     """The optimizer that steps right after the parameter gets its gradient."""
-    first = run.passes[param][0].id
-    keys = [step.optimizer for step in run.updates if step.id > first] or [*run.record.optimizers]
-    return None if not keys or keys[0] is None else run.record.optimizers[keys[0]]
+    step = run.next_update(run.passes[param][0].id)
+    key = next(iter(run.record.optimizers), None) if step is None else step.optimizer
+    return None if key is None else run.record.optimizers[key]
 
 
 def _unregistered(run: DescribedRun, param: ParamId, optimizer: Optimizer | None) -> bool:
@@ -44,11 +45,19 @@ def _unregistered(run: DescribedRun, param: ParamId, optimizer: Optimizer | None
     info = record.params[param]
     if info.plain:
         return info.module is not None
-    # Only models in use count: one that was replaced has the same name as its successor.
-    held = set(optimizer.params if optimizer else ()).intersection(run.passes[param][0].reached)
-    models = {root for p in held for root in record.lineage(record.params[p].module)[:1]}
+    models = _models_in_use(run, optimizer, run.passes[param][0])
     others = models.difference(record.lineage(info.module))
     return any(info.name.startswith(f"{record.modules[model].name}.") for model in others)
+
+
+@once
+def _models_in_use(
+    run: DescribedRun, optimizer: Optimizer | None, backward: Backward
+) -> set[ModuleId]:
+    """Only these of its models count: one that was replaced has the same name as its successor."""
+    record = run.record
+    held = set(optimizer.params if optimizer else ()).intersection(backward.reached)
+    return {root for p in held for root in record.lineage(record.params[p].module)[:1]}
 
 
 def _line_to_change(

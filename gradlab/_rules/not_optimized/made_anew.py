@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._analysis.graph import upstream
+from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding
 from gradlab._rules.not_optimized.common import ENOUGH_PASSES
-from gradlab._trace.model import ParamId
+from gradlab._trace.model import ParamId, SiteId
 
 
 def made_anew(run: DescribedRun, candidates: set[ParamId]) -> Iterator[Finding]:
@@ -39,8 +40,17 @@ def _serves_one_training_pass(run: DescribedRun, param: ParamId) -> bool:
     info, (backward, *later) = run.record.params[param], run.passes[param]
     if later or info.plain or info.created is None or not run.ledger.applied_by[backward.id]:
         return False
-    since = (other for other in run.backwards if info.created_at < other.id < backward.id)
-    return all(other.site != backward.site for other in since)
+    return _previous_calls(run).get(backward.id, 0) <= info.created_at
+
+
+@once
+def _previous_calls(run: DescribedRun) -> dict[int, int]:
+    """For each pass, when the same call last ran."""
+    latest: dict[SiteId | None, int] = {}
+    previous = {}
+    for backward in run.backwards:
+        previous[backward.id], latest[backward.site] = latest.get(backward.site, 0), backward.id
+    return previous
 
 
 def _is_model_part(run: DescribedRun, param: ParamId) -> bool:

@@ -18,11 +18,11 @@ def never_copied_back(run: DescribedRun, unchanged: set[ParamId]) -> Iterator[Fi
     def size(params: Iterable[ParamId]) -> int:
         return sum(math.prod(record.params[param].shape) for param in params)
 
+    # A model that was replaced has its last gradient too, but is never handed another.
+    handed = Counter(use.param for use in run.ledger.applications if None in use.fresh)
     for key, optimizer in record.optimizers.items() if unchanged else ():
-        # A model that was replaced has its last gradient too, but is never handed another.
-        handed = Counter(use.param for use in run.ledger.applications if None in use.fresh)
         masters = [p for p in optimizer.params if handed[p] > 1 and p not in run.passes]
-        steps = [s for s in run.updates if s.optimizer == key and set(s.moved) & set(masters)]
+        steps = [s for s in run.updates_by.get(key, ()) if masters and set(s.moved) & set(masters)]
         if len(steps) < ENOUGH_STEPS or run.first_use(masters):
             continue
         shapes = {record.params[param].shape for param in masters}

@@ -9,7 +9,7 @@ from gradlab._wording import counted
 
 def never_moves(run: DescribedRun) -> Iterator[Finding]:
     for key, optimizer in run.record.optimizers.items():
-        steps = [step for step in run.updates if step.optimizer == key and step.measured]
+        steps = [step for step in run.updates_by.get(key, ()) if step.measured]
         if len(steps) < ENOUGH_STEPS or any(step.moved for step in steps):
             continue
         applied = {a.param for a in run.ledger.applications if a.step.optimizer == key and a.finite}

@@ -1,5 +1,6 @@
 """An optimizer holds parameters that get gradients, and never steps."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, NotChecked, related
@@ -10,9 +11,11 @@ from gradlab._trace.model import Optimizer, ParamId
 
 def never_steps(run: DescribedRun, unchanged: set[ParamId]) -> Iterator[Finding | NotChecked]:
     """A result for each optimizer that holds some of the `unchanged`."""
-    for key, optimizer in run.record.optimizers.items():
-        if params := sorted(param for param in unchanged if run.owners.get(param) == key):
-            yield _judge(run, optimizer, params)
+    held = defaultdict(list)
+    for param in sorted(unchanged & run.owners.keys()):
+        held[run.owners[param]].append(param)
+    for key in sorted(held):
+        yield _judge(run, run.record.optimizers[key], held[key])
 
 
 def _judge(run: DescribedRun, optimizer: Optimizer, params: list[ParamId]) -> Finding | NotChecked:

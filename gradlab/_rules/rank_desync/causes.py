@@ -40,7 +40,7 @@ class Drift:
     ) -> None:
         self._run, self._param, self._first = run, param, first
         self._info = run.record.params[param]
-        self._steps = [step for step in run.updates if param in step.params]
+        self._steps = run.updates_of.get(param, [])
         self._comparisons = [c for c in comparisons if param in c.params]
         self._apart_before = param in first.apart_before
         self._from_start = self._apart_before and first.of_step <= self._steps[0].step

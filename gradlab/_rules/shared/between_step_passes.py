@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from gradlab._analysis.facts import Facts
+from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import SiteId
 
@@ -17,6 +18,7 @@ class BetweenStepPass:
     step: Step
 
 
+@once
 def between_step_passes(run: Facts) -> dict[SiteId | None, list[BetweenStepPass]]:
     """By call, the passes that only ever come first in a step, on top of its usual ones."""
     usual = Counter(tuple(b.site for b in window) for _, window in run.windows)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import SILENT_CUTS, describe, params_among, upstream
+from gradlab._analysis.graph import SILENT_CUTS, describe
+from gradlab._analysis.memo import once
 from gradlab._analysis.routes import distinct_passes
 from gradlab._analysis.terms import given_name
 from gradlab._rules.finding import Finding, Severity, related
-from gradlab._rules.shared.dead_terms import step_began
 from gradlab._rules.shared.described_run import DescribedRun
-from gradlab._rules.shared.stopped_values import Mask, PassGraph, mask_of, params_in
+from gradlab._rules.shared.stopped_values import Mask, pass_graph
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import Node, NodeId, ParamId
 
@@ -44,17 +44,14 @@ class BlockedTerm:
     factors: frozenset[float] = frozenset()  # on the log-probability of a sample
 
 
+@once
 def blocked_terms(run: Facts, by: Literal["cut", "op"]) -> list[BlockedTerm]:
     """Those that this kind of node blocks, in more than one pass if there were several."""
-    applied: dict[Hashable, set[ParamId]] = defaultdict(set)
-    for application in run.ledger.applications:
-        for backward in filter(None, application.fresh):
-            applied[_loss_key(run, backward)].add(application.param)
     sightings = defaultdict(list)
     passes = [b for b in distinct_passes(run.record, PASSES_EXAMINED) if _appliers(run, b)]
     for backward in passes:
         key = _loss_key(run, backward)
-        for term in _Search(run, backward, mask_of(applied[key])).terms(by):
+        for term in _Search(run, backward, _applied(run).get(key, 0)).terms(by):
             sightings[key, run.record.nodes[term.stop].site].append(term)
     examined = Counter(_loss_key(run, backward) for backward in passes)
     return [
@@ -63,6 +60,22 @@ def blocked_terms(run: Facts, by: Literal["cut", "op"]) -> list[BlockedTerm]:
         if len(terms) >= min(2, examined[key])
         if terms[0].how == "unapplied" or len({term.factors for term in terms}) == 1
     ]
+
+
+@once
+def _applied(run: Facts) -> dict[Hashable, Mask]:
+    """The parameters that each loss ever trains."""
+    keys = {backward.id: _loss_key(run, backward) for backward in run.backwards}
+    applied = defaultdict(set)
+    for application in run.ledger.applications:
+        for backward in filter(None, application.fresh):
+            applied[keys[backward.id]].add(application.param)
+    return {key: run.sources.mask(params) for key, params in applied.items()}
+
+
+@once
+def _fed(run: Facts) -> set[ParamId]:
+    return {p for p, grads in run.history.items() if not all(stats.zero for _, stats in grads)}
 
 
 def _loss_key(run: Facts, backward: Backward) -> Hashable:
@@ -89,17 +102,16 @@ class _Search:
 
     def __init__(self, run: Facts, backward: Backward, applied: Mask) -> None:
         self._run, self._backward, self._nodes = run, backward, run.record.nodes
-        self._graph = PassGraph(run, backward)
+        self._graph = pass_graph(run, backward)
         # What the user's own code does with a gradient is not known.
         taken_over = backward.id in run.ledger.consumed and not backward.in_closure
         self._applied = -1 if taken_over else applied
         stepped = {p for step in _appliers(run, backward) for p in step.params}
         # Those that get nothing at all, or only zeros, are another finding's.
-        fed = (p for p in stepped if any(not stats.zero for _, stats in run.history.get(p, ())))
-        self._learning = mask_of(fed)
+        self._learning = run.sources.mask(stepped & _fed(run))
 
     def terms(self, by: str) -> Iterator[BlockedTerm]:
-        graph, nodes, began = self._graph, self._nodes, step_began(self._run, self._backward)
+        graph, nodes, began = self._graph, self._nodes, self._run.step_began(self._backward)
         has_idle_part = any(
             nodes[key].kind == "op" and not graph.reach[key] & self._applied for key in graph.summed
         )
@@ -118,15 +130,13 @@ class _Search:
     def _judge(self, stops: set[NodeId], entries: set[NodeId], silent: bool) -> BlockedTerm | None:
         graph, nodes, stop = self._graph, self._nodes, min(stops)
         kind, sources = _kind(nodes[stop]), graph.sources(stops)
-        hidden = mask_of(params_among(graph.record, upstream(graph.record, sources)))
+        hidden = self._run.sources.of(sources).linked
         if not hidden & self._learning:
             return None
         if kind in _SMOOTH_DRAWS or not silent:
             # A decoder may share a trunk with the source, but not the source's own head.
             alike = {nodes[source].site: source for source in sources}.values()
-            masks = [
-                mask_of(params_among(graph.record, upstream(graph.record, [s]))) for s in alike
-            ]
+            masks = {self._run.sources.of([source]).linked for source in alike}
             journey = graph.follow(entries, lambda mask: any(not m & ~mask for m in masks))
         else:
             chosen = (e for e in entries if nodes[e].kind == "op" or self._only_silent(e))
@@ -138,7 +148,9 @@ class _Search:
         if factors is None and (kind in _SMOOTH_DRAWS or not silent):
             return None  # a score-function term stands in
 
-        idle = [t for t in terms if self._is_idle(t, kind, sources)]
+        beside = (user for source in sources for user in graph.users[source])
+        added = any(user in graph.summed and nodes[user].weights for user in beside)
+        idle = [t for t in terms if self._is_idle(t, kind, added)]
         if idle and (silent or idle == journey.terms):
             return self._found(idle[0], stop, hidden, "unapplied")
         used = terms if kind == "gather" else [t for t in terms if t in journey.decoded]
@@ -154,9 +166,10 @@ class _Search:
     def _derivative(self, stops: set[NodeId], entries: set[NodeId], _: bool) -> BlockedTerm | None:
         """A derivative with no graph, in an inner update or in an equation that the loss holds."""
         graph, nodes, stop = self._graph, self._nodes, min(stops)
-        calls = (b for b in self._run.backwards if b.site == nodes[stop].site and b.id < max(stops))
+        site, last = nodes[stop].site, max(stops)
+        calls = (b for b in self._run.backwards if b.site == site and b.id < last)
         targets = {target for call in calls for target in call.targets}
-        adapted = mask_of(params_among(graph.record, upstream(graph.record, targets)))
+        adapted = self._run.sources.of(targets).linked
         hidden = graph.hidden_by(stop) & ~adapted
         users = [nodes[user] for entry in entries - graph.summed for user in graph.users[entry]]
         journey = graph.follow(entries - graph.summed, lambda mask: False)
@@ -176,20 +189,21 @@ class _Search:
     def _only_silent(self, entry: NodeId) -> bool:
         return all(self._nodes[cut].op in SILENT_CUTS for cut in self._nodes[entry].inputs)
 
-    def _is_idle(self, term: NodeId, kind: str, sources: set[NodeId]) -> bool:
-        """Whether it trains nothing, and is not the value half of a straight-through estimator."""
+    def _is_idle(self, term: NodeId, kind: str, added: bool) -> bool:
+        """Whether it trains nothing, and is not the value half of a straight-through estimator.
+
+        `added` says whether the loss also adds up what went into the stop.
+        """
         graph, node = self._graph, self._nodes[term]
         if graph.reach[term] & self._applied or (node.kind != "op" and kind != "sample"):
             return False  # `dead_terms` judges the other constants
-        beside = (user for source in sources for user in graph.users[source])
-        added = any(user in graph.summed and self._nodes[user].weights for user in beside)
         return not (added and not graph.reach[term])
 
     def _found(self, term: NodeId, stop: NodeId, hidden: Mask, how: How) -> BlockedTerm:
-        reach = self._graph.reach[term]
+        reach, params = self._graph.reach[term], self._run.sources.params
         missed = hidden & self._learning & (-1 if how == "partial" else ~reach)
-        found = BlockedTerm(self._backward, self._name(term), stop, params_in(missed), how)
-        found.trains, found.behind = frozenset(params_in(reach)), frozenset(params_in(hidden))
+        found = BlockedTerm(self._backward, self._name(term), stop, set(params(missed)), how)
+        found.trains, found.behind = params(reach), params(hidden)
         return found
 
     def _name(self, term: NodeId) -> str:

@@ -1,11 +1,14 @@
 """Finds the parts of a loss that came from parameters and can send them no gradient."""
 
+import functools
 import math
+import operator
 from collections import defaultdict
 from dataclasses import dataclass
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import behind, params_among, upstream
+from gradlab._analysis.graph import graph_of
+from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward, Read
 from gradlab._trace.model import NodeId, ParamId
 
@@ -28,9 +31,7 @@ def dead_terms(run: Facts, backward: Backward) -> list[DeadTerm]:
     through a product or a distance.
     """
     record = run.record
-    graph = upstream(record, backward.roots)
-    summed = summed_nodes(run, backward, graph)
-    read = {param for event in run.events(Read) for param in event.params}
+    graph, summed, read = graph_of(record, backward), summed_nodes(run, backward), _read(run)
 
     def is_constant(key: NodeId) -> bool:
         node = record.nodes[key]
@@ -42,36 +43,43 @@ def dead_terms(run: Facts, backward: Backward) -> list[DeadTerm]:
         return []
     others = {i for node in graph for i in record.nodes[node].inputs} - summed
     used_live = {c for node in others if is_constant(node) for c in record.nodes[node].inputs}
-    last_step = step_began(run, backward)
+    last_step = run.step_began(backward)
     whole = all(record.nodes[n].kind == "op" or is_constant(n) for n in graph)
+    beside = summed | {i for k in summed if record.nodes[k].weights for i in record.nodes[k].inputs}
+
+    @functools.cache
+    def learning(mask: int) -> set[ParamId]:
+        return _meant_to_learn(run, set(run.sources.params(mask)))
 
     found = []
     for constant in constants:
         cuts = list(record.nodes[constant].inputs)
-        if any(_straight_through(run, constant, cut, summed) for cut in cuts):
+        if any(_straight_through(run, constant, cut, summed, beside) for cut in cuts):
             return []
         trains = {
-            cut: params
+            cut: mask
             for cut in cuts
             if whole or (cut > last_step and cut not in used_live)
-            if (params := _meant_to_learn(run, params_among(record, behind(record, cut))))
+            if learning(mask := run.sources.behind(cut))
         }
         if trains:
             cuts = sorted(trains, key=lambda cut: (record.nodes[cut].op == "integer", cut))
-            found.append(DeadTerm(backward, constant, cuts, set().union(*trains.values()), whole))
+            params = learning(functools.reduce(operator.or_, trains.values()))
+            found.append(DeadTerm(backward, constant, cuts, params, whole))
     return found
 
 
-def step_began(run: Facts, backward: Backward) -> int:
-    """When the step before this pass's ended. What was cut earlier is data by now."""
-    return max((step.id for step in run.updates if step.step < backward.step), default=0)
+@once
+def _read(run: Facts) -> set[ParamId]:
+    return {param for event in run.events(Read) for param in event.params}
 
 
-def summed_nodes(run: Facts, backward: Backward, graph: set[NodeId]) -> set[NodeId]:
+@once
+def summed_nodes(run: Facts, backward: Backward) -> set[NodeId]:
     """The nodes that reach the loss through sums and scalar factors alone."""
     nodes = run.record.nodes
     uses = defaultdict(list)
-    for key in graph:
+    for key in graph_of(run.record, backward):
         node = nodes[key]
         for position, source in enumerate(node.inputs if node.kind == "op" else ()):
             linear = node.weights is not None and not math.isnan(node.weights[position])
@@ -85,19 +93,24 @@ def summed_nodes(run: Facts, backward: Backward, graph: set[NodeId]) -> set[Node
     return summed
 
 
-def _straight_through(run: Facts, value: NodeId, cut: NodeId, summed: set[NodeId]) -> bool:
-    """Whether the cut is like that of `y + (x - y).detach()`, which sets a value on purpose."""
+def _straight_through(
+    run: Facts, value: NodeId, cut: NodeId, summed: set[NodeId], beside: set[NodeId]
+) -> bool:
+    """Whether the cut is like that of `y + (x - y).detach()`, which sets a value on purpose.
+
+    `beside` has the `summed` nodes and all that they add up.
+    """
     nodes = run.record.nodes
     if nodes[cut].op == "grad":
         return False  # its value is not that of its source
     sources = set(nodes[cut].inputs)
     sources |= {i for s in sources if nodes[s].op.startswith("Sub") for i in nodes[s].inputs}
     if nodes[value].site == nodes[cut].site:  # `hard + x - x.detach()`, whatever else uses `x`
-        summed = summed | {i for key in summed if nodes[key].weights for i in nodes[key].inputs}
+        summed = beside
     return any(nodes[source].kind == "op" for source in sources & summed)
 
 
 def _meant_to_learn(run: Facts, params: set[ParamId]) -> set[ParamId]:
     if run.owners:
-        return params & run.owners.keys()
+        return {param for param in params if param in run.owners}
     return {param for param in params if not run.record.params[param].transient or not run.updates}

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import params_among, upstream
 from gradlab._rules.finding import ENOUGH_STEPS
 from gradlab._trace.events import Backward, Gap, Step
 from gradlab._trace.model import ParamId
@@ -11,14 +10,13 @@ from gradlab._trace.model import ParamId
 
 def frozen_since_last_pass(run: Facts, crash: Backward) -> set[ParamId]:
     """What this loss used to train, and other losses have since passed through without training."""
-    record = run.record
     earlier = [b for b in run.backwards if b.site == crash.site and b.id < crash.id]
     if not earlier:
         return set()
     between = (b for b in run.backwards if earlier[-1].id < b.id < crash.id)
     frozen = {p for b in between for p in run.frozen_in(b)}.intersection(earlier[-1].reached)
     # Any that lie behind a cut require grad again.
-    return frozen - params_among(record, upstream(record, crash.roots, across_cuts=True))
+    return frozen - run.shaping(crash)
 
 
 def steps_after_the_last_backward(run: Facts) -> Iterator[list[Step]]:
@@ -27,7 +25,7 @@ def steps_after_the_last_backward(run: Facts) -> Iterator[list[Step]]:
     if any(gap.backwards for gap in run.events(Gap) if gap.id > last.id):
         return
     for key in record.optimizers:
-        steps = [step for step in run.updates if step.optimizer == key]
+        steps = run.updates_by.get(key, [])
         fed = [index for index, step in enumerate(steps) if step.id in run.ledger.fed]
         # A loop that skipped a backward pass before, and came back, skips them on purpose.
         if not fed or fed[-1] - fed[0] >= len(fed):

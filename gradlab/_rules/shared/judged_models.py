@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import params_among, upstream
+from gradlab._analysis.graph import graph_of, upstream
 from gradlab._analysis.ledger import Application
 from gradlab._rules.shared.flow import computed_from, operand_params
 from gradlab._trace.events import Backward, Step
@@ -27,24 +27,37 @@ class TrainedJudge:
 
 def trained_judges(run: Facts) -> Iterator[TrainedJudge]:
     verdicts: dict[object, bool] = {}
+    found: dict[object, tuple[Backward, Backward, Step] | None] = {}
     for use in run.ledger.applications:
-        # Micro-batches of one loss reach the same parameters, and one of them will do.
-        passes = {b.reached: b for b in use.fresh if b} if len(use.fresh) > 1 else {}
-        for own, foreign in permutations(passes.values(), 2):
-            fed = {step.optimizer for step in run.ledger.applied_by[own.id]}
-            other = next(
-                (s for s in run.ledger.applied_by[foreign.id] if s.optimizer not in fed), None
-            )
-            if other is None:
-                continue
-            key = (own.site, foreign.site, use.step.optimizer, other.optimizer)
-            if key not in verdicts:
-                verdicts[key] = _judges(
-                    run, run.with_graph(own), run.with_graph(foreign), use.step, other
-                )
-            if verdicts[key]:
-                yield TrainedJudge(use, own, foreign, other)
-                break
+        if len(use.fresh) > 1:
+            # The parameters of one model are in the same passes.
+            passes = [backward for backward in use.fresh if backward]
+            key = use.step.id, *(backward.id for backward in passes)
+            if key not in found:
+                found[key] = _first_pair(run, passes, use.step, verdicts)
+            if pair := found[key]:
+                yield TrainedJudge(use, *pair)
+
+
+def _first_pair(
+    run: Facts, passes: list[Backward], step: Step, verdicts: dict[object, bool]
+) -> tuple[Backward, Backward, Step] | None:
+    """The judge's own pass, the foreign one, and the step that the foreign one is for."""
+    appliers = run.ledger.applied_by
+    fed = {b.id: frozenset(s.optimizer for s in appliers[b.id]) for b in passes}
+    if len(set(fed.values())) < 2:
+        return None
+    # Micro-batches of one loss reach the same parameters, and one of them will do.
+    for own, foreign in permutations({b.reached: b for b in passes}.values(), 2):
+        other = next((s for s in appliers[foreign.id] if s.optimizer not in fed[own.id]), None)
+        if other is None:
+            continue
+        key = (own.site, foreign.site, step.optimizer, other.optimizer)
+        if key not in verdicts:
+            verdicts[key] = _judges(run, run.with_graph(own), run.with_graph(foreign), step, other)
+        if verdicts[key]:
+            return own, foreign, other
+    return None
 
 
 def _judges(run: Facts, own: Backward, foreign: Backward, step: Step, other: Step) -> bool:
@@ -56,12 +69,12 @@ def _judges(run: Facts, own: Backward, foreign: Backward, step: Step, other: Ste
     record = run.record
     ours = set(step.params).intersection(own.reached)
     theirs = set(other.params).intersection(foreign.reached).difference(own.reached)
-    graph = upstream(record, foreign.roots)
+    graph = graph_of(record, foreign)
     after_theirs = computed_from(record, graph, theirs)
     scoring = {key for key in after_theirs if ours & operand_params(record, key)}
     if not scoring or _may_reverse(run, upstream(record, scoring) & after_theirs):
         return False
-    if theirs & params_among(record, upstream(record, own.roots, across_cuts=True)):
+    if theirs & run.shaping(own):
         return True
     fitted = not any(ours & operand_params(record, key) for key in _pushed(run, own))
     return fitted and not scoring.isdisjoint(_pushed(run, foreign))

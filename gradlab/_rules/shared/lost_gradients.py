@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import upstream
-from gradlab._analysis.routes import blocking_cuts
+from gradlab._analysis.graph import cuts_of
 from gradlab._rules.finding import ENOUGH_STEPS
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
@@ -70,7 +69,7 @@ def _explain(
         if usual and (_unused(first) or 0) > statistics.median(usual):
             yield Lost(missed, first, first, None)
         return
-    blocked = blocking_cuts(run.record, upstream(run.record, traced.roots))
+    blocked = cuts_of(run.record, traced)
     by_cut = defaultdict(set)
     for param in missed & blocked.keys():
         if nodes[blocked[param]].op != "integer":

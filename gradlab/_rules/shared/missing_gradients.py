@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import params_among, upstream
-from gradlab._analysis.routes import blocking_cuts
+from gradlab._analysis.graph import cuts_of, graph_of, params_among
 from gradlab._rules.finding import Finding, related
 from gradlab._rules.shared.described_run import DescribedRun
 from gradlab._trace.events import Backward, MissingGrad, ZeroGrad
@@ -31,8 +30,7 @@ def crashes_behind_cuts(run: Facts) -> Iterator[Crash]:
     if (read := _fatal_read(run)) and read.param is not None:
         wanted.append((read.site, run.backwards[-1], {read.param}))
     for site, backward, params in wanted:
-        graph = upstream(record, backward.roots)
-        blocked = blocking_cuts(record, graph)
+        graph, blocked = graph_of(record, backward), cuts_of(record, backward)
         if missed := (params - params_among(record, graph)) & blocked.keys():
             yield Crash(site, backward, blocked[min(missed)], missed)
 

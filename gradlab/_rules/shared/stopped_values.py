@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import SILENT_CUTS, behind, params_among, upstream
+from gradlab._analysis.graph import SILENT_CUTS, graph_of
+from gradlab._analysis.memo import once
 from gradlab._rules.shared.dead_terms import summed_nodes
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, NodeId, ParamId
@@ -18,15 +19,7 @@ FLAT = tuple(
 )
 _RESHAPES = ("TBack", "Transpose", "Permute", "View", "Reshape", "Expand", "ToCopy", "Unsqueeze")
 
-Mask = int  # a set of parameters, with one bit for each
-
-
-def mask_of(params: Iterable[ParamId]) -> Mask:
-    return sum(1 << param for param in set(params))
-
-
-def params_in(mask: Mask) -> set[ParamId]:
-    return {ParamId(bit) for bit in range(mask.bit_length()) if mask >> bit & 1}
+Mask = int  # a set of parameters, as the run's `sources` number them
 
 
 @dataclass
@@ -44,16 +37,18 @@ class PassGraph:
 
     def __init__(self, run: Facts, backward: Backward) -> None:
         self.record, self.nodes, self.backward = run.record, run.record.nodes, backward
-        graph = upstream(run.record, backward.roots)
-        self.summed = summed_nodes(run, backward, graph)
-        self.order = sorted(graph)
+        self.hidden_by = run.sources.behind
+        self.summed = summed_nodes(run, backward)
+        self.order = sorted(graph_of(run.record, backward))
         self.users: dict[NodeId, list[NodeId]] = defaultdict(list)
         self.reach: dict[NodeId, Mask] = defaultdict(int)
+        self.leaves: dict[ParamId, list[NodeId]] = defaultdict(list)
         self._weights: set[NodeId] = set()
         for key in self.order:
             node = self.nodes[key]
             if node.param is not None:
-                self.reach[key] = 1 << node.param
+                self.leaves[node.param].append(key)
+                self.reach[key] = run.sources.mask([node.param])
                 if node.param in run.stepped or node.param in run.owners:
                     self._weights.add(key)
             for source in node.inputs if node.kind == "op" else ():
@@ -70,9 +65,6 @@ class PassGraph:
             for stop in node.inputs if node.kind != "op" else [key] * node.op.startswith(FLAT):
                 entries[stop].append(key)
         return entries
-
-    def hidden_by(self, stop: NodeId) -> Mask:
-        return mask_of(params_among(self.record, behind(self.record, stop)))
 
     def sources(self, stops: Iterable[NodeId]) -> set[NodeId]:
         """The tensors with a graph that went into these stops."""
@@ -112,17 +104,31 @@ class PassGraph:
         None if a factor is a batch of numbers or depends on the sample, as a reward would.
         """
         scored, factors = set(journey.merges), set()
+        sampled = self._computed_from(stops)
         for key in self.order:
             node = self.nodes[key]
             if scored.isdisjoint(node.inputs):
                 continue
             scored.add(key)
             if node.op.startswith(("Mul", "Dot")):
-                others = upstream(self.record, set(node.inputs) - scored, across_cuts=True)
-                if others & stops or math.isnan(_factor(node)):
+                if (set(node.inputs) - scored) & sampled or math.isnan(_factor(node)):
                     return None
                 factors.add(_factor(node))
         return frozenset(factors)
+
+    def _computed_from(self, stops: set[NodeId]) -> set[NodeId]:
+        """The stops, and all that their values went into on the way to the loss."""
+        first, found = min(stops), set(stops)
+        later = set(self.backward.roots)
+        pending = list(later)
+        while pending:
+            new = {key for key in self.nodes[pending.pop()].inputs if key > first} - later
+            later |= new
+            pending += new
+        for key in sorted(later):
+            if not found.isdisjoint(self.nodes[key].inputs):
+                found.add(key)
+        return found
 
     def _stands_for(self, key: NodeId) -> Mask:
         """What it reaches, or would if the user had not asked for it to be cut."""
@@ -131,6 +137,11 @@ class PassGraph:
             if self.nodes[cut].op not in SILENT_CUTS:
                 mask |= self.hidden_by(cut)
         return mask
+
+
+@once
+def pass_graph(run: Facts, backward: Backward) -> PassGraph:
+    return PassGraph(run, backward)
 
 
 def _factor(product: Node) -> float:

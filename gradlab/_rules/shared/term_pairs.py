@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.routes import distinct_passes, reach_of_run
+from gradlab._analysis.memo import once
+from gradlab._analysis.routes import distinct_passes, routes_of
 from gradlab._analysis.shares import attributed_steps, reasons_declined
 from gradlab._analysis.terms import terms
 from gradlab._rules.finding import NotChecked
@@ -22,6 +23,7 @@ class Samples:
     ratios: list[float] = field(default_factory=list)  # the first term's norm over the second's
 
 
+@once
 def term_pairs(run: Facts) -> dict[tuple[str, str], Samples]:
     pairs: dict[tuple[str, str], Samples] = defaultdict(Samples)
     for shares in attributed_steps(run.record):
@@ -51,7 +53,8 @@ def _several_losses(run: Facts) -> bool:
     return several_terms or len({backward.site for backward in passes}) > 1
 
 
+@once
 def term_site(run: Facts, name: str) -> SiteId | None:
-    reaches, _ = reach_of_run(run.record)
+    reaches = routes_of(run.record).terms
     node = next((reach.nodes[0] for reach in reaches if reach.name == name), None)
     return run.backwards[0].site if node is None else run.record.nodes[node].site

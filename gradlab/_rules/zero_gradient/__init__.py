@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from gradlab._analysis.graph import params_among, upstream
+from gradlab._analysis.graph import graph_of, params_among
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.blocked_terms import blocked_finding, blocked_terms
 from gradlab._rules.zero_gradient.reasons import LABEL, advice, explain
@@ -70,29 +70,33 @@ def _died(run: DescribedRun) -> Iterator[Finding]:
 
 def _blockers(
     run: DescribedRun, backward: Backward, zero: set[ParamId]
-) -> list[tuple[NodeId, set[ParamId]]]:
+) -> list[tuple[NodeId, frozenset[ParamId]]]:
     """The nodes that received some gradient and sent these parameters none."""
     if not zero:
         return []
     record, nodes = run.record, run.record.nodes
     zero_edges = set(backward.zero_edges)
     fed = set(backward.roots)
-    for key in sorted(upstream(record, backward.roots), reverse=True):
+    for key in sorted(graph_of(record, backward), reverse=True):
         if key in fed:
             fed.update(i for i in nodes[key].inputs if (key, i) not in zero_edges)
     # Gradients that cancel, like a critic's bias over real and fake, come by live edges.
-    zero = zero - params_among(record, fed)
+    blocked = run.sources.mask(zero - params_among(record, fed))
     paths, weights = [], []
     for key, source in sorted(zero_edges, reverse=True):
-        behind = upstream(record, [source]) if key in fed and source not in fed else set()
-        params = params_among(record, behind) & zero
+        if key not in fed or source in fed:
+            continue
+        params = run.sources.params(run.sources.of([source]).linked & blocked)
         if not params:
             continue
-        own_weight = all(nodes[n].kind == "leaf" or nodes[n].op == "TBackward0" for n in behind)
-        passes_some = any((key, i) not in zero_edges for i in nodes[key].inputs)
+        operand = source
+        while nodes[operand].op == "TBackward0":
+            operand = nodes[operand].inputs[0]
+        own_weight = nodes[operand].kind == "leaf"
+        passes_some = ((key, i) not in zero_edges for i in nodes[key].inputs)
         if not own_weight:
             paths.append((key, params))
-        elif not (passes_some and _is_bias(run, key, source)):
+        elif not (_is_bias(run, key, source) and any(passes_some)):
             weights.append((key, params))
     # A weight whose input is zero follows from whatever silenced the layer before it.
     return paths + [(paths[-1][0] if paths else key, params) for key, params in weights]

@@ -1,0 +1,49 @@
+"""Lets the rules and the views of one report share what they derive from its records."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, ParamSpec, TypeVar
+
+from msgspec import Struct
+
+Arguments = ParamSpec("Arguments")
+Fact = TypeVar("Fact")
+
+_known: ContextVar[dict[Hashable, tuple[Any, Any]] | None] = ContextVar("known", default=None)
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    """A block, or a function, during which no record changes. An inner one joins the outer one.
+
+    A record grows for as long as its watch runs, so nothing is remembered beyond the block.
+    """
+    outer = _known.get()
+    token = _known.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _known.reset(token)
+
+
+def once(derive: Callable[Arguments, Fact]) -> Callable[Arguments, Fact]:
+    """Derive a fact only once in a `reading`. Callers share it, so none may change it.
+
+    Records and events are told apart by identity, and other arguments by value.
+    """
+
+    @functools.wraps(derive)
+    def remembered(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Fact:
+        if (known := _known.get()) is None:
+            with reading():
+                return derive(*args, **kwargs)
+        given = (*args, *kwargs.values())  # kept, so that no other object takes their addresses
+        key = (derive, *kwargs, *(id(arg) if isinstance(arg, Struct) else arg for arg in given))
+        if key not in known:
+            known[key] = derive(*args, **kwargs), given
+        fact: Fact = known[key][0]
+        return fact
+
+    return remembered
