@@ -160,7 +160,7 @@ class Trace:
         storage.save(self._record, path)
 
     def __repr__(self) -> str:
-        count = sum(not param.transient for param in self._record.params.values())
+        count = self._record.param_count
         return f"<gradlab.Trace: {self.steps} steps, {count} parameters>"
 
     def _repr_html_(self) -> str:

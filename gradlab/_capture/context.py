@@ -15,6 +15,7 @@ from gradlab._capture.hooks import Hooks, HookTable
 from gradlab._capture.loops import Loop, Loops
 from gradlab._capture.mode import TracingMode
 from gradlab._capture.patches import Patches
+from gradlab._capture.sampling.folding import Folder
 from gradlab._capture.sampling.novelty import NewBehaviourDetector
 from gradlab._capture.sampling.policy import EVERY_STEP, SamplingPolicy
 from gradlab._capture.source.escaped_values import EscapedValues
@@ -70,6 +71,7 @@ class Context:
         self.thread, self.emit = self.loops.thread, self.loops.emit
         self.mode = TracingMode(self.guard, self.attending, self.hooks, self.thread)
         self.exchange = Exchange()
+        self.folder = Folder(self.registry)
         self._awaited: list[tuple[str, Callable[[Any], None]]] = []
         self._module_count = 0
 

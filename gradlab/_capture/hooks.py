@@ -56,6 +56,15 @@ class Peak:
     value: float
 
 
+class Individual(tuple[Hashable, ...]):
+    """A key that names a parameter or an optimizer, and says no more than its event plainly shows.
+
+    Its step is kept like any other's, until those are gone and prove to have been like others.
+    """
+
+    __slots__ = ()
+
+
 class Hooks:
     """The methods that an observer may override. All of them run under the guard."""
 

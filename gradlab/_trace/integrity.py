@@ -3,8 +3,8 @@
 import functools
 import itertools
 import typing
-from collections.abc import Iterator
-from types import NoneType, UnionType
+from collections.abc import Callable, Iterator
+from types import UnionType
 from typing import Any
 
 from msgspec import Struct
@@ -21,11 +21,12 @@ _TABLES = {
     NodeId: "nodes",
 }
 _INT32, _INT64 = 2**31, 2**63
+_Collect = Callable[[Any], list[tuple[str, int]]]
 
 
 def broken_link(record: Record) -> str | None:
     """The first inconsistency, in words."""
-    for table, key in _references(record, Record):
+    for table, key in references(record):
         if key not in getattr(record, table):
             return f"it refers to entry {key} of `{table}`, which is missing"
     for site_id, site in record.sites.items():
@@ -61,6 +62,8 @@ def _numbers(record: Record) -> Iterator[tuple[str, int, int]]:
     yield "the number of steps", record.steps, _INT64
     yield "the number of ranks", record.world_size, _INT32
     yield "the rank", record.rank, _INT32
+    for count in record.folded.values():
+        yield "a count of what was folded", count, _INT64
     for site_id, site in record.sites.items():
         for number in (site.line, site.column, site.end_column, *site.lines):
             yield f"a position of site {site_id}", number, _INT32
@@ -79,26 +82,41 @@ def _is_square(event: Attribution) -> bool:
     )
 
 
-def _references(value: Any, hint: Any) -> Iterator[tuple[str, int]]:
-    """Every (table, id) inside the value, found from the type annotations."""
-    if value is None:
-        return
-    if isinstance(value, Struct):
-        for field, field_hint in _linking_fields(type(value)):
-            yield from _references(getattr(value, field), field_hint)
-    elif hint in _TABLES:
-        yield _TABLES[hint], value
-    elif typing.get_origin(hint) in (typing.Union, UnionType):
-        yield from _references(value, next(a for a in hint.__args__ if a is not NoneType))
-    elif isinstance(value, dict):
-        key_hint, item_hint = typing.get_args(hint)
-        for key, item in value.items():
-            yield from _references(key, key_hint)
-            yield from _references(item, item_hint)
-    elif isinstance(value, list | tuple):
-        hints = [h for h in typing.get_args(hint) if h is not ...]
-        for item, item_hint in zip(value, itertools.cycle(hints)):
-            yield from _references(item, item_hint)
+def references(value: Struct, skip: tuple[str, ...] = ()) -> list[tuple[str, int]]:
+    """Every (table, id) inside the value, but for those of the tables to `skip`."""
+    found: list[tuple[str, int]] = []
+    for field, collect in _collectors(type(value), skip):
+        if (held := getattr(value, field)) is not None:
+            found += collect(held)
+    return found
+
+
+@functools.cache
+def _collectors(struct: type, skip: tuple[str, ...]) -> list[tuple[str, _Collect]]:
+    fields = ((name, _collector(hint, skip)) for name, hint in _linking_fields(struct))
+    return [(name, collect) for name, collect in fields if collect]
+
+
+def _collector(hint: Any, skip: tuple[str, ...]) -> _Collect | None:
+    """What finds the ids in a value with this annotation. None if it can have none."""
+    if not _links(hint) or _TABLES.get(hint) in skip:
+        return None
+    if table := _TABLES.get(hint):
+        return lambda key: [] if key is None else [(table, key)]
+    origin, parts = typing.get_origin(hint), [h for h in typing.get_args(hint) if h is not ...]
+    if origin in (typing.Union, UnionType):
+        collect = _collector(next(part for part in parts if _links(part)), skip)
+        return collect and (lambda value: [] if value is None else collect(value))
+    if origin is None:
+        return lambda struct: references(struct, skip)
+    inner = [_collector(part, skip) for part in parts]
+
+    def of_items(value: Any) -> list[tuple[str, int]]:
+        items = itertools.chain.from_iterable(value.items()) if origin is dict else value
+        pairs = zip(items, itertools.cycle(inner)) if value else ()
+        return [entry for item, collect in pairs if collect for entry in collect(item)]
+
+    return of_items if any(inner) else None
 
 
 @functools.cache

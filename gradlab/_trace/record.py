@@ -45,6 +45,7 @@ class Record(Data):
     modules: dict[ModuleId, Module] = {}
     params: dict[ParamId, Parameter] = {}
     optimizers: dict[OptimizerId, Optimizer] = {}
+    folded: dict[str, int] = {}  # by table, how many more of those three there were
     nodes: dict[NodeId, Node] = {}
     events: list[Event] = []
 
@@ -52,6 +53,12 @@ class Record(Data):
     def stop_cause(self) -> str | None:
         """What the watching stopped after, if it stopped before the training."""
         return f"a fault of its own: {self.failure}" if self.failure else self.stood_down
+
+    @property
+    def param_count(self) -> int:
+        """How many parameters the run had, with those that were folded and without mere inputs."""
+        lasting = sum(not param.transient for param in self.params.values())
+        return lasting + self.folded.get("params", 0)
 
     def note_error(self, error: BaseException | None) -> None:
         """Keep the start of what the exception that ended the training said."""

@@ -97,7 +97,8 @@ class FrozenSources(Evidence):
         numbers = members(bits)
         if new := self._unregistered.keys() & numbers:
             self._register(new)
-        params = (param for number in numbers if (param := self._ids[number]) is not None)
+        known = self.context.record.params  # it lacks those that have been folded
+        params = (p for number in numbers if (p := self._ids[number]) is not None and p in known)
         node.frozen = tuple(sorted({*node.frozen, *params}))
 
     def _register(self, numbers: set[int]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import Peak
+from gradlab._capture.hooks import Individual, Peak
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ParamId, SiteId
 
@@ -30,7 +30,7 @@ class Gradients(Evidence):
         if isinstance(event, Step):
             self._updated.update(event.params)
             if self._spoiled.pop(event.loop, False):
-                yield "non-finite", event.optimizer, event.effective
+                yield Individual(("non-finite", event.optimizer, event.effective))
             return
         odd, norms = [], []
         for param, stats in event.grads.items():
@@ -43,6 +43,7 @@ class Gradients(Evidence):
         if self._last_pass.get(event.site) != (pattern := (event.reached, tuple(odd))):
             self._last_pass[event.site] = pattern
             before = self._states.get(event.site, {})
-            states = dict.fromkeys(before, "missed") | dict.fromkeys(event.reached, "ordinary")
-            self._states[event.site] = states = states | dict(odd)
-            yield from ((event.site, p, now) for p, now in states.items() if before.get(p) != now)
+            states = self._states[event.site] = dict.fromkeys(event.reached, "ordinary") | dict(odd)
+            for param, now in (dict.fromkeys(before, "missed") | states).items():
+                if before.get(param) != now:
+                    yield Individual((event.site, param, now))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import Update
+from gradlab._capture.hooks import Individual, Update
 from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._trace.events import Step
@@ -50,7 +50,7 @@ class LearningRates(Evidence):
             event.paused = tuple(t.id for tensor, t in update.params if id(tensor) in idle)
 
     def keys(self, event: Step) -> Iterator[Hashable]:
-        yield event.optimizer, 0 in event.evidence.get(self.name, ())
+        yield Individual((event.optimizer, 0 in event.evidence.get(self.name, ())))
 
 
 def _paused(optimizer: Any) -> bool:

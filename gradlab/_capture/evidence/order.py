@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from gradlab._capture.context import Evidence
+from gradlab._capture.hooks import Individual
 from gradlab._trace.events import Backward, Clip, Step, Unscale, ZeroGrad
 
 
@@ -32,5 +33,5 @@ class Order(Evidence):
             call = (ZeroGrad, site, event.effective)
         else:
             call = (type(event).__name__, event.site, bool(event.params))
-        yield self._previous.get(event.loop), call
+        yield Individual((self._previous.get(event.loop), call))
         self._previous[event.loop] = call

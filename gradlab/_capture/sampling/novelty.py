@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable
 
-from gradlab._capture.hooks import HookTable, Peak
+from gradlab._capture.hooks import HookTable, Individual, Peak
 from gradlab._trace.events import Event
 
-_SIGHTINGS = 5  # of each key are kept: no rule asks for more before it believes in a pattern
+SIGHTINGS = 5  # of each key are kept: no rule asks for more before it believes in a pattern
 _PEAKS = 64
 
 
@@ -21,19 +21,26 @@ class NewBehaviourDetector:
         self._sightings: dict[Hashable, int] = {}
         self._highest: dict[Hashable, float] = {}
         self.peak_steps: dict[Hashable, list[int]] = {}
+        self.rare_steps: set[int] = set()  # those with a rare key that is no `Individual`
 
     def rarity(self, events: list[Event]) -> tuple[bool, bool]:
         """Whether the events show a key for the first time, and whether one that is still rare."""
-        fewest, sightings = _SIGHTINGS, self._sightings
+        fewest, sightings = SIGHTINGS, self._sightings
         for event in events:
             for keys in self._keys_of.get(type(event), ()):
                 for key in keys(event):
                     if type(key) is Peak:
                         if key.value > self._highest.get(key.key, 0.0):
                             self._note_peak(key, event.step)
-                    elif (count := sightings.get(key, 0)) < _SIGHTINGS:
+                    elif (count := sightings.get(key, 0)) < SIGHTINGS:
                         sightings[key], fewest = count + 1, min(fewest, count)
-        return fewest == 0, fewest < _SIGHTINGS
+                        if type(key) is not Individual:
+                            self.rare_steps.add(event.step)
+        return fewest == 0, fewest < SIGHTINGS
+
+    def forget_individuals(self) -> None:
+        """Most of them are gone. The keys of the others will count as new once more."""
+        self._sightings = {k: n for k, n in self._sightings.items() if type(k) is not Individual}
 
     def _note_peak(self, peak: Peak, step: int) -> None:
         """A value that keeps climbing is remembered ever more coarsely, but always at its top."""

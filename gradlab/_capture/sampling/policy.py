@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Callable
 
 from gradlab._capture.sampling.novelty import NewBehaviourDetector
 from gradlab._capture.sampling.thinning import drop_steps, shorten_step
@@ -21,6 +22,11 @@ _HISTORY = 64  # evenly spaced steps, at most
 _MOST_CALLS = 200_000  # with no backward pass: a long evaluation, which is not worth tracing
 _PASSES_A_STEP = 256  # after which a step that never ends is no longer traced
 _EVENTS_A_STEP = 4096
+
+
+def around(step: int) -> range:
+    """The steps that are kept with one that shows something rare."""
+    return range(step - _CONTEXT, step + _CONTEXT + 1)
 
 
 class SamplingPolicy:
@@ -43,6 +49,7 @@ class SamplingPolicy:
         self._follow_ups = self._passes = 0
         self._undecided = 0  # the time from which thinning has yet to decide on events
         self._kept: set[int] = set()
+        self._traced_steps: set[int] = set()
         self._stride = _RECENT
         self._allow_calls(0)
 
@@ -80,6 +87,7 @@ class SamplingPolicy:
             self.follow_up(now)
         if was_traced:
             self._kept.update((now - 2, now - 1, now))
+            self._traced_steps.update((now - 2, now - 1, now))
         if now >= self._next_sample:
             self._next_sample = int(now * _SAMPLE_GROWTH)
             self._traced_until = max(self._traced_until, now + _SAMPLE_STEPS)
@@ -91,6 +99,21 @@ class SamplingPolicy:
         if now >= self._next_thinning and self._asked != EVERY_STEP:
             self._thin(now)
 
+    def needed(self, now: int) -> Callable[[int], bool]:
+        """Whether a step is kept for more than the newness of its parameters and optimizers."""
+        return self._keeper(now, self._traced_steps.union(*map(around, self._novelty.rare_steps)))
+
+    def forget_dropped_steps(self, now: int) -> None:
+        self._kept &= {*(event.step for event in self._record.events), *around(now)}
+        self._novelty.forget_individuals()
+
+    def _keeper(self, now: int, kept: set[int]) -> Callable[[int], bool]:
+        # The step before a peak leaves the gradients that the peak's own step starts from.
+        peaks = {step for steps in self._novelty.peak_steps.values() for step in steps}
+        peaks |= {step - 1 for step in peaks}
+        stride, recent = self._stride, now - _RECENT
+        return lambda step: step >= recent or step in kept or not step % stride or step in peaks
+
     def _allow_calls(self, now: int) -> None:
         self._calls_left = math.inf if now in self._asked else _MOST_CALLS
 
@@ -99,7 +122,7 @@ class SamplingPolicy:
         new, rare = self._novelty.rarity(self.unexamined)
         self.unexamined = []
         if rare:
-            self._kept.update(range(now - 1 - _CONTEXT, now + _CONTEXT))
+            self._kept.update(around(now - 1))
         return new
 
     def _thin(self, now: int) -> None:
@@ -107,20 +130,8 @@ class SamplingPolicy:
         since = self._undecided
         while now > self._stride * _HISTORY:
             self._stride, since = 2 * self._stride, 0
-        # The step before a peak leaves the gradients that the peak's own step starts from.
-        peaks = {step for steps in self._novelty.peak_steps.values() for step in steps}
-        kept, stride, recent = self._kept, self._stride, now - _RECENT
-
-        def keep(step: int) -> bool:
-            return (
-                step >= recent
-                or step in kept
-                or not step % stride
-                or step in peaks
-                or step + 1 in peaks
-            )
-
-        drop_steps(self._record, self._loop, keep, since)
+        recent = now - _RECENT
+        drop_steps(self._record, self._loop, self._keeper(now, self._kept), since)
         self._next_thinning = now + 2 * _RECENT
         older = (
             e.id for e in reversed(self._record.events) if e.loop == self._loop and e.step < recent

@@ -1,7 +1,7 @@
 """Drops events and nodes from a record, leaving what remains consistent."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from gradlab._analysis.graph import upstream
 from gradlab._trace.events import Backward, Event, Gap
@@ -13,6 +13,10 @@ _NODES_A_STEP = 5000
 def drop_steps(record: Record, loop: int, keep: Callable[[int], bool], since: int = 0) -> None:
     """Put gaps in place of the loop's other steps. Events before the time `since` stay."""
     _drop(record, loop, lambda event: not keep(event.step), since)
+
+
+def drop_events(record: Record, loop: int, ids: Container[int]) -> None:
+    _drop(record, loop, lambda event: event.id in ids, 0)
 
 
 def shorten_step(record: Record, loop: int, limit: int) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from gradlab._trace.model import ModuleId
 
 _MAX_ITEMS = 64
 _NUMBER = re.compile(r"#\d+$")  # that an earlier round gave to a namesake
+_ANY_NUMBER = re.compile(r"#\d+")
 _OWN_TABLES = (internals.BUFFERS, internals.PARAMETERS, internals.CHILDREN)
 
 
@@ -45,6 +47,11 @@ def assign_names(registry: Registry, given: Mapping[str, Any], sites: Sites) -> 
         namer.name(optimizer, registry.record.optimizers[optimizer_key].name)
 
 
+def without_number(name: str) -> str:
+    """`model.fc.bias`, also for a namesake's `model#2.fc.bias`."""
+    return _ANY_NUMBER.sub("", name)
+
+
 class _Namer:
     """One round of naming, in which the first name offered for an object stands."""
 
@@ -52,6 +59,7 @@ class _Namer:
         self._registry = registry
         self._done: set[int] = set()
         self._taken: set[str] = set()
+        self._namesakes: Counter[str] = Counter()
 
     def name(self, value: Any, name: str) -> None:
         while is_a(value, Optimizer) and (inner := inner_optimizer(value)) is not None:
@@ -115,11 +123,10 @@ class _Namer:
         return new
 
     def _unique(self, name: str) -> str:
-        name = _NUMBER.sub("", name)
-        unique, count = name, 1
+        unique = name = _NUMBER.sub("", name)
         while unique in self._taken:
-            count += 1
-            unique = f"{name}#{count}"
+            self._namesakes[name] += 1
+            unique = f"{name}#{self._namesakes[name] + 1}"
         self._taken.add(unique)
         return unique
 

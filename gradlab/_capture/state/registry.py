@@ -1,6 +1,8 @@
 """The parameters, modules and optimizers that have been discovered."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -92,6 +94,8 @@ class Registry:
         self._held: WeakTable[Held] = WeakTable()
         self._copies: WeakTable[tuple[SiteId | None, int]] = WeakTable()  # where and when made
         self._modes: dict[ModuleId, bool] = {}  # `training`, as each module last ran
+        # By table. Folding takes entries out, and their ids are not given again.
+        self._ids: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.discoveries = 0  # grows whenever there is something new to name
 
     def forget_tensors(self) -> None:
@@ -115,7 +119,7 @@ class Registry:
         tracked = self.find(tensor)
         if tracked is None:
             marks = self.marks.get(tensor) or Marks()
-            param = ParamId(len(self.record.params))
+            param = ParamId(next(self._ids["params"]))
             info = self.record.params[param] = Parameter(
                 name=self._target(marks.site) or f"tensor#{param}",
                 shape=(),
@@ -161,7 +165,7 @@ class Registry:
             visited.add(id(module))
             key = self.modules.get(module)
             if key is None:
-                key = self.modules.set(module, ModuleId(len(self.record.modules)))
+                key = self.modules.set(module, ModuleId(next(self._ids["modules"])))
                 bundles = isinstance(module, nn.ModuleList | nn.ModuleDict)
                 info = Module("", type(module).__name__, parent, collection=bundles)
                 self.record.modules[key] = info
@@ -190,7 +194,8 @@ class Registry:
     def settle_modes(self) -> None:
         """Called at a backward pass or a step, so that an evaluation alone changes no mode."""
         for key, training in self._modes.items():
-            self.record.modules[key].training = training
+            if key in self.record.modules:  # or it has since been folded
+                self.record.modules[key].training = training
         self._modes.clear()
 
     def note_copy(self, optimizer: torch.optim.Optimizer, site: SiteId | None) -> None:
@@ -203,7 +208,7 @@ class Registry:
         """Register the optimizer with the parameters that it now holds, or else with `tensors`."""
         key = self.optimizers.get(optimizer)
         if key is None:
-            key = self.optimizers.set(optimizer, OptimizerId(len(self.record.optimizers)))
+            key = self.optimizers.set(optimizer, OptimizerId(next(self._ids["optimizers"])))
             kind, bases = type(optimizer).__name__, self._sites.library_classes(optimizer)
             born = 0 if created is None else self.clock.tick()
             created, born = self._copies.get(optimizer) or (created, born)

@@ -52,6 +52,8 @@ def after_update(context: Context, by_hand: bool = False) -> None:
         drop_unused_nodes(context.record, loop.step_began)
     loop.sampled_steps, loop.step_began = steps, context.registry.clock.now
     loop.sampling.after_step(steps, by_hand)
+    if len(context.loops.all) == 1:
+        context.folder.after_step(loop.sampling, steps)
     context.mode.follow_depth()
     if context.options.on_progress is not None:
         context.options.on_progress(context.record, was_traced and not loop.sampling.traced)

@@ -1,5 +1,6 @@
 """The phrases in which findings speak of a run."""
 
+import functools
 from collections.abc import Iterable
 
 from gradlab._analysis.coverage import steps_around, tracing_command
@@ -20,24 +21,24 @@ class DescribedRun(Facts):
     def names(self, params: Iterable[ParamId]) -> str:
         """The parameters in few words: whole modules by their own name."""
         chosen, names = set(params), []
+
+        @functools.cache
+        def is_whole(module: ModuleId, trainable: bool) -> bool:
+            """Frozen parameters count as part of a module only when one of them is being named."""
+            return (self.contents if trainable else self.all_contents)[module] <= chosen
+
         for param in sorted(chosen):
             info = self.record.params[param]
-            whole = [
-                m for m in self.record.lineage(info.module) if self._is_whole(m, param, chosen)
-            ]
+            whole = [m for m in self.record.lineage(info.module) if is_whole(m, info.trainable)]
             names.append(self.record.modules[whole[0]].name if whole else info.name)
         return listing([f"`{name}`" for name in dict.fromkeys(names)])
-
-    def _is_whole(self, module: ModuleId, param: ParamId, chosen: set[ParamId]) -> bool:
-        """Frozen parameters count as part of a module only when one of them is being named."""
-        if self.record.params[param].trainable:
-            return self.contents[module] <= chosen
-        return self.all_contents[module] <= chosen
 
     def counted(self, params: Iterable[ParamId]) -> str:
         """Their names, and how many they are."""
         chosen = set(params)
-        return f"{self.names(chosen)} ({counted(len(chosen), 'parameter')})"
+        # Models that were built in turn share their names, and only some of them were kept.
+        some = "params" in self.record.folded and len(self.record.by_name(chosen)) < len(chosen)
+        return f"{self.names(chosen)} ({'at least ' * some}{counted(len(chosen), 'parameter')})"
 
     def count_phrase(self, count: int, noun: str) -> str:
         """A count of events, of which a long run has dropped some."""
@@ -45,7 +46,7 @@ class DescribedRun(Facts):
 
     def steps_phrase(self, steps: Iterable[int]) -> str:
         """How often something happened, as in "in 3 of 8 steps"."""
-        hit, kept = set(steps), {update.step for update in self.updates}
+        hit, kept = set(steps), self.kept_steps
         if len(kept) < self.record.steps:
             first = min(hit & kept or hit)
             return f"in {len(hit & kept)} of the {len(kept)} steps kept, first in step {first}"

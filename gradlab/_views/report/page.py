@@ -36,7 +36,7 @@ def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding])
     tone = severities[0] if severities else "note"
     facts = [
         counted(record.steps, "step"),
-        counted(sum(not param.transient for param in record.params.values()), "parameter tensor"),
+        counted(record.param_count, "parameter tensor"),
     ]
     if max(summary.processes, summary.world_size) > 1:
         facts.append(f"tables and graph from {summary.source_of(record)}")

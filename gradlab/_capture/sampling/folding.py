@@ -1,0 +1,108 @@
+"""Takes out of the record the models and optimizers that are gone, and did only what others did."""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable
+
+from msgspec.structs import replace
+
+from gradlab._capture.sampling.lives import Entry, Life, likeness, lives
+from gradlab._capture.sampling.novelty import SIGHTINGS
+from gradlab._capture.sampling.policy import SamplingPolicy, around
+from gradlab._capture.sampling.thinning import drop_events
+from gradlab._capture.state.registry import Registry
+from gradlab._trace.events import Gap
+from gradlab._trace.integrity import references
+from gradlab._trace.model import ParamId
+
+_TABLES = ("params", "modules", "optimizers")
+_LEAST_GROWTH = 256  # in entries, between two looks
+
+
+class Folder:
+    """Keeps a loop that builds a model or an optimizer again and again from filling the record.
+
+    To thinning each of them is new, and so are its first steps. Once it is gone, its whole life is
+    known. The first few lives of each kind stay, and so do those with a step that is kept for
+    another reason. The rest become gaps, whole, so that no rule sees half of one.
+    """
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry, self._record = registry, registry.record
+        self._due = _LEAST_GROWTH
+        self._in_graphs: set[Entry] = set()
+        self._nodes_read_to = 0
+
+    def after_step(self, policy: SamplingPolicy, now: int) -> None:
+        """A look reads the whole record, so the next waits until as much again is discovered."""
+        if self._registry.discoveries >= self._due:
+            self._fold(policy, now)
+            size = sum(len(getattr(self._record, table)) for table in _TABLES)
+            self._due = self._registry.discoveries + max(_LEAST_GROWTH, size)
+
+    def _fold(self, policy: SamplingPolicy, now: int) -> None:
+        record, registry = self._record, self._registry
+        gone = {(table, key) for table in _TABLES for key in getattr(record, table)}
+        gone -= {("params", tracked.id) for _, tracked in registry.params.items()}
+        gone -= {("params", tracked.id) for _, tracked in registry.twins.items()}
+        gone -= {("modules", key) for _, key in registry.modules.items()}
+        gone -= {("optimizers", key) for _, key in registry.optimizers.items()}
+        if not gone or not (repeats := self._repeats(gone, policy, now)):
+            return
+        drop_events(record, 0, {event.id for life in repeats for event in life.events})
+        policy.forget_dropped_steps(now)
+        ended = set().union(*(life.gone for life in repeats))
+        self._remove(self._unused(ended | self._rest_of_models(ended, gone)))
+
+    def _repeats(self, gone: set[Entry], policy: SamplingPolicy, now: int) -> list[Life]:
+        seen: Counter[Hashable] = Counter()
+        found, needed, rare = [*lives(self._record, gone)], policy.needed(now), set[int]()
+        for life in found:
+            seen[kind := likeness(self._record, life)] += 1
+            if seen[kind] <= SIGHTINGS:
+                rare.update(*map(around, {event.step for event in life.events}))
+        return [
+            life
+            for life in found
+            if not any(step in rare or needed(step) for step in {e.step for e in life.events})
+        ]
+
+    def _rest_of_models(self, ended: set[Entry], gone: set[Entry]) -> set[Entry]:
+        """Their modules and frozen parameters, which no event names."""
+        record = self._record
+
+        def model(entry: Entry) -> tuple[int, ...]:
+            table, key = entry
+            module = record.params[ParamId(key)].module if table == "params" else key
+            return () if table == "optimizers" else record.lineage(module)[:1]  # type: ignore[arg-type]
+
+        models = set(map(model, ended)) - {()}
+        return {entry for entry in gone if model(entry) in models}
+
+    def _unused(self, candidates: set[Entry]) -> set[Entry]:
+        """Those that nothing in the rest of the record leads to."""
+        record = self._record
+        for key in itertools.takewhile(self._nodes_read_to.__lt__, reversed(record.nodes)):
+            self._in_graphs.update(references(record.nodes[key], skip=("nodes", "sites")))
+        self._nodes_read_to = self._registry.clock.now
+        events = [event for event in record.events if type(event) is not Gap]
+        rest = replace(record, events=events, nodes={}, params={}, modules={}, optimizers={})
+        used = {(table, key) for table in _TABLES for key in getattr(record, table)} - candidates
+        used.update(self._in_graphs, references(rest, skip=("nodes", "sites")))
+        pending = list(used)
+        while pending:
+            table, key = pending.pop()
+            found = set(references(getattr(record, table)[key], skip=("sites",))) - used
+            used |= found
+            pending += found
+        return candidates - used
+
+    def _remove(self, entries: set[Entry]) -> None:
+        record = self._record
+        for table, key in entries:
+            info = getattr(record, table).pop(key)
+            if not (table == "params" and info.transient):
+                record.folded[table] = record.folded.get(table, 0) + 1
+        for gap in record.events:
+            if type(gap) is Gap:
+                gap.grads = {p: stats for p, stats in gap.grads.items() if p in record.params}
