@@ -96,10 +96,11 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
         trace._data.note_error(error)
         if args.variable:
             shell.user_ns[args.variable] = trace
-        report(request, trace._data, _ending(error), _show)
+        if error is not None:
+            remove_own_frames(error)
+        report(request, trace._data, _ending(error), _show, error)
     if error is None or isinstance(error, StepLimitReached):
         return value
-    remove_own_frames(error)
     raise error
 
 

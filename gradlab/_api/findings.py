@@ -1,14 +1,12 @@
 """The findings that users hold."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from gradlab._diagnosis.selection import Names, SelectionError, Verdict, choose, judge
-from gradlab._files import working_folder
+from gradlab._diagnosis.merge import MergedFinding
 from gradlab._rules.finding import Severity
-from gradlab._trace.events import Backward
-from gradlab._trace.record import Record
-from gradlab._views.finding import finding_json, finding_text
+from gradlab._views.finding import finding_json
+from gradlab._views.summary import Summary
 
 
 @dataclass(frozen=True)
@@ -40,30 +38,11 @@ class Finding:
         return self._text
 
 
-def verdict_on(record: Record, select: Names | None, ignore: Names | None) -> Verdict:
-    verdict = judge(record, choose(_project_folder(record), select, ignore))
-    if verdict.bad_comments:
-        raise SelectionError(verdict.bad_comments[0])
-    return verdict
-
-
-def public_findings(record: Record, verdict: Verdict) -> list[Finding]:
-    base = working_folder()
+def public_findings(summary: Summary, merged: Sequence[MergedFinding]) -> list[Finding]:
     findings = []
-    for finding in verdict.findings:
-        fields = finding_json(record, finding, base)
+    for shared in merged:
+        fields = finding_json(shared.source.record, shared.finding, shared.source.base)
         fields["related"] = [Related(**related) for related in fields["related"]]
         fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-        findings.append(Finding(**fields, _text=finding_text(record, finding, base).plain))
+        findings.append(Finding(**fields, _text=summary.text_of(shared).plain))
     return findings
-
-
-def _project_folder(record: Record) -> Path:
-    """Where `gradlab check` would look for settings: beside the script that began the training."""
-    for event in record.events:
-        if isinstance(event, Backward) and event.site is not None:
-            script = Path(record.sites[record.stack(event.site)[-1]].file)
-            if script.is_absolute() and script.is_file():
-                return script.resolve().parent
-            break
-    return working_folder()

@@ -1,21 +1,49 @@
-"""The report on one record, for those that hold a trace and not a running job."""
+"""Judges a job, whether it has just run or was saved, so that all its reports agree."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from gradlab._api.findings import verdict_on
 from gradlab._diagnosis.merge import Judged, MergedFinding, merge
-from gradlab._diagnosis.selection import Names
+from gradlab._diagnosis.selection import Names, SelectionError, choose, judge
 from gradlab._files import working_folder
+from gradlab._trace.events import Backward
+from gradlab._trace.job import Job
 from gradlab._trace.record import Record
 from gradlab._views.summary import Summary
 
 
-def judged(
-    record: Record, select: Names | None = None, base: Path | None = None
+def summarized(
+    job: Job, rules: tuple[str, ...], bases: Mapping[int, Path]
 ) -> tuple[Summary, list[MergedFinding]]:
-    """Raises SelectionError for a setting or an ignore comment that cannot be obeyed."""
+    """Each process's paths are shown relative to its folder in `bases`."""
     ranks = [
-        Judged(record.rank, record, verdict_on(record, select, None), base or working_folder())
+        Judged(number, record, judge(record, rules), bases[number], job.noun)
+        for number, record in sorted(job.records.items())
     ]
-    verdict, findings = merge(ranks)
-    return Summary(ranks, verdict), findings
+    verdict, findings = merge(ranks) if ranks else (judge(Record(), rules), [])
+    return Summary(ranks, verdict, job), findings
+
+
+def judged(
+    job: Job, select: Names | None = None, ignore: Names | None = None, base: Path | None = None
+) -> tuple[Summary, list[MergedFinding]]:
+    """Under the project's settings, for those that hold a trace and not a running job.
+
+    Raises SelectionError for a setting or an ignore comment that cannot be obeyed.
+    """
+    rules = choose(_project_folder(job.record), select, ignore)
+    summary, findings = summarized(job, rules, dict.fromkeys(job.records, base or working_folder()))
+    if summary.verdict.bad_comments:
+        raise SelectionError(summary.verdict.bad_comments[0])
+    return summary, findings
+
+
+def _project_folder(record: Record) -> Path:
+    """Where `gradlab check` would look for settings: beside the script that began the training."""
+    for event in record.events:
+        if isinstance(event, Backward) and event.site is not None:
+            script = Path(record.sites[record.stack(event.site)[-1]].file)
+            if script.is_absolute() and script.is_file():
+                return script.resolve().parent
+            break
+    return working_folder()

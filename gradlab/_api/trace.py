@@ -9,6 +9,7 @@ from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.timeline import timeline
 from gradlab._api.snapshot import Snapshot, snapshot_of
 from gradlab._trace import storage
+from gradlab._trace.job import Job
 from gradlab._trace.model import OptimizerId
 from gradlab._trace.record import Record
 from gradlab._views.scalars import Scalars
@@ -28,12 +29,17 @@ class Trace:
         self._data = record
         self._flush = flush
         self._scalars = Scalars()
+        self._checked: Job | None = None  # the run of `gradlab check` that saved it
 
     @property
     def _record(self) -> Record:
         if self._flush is not None:
             self._flush()
         return self._data
+
+    @property
+    def _job(self) -> Job:
+        return self._checked or Job.of(self._record)
 
     @property
     def steps(self) -> int:
@@ -115,13 +121,14 @@ class Trace:
     ) -> list["Finding"]:
         """The faults that `gradlab check` would report, errors first. Print one to read it.
 
+        The trace of a check on several ranks gives every rank's.
         `select` and `ignore` take rule names, as the command's options do; ignore comments and
         pyproject.toml apply too. Raises ValueError for an unknown rule.
         """
-        from gradlab._api.findings import public_findings, verdict_on
+        from gradlab._api.findings import public_findings
+        from gradlab._api.report import judged
 
-        record = self._record
-        return public_findings(record, verdict_on(record, select, ignore))
+        return public_findings(*judged(self._job, select, ignore))
 
     def why(self, name: str) -> str:
         """Which losses reach a parameter or module, or which line cuts it off from them.
@@ -157,7 +164,7 @@ class Trace:
 
         Raises ValueError for a trace that is too large for `load`.
         """
-        storage.save(self._record, path)
+        storage.save(self._job, path)
 
     def __repr__(self) -> str:
         count = sum(not param.transient for param in self._record.params.values())
@@ -167,7 +174,7 @@ class Trace:
         from gradlab._api.report import judged
         from gradlab._views.report.page import inline_frame, report_html
 
-        return inline_frame(report_html("Trace", *judged(self._record)))
+        return inline_frame(report_html("Trace", *judged(self._job)))
 
     def _index(self, step: int) -> int:
         return step + self.steps if -self.steps <= step < 0 else step
@@ -183,4 +190,7 @@ class Trace:
 
 def load(path: str | os.PathLike[str]) -> Trace:
     """Open a saved trace. Raises ValueError if it is damaged, too large or too new."""
-    return Trace(storage.load(path))
+    job = storage.load_job(path)
+    trace = Trace(job.record)
+    trace._checked = job
+    return trace

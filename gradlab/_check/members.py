@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rich.text import Text
+
 from gradlab._diagnosis.merge import PROCESS, RANK
 from gradlab._launch.blame import Blame, blame, hand_in_problems
 from gradlab._launch.messages import Ending, Outcome
 from gradlab._trace import storage
 from gradlab._trace.events import Backward, Step
+from gradlab._trace.job import Job
 from gradlab._trace.record import CHILD_PROCESSES, Record
 
 _Loaded = tuple[Outcome, Record | None]
@@ -24,6 +27,22 @@ class Members:
     problems: list[str] = field(default_factory=list)
     followed: bool = False  # the script started some of them
     noun: str = RANK
+
+    def job(self, traceback: str = "") -> Job:
+        """`traceback` is the whole of one that Python itself has printed."""
+        ending = self.cause.ending
+        return Job(
+            records={number: record for number, record, _ in self.traces},
+            lead=min((number for number, _, _ in self.traces), default=0),
+            processes=self.processes,
+            noun=self.noun,
+            followed=self.followed,
+            ended=ending.kind,
+            detail=ending.detail,
+            traceback=Text.from_ansi(traceback or ending.traceback).plain.rstrip(),
+            culprits=self.cause.culprits,
+            waiting=self.cause.waiting,
+        )
 
 
 def members(outcomes: Sequence[Outcome], processes: int, interruption: Ending | None) -> Members:

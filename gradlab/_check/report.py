@@ -1,28 +1,28 @@
 """Turns records into the report, files and exit code of `gradlab check`. It runs no script."""
 
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rich.text import Text
 
+from gradlab._api.report import summarized
 from gradlab._check.members import Members, members
 from gradlab._check.request import Request
 from gradlab._command import file_kinds, outputs
 from gradlab._command.errors import ScriptError, UsageError
-from gradlab._diagnosis.merge import Judged, merge
-from gradlab._diagnosis.selection import Verdict, judge
 from gradlab._diagnosis.why import why
 from gradlab._files import strict_json
 from gradlab._launch.blame import Blame
 from gradlab._launch.messages import Ending, Outcome
 from gradlab._stderr import conclude
 from gradlab._trace import storage
+from gradlab._trace.job import Job
 from gradlab._trace.record import Record
 from gradlab._views.check_json import check_json
-from gradlab._views.finding import finding_text
 from gradlab._views.prose import hanging, stacked
-from gradlab._views.summary import Summary, headline, shortfall, summary_text
+from gradlab._views.summary import headline, shortfall, summary_text
 from gradlab._views.terminal import rendered, takes_colour
 from gradlab._wording import printable
 
@@ -30,54 +30,53 @@ Show = Callable[[list[Text], str], None]  # is given the report's blocks, and th
 INCOMPLETE = 4  # the exit code under --strict
 
 
-def report(request: Request, record: Record, ending: Ending, show: Show | None = None) -> int:
+def report(
+    request: Request,
+    record: Record,
+    ending: Ending,
+    show: Show | None = None,
+    error: BaseException | None = None,
+) -> int:
+    """`error` ended the run. Python prints it, so only the files repeat its traceback."""
     cause = Blame(ending, (0,) if ending.kind == "failed" else ())
-    return _report(request, Members([(0, record, request.base)], 1, cause), show or _show)
+    return _report(request, Members([(0, record, request.base)], 1, cause), show or _show, error)
 
 
 def report_ranks(
-    request: Request, outcomes: Sequence[Outcome], processes: int, interruption: Ending | None
+    request: Request,
+    outcomes: Sequence[Outcome],
+    processes: int,
+    interruption: Ending | None,
+    error: BaseException | None = None,
 ) -> int:
-    return _report(request, members(outcomes, processes, interruption), _show)
+    return _report(request, members(outcomes, processes, interruption), _show, error)
 
 
-def _report(request: Request, job: Members, show: Show) -> int:
+def _report(request: Request, run: Members, show: Show, error: BaseException | None) -> int:
     """A mistake that shows only now is told last, and costs none of the run's other results."""
-    traces, processes, cause = job.traces, job.processes, job.cause
-    saved = traces[0][1] if traces else None
+    cause, ending = run.cause, run.cause.ending
+    raised = error is not None and ending.kind == "failed"
+    job = run.job("".join(traceback.format_exception(error)) if raised else "")
     # First, so that it survives whatever follows.
-    unsaved = _save(request.save, saved) if request.save and saved else []
-    ranks = [
-        Judged(n, record, judge(record, request.rules), base, job.noun)
-        for n, record, base in traces
-    ]
-    verdict, shared = merge(ranks) if ranks else (judge(Record(), request.rules), [])
-    if request.save and shared and shared[0].source.record is not saved:
-        unsaved = _save(request.save, shared[0].source.record)
-    problems = [*job.problems, *unsaved, *verdict.bad_comments]
-    blocks = [
-        finding_text(
-            s.source.record, s.finding, s.source.base, s.ranks if processes > 1 else (), job.noun
-        )
-        for s in shared
-    ]
-    ending = cause.ending
-    # A bystander's error does not explain why another rank died.
-    suspects = [r.verdict for r in ranks if not cause.culprits or r.rank in cause.culprits]
-    stopped = _stopped(ending, suspects)
-    summary = Summary(
-        ranks, verdict, processes, stopped, cause.waiting, whole_job=True, followed=job.followed
-    )
+    unsaved = _save(request.save, job) if request.save and job.records else []
+    summary, shared = summarized(job, request.rules, {n: base for n, _, base in run.traces})
+    ranks, verdict = summary.ranks, summary.verdict
+    if request.save and summary.shown and summary.shown.rank != job.lead:
+        job.lead = summary.shown.rank
+        unsaved = _save(request.save, job)
+    problems = [*run.problems, *unsaved, *verdict.bad_comments]
+    blocks = [*map(summary.text_of, shared)]
     answers = {}
     for name in request.why if ranks else ():
         try:
-            answers[name] = why(summary.record, name)
+            answers[name] = why(summary.furthest, name)
             blocks.append(_answer_text(answers[name]))
-        except LookupError as error:
-            problems.append(f"--why: {error.args[0]}")
+        except LookupError as unknown:
+            problems.append(f"--why: {unknown.args[0]}")
     if request.json:
         content = check_json(summary, shared)
         content |= {"ended": ending.kind, "failed_ranks": cause.culprits, "why": answers}
+        content["stopped"] = summary.ending or None
         content["incomplete"] = shortfall(summary) or None
         problems += _write(request.json, file_kinds.RESULTS, strict_json(content, indent=2))
     if request.html:
@@ -93,7 +92,7 @@ def _report(request: Request, job: Members, show: Show) -> int:
     status = UsageError.exit_code if problems else int(bool(verdict.faults))
     if ending.kind == "signal":
         status = ending.status
-    elif ending.kind == "failed" and not _explained(suspects):
+    elif ending.kind == "failed" and not summary.explanation:
         status = ScriptError.exit_code
     elif not status and request.strict and shortfall(summary):
         status = INCOMPLETE
@@ -101,20 +100,6 @@ def _report(request: Request, job: Members, show: Show) -> int:
     gist = "; ".join(filter(None, [headline(summary)[0], summary.ending, *problems]))
     show(blocks, printable(gist))
     return status
-
-
-def _explained(verdicts: Sequence[Verdict]) -> bool:
-    return any(finding.severity == "error" for v in verdicts for finding in v.findings)
-
-
-def _stopped(ending: Ending, verdicts: Sequence[Verdict]) -> str:
-    if ending.kind != "failed":
-        return ending.detail
-    if _explained(verdicts):
-        return f"{ending.detail}; see the error above"
-    if any(finding.severity == "error" for v in verdicts for finding in v.silenced):
-        return f"{ending.detail}; a silenced error may explain it"
-    return f"{ending.detail}, which no rule explains"
 
 
 def _answer_text(answer: str) -> Text:
@@ -125,11 +110,15 @@ def _answer_text(answer: str) -> Text:
     return stacked(lines)
 
 
-def _save(path: Path, record: Record) -> list[str]:
+def _save(path: Path, job: Job) -> list[str]:
+    """If the records of all the ranks are too large together, the leading one is saved alone."""
     try:
-        return _write(path, file_kinds.TRACE, storage.loadable(record, str(path)))
+        return _write(path, file_kinds.TRACE, storage.loadable(job, str(path)))
     except storage.TraceError as error:
-        return [str(error)]
+        if len(job.records) == 1:
+            return [str(error)]
+    alone = f"{path} holds only {job.noun} {job.lead}'s trace: all of them would be too large"
+    return _save(path, Job.of(job.record)) or [alone]
 
 
 def _write(path: Path, kind: file_kinds.Kind, content: str) -> list[str]:

@@ -117,12 +117,13 @@ class CheckedScript(Task):
 
 def check_here(task: CheckedScript) -> int:
     def conclude(ending: Ending) -> int:
+        error = getattr(sys, "last_value", None) if ending.kind == "failed" else None
         if not (children := task.children()):
-            return report(task.request, task.record(ending), ending)
-        if ending.kind == "failed" and (error := getattr(sys, "last_value", None)):
+            return report(task.request, task.record(ending), ending, error=error)
+        if error:
             ending = replace(ending, traceback="".join(traceback.format_exception_only(error)))
         own = Outcome(0, ending, str(task.request.base), task.result(ending), children=children)
-        return report_ranks(task.request, [own], 1, None)
+        return report_ranks(task.request, [own], 1, None, error)
 
     task.prepare(NoticePrinter().announce)
     return supervised(task, conclude)

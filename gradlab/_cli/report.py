@@ -24,12 +24,11 @@ def execute(args: argparse.Namespace) -> int:
     from gradlab._diagnosis.selection import SelectionError
     from gradlab._trace import storage
     from gradlab._views import terminal
-    from gradlab._views.finding import finding_text
-    from gradlab._views.summary import summary_text
+    from gradlab._views.summary import summary_text, traceback_text
 
     outputs.require_working_folder()
     try:
-        summary, findings = judged(storage.load(args.trace))
+        summary, findings = judged(storage.load_job(args.trace))
     except OSError as error:
         raise UsageError(f"cannot read {args.trace}: {error.strerror}") from None
     except (storage.TraceError, SelectionError) as error:
@@ -42,8 +41,9 @@ def execute(args: argparse.Namespace) -> int:
 
     console = terminal.console()
     for shared in findings:
-        text = finding_text(shared.source.record, shared.finding, shared.source.base)
-        console.print(text, end="\n\n", soft_wrap=True)
+        console.print(summary.text_of(shared), end="\n\n", soft_wrap=True)
+    if summary.job.traceback:
+        console.print(traceback_text(summary), end="\n\n", soft_wrap=True)
     console.print(summary_text(summary), soft_wrap=True)
     if args.html:
         terminal.show_files(console, {"report": [args.html]})

@@ -18,6 +18,7 @@ from gradlab._teaching import wiring_view
 from gradlab._teaching.catalogue import WiringCase
 from gradlab._teaching.experiment import Experiment, OptionResult, Plan
 from gradlab._teaching.measure import measure
+from gradlab._trace.job import Job
 from gradlab._trace.model import Stats
 from gradlab._trace.record import Record
 from gradlab._views import terminal
@@ -44,7 +45,7 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     record = experiment.runs[shown].record
     files = _draw(record, experiment.torchviz, graphs, figure)
     # Every rule, whatever a pyproject.toml above the installed case says.
-    summary, findings = judged(record, RULES, case.script.parent)
+    summary, findings = judged(Job.of(record), RULES, base=case.script.parent)
     files[page] = report_html(f"{case.name} --backward {shown}", summary, findings)
     if args.json:
         files[args.json] = strict_json(_document(case, args, experiment), indent=2)

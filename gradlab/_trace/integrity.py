@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from gradlab._trace.events import Attribution
+from gradlab._trace.job import Job
 from gradlab._trace.model import ModuleId, NodeId, OptimizerId, ParamId, SiteId
 from gradlab._trace.record import Record
 
@@ -21,6 +22,16 @@ _TABLES = {
     NodeId: "nodes",
 }
 _INT32, _INT64 = 2**31, 2**63
+_MOST_PROCESSES = 2**20  # a report goes through them all, to name those without a trace
+
+
+def broken_job(job: Job) -> str | None:
+    """The first inconsistency in the job or in one of its records, in words."""
+    if not 0 < job.processes <= _MOST_PROCESSES:
+        return "the number of processes is out of range"
+    if job.whole and not all(0 <= n < job.processes for n in (*job.records, *job.culprits)):
+        return "the number of a process is out of range"
+    return next(filter(None, map(broken_link, job.records.values())), None)
 
 
 def broken_link(record: Record) -> str | None:

@@ -1,4 +1,4 @@
-"""Saves a record as versioned JSON, and loads one back without trusting it."""
+"""Saves a record or a whole job as versioned JSON, and loads one back without trusting it."""
 
 import codecs
 import os
@@ -9,14 +9,15 @@ from itertools import accumulate
 import msgspec
 
 from gradlab._files import strict_json, write_atomically
-from gradlab._trace.integrity import broken_link
+from gradlab._trace.integrity import broken_job
+from gradlab._trace.job import Job
 from gradlab._trace.migrations import from_format_1
 from gradlab._trace.record import Record
 
 FORMAT = "gradlab-trace"
 VERSION = 2
 MAX_BYTES = 512 * 2**20
-MAX_NESTING = 32  # the format itself uses 8 levels
+MAX_NESTING = 32  # the format itself uses 10 levels
 
 _ESCAPES = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..")
 _LEVELS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -33,17 +34,23 @@ class _Envelope(msgspec.Struct):
     format: str
     version: int
     trace: msgspec.Raw = msgspec.Raw(b"null")
+    job: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def dumps(record: Record) -> str:
-    text = strict_json({"format": FORMAT, "version": VERSION, "trace": msgspec.to_builtins(record)})
+def dumps(saved: Record | Job) -> str:
+    job = saved if isinstance(saved, Job) else Job.of(saved)
+    content = {"format": FORMAT, "version": VERSION, "trace": job.record}
+    if job.whole:
+        others = {number: own for number, own in job.records.items() if number != job.lead}
+        content["job"] = msgspec.structs.replace(job, records=others)
+    text = strict_json(msgspec.to_builtins(content))
     # A path or an argument that is not UTF-8 holds lone surrogates, which the decoder refuses.
     return _ESCAPES.sub(lambda match: match[1] or r"\ufffd", text) if r"\ud" in text else text
 
 
-def loadable(record: Record, name: str) -> str:
+def loadable(saved: Record | Job, name: str) -> str:
     """`dumps`, unless `load` would refuse the result."""
-    text = dumps(record)
+    text = dumps(saved)
     if len(text) > MAX_BYTES:  # it is ASCII
         raise TraceError(
             f"{name} was not written, as it would be {_too_large()}:"
@@ -52,20 +59,28 @@ def loadable(record: Record, name: str) -> str:
     return text
 
 
-def save(record: Record, path: str | os.PathLike[str]) -> None:
-    write_atomically(path, loadable(record, os.fspath(path)))
+def save(saved: Record | Job, path: str | os.PathLike[str]) -> None:
+    write_atomically(path, loadable(saved, os.fspath(path)))
 
 
 def load(path: str | os.PathLike[str]) -> Record:
+    return load_job(path).record
+
+
+def loads(data: bytes, name: str) -> Record:
+    return _job_in(data, name).record
+
+
+def load_job(path: str | os.PathLike[str]) -> Job:
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size > MAX_BYTES:
             raise TraceError(f"{os.fspath(path)} is {_too_large()}")
         data = file.read((size or MAX_BYTES) + 1)  # a pipe has no size, and may have no end
-    return loads(data, os.fspath(path))
+    return _job_in(data, os.fspath(path))
 
 
-def loads(data: bytes, name: str) -> Record:
+def _job_in(data: bytes, name: str) -> Job:
     if len(data) > MAX_BYTES:
         raise TraceError(f"{name} is {_too_large()}")
     try:
@@ -90,11 +105,15 @@ def loads(data: bytes, name: str) -> Record:
         record = msgspec.json.decode(envelope.trace, type=Record, strict=False)
         if envelope.version == 1:
             from_format_1(record, envelope.trace)
+        job: Job = msgspec.json.decode(envelope.job, type=Job | None, strict=False) or Job.of(
+            record
+        )
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise TraceError(f"{name} is damaged: {error}") from None
-    if problem := broken_link(record):
+    job.records[job.lead] = record
+    if problem := broken_job(job):
         raise TraceError(f"{name} is damaged: {problem}")
-    return record
+    return job
 
 
 def _too_large() -> str:

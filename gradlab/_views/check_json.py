@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradlab._analysis.route_table import route_table
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._views.attribution import attribution_json
 from gradlab._views.finding import finding_json
@@ -12,15 +11,16 @@ from gradlab._views.summary import Summary
 
 
 def check_json(summary: Summary, findings: Sequence[MergedFinding]) -> dict[str, Any]:
-    verdict, table = summary.verdict, route_table(summary.record)
+    verdict, table = summary.verdict, summary.routes
     routes = table.records(summary.record)
     for cell in routes:
-        cell["file"] = cell["file"] and short_path(cell["file"], summary.ranks[0].base)
+        cell["file"] = cell["file"] and short_path(cell["file"], summary.base)
     return {
-        "steps": summary.record.steps,
+        "steps": summary.furthest.steps,
         "world_size": summary.world_size,
         "processes": summary.processes,
         "missing_ranks": summary.missing,
+        "shown_rank": summary.shown.rank if summary.shown else None,
         "findings": [
             finding_json(s.source.record, s.finding, s.source.base)
             | ({"ranks": s.ranks} if summary.processes > 1 else {})

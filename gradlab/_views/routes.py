@@ -30,8 +30,8 @@ _HEIGHT = 22  # beyond which no further block of columns is begun
 _LONG_LABEL = 24  # beyond which a model's rows go under their common prefix
 
 
-def routes_text(record: Record, base: Path) -> Text:
-    table = route_table(record)
+def routes_text(record: Record, base: Path, table: RouteTable | None = None) -> Text:
+    table = table or route_table(record)
     if not table.rows:
         return stacked([hanging("routes: ", caveat, indent=2) for caveat in table.caveats])
     columns, lines, rows = _fitted(record, table)

@@ -1,25 +1,28 @@
 """The end of a check: what was watched, what was checked, and what was not."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich.text import Text
 
 from gradlab._analysis.coverage import backward_count, traced_steps
 from gradlab._analysis.loops import by_loop
-from gradlab._diagnosis.merge import PROCESS, RANK, Judged, rank_names
+from gradlab._analysis.route_table import RouteTable, route_table
+from gradlab._diagnosis.merge import RANK, Judged, MergedFinding, rank_names
 from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.events import Step
+from gradlab._trace.job import Job
 from gradlab._trace.model import Parameter
 from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, COMPILED_REGION, Record
 from gradlab._views.attribution import attribution_text
-from gradlab._views.finding import STYLES
+from gradlab._views.finding import STYLES, finding_text
 from gradlab._views.prose import hanging, short_path, stacked
 from gradlab._views.routes import routes_text
-from gradlab._wording import counted, listing
+from gradlab._wording import counted, listing, printable
 
 _LISTED = 4
 _REASONS = 3  # for what was not checked, in the terminal
@@ -27,30 +30,79 @@ _REASONS = 3  # for what was not checked, in the terminal
 
 @dataclass(frozen=True)
 class Summary:
-    """All that the closing lines of a check are made from."""
+    """A judged job. The terminal, the JSON and the HTML all take their facts from it."""
 
     ranks: Sequence[Judged]  # those that left a trace
     verdict: Verdict  # on all of them
-    processes: int = 1
-    ending: str = ""  # why the script stopped, if it did not run to its end
-    waiting: str = ""  # where the ranks were that did not cause that
-    whole_job: bool = False  # it speaks for every rank, and not only for one saved trace
-    followed: bool = False  # the script started processes of its own, and they are among `ranks`
+    job: Job = field(default_factory=lambda: Job(whole=False))
+
+    @property
+    def processes(self) -> int:
+        return self.job.processes
+
+    @property
+    def followed(self) -> bool:
+        return self.job.followed
 
     @property
     def noun(self) -> str:
-        return next((rank.noun for rank in self.ranks), PROCESS if self.followed else RANK)
+        return self.job.noun
 
     def names(self, numbers: Iterable[int]) -> str:
         return rank_names(numbers, self.noun)
 
-    def source_of(self, record: Record) -> str:
-        return self.names([next((r.rank for r in self.ranks if r.record is record), record.rank)])
+    def text_of(self, shared: MergedFinding) -> Text:
+        source, ranks = shared.source, shared.ranks if self.processes > 1 else ()
+        return finding_text(source.record, shared.finding, source.base, ranks, self.noun)
+
+    @property
+    def explanation(self) -> str:
+        """The rule whose error explains a failure. A bystander's does not explain another's."""
+        errors = (f.rule for v in self._suspects for f in v.findings if f.severity == "error")
+        return next(errors, "")
+
+    @property
+    def _suspects(self) -> list[Verdict]:
+        culprits = self.job.culprits
+        return [rank.verdict for rank in self.ranks if not culprits or rank.rank in culprits]
+
+    @property
+    def ending(self) -> str:
+        """Why the script stopped, if it did not run to its end."""
+        job, record = self.job, self.record
+        if not job.whole and record.stopped_early:
+            early = "early: the trace ends before the script did"
+            return f"at {record.error}" if record.error else early
+        if job.ended != "failed":
+            return job.detail
+        if self.explanation:
+            return f"{job.detail}; see the {self.explanation} error"
+        if any(finding.severity == "error" for v in self._suspects for finding in v.silenced):
+            return f"{job.detail}; a silenced error may explain it"
+        return f"{job.detail}, which no rule explains"
+
+    @property
+    def furthest(self) -> Record:
+        return max((rank.record for rank in self.ranks), key=lambda r: r.steps, default=Record())
+
+    @functools.cached_property
+    def shown(self) -> Judged | None:
+        """The rank that the tables are of: the lowest with the first finding, or the furthest."""
+        for first in self.verdict.findings[:1]:
+            return next(r for r in self.ranks if any(f is first for f in r.verdict.findings))
+        return max(self.ranks, key=lambda rank: rank.record.steps, default=None)
+
+    @property
+    def base(self) -> Path:
+        return self.shown.base if self.shown else Path()
+
+    @functools.cached_property
+    def routes(self) -> RouteTable:
+        return route_table(self.record)
 
     @property
     def record(self) -> Record:
-        """That of the rank which got furthest."""
-        return max((rank.record for rank in self.ranks), key=lambda r: r.steps, default=Record())
+        return self.shown.record if self.shown else Record()
 
     @property
     def world_size(self) -> int:
@@ -58,7 +110,8 @@ class Summary:
 
     @property
     def missing(self) -> list[int]:
-        return sorted(set(range(self.processes)) - {rank.rank for rank in self.ranks})
+        expected = range(self.processes if self.job.whole else 0)
+        return sorted(set(expected) - {rank.rank for rank in self.ranks})
 
     @property
     def unseen(self) -> list[str]:
@@ -72,20 +125,22 @@ class Summary:
         return list(lines.values())
 
 
+def traceback_text(summary: Summary) -> Text:
+    return stacked([Text(printable(line)) for line in summary.job.traceback.split("\n")])
+
+
 def summary_text(summary: Summary) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
-    base = summary.ranks[0].base if summary.ranks else Path()
-    tables = [routes_text(summary.record, base), attribution_text(summary.record)]
+    base = summary.base
+    tables = [routes_text(summary.record, base, summary.routes), attribution_text(summary.record)]
     return Text("\n\n").join(
         block for block in (*tables, closing_text(summary, brief=True)) if block
     )
 
 
 def closing_text(summary: Summary, brief: bool = False) -> Text:
-    record, verdict, ending = summary.record, summary.verdict, summary.ending
-    if not ending and record.stopped_early and summary.processes == 1:  # a saved trace
-        ending = "early: the trace ends before the script did"
-    rows = [("stopped", ending), ("waiting", summary.waiting)]
+    record, verdict, ending = summary.furthest, summary.verdict, summary.ending
+    rows = [("stopped", ending), ("waiting", summary.job.waiting)]
     rows.append(("processes" if summary.followed else "ranks", _ranks(summary)))
     if verdict.trained:
         silenced = Counter(finding.rule for finding in verdict.silenced)
@@ -107,7 +162,7 @@ def closing_text(summary: Summary, brief: bool = False) -> Text:
         rows.append(("help", f"gradlab judges gradients, so {advice}"))
     if (
         _unwatched(summary)
-        and not (summary.missing or summary.followed)
+        and not (summary.missing or summary.followed or _one_of_several(summary))
         and record.command != (CELL_MAGIC,)
     ):
         advice = "let `gradlab check --processes N` start the ranks, each with RANK and WORLD_SIZE"
@@ -162,11 +217,18 @@ def _nothing_checked(summary: Summary) -> str:
 def _unwatched(summary: Summary) -> str:
     if summary.missing:
         return f"{summary.names(summary.missing)} left no trace"
-    if summary.whole_job and summary.world_size > summary.processes:
+    if _one_of_several(summary):
+        return f"the trace holds only rank {summary.record.rank} of {summary.world_size} ranks"
+    if summary.world_size > summary.processes:
         return f"it watched only {summary.processes} of {summary.world_size} ranks"
     if any(CHILD_PROCESSES in rank.record.missed for rank in summary.ranks):
         return "child processes were not watched"
     return ""
+
+
+def _one_of_several(summary: Summary) -> bool:
+    """As `Trace.save` writes on one rank, and `--save` while the run goes on."""
+    return not summary.job.whole and summary.world_size > 1
 
 
 def _ungrouped(summary: Summary) -> bool:
@@ -196,6 +258,8 @@ def _ranks(summary: Summary) -> str:
         lines += [f"{summary.names(on)} made {counted(n, 'step')}" for n, on in by_steps.items()]
     if summary.missing:
         lines.append(f"no trace from {summary.names(summary.missing)}")
+    if summary.shown and len(summary.ranks) > 1 and summary.verdict.trained:
+        lines.append(f"tables and figures are from {summary.names([summary.shown.rank])}")
     return "\n".join(lines)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from gradlab._files import working_folder
 from gradlab._wording import counted
 from gradlab.testing._arguments import checked_trace
 
@@ -23,14 +22,13 @@ def assert_no_findings(
     evidence. `select` and `ignore` are those of `Trace.findings`.
     """
     __tracebackhide__ = True
-    from gradlab._api.findings import verdict_on
-    from gradlab._views.finding import finding_text
+    from gradlab._api.report import judged
 
-    record = checked_trace(trace)._record
-    verdict = verdict_on(record, select, ignore)
+    summary, findings = judged(checked_trace(trace)._job, select, ignore)
+    verdict = summary.verdict
     if faults := verdict.faults:
         rules = ", ".join(dict.fromkeys(fault.rule for fault in faults))
-        reports = [finding_text(record, fault, working_folder()).plain for fault in faults]
+        reports = [summary.text_of(s).plain for s in findings if s.finding.severity != "note"]
         headline = f"{counted(len(faults), 'gradient fault')}: {rules}"
         raise AssertionError("\n\n".join([headline, *reports]))
     if not verdict.checked:

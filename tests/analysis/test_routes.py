@@ -14,6 +14,7 @@ from gradlab._analysis.route_table import route_table
 from gradlab._api.report import judged
 from gradlab._trace import storage
 from gradlab._trace.events import Attribution
+from gradlab._trace.job import Job
 from gradlab._views.attribution import attribution_json, attribution_text
 from gradlab._views.diagram import build_step
 from gradlab._views.history import by_layer, history
@@ -129,7 +130,8 @@ def test_models_built_one_after_another_count_as_one():
         ("loss", "model", "reached")
     ]
     assert (
-        "`model` (4 parameters), updated by `optimizer`\n" in closing_text(judged(record)[0]).plain
+        "`model` (4 parameters), updated by `optimizer`\n"
+        in closing_text(judged(Job.of(record))[0]).plain
     )
     scalars = trace.scalars()
     assert scalars["grad/parameters"] == 4

@@ -7,7 +7,6 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from gradlab._analysis.route_table import route_table
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._files import strict_json
 from gradlab._views.report.findings import card
@@ -22,10 +21,7 @@ _SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "layou
 
 
 def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding]) -> str:
-    # With several ranks, the views are of one that shows the first fault.
-    record = findings[0].source.record if findings else summary.record
-    base = next((rank.base for rank in summary.ranks if rank.record is record), Path())
-    table = route_table(record)
+    record, base, table = summary.record, summary.base, summary.routes
     data = {
         "checks": step_through(record, base),
         "curves": curves(record),
@@ -38,8 +34,8 @@ def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding])
         counted(record.steps, "step"),
         counted(sum(not param.transient for param in record.params.values()), "parameter tensor"),
     ]
-    if max(summary.processes, summary.world_size) > 1:
-        facts.append(f"tables and graph from {summary.source_of(record)}")
+    if summary.shown and max(summary.processes, summary.world_size) > 1:
+        facts.append(f"tables and graph from {summary.names([summary.shown.rank])}")
     # JSON has "<" only inside strings, where its escape keeps "</script>" from ending the element.
     embedded = strict_json(data).replace("<", "\\u003c")
     environment = jinja2.Environment(
