@@ -45,6 +45,7 @@ class Reach:
     reached: set[ParamId] = field(default_factory=set)
     hidden: dict[ParamId, str] = field(default_factory=dict)  # perhaps reached, and why perhaps
     cut: dict[ParamId, NodeId] = field(default_factory=dict)
+    lapses: dict[ParamId, NodeId] = field(default_factory=dict)  # reached, but cut in some steps
     frozen: set[ParamId] = field(default_factory=set)
     unreached: dict[ParamId, str] = field(default_factory=dict)  # but not known to be unused
 

@@ -14,6 +14,7 @@ from gradlab._trace.record import Record
 
 Part = tuple[str, tuple[ParamId, ...]]
 
+AT_TIMES = "cut in some steps"  # the reason of a cell that is reached only in the others
 _MAX_ROWS = 24
 _ORDER: tuple[Status, ...] = get_args(Status)  # of several parameters, the first speaks for all
 
@@ -33,7 +34,7 @@ class Cell:
 
     status: Status | Literal["partly"]
     site: SiteId | None = None  # of the cut, also where it stops only a part of the row
-    reason: str = ""  # for "cannot tell" and "not reached"
+    reason: str = ""  # for "cannot tell" and "not reached", or AT_TIMES
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class RouteTable:
     losses: list[Loss] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # why some cells cannot be trusted
+    reaches: list[Reach] = field(default_factory=list)  # what the cells come from
 
     def records(self, record: Record) -> list[dict[str, Any]]:
         """One for each cell. `file` and `line` are the cut's."""
@@ -83,13 +85,17 @@ def route_table(record: Record) -> RouteTable:
             f"no row for {few_names(record, assigned)}, whose `.grad` your code sets by hand"
         )
     routes = [_statuses(record, reach) for reach in reaches]
+    lapses = [record.by_name(reach.lapses) for reach in reaches]
 
     def pattern(params: Iterable[ParamId]) -> frozenset[Hashable]:
         params = list(params)
         names = record.by_name(_trainable(record, params))
         if not names:  # a frozen model stays whole, even if some of its layers go unused
             return frozenset({("frozen", *(reach.frozen.isdisjoint(params) for reach in reaches))})
-        return frozenset(tuple(statuses[name] for statuses in routes) for name in names)
+        return frozenset(
+            (*(statuses[name] for statuses in routes), *(name in lapsed for lapsed in lapses))
+            for name in names
+        )
 
     def mixed(params: tuple[ParamId, ...], parts: list[Part]) -> bool:
         frozen = {not _trainable(record, held) for _, held in parts}
@@ -101,7 +107,21 @@ def route_table(record: Record) -> RouteTable:
         cell.reason for row in rows for cell in row.cells if cell.status == "cannot tell"
     )
     losses = [Loss(reach.name, reach.weight, reach.varies) for reach in reaches]
-    return RouteTable(losses, rows, caveats)
+    return RouteTable(losses, rows, caveats, reaches)
+
+
+def inner_rows(record: Record, table: RouteTable, row: Row) -> list[Row]:
+    """The row's parts. None for a layer whose own parameters all fare alike."""
+    paths = {param: _path(record, param) for param in row.params}
+    levels = enumerate(zip(*paths.values(), strict=False))
+    depth = next((depth for depth, names in levels if len(set(names)) > 1), -1)
+    parts = defaultdict(list)
+    for param, path in paths.items():
+        parts[path[depth]].append(param)
+    rows = [_row(record, table.reaches, name, tuple(held)) for name, held in parts.items()]
+    layer = not row.members and all(len(path) == depth + 1 for path in paths.values())
+    alike = all(part.cells == row.cells for part in rows)
+    return [] if len(rows) < 2 or (layer and alike) else rows
 
 
 def _row(record: Record, reaches: list[Reach], name: str, params: tuple[ParamId, ...]) -> Row:
@@ -202,7 +222,8 @@ def _cell(record: Record, reach: Reach, params: tuple[ParamId, ...]) -> Cell:
     reached = record.by_name(p for p, route in routes.items() if route.status == "reached")
     rest = [route for p, route in routes.items() if record.params[p].name not in reached]
     if reached and reached.keys() >= record.by_name(_trainable(record, params)).keys():
-        return Cell("reached")
+        cuts = (record.nodes[reach.lapses[param]] for param in params if param in reach.lapses)
+        return next((Cell("reached", cut.site, AT_TIMES) for cut in cuts), Cell("reached"))
     status, cut, reason = min(rest, key=lambda route: _ORDER.index(route.status))
     site = None if cut is None else record.nodes[cut].site
     if reached and status != "cannot tell":

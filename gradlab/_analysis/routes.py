@@ -37,7 +37,9 @@ class Routes:
         """Every different term, uniquely named."""
         found: dict[TermKey, Reach] = {}
         counts: dict[SiteId | None, set[int]] = defaultdict(set)
+        steps: dict[NodeId, int] = {}
         for backward, terms in self._seen:
+            steps |= {term.node: backward.step for term in terms.values()}
             for site, count in Counter(site for _, site, _ in terms).items():
                 counts[site].add(count)
             for key, term in terms.items():
@@ -50,6 +52,7 @@ class Routes:
         reaches = columns(self._record, found.values(), sequences)
         for reach in reaches:
             self._settle(reach, set(reach.nodes))
+            self._find_lapses(reach, steps)
         return reaches
 
     def called(self, name: str) -> Reach:
@@ -134,6 +137,19 @@ class Routes:
             reach.reached |= (given - rivals) & (reach.hidden.keys() | unexplained)
         if FROZEN_EVIDENCE not in record.evidence or "calls" in record.missed:
             self._doubt_unused(reach)
+
+    def _find_lapses(self, reach: Reach, steps: dict[NodeId, int]) -> None:
+        """The cuts that keep the loss, for a whole step, from what it reaches in other steps."""
+        by_step = defaultdict(list)
+        for node in reach.nodes:
+            by_step[steps[node]].append(node)
+        sought = bits(reach.reached)
+        for nodes in by_step.values():
+            sources = self._sources.of(nodes)
+            if lapsed := sought & sources.shaping & ~sources.linked & ~sources.frozen:
+                sought &= ~lapsed
+                cuts = blocking_cuts(self._record, upstream(self._record, nodes))
+                reach.lapses |= {param: cuts[param] for param in members(lapsed) if param in cuts}
 
     def _doubt_unused(self, reach: Reach) -> None:
         """Calls that ran out of sight may have used anything, frozen or behind a cut.

@@ -25,6 +25,7 @@ from gradlab._views import terminal
 from gradlab._views.graph import draw_step
 from gradlab._views.plots import checks_figure
 from gradlab._views.render import render
+from gradlab._views.report.lesson import Lesson
 from gradlab._views.report.page import report_html
 
 
@@ -46,18 +47,19 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     files = _draw(record, experiment.torchviz, graphs, figure)
     # Every rule, whatever a pyproject.toml above the installed case says.
     summary, findings = judged(Job.of(record), RULES, base=case.script.parent)
-    files[page] = report_html(f"{case.name} --backward {shown}", summary, findings)
+    setting = _setting(args, experiment)
+    if args.steps > 1:
+        setting += f". The graph and the checks are of the first of {args.steps:,} steps"
+    printed = terminal.captured(lambda to: wiring_view.show_experiment(to, experiment, shown))
+    lesson = Lesson(case.summary, setting, case.wiring, case.lesson, str(case.script), printed)
+    files[page] = report_html(f"{case.name} --backward {shown}", summary, findings, lesson)
     if args.json:
         files[args.json] = strict_json(_document(case, args, experiment), indent=2)
     outputs.write(files)
 
     console = terminal.console()
-    ranks = f"{experiment.world_size} DDP ranks" if experiment.world_size > 1 else "1 process"
-    setting = (
-        f"{args.backend}, {ranks}, {experiment.device}, {args.dtype}, {args.init} weights,"
-        f" batch of {args.batch_size}"
-    )
-    wiring_view.show_wiring(console, f"{case.name}, {case.summary}", setting, case.wiring)
+    title = f"{case.name}, {case.summary}"
+    wiring_view.show_wiring(console, title, _setting(args, experiment), case.wiring)
     wiring_view.show_experiment(console, experiment, shown)
     terminal.section(console, "What to see", case.lesson)
     terminal.show_files(
@@ -70,6 +72,14 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
         },
     )
     return 0
+
+
+def _setting(args: argparse.Namespace, experiment: Experiment) -> str:
+    ranks = f"{experiment.world_size} DDP ranks" if experiment.world_size > 1 else "1 process"
+    return (
+        f"{args.backend}, {ranks}, {experiment.device}, {args.dtype}, {args.init} weights,"
+        f" batch of {args.batch_size}"
+    )
 
 
 def _observe(plan: Plan, processes: int) -> Experiment:

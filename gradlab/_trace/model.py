@@ -71,6 +71,7 @@ class Parameter(Data):
     wrapped_at: SiteId | None = None
     transient: bool = False  # made and dropped inside one pass, like an input
     owned: bool = False  # by a module, by an optimizer, or given to the watch
+    aliases: tuple[str, ...] = ()  # its other names, where modules share it
     symmetric: bool = False  # its rows started equal and received equal gradients
 
 

@@ -23,7 +23,7 @@ def attribution_text(record: Record) -> Text:
     lines, run = [], RunShares(record)
     if run.samples:
         parts = _attributed_parts(record, run)
-        lines += _shares(record, run, parts) + _cosines(run, parts)
+        lines += _shares(record, run, parts) + _cosines(record, run)
         if found := balance(record, run):
             lines += _weights(record, found)
     for reason in reasons_declined(record):
@@ -122,15 +122,13 @@ def _shares(record: Record, run: RunShares, parts: list[Part]) -> list[Text]:
     alone = [name for (name, _), terms in zip(parts, reaching, strict=True) if len(terms) == 1]
     if not shared:
         return [_heading("attribution", ": ", "no step applied two losses to one parameter")]
-    title = "each weighted loss's share of the gradient, as the median (and range) over"
-    title += f" {counted(run.steps, 'step')}"
-    if len(run.samples) < run.steps:
-        title += f", from {len(run.samples):,} of them"
-    title += f"; rank {record.rank}'s batch only" * run.rank_local
+    title = f"each weighted loss's share of the gradient, as {sampled_text(record, run)}"
     meeting = [t for t in run.terms if any(t in terms and len(terms) > 1 for terms in reaching)]
     terms = meeting[:MAX_LOSSES]
     rows = [_row("", *terms, style="bold")]
-    rows += [_row(name, *(_share(run.share(t, params)) for t in terms)) for name, params in shared]
+    rows += [
+        _row(name, *(share_text(run.share(t, params)) for t in terms)) for name, params in shared
+    ]
     lines = [_heading("attribution", ": ", title), *grid(rows)]
     if hidden := meeting[MAX_LOSSES:]:
         lines.append(_aside(f"and {len(hidden)} more; `--json` has them all"))
@@ -139,7 +137,19 @@ def _shares(record: Record, run: RunShares, parts: list[Part]) -> list[Text]:
     return lines
 
 
-def _share(spread: Spread | None) -> str:
+def sampled_text(record: Record, run: RunShares) -> str:
+    text = f"the median (and range) over {counted(run.steps, 'step')}"
+    if len(run.samples) < run.steps:
+        text += f", from {len(run.samples):,} of them"
+    return text + f"; rank {record.rank}'s batch only" * run.rank_local
+
+
+def cosine_text(spread: Spread) -> str:
+    median, low, high = (f"{value:+.2f}" for value in spread[:3])
+    return median + f" ({low} to {high})" * (low != high)
+
+
+def share_text(spread: Spread | None) -> str:
     if spread is None:
         return "-"
     median, low, high = map(_percent, spread[:3])
@@ -152,8 +162,9 @@ def _percent(share: float) -> str:
     return "<1" if 0 < share < 0.005 else f"{100 * share:.0f}"
 
 
-def _cosines(run: RunShares, parts: list[Part]) -> list[Text]:
-    """A row for each pair, ordered by its lowest median: overall, or in one module."""
+def ranked_pairs(record: Record, run: RunShares) -> list[tuple[float, str, Pair]]:
+    """Each pair after its lowest median and that one's module. The most opposed comes first."""
+    parts = _attributed_parts(record, run)
 
     def lowest(pair: Pair) -> tuple[float, str]:
         cosines = ((run.cosine(pair.first, pair.second, params), name) for name, params in parts)
@@ -161,14 +172,16 @@ def _cosines(run: RunShares, parts: list[Part]) -> list[Text]:
         return min(medians) if len(medians) > 1 else (pair.cosine.median, "")
 
     ranked = [(*lowest(pair), pair) for pair in run.pairs()]
-    ranked.sort(key=lambda item: min(item[0], item[2].cosine.median))
-    if not ranked:
+    return sorted(ranked, key=lambda item: min(item[0], item[2].cosine.median))
+
+
+def _cosines(record: Record, run: RunShares) -> list[Text]:
+    if not (ranked := ranked_pairs(record, run)):
         return []
     by_module = any(name for _, name, _ in ranked[:_MAX_PAIRS])
     rows = [_row("", "median (and range)", "lowest", "in", style="bold")]
     for median, name, (first, second, _, cosine) in ranked[:_MAX_PAIRS]:
-        whole, low, high = (f"{value:+.2f}" for value in cosine[:3])
-        whole += f" ({low} to {high})" * (low != high)
+        whole = cosine_text(cosine)
         rows.append(_row(f"{first} with {second}", whole, name and f"{median:+.2f}", name))
     title = "where both push, the most opposed first: +1 agree, -1 oppose"
     lines = [

@@ -1,18 +1,21 @@
 """What a graph picture shows, as plain data: its vertices, their groups and who reaches them."""
 
 from collections import defaultdict
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Literal
 
 from gradlab._analysis.coverage import how_to_trace, traced_steps
-from gradlab._analysis.graph import tensor_name, upstream
+from gradlab._analysis.graph import tensor_name
 from gradlab._analysis.routes import run_names
+from gradlab._analysis.sources import members
 from gradlab._analysis.terms import keyed_terms
 from gradlab._trace.events import Backward
 from gradlab._trace.model import ModuleId, NodeId, TermKey
 from gradlab._trace.record import Record
 from gradlab._views.grouping import modules_of
+from gradlab._wording import listing
 
 _CUTS = {
     "detach": ".detach()",
@@ -67,10 +70,11 @@ def build(record: Record, losses: dict[str, list[NodeId]], since: int = -1) -> D
     """Everything that the losses came from. Behind a cut, nodes older than `since` are left out."""
     inputs = _walk(record, [root for roots in losses.values() for root in roots], since)
     position = {node: index for index, node in enumerate(inputs)}
-    reach = [
-        upstream(record, [root for root in roots if record.nodes[root].kind in ("op", "leaf")])
-        for roots in losses.values()
-    ]
+    reach = _reach(record, losses, inputs)
+    named = defaultdict(list)
+    for name, roots in losses.items():
+        for root in dict.fromkeys(roots):
+            named[root].append(name)
     homes = modules_of(record, inputs)
     groups: dict[ModuleId | None, int] = {}
     for node in inputs:
@@ -79,7 +83,7 @@ def build(record: Record, losses: dict[str, list[NodeId]], since: int = -1) -> D
 
     vertices = []
     for node, sources in inputs.items():
-        names = [name for name, roots in losses.items() if node in roots]
+        names = named.get(node, [])
         title, *details = _caption(record, node, names, bool(sources))
         vertices.append(
             Vertex(
@@ -89,7 +93,7 @@ def build(record: Record, losses: dict[str, list[NodeId]], since: int = -1) -> D
                 details=tuple(details),
                 inputs=tuple(position[source] for source in sources),
                 group=groups.get(homes[node]),
-                reached_by=tuple(index for index, nodes in enumerate(reach) if node in nodes),
+                reached_by=reach[node],
                 is_loss=bool(names),
             )
         )
@@ -101,8 +105,26 @@ def build(record: Record, losses: dict[str, list[NodeId]], since: int = -1) -> D
     )
 
 
-def build_step(record: Record, step: int) -> Diagram:
-    """The diagram of the loss terms that one step differentiated."""
+def _reach(
+    record: Record, losses: dict[str, list[NodeId]], inputs: dict[NodeId, list[NodeId]]
+) -> dict[NodeId, tuple[int, ...]]:
+    """The losses whose gradient arrives at each node, in one sweep for all of them."""
+    masks = dict.fromkeys(inputs, 0)
+    for index, roots in enumerate(losses.values()):
+        for root in roots:
+            masks[root] |= 1 << index
+    for node, sources in reversed(inputs.items()):
+        if record.nodes[node].kind == "op":
+            for source in sources:
+                masks[source] |= masks[node]
+        elif record.nodes[node].kind != "leaf":
+            masks[node] = 0
+    listed = {mask: tuple(sorted(members(mask))) for mask in set(masks.values())}
+    return {node: listed[mask] for node, mask in masks.items()}
+
+
+def build_step(record: Record, step: int, names: Mapping[TermKey, str] | None = None) -> Diagram:
+    """The diagram of the loss terms that one step differentiated. `names` is `run_names`."""
     passes = [e for e in record.events if isinstance(e, Backward) and e.step == step]
     sampled_out = passes or (0 <= step < record.steps and traced_steps(record) is not None)
     if sampled_out and not any(event.roots for event in passes):
@@ -119,14 +141,17 @@ def build_step(record: Record, step: int) -> Diagram:
         raise LookupError(f"the trace holds no graph for step {step}")
     # A detached hidden state would otherwise pull in every earlier step.
     earlier = [e.id for e in record.events if isinstance(e, Backward) and e.step < step]
-    return build(record, _labelled(record, found), since=max(earlier, default=-1))
+    return build(record, _labelled(record, found, names), since=max(earlier, default=-1))
 
 
-def _labelled(record: Record, keys: dict[NodeId, TermKey]) -> dict[str, list[NodeId]]:
+def _labelled(
+    record: Record, keys: dict[NodeId, TermKey], apart: Mapping[TermKey, str] | None
+) -> dict[str, list[NodeId]]:
     """Terms are called as in the routes, where the repeats of one count as one."""
     names = {node: key[0] for node, key in keys.items()}
-    if len({name for name in names.values() if name.isidentifier()}) < len(names):
+    if apart is None and len({n for n in names.values() if n.isidentifier()}) < len(names):
         apart = run_names(record)
+    if apart:
         names = {node: apart.get(key, names[node]) for node, key in keys.items()}
     losses = defaultdict(list)
     for node, name in names.items():
@@ -137,10 +162,10 @@ def _labelled(record: Record, keys: dict[NodeId, TermKey]) -> dict[str, list[Nod
 def _walk(record: Record, roots: list[NodeId], since: int) -> dict[NodeId, list[NodeId]]:
     """Each drawn node's drawn inputs, in an order that depends on the wiring and not on the ids."""
     done: dict[NodeId, list[NodeId]] = {}
-    pending = roots[::-1]
+    pending, ends = roots[::-1], set(roots)
     while pending:
         node = pending[-1]
-        sources = _sources(record, node, roots, since)
+        sources = _sources(record, node, ends, since)
         if waiting := [source for source in sources if source not in done]:
             pending += reversed(waiting)
         else:
@@ -148,7 +173,7 @@ def _walk(record: Record, roots: list[NodeId], since: int) -> dict[NodeId, list[
     return done
 
 
-def _sources(record: Record, node: NodeId, roots: list[NodeId], since: int) -> list[NodeId]:
+def _sources(record: Record, node: NodeId, roots: Container[NodeId], since: int) -> list[NodeId]:
     info = record.nodes[node]
     sources: list[NodeId] = []
     for source in info.inputs:
@@ -177,6 +202,8 @@ def _caption(record: Record, node: NodeId, losses: list[str], has_sources: bool)
         lines = ["no graph: trains nothing"]
     elif info.kind == "leaf":
         lines = [name or "unnamed tensor", size]
+        if info.param is not None and (aliases := record.params[info.param].aliases):
+            lines.append(f"also {listing([*aliases], 1)}")
     else:
         lines = [info.op or "operation", size if losses else f"{name or ''} {size}".strip()]
     return [line for line in (", ".join(losses), *lines) if line] or [""]

@@ -41,6 +41,11 @@ def fold(record: Record, picture: Diagram) -> Fold:
     root = Fold("module", "", "", open=True)
     modules = [Fold("module", group.name, group.type) for group in picture.groups]
 
+    dissolved = _dissolved(picture)
+    boxed: dict[int | None, int | None] = {None: None}  # the nearest group that keeps its box
+    for number, own in enumerate(picture.groups):
+        boxed[number] = boxed[own.parent] if number in dissolved else number
+
     def home(group: int | None) -> Fold:
         return root if group is None else modules[group]
 
@@ -54,11 +59,11 @@ def fold(record: Record, picture: Diagram) -> Fold:
     placed: set[int] = set()
     for index in order:
         vertex = picture.vertices[index]
-        group = None if vertex.is_loss else vertex.group  # a loss is never folded away
+        group = None if vertex.is_loss else boxed[vertex.group]  # a loss is never folded away
         home(group).items.append(index)
         while group is not None and group not in placed:
             placed.add(group)
-            child, group = modules[group], picture.groups[group].parent
+            child, group = modules[group], boxed[picture.groups[group].parent]
             home(group).items.append(child)
 
     for box in (*reversed(modules), root):  # children first
@@ -67,6 +72,34 @@ def fold(record: Record, picture: Diagram) -> Fold:
         _fold_ranges(picture, box)
     _open_outermost(root)
     return root
+
+
+def _dissolved(picture: Diagram) -> set[int]:
+    """The modules that the flow leaves and enters again, while it passes each of their parts once.
+
+    As one box, such a container would put what runs between its parts before or after them all.
+    """
+    lineage: dict[int | None, int] = {None: 0}  # sets of groups, as bits
+    for number, group in enumerate(picture.groups):
+        lineage[number] = lineage[group.parent] | 1 << number
+    entered: list[int] = []
+    left: list[int] = []
+    again = 0
+    for vertex in picture.vertices:
+        here, before, gone = 0 if vertex.is_loss else lineage[vertex.group], 0, 0
+        for source in vertex.inputs:
+            before, gone = before | entered[source], gone | left[source]
+        again |= gone & here
+        entered.append(before | here)
+        left.append(gone | before & ~here)
+    containers = {group.parent for group in picture.groups}
+    dissolved, reused = set(), set()
+    for number, group in reversed([*enumerate(picture.groups)]):  # children first
+        if again >> number & 1 and number in containers and number not in reused:
+            dissolved.add(number)
+        elif again >> number & 1:
+            reused.add(group.parent)
+    return dissolved
 
 
 def _statement(record: Record, vertex: Vertex) -> object:

@@ -96,11 +96,22 @@ def history_figure(record: Record) -> Figure:
     for depth, layer in enumerate(layers):
         colour = colormaps["viridis"](0.9 * depth / max(1, len(layers) - 1))
         for axes, values in ((norms, layer.norms), (ratios, layer.ratios)):
-            drawn = [(s, v) for s, v in zip(steps, values, strict=True) if v and math.isfinite(v)]
-            x, y = [s for s, _ in drawn], [v for _, v in drawn]
+            x, y = _curve(steps, values, layer.norms)
             axes.plot(x, y, ".-", color=colour, markersize=3, label=printable(layer.name))
     named = norms.lines[:: math.ceil(len(layers) / _LEGEND) or 1]
     legend = figure.legend(named, [str(n.get_label()) for n in named], loc="right", fontsize=8)
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
+
+
+def _curve(
+    steps: list[int], values: list[float | None], norms: list[float | None]
+) -> tuple[list[int], list[float]]:
+    """A NaN breaks the line. It runs on only over an update that was merely not measured."""
+    points = [
+        (step, value if value and math.isfinite(value) else math.nan)
+        for step, value, norm in zip(steps, values, norms, strict=True)
+        if value is not None or not (norm and math.isfinite(norm))
+    ]
+    return [step for step, _ in points], [value for _, value in points]

@@ -1,5 +1,7 @@
 """Renders DOT with the Graphviz that pygraphviz bundles, so that no `dot` is needed."""
 
+import html
+import json
 import os
 import re
 import threading
@@ -16,6 +18,7 @@ _ONE_AT_A_TIME = threading.Lock()
 # Graphviz 14.1 frees an uninitialised pointer for a label whose first line is empty, as torchviz
 # writes for an unnamed tensor. A space there looks the same.
 _EMPTY_FIRST_LINE = re.compile(r'(?<=label=")(?=\n|\\[nlr])')
+_TEXT = re.compile(r'<text ([^>]*font-size="([\d.]+)"[^>]*)>([^<]*)</text>')
 
 
 def render(digraph: graphviz.Digraph, format: str) -> bytes:
@@ -64,11 +67,37 @@ def _lay_out(source: str, engine: str, format: str) -> bytes:
     with _ONE_AT_A_TIME, filtered_stderr(_is_not_about_fonts):
         graph = pygraphviz.AGraph(string=_EMPTY_FIRST_LINE.sub(" ", source))
         try:
-            return graph.draw(format=format, prog=engine)
+            picture = graph.draw(format=format, prog=engine)
+            # Widths do not depend on the layout, and this engine's costs next to nothing.
+            is_svg = format == "svg"
+            return (
+                _pinned(picture, graph.draw(format="json", prog="patchwork")) if is_svg else picture
+            )
         except ValueError as error:
             raise ValueError(f"Graphviz could not draw the graph as {format!r}: {error}") from None
         finally:
             graph.close()
+
+
+def _pinned(svg: bytes, drawing: bytes) -> bytes:
+    """Holds each text to the width that Graphviz left for it, whichever font the viewer has."""
+    whole = json.loads(drawing, strict=False)
+    widths = {}
+    for part in (whole, *whole.get("objects", ())):
+        size, bold = 0.0, False
+        for op in part.get("_ldraw_", ()):
+            size, bold = op.get("size", size), bool(op.get("fontchar", bold) & 1)
+            if op["op"] == "T":
+                widths[op["text"], size, bold] = op["width"]
+
+    def pin(text: re.Match[str]) -> str:
+        words = html.unescape(text[3]).replace("\xa0", " ")
+        if not (width := widths.get((words, float(text[2]), '"bold"' in text[1]))):
+            return text[0]
+        length = f'textLength="{width:g}" lengthAdjust="spacingAndGlyphs"'
+        return f"<text {text[1]} {length}>{text[3]}</text>"
+
+    return _TEXT.sub(pin, svg.decode()).encode()
 
 
 def _is_not_about_fonts(line: bytes) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.text import Text
 
-from gradlab._analysis.route_table import Cell, Loss, RouteTable, route_table
+from gradlab._analysis.route_table import AT_TIMES, Cell, Loss, RouteTable, route_table
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 from gradlab._views import short_table
@@ -78,7 +78,7 @@ def _fitted(record: Record, table: RouteTable) -> tuple[list[Column], list[Line]
 
 def _texts(record: Record, columns: list[Column], lines: list[Line]) -> list[list[Text]]:
     rows = [[Text(""), *(Text(printable(column.title), "bold") for column in columns)]]
-    weights = [_weight(column.losses) for column in columns]
+    weights = [weight_text(column.losses) for column in columns]
     if set(weights) != {"1"}:
         rows.append([Text("(weight)", "dim"), *(Text(weight, "dim") for weight in weights)])
     places = brief_places(record, _cuts([cells for line in lines for cells in line.cells]))
@@ -101,7 +101,7 @@ def _texts(record: Record, columns: list[Column], lines: list[Line]) -> list[lis
     return rows
 
 
-def _weight(losses: tuple[Loss, ...]) -> str:
+def weight_text(losses: tuple[Loss, ...]) -> str:
     if any(math.isnan(loss.weight) for loss in losses):
         return "unknown"
     low, high = (f"{end(loss.weight for loss in losses):.3g}" for end in (min, max))
@@ -114,6 +114,9 @@ def _cell(cells: Cells, places: dict[SiteId, str]) -> Text:
     statuses = _ordered(cells)
     cuts = list(dict.fromkeys(places[site] for site in _cuts([cells])))
     text = "/".join(statuses)
+    if statuses == ["reached"] and any(cell.reason == AT_TIMES for cell in cells):
+        text += ", at times cut" + (f" at {cuts[0]}" if len(cuts) == 1 else "")
+        return Text(printable(text), _STYLES["cut"])
     if len(cuts) == 1 and statuses in (["cut"], ["partly"]):
         text += f"{', cut' * (statuses != ['cut'])} at {cuts[0]}"
     return Text(printable(text), _STYLES.get(statuses[0], "dim"))

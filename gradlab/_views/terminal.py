@@ -1,7 +1,7 @@
 """The look that terminal views share."""
 
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -27,6 +27,13 @@ def rendered(text: Text, colour: bool) -> str:
     console = Console(file=buffer, color_system="standard" if colour else None, force_jupyter=False)
     console.print(text, end="", soft_wrap=True)
     return buffer.getvalue()
+
+
+def captured(show: Callable[[Console], None]) -> str:
+    """What `show` prints on a console of full width, as plain text."""
+    buffer, plain = io.StringIO(), {"markup": False, "highlight": False, "emoji": False}
+    show(Console(file=buffer, width=WIDTH, color_system=None, force_jupyter=False, **plain))  # type: ignore[arg-type]
+    return buffer.getvalue().strip("\n")
 
 
 def takes_colour(stream: TextIO | None) -> bool:

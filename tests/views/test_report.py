@@ -144,7 +144,7 @@ def test_routes_and_the_history_figure():
     grads = trace.grads(3, 0)
     expected = math.hypot(grads["head.weight"].norm, grads["head.bias"].norm)
     assert lines["head"].get_ydata()[0] == pytest.approx(expected)
-    assert len(lines["body"].get_ydata()) == 0
+    assert all(map(math.isnan, lines["body"].get_ydata()))
 
 
 def test_a_thinned_trace_shows_the_steps_that_it_has():

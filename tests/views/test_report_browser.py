@@ -115,8 +115,9 @@ def test_gpt2_opens_folded_and_goes_down_to_operations(page, show):
     assert show(trace).stat().st_size < 3e6
     assert page.locator(".node").count() <= 40
     assert "12 \N{MULTIPLICATION SIGN} GPT2Block" in page.locator(".node.repeat").text_content()
-    norm = trace.attribution().norm("z_loss", "model.transformer.h.7")
-    assert f"norm {norm:.3g}" in page.locator(".heat tr", has_text="transformer.h.7").inner_text()
+    norm = sum(trace.attribution(i).norm("z_loss", "model.transformer.h.7") for i in (0, 1)) / 2
+    block = page.locator(".heat tr:visible", has_text="transformer.h.7")
+    assert f"norm {norm:.3g}" in block.inner_text()
     assert page.locator("#shares-charts .series").count() == 3
 
     find(page, "h.7.attn.c_attn.weight")

@@ -107,7 +107,9 @@ class _Namer:
         if self._first(tensor):
             tracked = self._registry.track(tensor)
             tracked.info.name, tracked.info.module = self._unique(name), module
-            tracked.named = True
+            tracked.info.aliases, tracked.named = (), True
+        elif module is not None and name != (info := self._registry.track(tensor).info).name:
+            info.aliases += (name,)
 
     def _first(self, value: object) -> bool:
         new = id(value) not in self._done

@@ -1,6 +1,6 @@
 """A finding with its source lines, ready for the template."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from gradlab._rules.finding import Finding
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.finding import from_the_users_line
+from gradlab._views.places import full_place
 from gradlab._views.prose import short_path
 from gradlab._wording import printable
 
@@ -35,6 +36,7 @@ class Card:
     finding: Finding
     ranks: str
     files: dict[str, list[Line]]  # by "path:line"
+    params: list[str]
 
 
 def card(shared: MergedFinding, several_ranks: bool) -> Card:
@@ -42,22 +44,26 @@ def card(shared: MergedFinding, several_ranks: bool) -> Card:
     finding = from_the_users_line(record, shared.finding)
     marks = [] if finding.site is None else [(finding.site, finding.label, True)]
     marks += [(related.site, related.label, False) for related in finding.related]
+    ranks = rank_names(shared.ranks, shared.source.noun) if several_ranks else ""
+    files = excerpts(record, marks, shared.source.base)
+    return Card(finding, ranks, files, [*record.by_name(finding.params)])
+
+
+def excerpts(
+    record: Record, marks: Sequence[tuple[SiteId, str, bool]], base: Path
+) -> dict[str, list[Line]]:
+    """Each mark is a site, its label, and whether it is the main one."""
     files = {}
     for file in dict.fromkeys(record.sites[key].file for key, _, _ in marks):
-        own = [mark for mark in marks if record.sites[mark[0]].file == file]
-        sites = [(record.sites[key], label, primary) for key, label, primary in own]
-        heading = place(record, own[0][0], shared.source.base)
-        files[heading] = _lines(record.sources.get(file, {}), sites)
-    return Card(
-        finding, rank_names(shared.ranks, shared.source.noun) if several_ranks else "", files
-    )
+        sites = [(record.sites[key], label, primary) for key, label, primary in marks]
+        own = [mark for mark in sites if mark[0].file == file]
+        heading = printable(f"{short_path(file, base)}:{own[0][0].line}")
+        files[heading] = _lines(record.sources.get(file, {}), own)
+    return files
 
 
 def place(record: Record, key: SiteId | None, base: Path) -> str:
-    if key is None:
-        return ""
-    site = record.sites[key]
-    return printable(f"{short_path(site.file, base)}:{site.line}")
+    return "" if key is None else printable(full_place(record, key, base))
 
 
 def code_at(record: Record, key: SiteId | None) -> str:

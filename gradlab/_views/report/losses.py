@@ -1,145 +1,179 @@
 """The loss by module heat map, and the attribution over time."""
 
-import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradlab._analysis.route_table import Part, RouteTable, split_modules
-from gradlab._analysis.route_table import Row as RouteRow
-from gradlab._analysis.shares import Shares, attributed_steps, reasons_declined
+from gradlab._analysis import route_table as routes
+from gradlab._analysis.shares import Pair, RunShares, Shares, Spread, reasons_declined
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
-from gradlab._views.places import full_place, users_call
-from gradlab._views.report.findings import code_at
+from gradlab._views.attribution import cosine_text, ranked_pairs, sampled_text, share_text
+from gradlab._views.places import users_call
+from gradlab._views.report.findings import code_at, place
+from gradlab._views.report.rows import Branch, branches
 from gradlab._views.report.sampling import rounded, spread
-from gradlab._wording import printable
+from gradlab._views.routes import weight_text
+from gradlab._wording import counted, listing, printable
 
 _PAIRS = 6  # of terms, whose cosines are shown
+_CELLS, _SAMPLED_CELLS = 12_000, 600_000  # the second counts cells times attributed steps
 _STEPS, _POINTS = 100, 30_000  # over time; the second counts modules, series and steps
-_WHOLE = "all parameters"
+_FEWEST_STEPS = 30  # over time, for which modules are left out instead
+_WORDS = {"partly": "partly reached"}
 
 
 @dataclass(frozen=True)
 class Cell:
-    """What one loss does to one module."""
+    """What one loss does to one module, or how two losses lie to each other there."""
 
-    status: str
-    place: str = ""
-    code: str = ""
-    norm: float | None = None
-    share: float | None = None
+    status: str  # a route's, or "share", "agree" or "against" for a figure
+    text: str
+    notes: tuple[str, ...] = ()
+    code: str = ""  # of the cut
+    strength: float = 0.0
 
 
 @dataclass(frozen=True)
 class Row:
-    """One module's cells, and the cosine for each pair of losses."""
+    """One module's cell for each loss, and then for each pair of losses."""
 
-    module: str
+    branch: Branch
     cells: list[Cell]
-    cosines: list[float | None]
 
 
 @dataclass(frozen=True)
 class HeatMap:
     """The report's table of losses against modules."""
 
-    losses: dict[str, float | None]  # each one's weight, if it is known and not 1
-    pairs: list[tuple[str, str]]
+    losses: dict[str, str]  # each one's weight
+    pairs: list[Pair]
     rows: list[Row]
-    shares: Shares | None  # of the latest attributed step
+    overall: list[Cell]  # each pair's cosine, wherever both push
+    run: RunShares
+    sampled: str  # which steps the figures stand for; empty if there are none
     declined: list[str]
     caveats: list[str]
+    left_out: list[str]
 
 
-def heat_map(record: Record, table: RouteTable, base: Path) -> HeatMap:
-    shares = next(reversed(attributed_steps(record)), None)
-    losses = {
-        loss.name: loss.weight if math.isfinite(loss.weight) and loss.weight != 1 else None
-        for loss in table.losses
-    }
-    losses |= {term: None for term in (shares.terms if shares else ()) if term not in losses}
-    pairs = _pairs([shares]) if shares else []
+def heat_map(record: Record, table: routes.RouteTable, base: Path) -> HeatMap:
+    run = RunShares(record)
+    losses = {loss.name: weight_text((loss,)) for loss in table.losses}
+    losses |= {term: "unknown" for term in run.terms if term not in losses}
+    ranked = [pair for _, _, pair in ranked_pairs(record, run)]
+    pairs, rest = ranked[:_PAIRS], [f"`{p.first}` with `{p.second}`" for p in ranked[_PAIRS:]]
+    cells = min(_CELLS, _SAMPLED_CELLS // max(1, len(run.samples)))
+    tree, shut = branches(record, table, cells // max(1, len(losses) + len(pairs)), bool(pairs))
     rows = []
-    for row in _finer(record, table) if shares else table.rows:
-        routes = {loss.name: cell for loss, cell in zip(table.losses, row.cells, strict=True)}
-        cells = []
-        for name in losses:
-            norm = shares.norm(name, row.params) if shares else None
-            share = shares.share(name, row.params) if shares else None
-            route = routes.get(name)
-            status: str = route.status if route else "unused" if norm is None else "reached"
-            site = route.site if route else None
-            share = share if share is not None and math.isfinite(share) else None
-            cells.append(
-                Cell(status, _place(record, site, base), code_at(record, site), norm, share)
-            )
-        cosines = [shares.cosine(*pair, row.params) for pair in pairs] if shares else []
-        rows.append(Row(row.module, cells, cosines))
-    return HeatMap(losses, pairs, rows, shares, reasons_declined(record), table.caveats)
+    for branch in tree:
+        params = branch.row.params
+        known = {loss.name: cell for loss, cell in zip(table.losses, branch.row.cells, strict=True)}
+        own = [_cell(record, run, name, params, known.get(name), base) for name in losses]
+        own += [_cosine(run.cosine(pair.first, pair.second, params)) for pair in pairs]
+        rows.append(Row(branch, own))
+
+    left_out = []
+    if rest:
+        left_out.append(f"{counted(len(rest), 'less opposed pair')}: {listing(rest, 10)}")
+    if shut:
+        left_out.append(f"the parts of {counted(shut, 'row')}, for lack of room")
+    if broken := sum(not _is_finite(record, shares) for shares in run.samples):
+        left_out.append(f"the NaN or Inf figures of {counted(broken, 'attributed step')}")
+    overall = [_cosine(pair.cosine) for pair in pairs]
+    sampled = sampled_text(record, run) if run.samples else ""
+    declined = reasons_declined(record)
+    return HeatMap(losses, pairs, rows, overall, run, sampled, declined, table.caveats, left_out)
 
 
-def _place(record: Record, site: SiteId | None, base: Path) -> str:
-    if site is None:
-        return ""
+def _is_finite(record: Record, shares: Shares) -> bool:
+    norms = (shares.norm(term, record.params) for term in shares.terms)
+    return all(math.isfinite(norm or 0) for norm in norms)
+
+
+def _cell(
+    record: Record,
+    run: RunShares,
+    loss: str,
+    params: tuple[ParamId, ...],
+    route: routes.Cell | None,
+    base: Path,
+) -> Cell:
+    pushes = any(loss in run.reach.get(param, ()) for param in params)
+    route = route or routes.Cell("reached" if pushes else "unused")
+    status, notes, code = str(route.status), [], code_at(record, route.site)
+    if route.site is not None:
+        lead = {"cut": "at", "reached": "at times cut at"}.get(status, "part cut at")
+        notes.append(f"{lead} {_place(record, route.site, base)}")
+    if status == "not reached":
+        notes.append(route.reason)
+    share, norm = run.share(loss, params), run.norm(loss, params)
+    if share and norm:
+        median, _, extent = share_text(share).partition(" ")
+        notes = [
+            extent,
+            f"norm {norm.median:.3g}",
+            *([] if status == "reached" else [status]),
+            *notes,
+        ]
+        return Cell("share", median, tuple(filter(None, notes)), code, share.median)
+    if pushes:
+        notes.append("NaN or Inf")
+    elif run.samples and status in ("reached", "partly"):
+        notes.append("but in no attributed update")
+    kind = "lapsed" if route.reason == routes.AT_TIMES else status
+    return Cell(kind, _WORDS.get(status, status), tuple(notes), code)
+
+
+def _cosine(cosine: Spread | None) -> Cell:
+    if cosine is None:
+        return Cell("unused", "none")
+    median, _, extent = cosine_text(cosine).partition(" ")
+    status = "against" if cosine.median < 0 else "agree"
+    return Cell(status, median, (extent,) * bool(extent), strength=abs(cosine.median))
+
+
+def _place(record: Record, site: SiteId, base: Path) -> str:
     call = users_call(record, site)
-    beside = "" if call is None else f", from {full_place(record, call, base)}"
-    return printable(full_place(record, site, base) + beside)
+    return place(record, site, base) + (
+        "" if call is None else f", from {place(record, call, base)}"
+    )
 
 
-def shares_over_time(record: Record, table: RouteTable) -> dict[str, Any] | None:
-    steps = attributed_steps(record)
-    if len(steps) < 2:
+def shares_over_time(record: Record, heat: HeatMap) -> dict[str, Any] | None:
+    samples, terms, pairs = heat.run.samples, heat.run.terms, heat.pairs
+    if len(samples) < 2 or not terms:
         return None
-    modules: dict[str, tuple[ParamId, ...]] = {_WHOLE: tuple(record.params)}
-    modules |= {row.module: row.params for row in _finer(record, table)}
-    terms = list(dict.fromkeys(term for shares in steps for term in shares.terms))
-    pairs = _pairs(steps)
-    room = _POINTS // (len(modules) * max(1, len(terms) + len(pairs)))
-    steps = spread(steps, max(2, min(_STEPS, room)))
+    room = _POINTS // (len(terms) + len(pairs))
+    tree = [row.branch for row in heat.rows]
+    most = max(1, room // min(len(samples), _FEWEST_STEPS))
+    outermost = set(sorted(tree, key=lambda branch: branch.depth)[:most])
+    modules = {"all parameters": tuple(record.params)}
+    modules |= {branch.row.module: branch.row.params for branch in tree if branch in outermost}
+    shown = spread(samples, max(2, min(_STEPS, room // len(modules))))
+    left_out = [
+        counted(count, noun)
+        for count, noun in (
+            (len(samples) - len(shown), "attributed step"),
+            (len(tree) - len(outermost), "inner module"),
+        )
+        if count
+    ]
     return {
-        "steps": [shares.step for shares in steps],
+        "steps": [shares.step for shares in shown],
+        "left_out": listing(left_out),
         "terms": [*map(printable, terms)],
-        "pairs": [printable(f"{first} and {second}") for first, second in pairs],
+        "pairs": [printable(f"{pair.first} with {pair.second}") for pair in pairs],
         "modules": [
             {
                 "name": printable(name),
-                "norms": [[rounded(s.norm(term, params)) for s in steps] for term in terms],
-                "cosines": [[rounded(s.cosine(*pair, params)) for s in steps] for pair in pairs],
+                "norms": [[rounded(s.norm(term, params)) for s in shown] for term in terms],
+                "cosines": [
+                    [rounded(s.cosine(pair.first, pair.second, params)) for s in shown]
+                    for pair in pairs
+                ],
             }
             for name, params in modules.items()
         ],
     }
-
-
-def _finer(record: Record, table: RouteTable) -> list[RouteRow]:
-    """Routes stop splitting a module that is reached throughout, but its shares differ within."""
-    modules = {module.name for module in record.modules.values()}
-
-    def wanted(params: object, parts: list[Part]) -> bool:
-        in_block = parts[0][0].rpartition(".")[0].rpartition(".")[2].isdecimal()
-        return not in_block and any(name in modules for name, _ in parts)
-
-    parts = split_modules(record, wanted, lambda params: None)
-    rows = []
-    for row in table.rows:
-        inside = [(name, held) for name, held in parts if set(held) <= set(row.params)]
-        covered = sum(len(held) for _, held in inside) == len(row.params)
-        trainable = all(any(record.params[p].trainable for p in held) for _, held in inside)
-        if covered and trainable and all(c.status in ("reached", "unused") for c in row.cells):
-            rows += [replace(row, module=name, params=held) for name, held in inside]
-        else:
-            rows.append(row)
-    return rows
-
-
-def _pairs(steps: list[Shares]) -> list[tuple[str, str]]:
-    """The first few pairs of terms that meet in some parameter."""
-    meeting = (
-        pair
-        for shares in steps
-        for pair in itertools.combinations(shares.terms, 2)
-        if shares.reached_by_both(*pair)
-    )
-    return list(dict.fromkeys(meeting))[:_PAIRS]

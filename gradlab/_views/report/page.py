@@ -9,53 +9,68 @@ from markupsafe import Markup
 
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._files import strict_json
+from gradlab._views.report.curves import curves
 from gradlab._views.report.findings import card
+from gradlab._views.report.graph_choice import GraphChoice
 from gradlab._views.report.graphs import graphs
+from gradlab._views.report.lesson import Lesson
 from gradlab._views.report.losses import heat_map, shares_over_time
-from gradlab._views.report.steps import curves, step_through
+from gradlab._views.report.steps import step_through
 from gradlab._views.summary import Summary, closing_text, headline, shortfall
 from gradlab._wording import counted, printable
 
 _ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = ("vendor/dagre.min.js", "common.js", "charts.js", "checks.js", "layout.js", "graph.js")
+_SCRIPTS = "vendor/dagre.min common rows charts checks layout camera graph"
 
 
-def report_html(title: str, summary: Summary, findings: Sequence[MergedFinding]) -> str:
-    record, base, table = summary.record, summary.base, summary.routes
+def report_html(
+    title: str, summary: Summary, findings: Sequence[MergedFinding], lesson: Lesson | None = None
+) -> str:
+    record, base = summary.record, summary.base
+    heat, choice = heat_map(record, summary.routes, base), GraphChoice(summary, [*findings])
+    own = [shared.finding for shared in findings if shared.source is summary.shown]
+    steps = [finding.step for finding in own if finding.severity != "note"]
     data = {
-        "checks": step_through(record, base),
+        "checks": step_through(record, base, steps, lesson.script if lesson else None),
+        "fault_step": next(iter(steps), None),
         "curves": curves(record),
-        "shares": shares_over_time(record, table),
-        "graphs": graphs(record, base, findings),
+        "shares": shares_over_time(record, heat),
+        "graphs": graphs(summary, findings, choice),
     }
     severities = [shared.finding.severity for shared in findings]
     tone = severities[0] if severities else "note"
+    doubtful = shortfall(summary) or summary.job.ended == "failed"
     facts = [
-        counted(record.steps, "step"),
+        counted(summary.furthest.steps, "step"),
         counted(sum(not param.transient for param in record.params.values()), "parameter tensor"),
     ]
     if summary.shown and max(summary.processes, summary.world_size) > 1:
-        facts.append(f"tables and graph from {summary.names([summary.shown.rank])}")
+        facts.append(f"tables and curves from {summary.names([summary.shown.rank])}")
     # JSON has "<" only inside strings, where its escape keeps "</script>" from ending the element.
     embedded = strict_json(data).replace("<", "\\u003c")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(prose=_prose, printable=printable)
+    environment.filters.update(prose=_prose, printable=printable, dotted=_dotted)
     return environment.from_string(_asset("page.html")).render(
         title=title,
         headline=headline(summary)[0],
-        tone="warning" if shortfall(summary) and not summary.verdict.faults else tone,
-        facts=facts,
+        tone="warning" if doubtful and not summary.verdict.faults else tone,
+        facts=[lesson.setting] if lesson else facts,
+        lesson=lesson,
+        lesson_source=lesson and lesson.source(summary),
+        job=summary.job,
+        steps=record.steps,
+        spots=choice.spots,
         ending=summary.ending,
         summary=closing_text(summary).plain,
         findings=[card(shared, summary.processes > 1) for shared in findings],
-        heat=heat_map(record, table, base),
+        heat=heat,
         data=data,
         embedded=Markup(embedded),
         style=Markup(_asset("page.css")),
         licence=Markup(_asset("vendor/dagre.LICENSE")),
-        scripts=[Markup(_asset(name)) for name in _SCRIPTS],
+        scripts=[Markup(_asset(f"{name}.js")) for name in _SCRIPTS.split()],
     )
 
 
@@ -69,6 +84,11 @@ def inline_frame(page: str) -> str:
 
 def _asset(name: str) -> str:
     return (_ASSETS / name).read_text(encoding="utf-8")
+
+
+def _dotted(name: str) -> Markup:
+    """A module's name, which may wrap after its dots."""
+    return Markup(".<wbr>").join(printable(name).split("."))
 
 
 def _prose(text: str) -> Markup:

@@ -1,50 +1,37 @@
-"""Data for the step-through of Check1-4, and for the curves by layer and step."""
+"""Data for the step-through of Check1-4."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from gradlab._analysis.checks import CHECKS, grads_at, updates
-from gradlab._trace.events import Backward, Event, Step, ZeroGrad
+from gradlab._trace.events import Backward, Clip, Edit, Event, Step, Unscale, ZeroGrad
+from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
-from gradlab._views.history import HEALTHY_RATIO, by_layer, history
 from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.sampling import rounded, spread
 from gradlab._views.sizes import layer_of, layer_sizes
-from gradlab._wording import printable
+from gradlab._wording import counted, printable
 
-_STEPPED = 6  # steps in the step-through
-_STEPS, _POINTS = 200, 30_000  # in the curves; the second counts layers times steps
+_STEPPED = 6  # steps in the step-through, besides those of findings
+_LINES = 4  # of source, at one check
 
 
-def step_through(record: Record, base: Path) -> list[dict[str, Any]]:
-    traced = (e for e in record.events if isinstance(e, Backward) and e.accumulates and e.traced)
+def step_through(
+    record: Record, base: Path, wanted: Iterable[int], script: str | None = None
+) -> list[dict[str, Any]]:
+    """A few traced steps, and some `wanted` ones. Lines are those of `script`, where it has any."""
+    passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
     whole = {e.step for e in record.events if isinstance(e, Step) and e.effective}
-    steps = sorted({e.step for e in traced if e.step in whole or e.step >= record.steps})
+    kept = {e.step: e.traced for e in passes if e.step in whole or e.step >= record.steps}
+    steps = sorted(step for step, traced in kept.items() if traced)
     # The second step is the first to show what the one before it left behind.
-    return [_step(record, step, base) for step in steps[:1] + spread(steps[1:], _STEPPED - 1)]
+    chosen = {*steps[:1], *spread(steps[1:], _STEPPED - 1)}
+    chosen.update([step for step in dict.fromkeys(wanted) if step in kept][:_STEPPED])
+    return [_step(record, step, base, script) for step in sorted(chosen)]
 
 
-def curves(record: Record) -> dict[str, Any] | None:
-    moments = history(record)
-    count = len(by_layer(record, []))
-    if not moments or not count:
-        return None
-    shown = spread(moments, max(2, min(_STEPS, _POINTS // count)))
-    return {
-        "steps": [moment.step for moment in shown],
-        "healthy": HEALTHY_RATIO,
-        "layers": [
-            {
-                "name": printable(layer.name),
-                "norms": [*map(rounded, layer.norms)],
-                "ratios": [*map(rounded, layer.ratios)],
-            }
-            for layer in by_layer(record, shown)
-        ],
-    }
-
-
-def _step(record: Record, step: int, base: Path) -> dict[str, Any]:
+def _step(record: Record, step: int, base: Path, script: str | None) -> dict[str, Any]:
     done = updates(record, step)
     checks = [check for check in CHECKS if done or check != 4]
     columns = [layer_sizes(record, grads_at(record, check, step)) for check in checks]
@@ -53,13 +40,20 @@ def _step(record: Record, step: int, base: Path) -> dict[str, Any]:
     moved = {layer_of(record, param) for update in done for param in update.moved}
     events = [event for event in record.events if event.step == step]
 
+    def line(key: SiteId | None) -> tuple[str, str]:
+        own = next((site for site in record.stack(key) if record.sites[site].file == script), key)
+        return place(record, own, base), code_at(record, own)
+
     def lines(kind: type[Event]) -> list[tuple[str, str]]:
         sites = (e.site for e in events if isinstance(e, kind) and e.site is not None)
-        return list({place(record, s, base): code_at(record, s) for s in sites}.items())[:4]
+        found = list(dict(map(line, sites)).items())
+        rest = found[_LINES:]
+        return found[:_LINES] + [(f"and {counted(len(rest), 'more line')}", "")] * bool(rest)
 
     return {
         "step": step,
         "lines": [lines(ZeroGrad), [], lines(Backward), lines(Step)],
+        "changes": [(_change(event), *line(event.site)) for event in _before_updates(events)],
         "finished": bool(done),
         "layers": [
             {
@@ -71,3 +65,28 @@ def _step(record: Record, step: int, base: Path) -> dict[str, Any]:
             if all(layer in column for column in columns)
         ],
     }
+
+
+def _before_updates(events: list[Event]) -> list[Event]:
+    """What acted on `.grad` between Check3 and Check4, once for each line."""
+    found: list[Event] = []
+    since_backward: list[Event] = []
+    for event in events:
+        if isinstance(event, Backward) and event.accumulates:
+            since_backward = []
+        elif isinstance(event, Clip) and event.measured <= event.limit:
+            continue
+        elif isinstance(event, Clip | Unscale | Edit | ZeroGrad):
+            since_backward.append(event)
+        elif isinstance(event, Step) and event.effective:
+            found += [e for e in since_backward if not e.grads.keys().isdisjoint(event.params)]
+    return list({(type(event), event.site): event for event in found}.values())
+
+
+def _change(event: Event) -> str:
+    if isinstance(event, Clip):
+        size = "total norm" if event.by == "norm" else "largest value"
+        return f"It was clipped from a {size} of {event.measured:.4g} to {event.limit:g}."
+    if isinstance(event, Unscale):
+        return "The scaler divided its factor out."
+    return "It was cleared." if isinstance(event, ZeroGrad) else "Other code changed it."

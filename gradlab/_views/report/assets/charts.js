@@ -10,9 +10,17 @@ function viridis(fraction) {
   return `rgb(${from.map((channel, i) => Math.round(channel + (to[i] - channel) * (at % 1)))})`;
 }
 
-/** Series are {name, colour, values, dash}. The scale is logarithmic unless `range` is given. */
+/** A line's colour: without the end of the scale that the page would swallow. */
+const lineColour = (fraction) => `light-dark(${viridis(0.9 * fraction)}, ${viridis(0.3 + 0.7 * fraction)})`;
+
+const ticks = (first, last, count) => [...new Set(Array.from({ length: count + 1 }, (_, i) => Math.round(first + ((last - first) * i) / count)))];
+
+/**
+ * Series are {name, colour, values, dash}. The scale is logarithmic unless `range` is given.
+ * A value that cannot be drawn breaks the line; an undefined one is passed over.
+ */
 function lineChart(title, steps, series, { range, reference } = {}) {
-  const [left, right, top, bottom] = [46, 508, 10, 176];
+  const [left, right, top, bottom] = [52, 504, 10, 176];
   const [low, high] = range ?? decades([reference, ...series.flatMap((s) => s.values)]);
   const [first, last] = [steps[0], steps.at(-1)];
   const x = (step) => left + (right - left) * (last > first ? (step - first) / (last - first) : 0.5);
@@ -27,34 +35,51 @@ function lineChart(title, steps, series, { range, reference } = {}) {
     chart.append(rule(level, "grid"), svg("text", { x: left - 6, y: y(level) + 4, "text-anchor": "end" }, label));
   }
   if (reference !== undefined) chart.append(rule(levelOf(reference), "reference"));
-  for (const step of new Set([0, 1, 2, 3, 4].map((i) => Math.round(first + ((last - first) * i) / 4)))) {
-    chart.append(svg("text", { x: x(step), y: 194, "text-anchor": "middle" }, step === first ? `step ${step}` : String(step)));
+  for (const step of ticks(first, last, 4)) {
+    chart.append(svg("text", { x: x(step), y: 194, "text-anchor": "middle" }, step === first ? `step ${stepName(step)}` : stepName(step)));
   }
   for (const { name, colour, values, dash = "none" } of series) {
-    const points = values.flatMap((value, i) => (drawable(value) ? [[x(steps[i]), y(levelOf(value))]] : []));
-    const line = svg("g", { class: "series" }, svg("title", {}, name));
-    if (points.length > 1) line.append(svg("path", { d: `M${points.join("L")}`, stroke: colour, "stroke-dasharray": dash }));
-    if (points.length <= 12) line.append(...points.map(([cx, cy]) => svg("circle", { cx, cy, r: 2.6, fill: colour })));
+    const stretches = [[]];
+    values.forEach((value, i) => {
+      if (drawable(value)) stretches.at(-1).push([x(steps[i]), y(levelOf(value))]);
+      else if (value !== undefined && stretches.at(-1).length) stretches.push([]);
+    });
+    const line = svg("g", { class: "series", style: `color:${colour}` }, svg("title", {}, name));
+    const d = stretches.filter((points) => points.length > 1).map((points) => `M${points.join("L")}`).join("");
+    if (d) line.append(svg("path", { d, "stroke-dasharray": dash }));
+    const dots = stretches.flat().length <= 12 ? stretches : stretches.filter((points) => points.length === 1);
+    line.append(...dots.flat().map(([cx, cy]) => svg("circle", { cx, cy, r: 2.6 })));
     chart.append(line);
   }
   return html("figure", {}, html("figcaption", {}, title), chart);
 }
 
-/** One layer's row of the heat map by step. */
-function strip(values, [low, high]) {
-  const canvas = html("canvas", { class: "strip", width: values.length, height: 1, "aria-hidden": true });
-  const pen = canvas.getContext("2d");
-  values.forEach((value, i) => {
-    if (isPositive(value)) pen.fillStyle = viridis((Math.log10(value) - low) / (high - low));
-    else pen.fillStyle = value === null ? "#eef1f5" : value === 0 ? "#000" : "#e8590c";
-    pen.fillRect(i, 0, 1, 1);
-  });
-  return canvas;
+const STATES = { none: "var(--absent)", zero: "var(--zero)", broken: "#e8590c" };
+
+/** One layer's row of the heat map. Each colour runs from its step to the next that is shown. */
+function strip(steps, values, [low, high]) {
+  const [first, end] = [steps[0], steps.at(-1) + 1];
+  const at = (step) => `${((100 * (step - first)) / (end - first)).toFixed(2)}%`;
+  const colour = (value) => (isPositive(value) ? viridis((Math.log10(value) - low) / (high - low)) : STATES[value === null ? "none" : value === 0 ? "zero" : "broken"]);
+  const stops = values.map((value, i) => `${colour(value)} ${at(steps[i])} ${at(steps[i + 1] ?? end)}`);
+  return html("div", { class: "strip", style: `background:linear-gradient(90deg,${stops})`, "aria-hidden": true });
 }
 
 function showCurves({ steps, layers, healthy }) {
-  const colours = layers.map((_, i) => viridis((0.9 * i) / Math.max(1, layers.length - 1)));
-  const series = (key) => layers.map((layer, i) => ({ name: layer.name, colour: colours[i], values: layer[key] }));
+  const colours = layers.map((_, i) => lineColour(i / Math.max(1, layers.length - 1)));
+  // A step that has a gradient and no ratio was merely not measured.
+  const valuesOf = (layer, key) => layer[key].map((value, i) => (value === null && isPositive(layer.norms[i]) ? undefined : value));
+  const series = (key) => layers.map((layer, i) => ({ name: layer.name, colour: colours[i], values: valuesOf(layer, key) }));
+  const last = steps.at(-1);
+
+  function latest(layer, key) {
+    const [step, value] = layer.latest[key] ?? [];
+    if (step === last) return number(value);
+    if (step === undefined) return "None";
+    const old = `${number(value)} in step ${stepName(step)}`;
+    return layer.norms.at(-1) === null ? ["None", html("small", { class: "absent" }, ` (${old})`)] : old;
+  }
+
   const figures = [
     lineChart("Gradient norm", steps, series("norms")),
     lineChart("Update-to-weight ratio", steps, series("ratios"), { reference: healthy }),
@@ -72,19 +97,20 @@ function showCurves({ steps, layers, healthy }) {
   const scales = keys.map((key) => decades(layers.flatMap((layer) => layer[key])));
   const rows = layers.map((layer, i) => {
     const cells = keys.flatMap((key, k) => [
-      html("td", {}, strip(layer[key], scales[k])),
-      html("td", {}, number(layer[key].findLast((value) => value !== null))),
+      html("td", {}, strip(steps, layer[key], scales[k])),
+      html("td", {}, latest(layer, key)),
     ]);
-    const name = html("th", { scope: "row" }, swatch(colours[i]), html("code", {}, layer.name));
+    const name = html("th", { scope: "row" }, swatch(colours[i]), dotted(layer.name));
     const row = html("tr", { tabindex: 0 }, name, cells);
     row.onfocus = row.onmouseenter = () => single(i);
     row.onblur = row.onmouseleave = () => single(null);
     return row;
   });
   const gradient = `background:linear-gradient(90deg,${VIRIDIS.map((rgb) => `rgb(${rgb})`)})`;
-  const heading = (name, [low, high]) => [`${name}: 1e${low}`, html("span", { class: "ramp", style: gradient }), `1e${high}`];
-  const key = [["#eef1f5", "None, or not measured"], ["#000", "zero"], ["#e8590c", "NaN or Inf"]];
-  byId("curves-table").append(table(["Layer", heading("Norm", scales[0]), "Latest", heading("Ratio", scales[1]), "Latest"], rows));
+  const axis = () => html("div", { class: "axis" }, ticks(steps[0], last, last - steps[0] > 9 ? 2 : 1).map((step, i) => html("span", {}, `${i ? "" : "step "}${stepName(step)}`)));
+  const heading = (name, [low, high]) => [`${name}: 1e${low}`, html("span", { class: "ramp", style: gradient }), `1e${high}`, axis()];
+  const key = [[STATES.none, "None, or not measured"], [STATES.zero, "zero"], [STATES.broken, "NaN or Inf"]];
+  byId("curves-table").append(table(["Layer", heading("Norm", scales[0]), `Step ${stepName(last)}`, heading("Ratio", scales[1]), "Latest"], rows));
   byId("curves").append(html("div", { class: "legend" }, key.map(([colour, text]) => html("span", {}, swatch(colour), text))));
 }
 
@@ -92,7 +118,7 @@ function showShares({ steps, terms, pairs, modules }) {
   function figure(title, names, values, offset, options) {
     const series = names.map((name, i) => ({ name, colour: colourOf(i + offset), values: values[i], dash: DASHES[i % DASHES.length] }));
     const keys = series.map(({ name, colour, dash }) => {
-      const sample = svg("path", { d: "M0 4H24", stroke: colour, "stroke-width": 2, "stroke-dasharray": dash });
+      const sample = svg("path", { d: "M0 4H24", style: `stroke:${colour}`, "stroke-width": 2, "stroke-dasharray": dash });
       return html("span", {}, svg("svg", { width: 30, height: 8 }, sample), name);
     });
     return filled(lineChart(title, steps, series, options), {}, [html("div", { class: "legend" }, keys)]);

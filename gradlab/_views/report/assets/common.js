@@ -2,7 +2,7 @@
 // What the views share. The user's names only ever enter the page as text nodes or attributes.
 
 const DATA = JSON.parse(document.getElementById("data").textContent);
-const COLOURS = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#333333"];
+const COLOURS = ["light-dark(#0072B2, #3D9BDC)", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "light-dark(#333333, #F0E442)"];
 
 const byId = (id) => document.getElementById(id);
 const colourOf = (index) => COLOURS[index % COLOURS.length];
@@ -23,6 +23,9 @@ function svg(tag, attributes = {}, ...children) {
 
 const swatch = (colour) => html("span", { class: "swatch", style: `background:${colour}` });
 
+/** A module's name, which may wrap after its dots. */
+const dotted = (name) => html("code", {}, name.split(/(?<=\.)/).flatMap((part) => [part, html("wbr")]));
+
 function table(headings, rows) {
   const head = html("tr", {}, headings.map((heading) => html("th", { scope: "col" }, heading)));
   return html("table", { class: "rows" }, html("thead", {}, head), html("tbody", {}, rows));
@@ -36,7 +39,7 @@ function chooser(id, labels, choose) {
 
 /** Non-finite numbers arrive as the strings "nan" and "inf". */
 function number(value) {
-  if (typeof value !== "number") return value ?? "none";
+  if (typeof value !== "number") return value === null ? "None" : value === "nan" ? "NaN" : "Inf";
   const size = Math.abs(value);
   return size && (size < 1e-3 || size >= 1e4) ? value.toExponential(1) : String(value);
 }
@@ -50,6 +53,11 @@ function decades(values) {
   const low = Math.floor(powers.reduce((a, b) => Math.min(a, b)));
   return [low, Math.max(low + 1, Math.ceil(powers.reduce((a, b) => Math.max(a, b))))];
 }
+
+const stepName = (step) => step.toLocaleString("en-US");
+
+// The error is on a traceback's last line.
+byId("traceback")?.scrollTo(0, byId("traceback").scrollHeight);
 
 // In a notebook's frame, following "#graph" would load the notebook itself.
 for (const link of document.querySelectorAll("nav a")) {

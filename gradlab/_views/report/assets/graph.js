@@ -6,11 +6,11 @@ const LONGEST_TITLE = 46;
 
 /** A tree of items: first the vertices, then the folds that hold them. */
 class FoldedGraph {
-  constructor({ looks, vertices, folds, parents, losses, findings, step }) {
-    Object.assign(this, { losses, findings, step });
+  constructor({ looks, vertices, folds, parents, losses }) {
+    this.losses = losses;
     this.vertices = vertices.map(([look, ...inputs]) => {
-      const [kind, title, detail, by, place, code] = looks[look];
-      return { kind, title, detail, by: new Set(by), place, code, inputs };
+      const [kind, title, detail, by, place, code, aliases] = looks[look];
+      return { kind, title, detail, by: new Set(by), place, code, aliases, inputs };
     });
     this.folds = folds.map(([kind, title, detail, opens]) => ({ kind, title, detail, opens, by: new Set() }));
     this.items = [...this.vertices, ...this.folds];
@@ -60,76 +60,36 @@ function captions(item) {
   return [title, clipped(item.detail, LONGEST_TITLE) + (item.hasCut ? ", has a cut" : "")];
 }
 
+const PEN = document.createElement("canvas").getContext("2d");
+
+/** In the font that the reader really has. A title counts as bold. */
+function widthOf(text, isTitle) {
+  PEN.font = `${isTitle ? "700 12px" : "10px"} ${getComputedStyle(byId("graph-view")).fontFamily}`;
+  return PEN.measureText(text).width;
+}
+
+const headingOf = (fold) => `− ${clipped(shortName(fold), LONGEST_TITLE)}`;
+
 function sizeOf(item) {
-  const [title, detail] = captions(item);
-  return { width: Math.max(7.3 * title.length, 6.1 * detail.length) + 24, height: detail ? 42 : 30 };
+  const [title, detail] = item.open ? [headingOf(item), ""] : captions(item);
+  return { width: Math.max(widthOf(title, true), widthOf(detail, false)) + 24, height: detail ? 42 : 30 };
 }
 
-/** Pans and zooms the scene, by pointer and by keyboard. */
-class Camera {
-  constructor(view, scene) {
-    Object.assign(this, { view, scene, x: 0, y: 0, scale: 1 });
-    let last = null;
-    view.onpointerdown = (event) => {
-      last = event;
-      this.travelled = 0;
-    };
-    view.onpointermove = (event) => {
-      if (!last || !event.buttons) return;
-      const [dx, dy] = [event.clientX - last.clientX, event.clientY - last.clientY];
-      this.travelled += Math.hypot(dx, dy);
-      this.pan(dx, dy);
-      last = event;
-    };
-    view.onpointerup = view.onpointerleave = () => (last = null);
-    view.addEventListener("wheel", (event) => {
-      if (!event.ctrlKey && !event.metaKey) return; // a plain wheel scrolls the page
-      event.preventDefault();
-      const box = view.getBoundingClientRect();
-      this.zoom(Math.exp(-event.deltaY / 300), event.clientX - box.left, event.clientY - box.top);
-    }, { passive: false });
-    view.onkeydown = (event) => {
-      const move = { ArrowLeft: [60, 0], ArrowRight: [-60, 0], ArrowUp: [0, 60], ArrowDown: [0, -60] }[event.key];
-      const factor = { "+": 1.25, "=": 1.25, "-": 0.8 }[event.key];
-      if ((!move && !factor) || event.ctrlKey || event.metaKey || event.altKey) return;
-      event.preventDefault();
-      if (move) this.pan(...move);
-      else this.zoom(factor);
-    };
-  }
-
-  pan(dx, dy) {
-    this.x += dx;
-    this.y += dy;
-    this.scene.setAttribute("transform", `translate(${this.x} ${this.y}) scale(${this.scale})`);
-  }
-
-  zoom(factor, x = this.view.clientWidth / 2, y = this.view.clientHeight / 2) {
-    const before = this.scale;
-    this.scale = Math.min(4, Math.max(0.02, before * factor));
-    this.pan((x - this.x) * (1 - this.scale / before), (y - this.y) * (1 - this.scale / before));
-  }
-
-  centre({ x, y }, scale = this.scale) {
-    Object.assign(this, { scale, x: this.view.clientWidth / 2, y: this.view.clientHeight / 2 });
-    this.pan(-x * scale, -y * scale);
-  }
-
-  scaleToFit({ width, height }) {
-    return Math.min(1.15, this.view.clientWidth / width, this.view.clientHeight / height);
-  }
-
-  sees({ x, y }) {
-    const [left, top] = [this.x + x * this.scale, this.y + y * this.scale];
-    return left > 0 && top > 0 && left < this.view.clientWidth && top < this.view.clientHeight;
-  }
+/** How well an item answers a search, the best lowest: `h.1` means that block before `h.10`. */
+function rankOf(item, query) {
+  const names = [item.title, ...(item.aliases ?? [])].map((name) => `.${name.toLowerCase()}.`);
+  if (names.some((name) => name.endsWith(`.${query}.`))) return 0;
+  if (names.some((name) => name.includes(`.${query}.`))) return 1;
+  const texts = [...names, item.detail, item.place, item.code];
+  return texts.some((text) => text?.toLowerCase().includes(query)) ? 2 : Infinity;
 }
 
-function showGraph(graphs) {
+function showGraph({ steps: graphs, spots }) {
   const [view, scene, search] = ["graph-view", "graph-scene", "graph-search"].map(byId);
   const camera = new Camera(view, scene);
   const LEGIBLE = 0.7;
   let graph, layout, flagged, matches, matchIndex;
+  let subject; // the item that the camera was last aimed at
 
   function reachOf(item) {
     const names = [...item.by].sort((a, b) => a - b).map((loss) => graph.losses[loss]);
@@ -153,7 +113,7 @@ function showGraph(graphs) {
     }
     group.append(svg("rect", { class: "frame", width, height, rx: 6 }));
     if (item.open) {
-      group.append(svg("text", { class: "title", x: 7, y: 15 }, clipped(`− ${shortName(item)}`, Math.floor(width / 7.3) - 1)));
+      group.append(svg("text", { class: "title", x: 7, y: 15 }, headingOf(item)));
     } else {
       const [title, detail] = captions(item);
       const middle = { x: width / 2, "text-anchor": "middle" };
@@ -161,12 +121,14 @@ function showGraph(graphs) {
       // Each loss keeps its own slot of the stripe, so position tells them apart as well as colour.
       const slot = (width - 8) / graph.reaching.length;
       for (const loss of item.by) {
-        group.append(svg("rect", { x: 4 + slot * graph.reaching.indexOf(loss), y: height - 6, width: slot, height: 4, fill: colourOf(loss) }));
+        group.append(svg("rect", { x: 4 + slot * graph.reaching.indexOf(loss), y: height - 6, width: slot, height: 4, style: `fill:${colourOf(loss)}` }));
       }
     }
     group.addEventListener("focus", () => {
       byId("graph-detail").textContent = summaryOf(item);
-      if (!item.open && !camera.sees(box)) camera.centre(box);
+      if (!group.matches(":focus-visible")) return; // what was clicked must stay under the pointer
+      camera.bringIn(box);
+      view.scrollIntoView({ block: "nearest" });
     });
     if (isFold(item)) {
       filled(group, { role: "button", "aria-expanded": Boolean(item.open) }, []);
@@ -209,16 +171,22 @@ function showGraph(graphs) {
   }
 
   function fit() {
+    subject = undefined;
     camera.centre({ x: layout.width / 2, y: layout.height / 2 }, camera.scaleToFit(layout));
   }
 
-  /** Lay out again. Show everything if it stays legible, or else the item. */
+  /** Show everything if it stays legible, or else the item. */
+  function aim(item) {
+    const box = layout.boxes.get(item);
+    if (!box || camera.scaleToFit(layout) >= LEGIBLE) fit();
+    else camera.centre(box, Math.max(LEGIBLE, Math.min(1, camera.scaleToFit(box))));
+    subject = item;
+  }
+
   function redraw(item) {
     layout = layOut(graph, sizeOf);
     paint();
-    if (!item || camera.scaleToFit(layout) >= LEGIBLE) return fit();
-    const box = layout.boxes.get(item);
-    camera.centre(box, Math.max(LEGIBLE, Math.min(1, camera.scaleToFit(box))));
+    aim(item);
   }
 
   const focusOn = (item) => scene.querySelector(`[data-item="${item.id}"]`).focus({ preventScroll: true });
@@ -236,15 +204,17 @@ function showGraph(graphs) {
     byId("graph-detail").textContent = summaryOf(item);
   }
 
-  const placeOf = ({ at, params }) => [...at, ...params].map((id) => graph.items[id]);
+  const placeOf = ({ vertices }) => vertices.map((id) => graph.items[id]);
 
   function load(index) {
     graph = new FoldedGraph(graphs[index]);
-    [flagged, matches, search.value] = [graph.findings.filter(({ fault }) => fault).flatMap(placeOf), [], ""];
+    const here = spots.filter((spot) => spot?.graph === index);
+    [flagged, matches, search.value] = [here.filter(({ fault }) => fault).flatMap(placeOf), [], ""];
+    select.selectedIndex = index;
     byId("graph-matches").textContent = "";
     const keys = graph.reaching.map((loss) => [colourOf(loss), `gets gradient from ${graph.losses[loss]}`]);
-    keys.push(["#d5d9df", "gets no gradient"]);
-    if (graph.findings.length) keys.push(["radial-gradient(#fff 35%, #e69f00)", "glow: part of a finding"]);
+    keys.push(["var(--unreached)", "gets no gradient"]);
+    if (here.length) keys.push(["radial-gradient(var(--card) 35%, #e69f00)", "glow: part of a finding"]);
     byId("graph-legend").replaceChildren(...keys.map(([colour, text]) => html("span", {}, swatch(colour), text)));
     redraw();
     view.style.height = `${Math.min(Math.max(layout.height, 420), 860)}px`;
@@ -253,8 +223,9 @@ function showGraph(graphs) {
 
   search.oninput = () => {
     const query = search.value.trim().toLowerCase();
-    const has = (item) => [item.title, item.detail, item.place, item.code].some((text) => text?.toLowerCase().includes(query));
-    [matches, matchIndex] = [query ? [...graph.folds, ...graph.vertices].filter(has) : [], -1];
+    const ranked = query ? [...graph.folds, ...graph.vertices].map((item) => [rankOf(item, query), item]) : [];
+    matches = ranked.filter(([rank]) => rank < Infinity).sort(([a], [b]) => a - b).map(([, item]) => item);
+    matchIndex = -1;
     byId("graph-matches").textContent = query ? `${matches.length} found${matches.length ? ": press Enter" : ""}` : "";
     paint();
   };
@@ -268,22 +239,21 @@ function showGraph(graphs) {
   byId("graph-out").onclick = () => camera.zoom(0.8);
   byId("graph-fit").onclick = fit;
   byId("graph-reset").onclick = () => load(select.selectedIndex);
-  const select = chooser("graph-step", graphs.map(({ step }) => `step ${step}`), load);
+  const select = chooser("graph-step", graphs.map(({ label }) => label), load);
 
   for (const button of document.querySelectorAll("[data-finding]")) {
-    const placeIn = (entry) => entry.findings[button.dataset.finding];
-    const placed = graphs.filter((entry) => placeIn(entry).at.length || placeIn(entry).params.length);
-    const best = placed.find((entry) => entry.step === placeIn(entry).step) ?? placed[0];
-    button.hidden = !best;
+    const spot = spots[button.dataset.finding];
     button.onclick = () => {
-      load((select.selectedIndex = graphs.indexOf(best)));
-      flagged = placeOf(placeIn(best));
+      load(spot.graph);
+      flagged = placeOf(spot);
       reveal(flagged[0]);
       byId("graph").scrollIntoView();
+      view.scrollIntoView({ block: "nearest" });
       focusOn(flagged[0]);
     };
   }
-  load(0);
+  load(spots.find((spot) => spot?.fault)?.graph ?? 0);
+  new ResizeObserver(() => aim(subject)).observe(view);
 }
 
-if (DATA.graphs.steps.length) showGraph(DATA.graphs.steps);
+if (DATA.graphs.steps.length) showGraph(DATA.graphs);
