@@ -8,23 +8,23 @@ from pathlib import Path
 
 from rich.text import Text
 
-from gradlab._analysis.coverage import backward_count, traced_steps
-from gradlab._analysis.loops import by_loop
 from gradlab._analysis.route_table import RouteTable, route_table
+from gradlab._analysis.vitals import Vitals, vitals
 from gradlab._diagnosis.merge import RANK, Judged, MergedFinding, rank_names
 from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES
-from gradlab._trace.events import Step
 from gradlab._trace.job import Job
-from gradlab._trace.model import Parameter
-from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, COMPILED_REGION, Record
+from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Record
 from gradlab._views.attribution import attribution_text
 from gradlab._views.finding import STYLES, finding_text
 from gradlab._views.prose import hanging, short_path, stacked
 from gradlab._views.routes import routes_text
+from gradlab._views.vitals import dumps_text, vitals_rows
+from gradlab._views.watched import watched_text
 from gradlab._wording import counted, listing, printable
 
-_LISTED = 4
+_LISTED, _LISTED_IN_FULL = 4, 100
+_COVERS = "gradient flow and updates; not a wrong formula or wrong labels"
 _REASONS = 3  # for what was not checked, in the terminal
 
 
@@ -104,6 +104,10 @@ class Summary:
     def record(self) -> Record:
         return self.shown.record if self.shown else Record()
 
+    @functools.cached_property
+    def vitals(self) -> Vitals:
+        return vitals(self.record)
+
     @property
     def world_size(self) -> int:
         return max((rank.record.world_size for rank in self.ranks), default=self.processes)
@@ -133,20 +137,32 @@ def summary_text(summary: Summary) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
     base = summary.base
     tables = [routes_text(summary.record, base, summary.routes), attribution_text(summary.record)]
+    tables.append(dumps_text([dump for rank in summary.ranks for dump in rank.record.dumps], base))
     return Text("\n\n").join(
         block for block in (*tables, closing_text(summary, brief=True)) if block
     )
 
 
 def closing_text(summary: Summary, brief: bool = False) -> Text:
+    rows = closing_rows(summary, brief)
+    lines = [hanging(Text(f"  {label:13}", "dim"), text) for label, text in rows]
+    return stacked([hanging("gradlab: ", *headline(summary), indent=2), *lines])
+
+
+def closing_rows(
+    summary: Summary, brief: bool = False, with_vitals: bool = True
+) -> list[tuple[str, str]]:
+    """Labels and their text. A `brief` list counts what it has no room to name."""
     record, verdict, ending = summary.furthest, summary.verdict, summary.ending
     rows = [("stopped", ending), ("waiting", summary.job.waiting)]
     rows.append(("processes" if summary.followed else "ranks", _ranks(summary)))
     if verdict.trained:
         silenced = Counter(finding.rule for finding in verdict.silenced)
         rows += [
-            ("watched", _watched(record)),
+            ("watched", watched_text(record, _LISTED if brief else _LISTED_IN_FULL)),
+            *(vitals_rows(summary.vitals) if with_vitals else ()),
             ("checked", _checked(verdict)),
+            ("covers", _COVERS if not (verdict.faults or shortfall(summary)) else ""),
             ("not checked", "\n".join(_gaps(verdict, brief))),
             ("not seen", "\n".join(summary.unseen)),
             ("silenced", ", ".join(f"{count} {rule}" for rule, count in silenced.items())),
@@ -167,8 +183,7 @@ def closing_text(summary: Summary, brief: bool = False) -> Text:
     ):
         advice = "let `gradlab check --processes N` start the ranks, each with RANK and WORLD_SIZE"
         rows.append(("help", f"to watch every process, {advice}"))
-    lines = [hanging(Text(f"  {label:13}", "dim"), text) for label, text in rows if text]
-    return stacked([hanging("gradlab: ", *headline(summary), indent=2), *lines])
+    return [(label, text) for label, text in rows if text]
 
 
 def headline(summary: Summary) -> tuple[str, str]:
@@ -263,53 +278,6 @@ def _ranks(summary: Summary) -> str:
     return "\n".join(lines)
 
 
-def _watched(record: Record) -> str:
-    steps = counted(record.steps, "step")
-    if (traced := traced_steps(record)) is not None and record.steps:
-        steps += f" ({traced:,} traced in full)"
-    passes = counted(backward_count(record), "backward pass")
-    lines = [f"{steps}, {passes}"]
-    if (loops := sum(map(bool, map(backward_count, by_loop(record))))) > 1:
-        lines[0] = f"{loops} loops in threads, of up to {counted(record.steps, 'step')}; {passes}"
-    if record.eager:
-        lines[0] += ", with nothing compiled" * (COMPILED_REGION not in record.unseen)
-    return "\n".join(filter(None, [*lines, _models(record)]))
-
-
-def _models(record: Record) -> str:
-    """What is trained, by what, and what is frozen. A plain tensor counts only if it is stepped."""
-    updates = [event for event in record.events if isinstance(event, Step)]
-    held = {record.params[key].name for update in updates for key in update.params}
-    owners: dict[str, list[Parameter]] = {}
-    for key in record.by_name(
-        k for k, info in record.params.items() if not info.transient
-    ).values():
-        param = record.params[key]
-        if param.module is not None:
-            owners.setdefault(record.modules[record.lineage(param.module)[0]].name, []).append(
-                param
-            )
-        elif param.name in held or (param.trainable and not param.plain):
-            owners[param.name] = [param]
-    trained = {name: own for name, own in owners.items() if any(p.trainable for p in own)}
-    text = listing([_model(name, params) for name, params in trained.items()], _LISTED)
-    steppers = dict.fromkeys(update.optimizer for update in updates)
-    optimizers = ["hand" if key is None else f"`{record.optimizers[key].name}`" for key in steppers]
-    if trained and optimizers:
-        whole = all(p.name in held for own in trained.values() for p in own if p.trainable)
-        text += f", updated {'by' if whole else 'in part by'} "
-        text += listing([*dict.fromkeys(optimizers)], _LISTED)
-    frozen = listing([f"`{name}`" for name in owners if name not in trained], _LISTED)
-    return "; ".join(filter(None, [text, frozen and f"frozen: {frozen}"]))
-
-
-def _model(name: str, params: list[Parameter]) -> str:
-    if params[0].module is None:
-        return f"`{name}`"
-    frozen = sum(not param.trainable for param in params)
-    return f"`{name}` ({counted(len(params), 'parameter')}{f', {frozen:,} frozen' * bool(frozen)})"
-
-
 def _checked(verdict: Verdict) -> str:
     checked = verdict.checked
     if 0 < len(checked) <= _LISTED:
@@ -331,4 +299,5 @@ def _gaps(verdict: Verdict, brief: bool) -> list[str]:
         gaps[_REASONS:] = [(f"{reasons}, which `--json` and `--html` give", others)]
     if off := [rule for rule in RULES if rule not in verdict.rules]:
         gaps.append(("switched off", off))
-    return [f"{listing([*dict.fromkeys(rules)], _LISTED)}: {reason}" for reason, rules in gaps]
+    most = _LISTED if brief else _LISTED_IN_FULL
+    return [f"{listing([*dict.fromkeys(rules)], most)}: {reason}" for reason, rules in gaps]

@@ -16,10 +16,12 @@ from gradlab._views.report.graphs import graphs
 from gradlab._views.report.lesson import Lesson
 from gradlab._views.report.losses import heat_map, shares_over_time
 from gradlab._views.report.steps import step_through
-from gradlab._views.summary import Summary, closing_text, headline, shortfall
+from gradlab._views.summary import Summary, closing_rows, headline, shortfall
+from gradlab._views.vitals import vitals_rows
 from gradlab._wording import counted, printable
 
 _ASSETS = Path(__file__).with_name("assets")
+_VITALS = 12  # lines of one kind
 _SCRIPTS = "vendor/dagre.min common rows charts checks layout camera graph"
 
 
@@ -63,7 +65,8 @@ def report_html(
         steps=record.steps,
         spots=choice.spots,
         ending=summary.ending,
-        summary=closing_text(summary).plain,
+        closing=closing_rows(summary, with_vitals=False),
+        vitals=vitals_rows(summary.vitals, _VITALS),
         findings=[card(shared, summary.processes > 1) for shared in findings],
         heat=heat,
         data=data,
