@@ -15,6 +15,7 @@ from gradlab._trace.record import Record
 
 Part = tuple[str, tuple[ParamId, ...]]
 
+AT_TIMES = "cut in some steps"  # the reason of a cell that is reached only in the others
 _MAX_ROWS = 24
 _ORDER: tuple[Status, ...] = get_args(Status)  # of several parameters, the first speaks for all
 
@@ -34,7 +35,7 @@ class Cell:
 
     status: Status | Literal["partly"]
     site: SiteId | None = None  # of the cut, also where it stops only a part of the row
-    reason: str = ""  # for "cannot tell" and "not reached"
+    reason: str = ""  # for "cannot tell" and "not reached", or AT_TIMES
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class RouteTable:
     losses: list[Loss] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # why some cells cannot be trusted
+    reaches: list[Reach] = field(default_factory=list)  # what the cells come from
 
     def records(self, record: Record) -> list[dict[str, Any]]:
         """One for each cell. `file` and `line` are the cut's."""
@@ -103,7 +105,21 @@ def route_table(record: Record) -> RouteTable:
         cell.reason for row in rows for cell in row.cells if cell.status == "cannot tell"
     )
     losses = [Loss(reach.name, reach.weight, reach.varies) for reach in reaches]
-    return RouteTable(losses, rows, caveats)
+    return RouteTable(losses, rows, caveats, reaches)
+
+
+def inner_rows(record: Record, table: RouteTable, row: Row) -> list[Row]:
+    """The row's parts. None for a layer whose own parameters all fare alike."""
+    paths = {param: _path(record, param) for param in row.params}
+    levels = enumerate(zip(*paths.values(), strict=False))
+    depth = next((depth for depth, names in levels if len(set(names)) > 1), -1)
+    parts = defaultdict(list)
+    for param, path in paths.items():
+        parts[path[depth]].append(param)
+    rows = [_row(record, table.reaches, name, tuple(held)) for name, held in parts.items()]
+    layer = not row.members and all(len(path) == depth + 1 for path in paths.values())
+    alike = all(part.cells == row.cells for part in rows)
+    return [] if len(rows) < 2 or (layer and alike) else rows
 
 
 def _row(record: Record, reaches: list[Reach], name: str, params: tuple[ParamId, ...]) -> Row:
@@ -112,7 +128,7 @@ def _row(record: Record, reaches: list[Reach], name: str, params: tuple[ParamId,
     cells = []
     for reach in reaches:
         used = sorted(places.keys() & reach.params, key=places.__getitem__)
-        cells.append(_cell(record, {p: reach.route(p) for p in used}, trainable))
+        cells.append(_cell(record, reach, used, trainable))
     paths = [_path(record, param) for param in params]
     members: tuple[str, ...] = ()
     if name not in paths[0]:
@@ -200,18 +216,23 @@ def _assigned(record: Record, reaches: list[Reach]) -> set[ParamId]:
 def _statuses(record: Record, reaches: list[Reach]) -> dict[str, Hashable]:
     """What the losses that use it do to each name: models built one after another count as one."""
     found: dict[str, dict[int, Status]] = defaultdict(dict)
+    lapses = defaultdict(list)
     for column, reach in enumerate(reaches):
         for param in reach.params:
             own, status = found[record.params[param].name], reach.route(param).status
             own[column] = min(status, own.get(column, status), key=_ORDER.index)
-    return {name: frozenset(own.items()) for name, own in found.items()}
+        for name in record.by_name(reach.lapses):
+            lapses[name].append(column)
+    return {name: (*own.items(), *lapses[name]) for name, own in found.items()}
 
 
-def _cell(record: Record, routes: dict[ParamId, Route], trainable: set[str]) -> Cell:
-    """`routes` leaves out the row's unused parameters."""
+def _cell(record: Record, reach: Reach, used: list[ParamId], trainable: set[str]) -> Cell:
+    """`used` leaves out the row's unused parameters."""
+    routes = {param: reach.route(param) for param in used}
     reached = record.by_name(p for p, route in routes.items() if route.status == "reached")
     if reached and reached.keys() >= trainable:
-        return Cell("reached")
+        cuts = (record.nodes[reach.lapses[param]] for param in used if param in reach.lapses)
+        return next((Cell("reached", cut.site, AT_TIMES) for cut in cuts), Cell("reached"))
     rest = [route for p, route in routes.items() if record.params[p].name not in reached]
     status, cut, reason = min([*rest, Route("unused")], key=lambda r: _ORDER.index(r.status))
     site = None if cut is None else record.nodes[cut].site

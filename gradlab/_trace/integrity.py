@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from gradlab._trace.events import Attribution
+from gradlab._trace.job import Job
 from gradlab._trace.model import ModuleId, NodeId, OptimizerId, ParamId, SiteId
 from gradlab._trace.record import Record
 
@@ -22,6 +23,16 @@ _TABLES = {
 }
 _INT32, _INT64 = 2**31, 2**63
 _Collect = Callable[[Any], list[tuple[str, int]]]
+_MOST_PROCESSES = 2**20  # a report goes through them all, to name those without a trace
+
+
+def broken_job(job: Job) -> str | None:
+    """The first inconsistency in the job or in one of its records, in words."""
+    if not 0 < job.processes <= _MOST_PROCESSES:
+        return "the number of processes is out of range"
+    if job.whole and not all(0 <= n < job.processes for n in (*job.records, *job.culprits)):
+        return "the number of a process is out of range"
+    return next(filter(None, map(broken_link, job.records.values())), None)
 
 
 def broken_link(record: Record) -> str | None:
@@ -49,6 +60,9 @@ def broken_link(record: Record) -> str | None:
             return f"event {event.id} has not one product for each pair of terms"
         if isinstance(event, Attribution) and len(event.keys) not in (0, len(event.terms)):
             return f"event {event.id} has not one key for each term"
+    curves = (curve for tally in record.tallies.values() for curve in tally.curves)
+    if not all(0 < span.count < _INT64 for curve in curves for span in curve.spans):
+        return "the count of a curve's span is out of range"
     if any(a.id >= b.id for a, b in itertools.pairwise(record.events)):
         return "its events are out of order"
     for what, number, end in _numbers(record):
