@@ -31,6 +31,7 @@ from gradlab._command.parser import Parser
 from gradlab._diagnosis import selection
 from gradlab._launch.messages import AT_LIMIT, Ending, Notice
 from gradlab._launch.tracebacks import remove_own_frames
+from gradlab._progress import EXIT_CODE
 from gradlab._trace.record import CELL_MAGIC
 from gradlab._views.terminal import rendered
 
@@ -98,7 +99,9 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
             shell.user_ns[args.variable] = trace
         if error is not None:
             remove_own_frames(error)
-        report(request, trace._data, _ending(error), _show, error)
+        status = report(request, trace._data, _ending(error), _show, error)
+        if status == EXIT_CODE and not isinstance(error, KeyboardInterrupt):
+            raise KeyboardInterrupt  # it came while judging, and must stop the cells that follow
     if error is None or isinstance(error, StepLimitReached):
         return value
     raise error

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward, Clip, Event, Gap, Step
 from gradlab._trace.model import OptimizerId, SiteId
 from gradlab._trace.progress import Curve, CurveKind, Span, Tally
@@ -67,6 +68,7 @@ class Counting:
         return curve
 
 
+@once
 def curves_of(loop: Record) -> list[Curve]:
     """Those of a record of one loop, up to its last event.
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from gradlab._analysis.curves import curves_of, ends, joined, length
 from gradlab._analysis.loops import by_loop
+from gradlab._analysis.memo import once
 from gradlab._analysis.terms import loss_name, named_total, terms
 from gradlab._name_patterns import fold_names
 from gradlab._trace.events import Backward, Step
@@ -90,17 +91,22 @@ class Vitals:
     frozen: list[Tensors]
 
 
+@once
 def vitals(record: Record) -> Vitals:
     found = Vitals([], [], [], [], *_parameters(record))
     for loop in by_loop(record):
         updates = [event for event in loop.events if isinstance(event, Step) and event.effective]
+        by_optimizer = defaultdict(list)
+        for update in updates:
+            by_optimizer[update.optimizer].append(update)
         for curve in curves_of(loop):
             if curve.kind == "loss":
                 found.losses.append(_loss(loop, curve))
             elif curve.kind == "clip":
                 found.clipping.append(_clipping(curve))
             elif curve.optimizer is not None and curve.spans:
-                found.learning_rates.append(_rate(loop, curve, curve.optimizer, updates))
+                own = by_optimizer[curve.optimizer]
+                found.learning_rates.append(_rate(loop, curve, curve.optimizer, own))
         for key, ratios in update_ratios(loop, updates).items():
             (first_step, first), (last_step, last) = ratios[0], ratios[-1]
             name = "by hand" if key is None else record.optimizers[key].name
@@ -173,6 +179,7 @@ def _value(record: Record, node: NodeId) -> float | None:
     return None if value is None else float(value)
 
 
+@once
 def passes_at(record: Record, site: SiteId | None) -> list[Backward]:
     return [
         e for e in record.events if isinstance(e, Backward) and e.site == site and e.accumulates
@@ -206,8 +213,8 @@ def _terms(record: Record, traced: list[Backward]) -> list[Change]:
     return [Change(name, first[name], last[name], *steps) for name in first if name in last]
 
 
-def _rate(record: Record, curve: Curve, key: OptimizerId, updates: list[Step]) -> Rate:
-    whole, own = joined(curve.spans), (step for step in updates if step.optimizer == key)
+def _rate(record: Record, curve: Curve, key: OptimizerId, own: list[Step]) -> Rate:
+    whole = joined(curve.spans)
     groups = max((len(step.evidence.get("learning_rates", ())) for step in own), default=1)
     return Rate(record.optimizers[key].name, curve.first, curve.last, whole.low, whole.high, groups)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from gradlab._analysis import checks
 from gradlab._analysis.coverage import how_to_trace
+from gradlab._analysis.memo import reading
 from gradlab._analysis.timeline import timeline
 from gradlab._api.snapshot import Snapshot, snapshot_of
 from gradlab._trace import storage
@@ -177,7 +178,9 @@ class Trace:
         from gradlab._api.report import judged
         from gradlab._views.report.page import inline_frame, report_html
 
-        return inline_frame(report_html("Trace", *judged(self._job)))
+        job = self._job
+        with reading():
+            return inline_frame(report_html("Trace", *judged(job)))
 
     def _index(self, step: int) -> int:
         return step + self.steps if -self.steps <= step < 0 else step

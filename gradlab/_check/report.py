@@ -3,10 +3,12 @@
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from rich.text import Text
 
+from gradlab._analysis.memo import reading
 from gradlab._api.report import summarized
 from gradlab._check.members import Members, members
 from gradlab._check.request import Request
@@ -16,6 +18,7 @@ from gradlab._diagnosis.why import why
 from gradlab._files import strict_json
 from gradlab._launch.blame import Blame
 from gradlab._launch.messages import Ending, Outcome
+from gradlab._progress import EXIT_CODE, interrupted, stage, working
 from gradlab._stderr import conclude
 from gradlab._trace import storage
 from gradlab._trace.job import Job
@@ -52,6 +55,8 @@ def report_ranks(
     return _report(request, members(outcomes, processes, interruption), _show, error)
 
 
+@working()
+@reading()
 def _report(request: Request, run: Members, show: Show, error: BaseException | None) -> int:
     """A mistake that shows only now is told last, and costs none of the run's other results."""
     cause, ending = run.cause, run.cause.ending
@@ -69,20 +74,25 @@ def _report(request: Request, run: Members, show: Show, error: BaseException | N
     answers = {}
     for name in request.why if ranks else ():
         try:
-            answers[name] = why(summary.furthest, name)
-            blocks.append(_answer_text(answers[name]))
+            if answer := stage("answering --why", partial(why, summary.furthest, name)):
+                answers[name] = answer
+                blocks.append(_answer_text(answer))
         except LookupError as unknown:
             problems.append(f"--why: {unknown.args[0]}")
-    if request.json:
+
+    def results() -> str:
         content = check_json(summary, shared)
         content |= {"ended": ending.kind, "failed_ranks": cause.culprits, "why": answers}
         content["stopped"] = summary.ending or None
         content["incomplete"] = shortfall(summary) or None
-        problems += _write(request.json, file_kinds.RESULTS, strict_json(content, indent=2))
+        return strict_json(content, indent=2)
+
+    if request.json:
+        problems += _write(request.json, file_kinds.RESULTS, stage("writing the JSON", results))
     if request.html:
         from gradlab._views.report.page import report_html
 
-        page = report_html(request.title, summary, shared)
+        page = stage("drawing the report", lambda: report_html(request.title, summary, shared))
         problems += _write(request.html, file_kinds.REPORT, page)
     if ending.traceback:
         blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
@@ -90,7 +100,9 @@ def _report(request: Request, run: Members, show: Show, error: BaseException | N
     blocks += [hanging("gradlab: error: ", problem, indent=2) for problem in problems]
 
     status = UsageError.exit_code if problems else int(bool(verdict.faults))
-    if ending.kind == "signal":
+    if interrupted():
+        status = EXIT_CODE
+    elif ending.kind == "signal":
         status = ending.status
     elif ending.kind == "failed" and not summary.explanation:
         status = ScriptError.exit_code
@@ -121,7 +133,9 @@ def _save(path: Path, job: Job) -> list[str]:
     return _save(path, Job.of(job.record)) or [alone]
 
 
-def _write(path: Path, kind: file_kinds.Kind, content: str) -> list[str]:
+def _write(path: Path, kind: file_kinds.Kind, content: str | None) -> list[str]:
+    if content is None:
+        return [f"{path} was not written, as gradlab was interrupted"]
     try:
         outputs.require_kind(path, kind)
         outputs.write({path: content})

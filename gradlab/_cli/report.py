@@ -4,6 +4,9 @@ import argparse
 from pathlib import Path
 
 from gradlab._command.errors import UsageError
+from gradlab._progress import EXIT_CODE, interrupted, stage, working
+from gradlab._stderr import say
+from gradlab._wording import printable
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -19,6 +22,14 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    from gradlab._analysis.memo import reading
+
+    with working(), reading():
+        status = _report(args)
+        return EXIT_CODE if interrupted() else status
+
+
+def _report(args: argparse.Namespace) -> int:
     from gradlab._api.report import judged
     from gradlab._command import file_kinds, outputs
     from gradlab._diagnosis.selection import SelectionError
@@ -28,16 +39,23 @@ def execute(args: argparse.Namespace) -> int:
 
     outputs.require_working_folder()
     try:
-        summary, findings = judged(storage.load_job(args.trace))
+        if (job := stage("reading the trace", lambda: storage.load_job(args.trace))) is None:
+            raise KeyboardInterrupt
+        summary, findings = judged(job)
     except OSError as error:
         raise UsageError(f"cannot read {args.trace}: {error.strerror}") from None
     except (storage.TraceError, SelectionError) as error:
         raise UsageError(str(error)) from None
+    page = None
     if args.html:
         from gradlab._views.report.page import report_html
 
         outputs.require_output(args.html, file_kinds.REPORT, args.trace)
-        outputs.write({args.html: report_html(args.trace.name, summary, findings)})
+        page = stage("drawing the report", lambda: report_html(args.trace.name, summary, findings))
+        if page is None:
+            say(f"gradlab: {printable(str(args.html))} was not written, as gradlab was interrupted")
+        else:
+            outputs.write({args.html: page})
 
     console = terminal.console()
     for shared in findings:
@@ -45,6 +63,6 @@ def execute(args: argparse.Namespace) -> int:
     if summary.job.traceback:
         console.print(traceback_text(summary), end="\n\n", soft_wrap=True)
     console.print(summary_text(summary), soft_wrap=True)
-    if args.html:
+    if page is not None:
         terminal.show_files(console, {"report": [args.html]})
     return int(bool(summary.verdict.faults))

@@ -1,5 +1,6 @@
 """Runs every rule on a record, and leaves one finding for each fault."""
 
+import functools
 import itertools
 from collections import Counter
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ from msgspec.structs import replace
 from gradlab._analysis.coverage import backward_count, missed_evidence
 from gradlab._analysis.loops import by_loop
 from gradlab._analysis.memo import reading
+from gradlab._progress import stage
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, no_gradient
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.record import Record
 
 RULE_FAULT = "the rule itself failed"
+INTERRUPTED = "judging was interrupted"
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,11 @@ def _diagnose_loop(record: Record) -> Diagnosis:
         not_checked = [NotChecked(name, stopped or "no backward pass ran") for name in RULES]
         return Diagnosis(list(no_gradient.without_backward(run)), not_checked)
     missed = missed_evidence(record)
-    results = [result for rule in RULES.values() for result in _apply(rule, run, missed)]
+    results: list[Finding | NotChecked] = []
+    for number, rule in enumerate(RULES.values(), 1):
+        label = f"checking {rule.name}, rule {number} of {len(RULES)}"
+        own = stage(label, functools.partial(_apply, rule, run, missed))
+        results += [NotChecked(rule.name, INTERRUPTED)] if own is None else own
     found = [result for result in results if isinstance(result, Finding)]
     not_checked = [result for result in results if isinstance(result, NotChecked)]
     not_checked += [NotChecked(name, stopped) for name in RULES if stopped]

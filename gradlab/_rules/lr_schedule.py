@@ -18,7 +18,7 @@ _AROUND = 10  # spans of the loss, on either side of a leap
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     for rate in (curve for curve in run.curves if curve.kind == "rate" and curve.spans):
-        steps = [step for step in run.updates if step.optimizer == rate.optimizer]
+        steps = run.updates_by.get(rate.optimizer, [])
         if any(None in step.evidence.get("learning_rates", ()) for step in steps):
             yield NotChecked(
                 RULE.name, "a learning rate is on a device, and was read only at times"

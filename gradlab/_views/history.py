@@ -25,6 +25,10 @@ class Moment:
     ratios: dict[ParamId, float] = field(default_factory=dict)
     values: list[tuple[SiteId | None, float]] = field(default_factory=list)  # of its passes
 
+    @property
+    def params(self) -> set[ParamId]:
+        return self.grads.keys() | self.ratios.keys()
+
     def losses(self, labels: Mapping[SiteId | None, tuple[str, float]]) -> dict[str, float]:
         """The mean of each loss over the step's passes, by key. See `loss_label`."""
         values = defaultdict(list)
@@ -46,7 +50,7 @@ class Layer:
 def history(record: Record) -> list[Moment]:
     """In order. Where several loops ran at once, a moment has the step of that number of each."""
     moments: dict[int, Moment] = {}
-    for moment in (m for loop in by_loop(record) for m in replay(loop.events, {})):
+    for moment in (m for loop in by_loop(record) for m in replay(record, loop.events, {})):
         joined = moments.setdefault(moment.step, moment)
         if joined is not moment:
             joined.grads |= moment.grads
@@ -55,17 +59,26 @@ def history(record: Record) -> list[Moment]:
     return [moments[step] for step in sorted(moments)]
 
 
-def replay(events: Iterable[Event], before: Grads) -> list[Moment]:
+def replay(record: Record, events: Iterable[Event], before: Grads) -> list[Moment]:
+    """A parameter leaves once a namesake has a gradient: it would keep its last one for ever."""
     moments: dict[int, Moment] = {}
-    current = dict(before)
+    holders = record.by_name(before)
+    current = {param: before[param] for param in holders.values()}
     after_backward: Grads = {}
     applied: set[ParamId] = set()
     for event in events:
-        current.update(event.grads)
+        for param, stats in event.grads.items():
+            name = record.params[param].name
+            if param not in current:
+                if name in holders and stats is None and holders[name] > param:
+                    continue
+                current.pop(holders.get(name, param), None)
+                holders[name] = param
+            current[param] = stats
         backward = isinstance(event, Backward) and event.accumulates
         if not backward and not (isinstance(event, Step) and event.effective):
             continue
-        if event.step not in moments:
+        if begins := event.step not in moments:
             moments[event.step] = Moment(event.step)
             applied.clear()
         moment = moments[event.step]
@@ -74,7 +87,8 @@ def replay(events: Iterable[Event], before: Grads) -> list[Moment]:
             if isinstance(event, Backward) and event.value is not None:
                 moment.values.append((event.site, event.value))
         # What an optimizer has applied stands, whatever another's backward pass adds later.
-        moment.grads.update(item for item in after_backward.items() if item[0] not in applied)
+        if backward or begins:
+            moment.grads.update(item for item in after_backward.items() if item[0] not in applied)
         if isinstance(event, Step):
             applied.update(event.params)
             moment.ratios.update(event.update_ratios)
@@ -82,7 +96,8 @@ def replay(events: Iterable[Event], before: Grads) -> list[Moment]:
 
 
 def history_records(record: Record) -> list[dict[str, object]]:
-    params = {key: info for key, info in record.params.items() if not info.transient}
+    lasting = {key for key, info in record.params.items() if not info.transient}
+    newest = record.by_name(lasting)
     moments = history(record)
     sites = dict.fromkeys(site for moment in moments for site, _ in moment.values)
     labels = {site: loss_label(record, passes_at(record, site)) for site in sites}
@@ -95,7 +110,7 @@ def history_records(record: Record) -> list[dict[str, object]]:
         {
             "step": moment.step,
             "layer": layer_of(record, key),
-            "parameter": info.name,
+            "parameter": name,
             "norm": stats.norm if (stats := moment.grads.get(key)) else None,
             "update_ratio": moment.ratios.get(key),
             **(columns | losses[moment.step]),
@@ -107,7 +122,7 @@ def history_records(record: Record) -> list[dict[str, object]]:
             },
         }
         for moment in moments
-        for key, info in params.items()
+        for name, key in (newest | record.by_name(lasting & moment.params)).items()
     ]
 
 
@@ -117,13 +132,16 @@ def by_layer(record: Record, moments: list[Moment]) -> list[Layer]:
     for key, info in sorted(record.params.items()):
         if info.trainable and not info.transient:
             members.setdefault(layer_of(record, key), []).append(key)
+    trained = set().union(*members.values())
+    # An older namesake may still have the gradient that it was dropped with.
+    present = [record.by_name(trained & moment.params) for moment in moments]
     layers = []
     for name, params in members.items():
+        names = record.by_name(params)
         largest = max((record.params[key] for key in params), key=lambda p: math.prod(p.shape)).name
         norms, ratios = [], []
-        for moment in moments:
-            # An older namesake still has the gradient that it was dropped with.
-            newest = record.by_name(p for p in params if p in moment.grads or p in moment.ratios)
+        for moment, held in zip(moments, present, strict=True):
+            newest = {own: held[own] for own in names if own in held}
             parts = [stats.norm for key in newest.values() if (stats := moment.grads.get(key))]
             norms.append(math.hypot(*parts) if parts else None)
             ratios.append(moment.ratios.get(newest[largest]) if largest in newest else None)

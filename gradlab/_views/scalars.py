@@ -24,7 +24,7 @@ class Scalars:
 
     def latest(self, record: Record, depth: int) -> dict[str, float]:
         unread = self._unread(record.events)
-        if (moment := self._last_moment(unread)) is None:
+        if (moment := self._last_moment(record, unread)) is None:
             return {}
         self._label_losses(record, unread)
         grads = moment.grads
@@ -58,7 +58,7 @@ class Scalars:
             start -= 1  # thinning may have folded unread events into it
         return events[start:]
 
-    def _last_moment(self, unread: list[Event]) -> Moment | None:
+    def _last_moment(self, record: Record, unread: list[Event]) -> Moment | None:
         if (last := next(_passes(reversed(unread)), None)) is None:
             return None
         done = 0
@@ -67,7 +67,9 @@ class Scalars:
             self._grads.update(unread[done].grads)
             self._up_to = unread[done].id
             done += 1
-        return next(m for m in replay(unread[done:], self._grads) if m.step == last.step)
+        if record.folded:
+            self._grads = {key: stats for key, stats in self._grads.items() if key in record.params}
+        return next(m for m in replay(record, unread[done:], self._grads) if m.step == last.step)
 
     def _label_losses(self, record: Record, unread: list[Event]) -> None:
         """By the first traced pass on each line and the latest, which may be rescaled unalike."""

@@ -10,8 +10,10 @@ from rich.text import Text
 
 from gradlab._analysis.route_table import RouteTable, route_table
 from gradlab._analysis.vitals import Vitals, vitals
+from gradlab._diagnosis.diagnose import INTERRUPTED
 from gradlab._diagnosis.merge import RANK, Judged, MergedFinding, rank_names
 from gradlab._diagnosis.selection import Verdict
+from gradlab._progress import interrupted, stage
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.job import Job
 from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Record
@@ -135,8 +137,11 @@ def traceback_text(summary: Summary) -> Text:
 
 def summary_text(summary: Summary) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
-    base = summary.base
-    tables = [routes_text(summary.record, base, summary.routes), attribution_text(summary.record)]
+    record, base = summary.record, summary.base
+    tables = [
+        stage("following the routes", lambda: routes_text(record, base, summary.routes)),
+        stage("adding up the attribution", lambda: attribution_text(record)),
+    ]
     tables.append(dumps_text([dump for rank in summary.ranks for dump in rank.record.dumps], base))
     return Text("\n\n").join(
         block for block in (*tables, closing_text(summary, brief=True)) if block
@@ -144,7 +149,7 @@ def summary_text(summary: Summary) -> Text:
 
 
 def closing_text(summary: Summary, brief: bool = False) -> Text:
-    rows = closing_rows(summary, brief)
+    rows = closing_rows(summary, brief, with_vitals=not interrupted())
     lines = [hanging(Text(f"  {label:13}", "dim"), text) for label, text in rows]
     return stacked([hanging("gradlab: ", *headline(summary), indent=2), *lines])
 
@@ -213,7 +218,8 @@ def shortfall(summary: Summary) -> str:
 def _failure(summary: Summary) -> str:
     failed = [rank for rank in summary.ranks if rank.record.stop_cause]
     if not failed:
-        return ""
+        cut_short = any(gap.reason.startswith(INTERRUPTED) for gap in summary.verdict.not_checked)
+        return INTERRUPTED if cut_short else ""
     where = f" {summary.names(rank.rank for rank in failed)}" if summary.processes > 1 else ""
     return f"stopped watching{where} after {failed[0].record.stop_cause}"
 
@@ -291,6 +297,8 @@ def _gaps(verdict: Verdict, brief: bool) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for gap in verdict.not_checked:
         by_reason.setdefault(gap.reason, []).append(gap.rule)
+    skipped = [reason for reason in by_reason if reason.startswith(INTERRUPTED)]
+    in_full = [f"{listing(by_reason.pop(reason), len(RULES))}: {reason}" for reason in skipped]
     gaps = [*by_reason.items()]
     if brief and len(gaps) > _REASONS + 1:
         gaps.sort(key=lambda gap: -len(gap[1]))
@@ -300,4 +308,4 @@ def _gaps(verdict: Verdict, brief: bool) -> list[str]:
     if off := [rule for rule in RULES if rule not in verdict.rules]:
         gaps.append(("switched off", off))
     most = _LISTED if brief else _LISTED_IN_FULL
-    return [f"{listing([*dict.fromkeys(rules)], most)}: {reason}" for reason, rules in gaps]
+    return in_full + [f"{listing([*dict.fromkeys(rules)], most)}: {why}" for why, rules in gaps]

@@ -58,7 +58,8 @@ class Spikes(Evidence):
         if not event.accumulates or event.error is not None:
             return
         # Another model, another formula or a new stage of the training has a range of its own.
-        key = event.site, event.reached[:1], event.outline, len(self.context.record.optimizers)
+        stage = next(reversed(self.context.record.optimizers), None)
+        key = event.site, event.reached[:1], event.outline, stage
         loss = event.value
         norm = math.hypot(*[stats.norm for stats in event.grads.values() if stats is not None])
         if len(self._norms) > _MOST_RANGES:

@@ -16,6 +16,7 @@ from gradlab._trace.integrity import references
 from gradlab._trace.model import ParamId
 
 _TABLES = ("params", "modules", "optimizers")
+_OTHERS = ("nodes", "sites")
 _LEAST_GROWTH = 256  # in entries, between two looks
 
 
@@ -47,6 +48,9 @@ class Folder:
         gone -= {("params", tracked.id) for _, tracked in registry.twins.items()}
         gone -= {("modules", key) for _, key in registry.modules.items()}
         gone -= {("optimizers", key) for _, key in registry.optimizers.items()}
+        # A rule may look up the steps of an optimizer that has a curve or a schedule.
+        summaries = replace(record, events=[], nodes={}, params={}, modules={}, optimizers={})
+        gone.difference_update(references(summaries))
         if not gone or not (repeats := self._repeats(gone, policy, now)):
             return
         drop_events(record, 0, {event.id for life in repeats for event in life.events})
@@ -83,16 +87,15 @@ class Folder:
         """Those that nothing in the rest of the record leads to."""
         record = self._record
         for key in itertools.takewhile(self._nodes_read_to.__lt__, reversed(record.nodes)):
-            self._in_graphs.update(references(record.nodes[key], skip=("nodes", "sites")))
+            self._in_graphs.update(references(record.nodes[key], _OTHERS))
         self._nodes_read_to = self._registry.clock.now
-        events = [event for event in record.events if type(event) is not Gap]
-        rest = replace(record, events=events, nodes={}, params={}, modules={}, optimizers={})
         used = {(table, key) for table in _TABLES for key in getattr(record, table)} - candidates
-        used.update(self._in_graphs, references(rest, skip=("nodes", "sites")))
+        events = (event for event in record.events if type(event) is not Gap)
+        used.update(self._in_graphs, *(references(event, _OTHERS) for event in events))
         pending = list(used)
         while pending:
             table, key = pending.pop()
-            found = set(references(getattr(record, table)[key], skip=("sites",))) - used
+            found = set(references(getattr(record, table)[key], _OTHERS)) - used
             used |= found
             pending += found
         return candidates - used

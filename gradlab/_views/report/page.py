@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from gradlab._analysis.memo import reading
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._files import strict_json
 from gradlab._views.report.curves import curves
@@ -25,6 +26,7 @@ _VITALS = 12  # lines of one kind
 _SCRIPTS = "vendor/dagre.min common rows charts checks layout camera graph"
 
 
+@reading()
 def report_html(
     title: str, summary: Summary, findings: Sequence[MergedFinding], lesson: Lesson | None = None
 ) -> str:
