@@ -186,15 +186,15 @@ def _fold_ranges(picture: Diagram, box: Fold) -> None:
     if len(kept) > _WIDEST // 2:
         kept = []
     level = [item for item in box.items if item not in kept]
+    counts = [1 if isinstance(item, int) else sum(1 for _ in item.vertices()) for item in level]
     while len(level) > _WIDEST // 2:
         size = min(_WIDEST // 2, math.ceil(math.sqrt(len(level))))
-        parts = [level[start : start + size] for start in range(0, len(level), size)]
+        spans = [slice(start, start + size) for start in range(0, len(level), size)]
+        parts, counts = [level[span] for span in spans], [sum(counts[span]) for span in spans]
         level, done = [], 0
-        for items in parts:
-            part = Fold("range", "", "", items)
-            count = sum(1 for _ in part.vertices())
-            part.title, part.detail = f"nodes {done + 1:,} to {done + count:,}", "in running order"
-            level.append(part)
+        for items, count in zip(parts, counts, strict=True):
+            title = f"nodes {done + 1:,} to {done + count:,}"
+            level.append(Fold("range", title, "in running order", items))
             done += count
     box.items = [*kept, *level]
 

@@ -1,12 +1,13 @@
 """Data for the step-through of Check1-4."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from gradlab._analysis.checks import CHECKS, grads_at, updates
 from gradlab._trace.events import Backward, Clip, Edit, Event, Step, Unscale, ZeroGrad
-from gradlab._trace.model import SiteId
+from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.sampling import rounded, spread
@@ -70,16 +71,18 @@ def _step(record: Record, step: int, base: Path, script: str | None) -> dict[str
 def _before_updates(events: list[Event]) -> list[Event]:
     """What acted on `.grad` between Check3 and Check4, once for each line."""
     found: list[Event] = []
-    since_backward: list[Event] = []
+    since_backward: dict[ParamId, list[Event]] = defaultdict(list)
     for event in events:
         if isinstance(event, Backward) and event.accumulates:
-            since_backward = []
+            since_backward.clear()
         elif isinstance(event, Clip) and event.measured <= event.limit:
             continue
         elif isinstance(event, Clip | Unscale | Edit | ZeroGrad):
-            since_backward.append(event)
+            for param in event.grads:
+                since_backward[param].append(event)
         elif isinstance(event, Step) and event.effective:
-            found += [e for e in since_backward if not e.grads.keys().isdisjoint(event.params)]
+            own = {e.id: e for param in event.params for e in since_backward.get(param, ())}
+            found += [own[key] for key in sorted(own)]
     return list({(type(event), event.site): event for event in found}.values())
 
 
