@@ -399,7 +399,7 @@ def example(rule, kind):
     assert [finding.rule for finding in trace.findings()] == [rule] * (kind == "broken")
 
 
-for name in ("rank-desync", "ddp-unused-parameter", "duplicate-data"):
+for name in ("rank-desync", "ddp-unused-parameter", "duplicate-data", "gather-scale"):
     FORMS |= {f"{name}-{kind}": partial(example, name, kind) for kind in ("broken", "fixed")}
 
 
