@@ -31,7 +31,7 @@ def picture(report: Path, chromium: str) -> Image.Image:
     """The page from its top to the end of the graph."""
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 1000, "height": 800})
+        page = browser.new_page(viewport={"width": 1000, "height": 1000})
         page.goto(report.as_uri())
         bottom = page.evaluate("document.getElementById('graph').getBoundingClientRect().bottom")
         clip = {"x": 0, "y": 0, "width": 1000, "height": bottom + 12}

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import gzip
+import html
 import io
 import json
 import math
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -175,6 +177,17 @@ def test_report_fits_80_columns_and_names_its_files(run):
         assert files[name].read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_page_opens_on_the_detach_with_the_terminals_figures(run):
+    result = run("case-c")
+    page = html.unescape((result.out / "report.html").read_text("utf-8"))
+    first = page[page.index("<section") : page.index("</section>")]
+    assert "<mark>output.detach()</mark>" in first and "fixture.py" not in first
+    figures = re.findall(r"\d\.\d{4}e\+\d\d", result.text)
+    assert f"{G1[0]:.4e}" in figures and re.findall(r"\d\.\d{4}e\+\d\d", first) == figures
+    (step,) = json.loads(re.search(r'id="data">(.*?)</script>', page, re.S)[1])["checks"]
+    assert [code for _, code in step["lines"][2]] == ["run.backward(loss1 + loss2)"]
+
+
 def test_an_expected_error_is_shown_and_torchviz_still_draws(run):
     result = run("case-b --backward d --graph torchviz")
     assert "RuntimeError: Trying to backward" in result.text
@@ -192,6 +205,8 @@ def test_steps_train_on_and_the_checks_stay_the_first_steps(run):
     assert len(entry["losses"]) == 24
     assert entry["losses"][-1] < entry["losses"][0] / 2
     assert "100%" in trained.text
+    header = (trained.out / "report.html").read_text("utf-8").partition("</header>")[0]
+    assert "the first of 24 steps" in header and "1 step" not in header
 
 
 def test_a_long_run_has_the_loss_of_every_step(run):

@@ -86,11 +86,15 @@ def test_steps_stops_a_group_that_the_script_forked(tmp_path):
         "torch.multiprocessing.start_processes(work, nprocs=2, start_method='fork')\n"
         "torch.load('never-written.pt')\n"
     )
-    done, result = check(tmp_path, source, "--steps", "4")
+    done, result = check(tmp_path, source, "--steps", "4", "--save", "t.json")
     assert (done.returncode, done.stdout) == (1, WRAPPED)
     assert (result["world_size"], result["steps"], result["ended"]) == (2, 4, "limit")
     assert (found(result), result["findings"][0]["ranks"]) == (CUT, [1])
     assert "on: rank 1" in done.stderr
+    saved = gradlab.load(tmp_path / "t.json")
+    assert ["on: rank 1" in str(finding) for finding in saved.findings()] == [True]
+    for said in ("followed the script into 2 processes", "at the --steps limit"):
+        assert said in saved._repr_html_()
 
 
 def test_healthy_workers_keep_their_results_and_draw_no_warning(tmp_path):

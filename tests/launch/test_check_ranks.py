@@ -175,10 +175,14 @@ def test_accelerate_launch(tmp_path):
 def test_a_rank_killed_in_mid_step_leaves_the_evidence_of_the_other(tmp_path):
     event = "if step == 2 and rank == 0: open('killed', 'w'); os.kill(os.getpid(), signal.SIGKILL)"
     line = write(tmp_path, setup=ACCELERATE, cut="True", event=event)
-    status, stdout, stderr = finish(start(tmp_path, *TWO, "train.py"))
+    status, stdout, stderr = finish(start(tmp_path, *TWO, "--save", "t.json", "train.py"))
     assert time.time() - (tmp_path / "killed").stat().st_mtime < 30
     assert (status, stdout) == (3, WRAPPED * 2), stderr
     assert "on rank 0, the script was killed by SIGKILL" in words(stderr)
+    assert (
+        "on rank 0, the script was killed by SIGKILL"
+        in gradlab.load(tmp_path / "t.json")._repr_html_()
+    )
     assert f"rank 1 at train.py:{line}" in stderr and "by peer" not in stderr
     assert found(tmp_path) == [("graph-cut", "train.py", [1])]
     keys = "steps", "world_size", "failed_ranks", "missing_ranks"

@@ -179,3 +179,15 @@ def test_non_finite_gradients_and_empty_traces_have_reports():
     assert "no backward pass ran" in page_of(empty)
     with pytest.raises(LookupError, match="no backward pass"):
         empty.plot_history()
+
+
+def test_a_crash_has_its_traceback_in_the_files_and_once_in_the_terminal(tmp_path):
+    (tmp_path / "train.py").write_text("def load():\n    raise ValueError('no data')\nload()\n")
+    done = gradlab_in(tmp_path, "check", "--html", "r.html", "--save", "t.json", "train.py")
+    assert (done.returncode, done.stderr.count("ValueError: no data")) == (3, 1)
+    for page in (
+        (tmp_path / "r.html").read_text("utf-8"),
+        page_of(gradlab.load(tmp_path / "t.json")),
+    ):
+        shown = html.unescape(re.search(r'id="traceback".*?>(.*?)</pre>', page, re.S)[1])
+        assert "line 2, in load" in shown and shown in done.stderr

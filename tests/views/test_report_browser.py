@@ -1,5 +1,6 @@
 """The report in real headless Chromium, offline."""
 
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -7,38 +8,11 @@ import torch
 from torch import nn
 
 import gradlab
-from gradlab._cli.main import main
+from gradlab._views.render import render
 
 pytestmark = pytest.mark.browser
 
 HOSTILE = ["<script>", "</script><img src=x onerror=alert(1)>", 'a"b\\']
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test on any console message, exception, dialog or request beyond the file."""
-    context = browser.new_context(offline=True)
-    page, trouble = context.new_page(), []
-    page.set_default_timeout(20_000)
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(error.stack))
-    page.on("dialog", lambda dialog: (trouble.append("a dialog"), dialog.dismiss()))
-    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or trouble.append(r.url))
-    yield page
-    context.close()
-    assert trouble == []
-
-
-@pytest.fixture
-def show(page, tmp_path):
-    def show(trace):
-        trace.save(tmp_path / "trace.json")
-        report = tmp_path / "report.html"
-        assert main(["report", str(tmp_path / "trace.json"), "--html", str(report)]) in (0, 1)
-        page.goto(report.as_uri())
-        return report
-
-    return show
 
 
 def cut_trace():
@@ -123,6 +97,9 @@ def test_gpt2_opens_folded_and_goes_down_to_operations(page, show):
     find(page, "h.7.attn.c_attn.weight")
     assert "match" in node(page, "model.transformer.h.7.attn.c_attn.weight").get_attribute("class")
     assert node(page, "AddmmBackward0").count() >= 1
+    for query, found in (("lm_head.weight", "wte.weight"), ("h.1", "h.1"), ("h.10", "h.10")):
+        find(page, query)
+        assert page.inner_text("#graph-detail").startswith(f"model.transformer.{found} ·")
 
 
 def test_a_20000_operation_rnn_opens_down_to_one(page, show):
@@ -170,3 +147,84 @@ def test_a_notebook_holds_two_reports_apart(page):
     assert first.locator("[aria-selected=true]").get_attribute("id") == "check1"
     assert second.locator("[aria-selected=true]").get_attribute("id") == "check3"
     assert page.evaluate("typeof dagre") == "undefined"
+
+
+def test_the_graph_survives_a_narrower_window_and_going_back(page, show):
+    report = show(cut_trace())
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    view = page.locator("#graph-view").bounding_box()
+    for box in (shown.bounding_box() for shown in page.locator(".node").all()):
+        assert view["x"] < box["x"] < box["x"] + box["width"] < view["x"] + view["width"]
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    page.select_option("#checks-step", index=2)
+    page.fill("#graph-search", "head")
+    report.with_name("other.html").write_text("<p>elsewhere")
+    page.goto(report.with_name("other.html").as_uri())
+    page.go_back()
+    page.evaluate("new Promise(done => setTimeout(done, 50))")  # forms are restored after loading
+    step = int(page.input_value("#checks-step").removeprefix("step "))
+    grads = cut_trace().grads(3, step)
+    norm = (grads["head.weight"].norm ** 2 + grads["head.bias"].norm ** 2) ** 0.5
+    assert (step, page.input_value("#graph-search")) == (0, "")
+    assert f"{norm:.3g}" in page.inner_text("#checks-panel")
+
+
+SPILLING = """() => [...document.querySelectorAll("g.node text, g.cluster text")].filter((text) => {
+  const box = text.closest("g.node, g.cluster").querySelector("rect, polygon, path").getBBox();
+  const { x, width } = text.getBBox();
+  return x < box.x || x + width > box.x + box.width;
+}).map((text) => text.textContent)"""
+
+
+def test_labels_stay_in_their_boxes_in_a_wider_font(page, show):
+    model = nn.Sequential(nn.Linear(2, 1))
+    with gradlab.watch(WWWWWWWWWWMMMMMMMMMM=model) as trace:
+        model(torch.ones(2)).sum().backward()
+    report = show(trace)
+    wide = re.sub(r"--mono: [^;]*", "--mono: sans-serif", report.read_text("utf-8"))
+    report.write_text(wide, "utf-8")
+    page.reload()
+    find(page, "weight")
+    assert page.locator("g.node text").count() and page.evaluate(SPILLING) == []
+
+    drawing = render(trace.graph(), "svg").decode()
+    page.goto("about:blank")
+    page.set_content(f"<style>text {{ font: bold 20px monospace }}</style>{drawing}")
+    assert page.locator("g.node text").count() and page.evaluate(SPILLING) == []
+
+
+WORST_CONTRAST = """() => {
+  const pen = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const light = (colours) => {
+    for (const colour of colours) (pen.fillStyle = colour), pen.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((c) => (c / 255) ** 2.2);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const under = (e) => (e ? [...under(e.parentElement), getComputedStyle(e).backgroundColor] : []);
+  const worded = (e) => e.checkVisibility() && [...e.childNodes].some((n) => n.nodeType === 3 && n.data.trim());
+  const ratios = [...document.querySelectorAll("nav *, main *")].filter(worded).map((e) => {
+    const ink = getComputedStyle(e)[e instanceof SVGElement ? "fill" : "color"];
+    const [a, b] = [light(under(e)), light([ink])];
+    return Math.max(a / b, b / a);
+  });
+  return [light(under(document.body)), Math.min(...ratios)];
+}"""
+
+
+def test_both_themes_are_legible_and_a_mark_clears_underscores(page, show):
+    show(cut_trace())
+    for scheme in ("light", "dark"):
+        page.emulate_media(color_scheme=scheme)
+        paper, contrast = page.evaluate(WORST_CONTRAST)
+        assert (paper > 0.5) == (scheme == "light") and contrast >= 4.5
+    clearance = page.locator(".primary mark").evaluate(
+        """(mark) => {
+          const text = document.createRange();
+          text.selectNodeContents(mark);
+          const line = parseFloat(getComputedStyle(mark).borderBottomWidth);
+          return mark.getBoundingClientRect().bottom - line - text.getBoundingClientRect().bottom;
+        }"""
+    )
+    assert clearance >= 2

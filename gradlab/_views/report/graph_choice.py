@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from gradlab._analysis.coverage import how_to_trace
+from gradlab._analysis.coverage import how_to_trace, tracing_command
 from gradlab._analysis.routes import run_names
 from gradlab._diagnosis.merge import Judged, MergedFinding
 from gradlab._trace.events import Backward
 from gradlab._trace.model import SiteId, TermKey
-from gradlab._trace.record import Record
+from gradlab._trace.record import CELL_MAGIC, Record
 from gradlab._views.diagram import Diagram, build_step
 from gradlab._views.summary import Summary
 from gradlab._wording import listing
@@ -96,7 +96,9 @@ class GraphChoice:
             found = _vertices(shared, graph.picture) if graph else []
             if graph and found and graph.picture.vertices[found[0]].kind == "cut":
                 return Spot(graph, found, f"step {later:,}'s, which has the same cut: {untraced}")
-            return Spot(note=f"none, as {untraced}; {how_to_trace(step)}" if kinds else "")
+            return Spot(
+                note=f"none, as {untraced}; {_how_to_draw(rank.record, step)}" if kinds else ""
+            )
         firsts = {kind: other for other, kind in reversed(kinds.items()) if other > step}
         firsts.pop(kinds[step], None)
         for other in (step, *sorted(firsts.values())):
@@ -108,14 +110,22 @@ class GraphChoice:
         return Spot()
 
 
+def _how_to_draw(record: Record, step: int) -> str:
+    if record.command in ((), (CELL_MAGIC,)):
+        return how_to_trace(step)
+    return f"`{tracing_command(record, step)}` traces it"
+
+
 def _kinds(record: Record) -> dict[int, frozenset[object]]:
     """The traced steps, in order. Those of one kind run the same passes into the same weights."""
     passes: dict[int, set[object]] = {}
+    traced = set()
     for event in record.events:
-        if isinstance(event, Backward) and event.roots:
+        if isinstance(event, Backward):
+            traced.update([event.step] if event.roots else [])
             reached = frozenset(record.by_name(p for p in event.reached if record.params[p].owned))
             passes.setdefault(event.step, set()).add((event.site, reached, event.outline))
-    return {step: frozenset(passes[step]) for step in sorted(passes)}
+    return {step: frozenset(passes[step]) for step in sorted(traced)}
 
 
 def _vertices(shared: MergedFinding, picture: Diagram) -> list[int]:

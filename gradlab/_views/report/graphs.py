@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gradlab._diagnosis.merge import MergedFinding
+from gradlab._trace.events import Backward
 from gradlab._views.folding import Fold, fold
 from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.graph_choice import Drawn, GraphChoice
@@ -29,7 +30,9 @@ def graphs(
 
 def _label(summary: Summary, graph: Drawn) -> str:
     rank = f"{summary.names([graph.source.rank])}, " * (len(summary.ranks) > 1)
-    return printable(f"{rank}step {graph.step:,}: {listing([*graph.picture.losses], 3)}")
+    passes = (e for e in graph.source.record.events if isinstance(e, Backward))
+    part = " (in part)" * any(e.step == graph.step and not e.roots for e in passes)
+    return printable(f"{rank}step {graph.step:,}{part}: {listing([*graph.picture.losses], 3)}")
 
 
 def _encode(graph: Drawn) -> dict[str, Any]:

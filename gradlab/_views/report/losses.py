@@ -121,7 +121,7 @@ def _cell(
     if pushes:
         notes.append("NaN or Inf")
     elif run.samples and status in ("reached", "partly"):
-        notes.append("but in no attributed update")
+        notes.append("but applied in no measured step")
     kind = "lapsed" if route.reason == routes.AT_TIMES else status
     return Cell(kind, _WORDS.get(status, status), tuple(notes), code)
 
