@@ -167,7 +167,8 @@ def _fold_repeats(picture: Diagram, box: Fold) -> None:
         span = box.items[start:end]
         losses = [i for i in span if isinstance(i, int) and picture.vertices[i].is_loss]
         title = f"{blocks[0].title} to {blocks[-1].title.rpartition('.')[2]}"
-        repeat = Fold("repeat", title, detail, [item for item in span if item not in losses])
+        outside = set(losses)
+        repeat = Fold("repeat", title, detail, [item for item in span if item not in outside])
         _fold_ranges(picture, repeat)
         box.items[start:end] = [repeat, *losses]
 
@@ -177,14 +178,15 @@ def _fold_ranges(picture: Diagram, box: Fold) -> None:
     if len(box.items) <= _WIDEST:
         return
 
-    def is_landmark(item: Fold | int) -> bool:
+    def is_weights(item: Fold | int) -> bool:
         if isinstance(item, Fold):
             return item.kind in ("module", "repeat")
-        return picture.vertices[item].kind == "leaf" or picture.vertices[item].is_loss
+        return picture.vertices[item].kind == "leaf"
 
-    kept = [item for item in box.items if is_landmark(item)]
-    if len(kept) > _WIDEST // 2:
-        kept = []
+    weights = [item for item in box.items if is_weights(item)]
+    losses = [i for i in box.items if isinstance(i, int) and picture.vertices[i].is_loss]
+    choices = [*dict.fromkeys([*weights, *losses])], weights, losses, []
+    kept = next(landmarks for landmarks in choices if len(landmarks) <= _WIDEST // 2)
     level = [item for item in box.items if item not in kept]
     while len(level) > _WIDEST // 2:
         size = min(_WIDEST // 2, math.ceil(math.sqrt(len(level))))

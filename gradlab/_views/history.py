@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.loops import by_loop
 from gradlab._analysis.shares import attributed_steps
 from gradlab._analysis.vitals import loss_label, passes_at
@@ -114,8 +115,9 @@ def history_records(record: Record) -> list[dict[str, object]]:
 def by_layer(record: Record, moments: list[Moment]) -> list[Layer]:
     """A layer's ratio is its largest parameter's: a bias that starts at zero would swamp it."""
     members: dict[str, list[ParamId]] = {}
+    inputs = mere_inputs(record)
     for key, info in sorted(record.params.items()):
-        if info.trainable and not info.transient:
+        if info.trainable and key not in inputs:
             members.setdefault(layer_of(record, key), []).append(key)
     layers = []
     for name, params in members.items():

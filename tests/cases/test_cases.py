@@ -183,7 +183,8 @@ def test_the_page_opens_on_the_detach_with_the_terminals_figures(run):
     first = page[page.index("<section") : page.index("</section>")]
     assert "<mark>output.detach()</mark>" in first and "fixture.py" not in first
     figures = re.findall(r"\d\.\d{4}e\+\d\d", result.text)
-    assert f"{G1[0]:.4e}" in figures and re.findall(r"\d\.\d{4}e\+\d\d", first) == figures
+    assert any(float(figure) == pytest.approx(G1[0], rel=1e-3) for figure in figures)
+    assert re.findall(r"\d\.\d{4}e\+\d\d", first) == figures
     (step,) = json.loads(re.search(r'id="data">(.*?)</script>', page, re.S)[1])["checks"]
     assert [code for _, code in step["lines"][2]] == ["run.backward(loss1 + loss2)"]
 

@@ -12,6 +12,7 @@ import msgspec
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import gradlab
 from gradlab._cli.main import main
@@ -191,3 +192,36 @@ def test_a_crash_has_its_traceback_in_the_files_and_once_in_the_terminal(tmp_pat
     ):
         shown = html.unescape(re.search(r'id="traceback".*?>(.*?)</pre>', page, re.S)[1])
         assert "line 2, in load" in shown and shown in done.stderr
+
+
+def test_an_unrolled_loop_keeps_its_modules_in_sight_and_its_input_is_no_layer():
+    cell, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    with gradlab.watch(cell=cell) as trace:
+        for _ in range(4):
+            state, loss = x, 0
+            for _ in range(40):
+                state = cell(state)
+                loss = loss + state.square().sum()
+            loss.backward()
+    page = page_of(trace)
+    data = data_of(page)
+    graph = data["graphs"]["steps"][0]
+    parents = graph["parents"][len(graph["vertices"]) :]
+    assert "cell" in [fold[1] for fold, up in zip(graph["folds"], parents, strict=True) if up < 0]
+    for layers in (data["checks"][0]["layers"], data["curves"]["layers"]):
+        assert [layer["name"] for layer in layers] == ["cell"]
+    assert "2 parameter tensors" in page
+
+
+def test_the_graph_says_what_it_cannot_tell_and_what_it_leaves_out():
+    heads = nn.ModuleList(nn.Linear(2, 1) for _ in range(10))
+    optimizer = torch.optim.SGD(heads.parameters(), lr=0.01)
+    with gradlab.watch(heads=heads) as trace:
+        for head in heads:
+            optimizer.zero_grad()
+            x = heads[0].weight.sum() * torch.ones(2)
+            checkpoint(head, x, use_reentrant=True).sum().backward()
+            optimizer.step()
+    page = page_of(trace)
+    assert data_of(page)["graphs"]["steps"][0]["hidden_by"] == "a reentrant checkpoint"
+    assert "Not drawn: steps 8 and 9, as the page holds at most 8 graphs." in page

@@ -203,7 +203,8 @@ WORST_CONTRAST = """() => {
     return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
   };
   const under = (e) => (e ? [...under(e.parentElement), getComputedStyle(e).backgroundColor] : []);
-  const worded = (e) => e.checkVisibility() && [...e.childNodes].some((n) => n.nodeType === 3 && n.data.trim());
+  const worded = (e) => e.checkVisibility()
+    && [...e.childNodes].some((n) => n.nodeType === 3 && n.data.trim());
   const ratios = [...document.querySelectorAll("nav *, main *")].filter(worded).map((e) => {
     const ink = getComputedStyle(e)[e instanceof SVGElement ? "fill" : "color"];
     const [a, b] = [light(under(e)), light([ink])];

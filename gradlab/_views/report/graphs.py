@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gradlab._analysis.reach import OPAQUE
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._trace.events import Backward
 from gradlab._views.folding import Fold, fold
@@ -52,6 +53,7 @@ def _encode(graph: Drawn) -> dict[str, Any]:
             else:
                 parents[item] = number
 
+    operations = {record.nodes[vertex.node].op for vertex in picture.vertices}
     looks: dict[tuple[Any, ...], int] = {}
     vertices = []
     for vertex in picture.vertices:
@@ -62,6 +64,7 @@ def _encode(graph: Drawn) -> dict[str, Any]:
         vertices.append([looks.setdefault(look, len(looks)), *vertex.inputs])
     return {
         "losses": [*map(printable, picture.losses)],
+        "hidden_by": listing([what for op, what in OPAQUE.items() if op in operations]),
         "looks": [
             (
                 kind,

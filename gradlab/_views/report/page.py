@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from gradlab._analysis.inputs import mere_inputs
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._files import strict_json
 from gradlab._views.report.curves import curves
@@ -44,7 +45,9 @@ def report_html(
     doubtful = shortfall(summary) or summary.job.ended == "failed"
     facts = [
         counted(summary.furthest.steps, "step"),
-        counted(sum(not param.transient for param in record.params.values()), "parameter tensor"),
+        counted(
+            len(record.by_name(record.params.keys() - mere_inputs(record))), "parameter tensor"
+        ),
     ]
     if summary.shown and max(summary.processes, summary.world_size) > 1:
         facts.append(f"tables and curves from {summary.names([summary.shown.rank])}")

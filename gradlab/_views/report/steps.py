@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gradlab._analysis.checks import CHECKS, grads_at, updates
+from gradlab._analysis.inputs import mere_inputs
 from gradlab._trace.events import Backward, Clip, Edit, Event, Step, Unscale, ZeroGrad
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
@@ -34,11 +35,18 @@ def step_through(
 def _step(record: Record, step: int, base: Path, script: str | None) -> dict[str, Any]:
     done = updates(record, step)
     checks = [check for check in CHECKS if done or check != 4]
-    columns = [layer_sizes(record, grads_at(record, check, step)) for check in checks]
+    inputs = mere_inputs(record)
+    columns = [
+        layer_sizes(
+            record, {p: g for p, g in grads_at(record, check, step).items() if p not in inputs}
+        )
+        for check in checks
+    ]
     measured = {layer_of(record, p) for update in done if update.measured for p in update.params}
     unmeasured = {layer_of(record, p) for update in done for p in update.params} - measured
     moved = {layer_of(record, param) for update in done for param in update.moved}
     events = [event for event in record.events if event.step == step]
+    events = [event for event in events if not isinstance(event, Backward) or event.accumulates]
 
     def line(key: SiteId | None) -> tuple[str, str]:
         own = next((site for site in record.stack(key) if record.sites[site].file == script), key)
@@ -72,7 +80,7 @@ def _before_updates(events: list[Event]) -> list[Event]:
     found: list[Event] = []
     since_backward: list[Event] = []
     for event in events:
-        if isinstance(event, Backward) and event.accumulates:
+        if isinstance(event, Backward):
             since_backward = []
         elif isinstance(event, Clip) and event.measured <= event.limit:
             continue

@@ -211,6 +211,8 @@ function showGraph({ steps: graphs, spots }) {
     const here = spots.filter((spot) => spot?.graph === index);
     [flagged, matches, search.value] = [here.filter(({ fault }) => fault).flatMap(placeOf), [], ""];
     select.selectedIndex = index;
+    const hider = graphs[index].hidden_by;
+    byId("graph-caution").textContent = hider && `Caution: one node stands for all of ${hider}, so the stripes behind it cannot tell which loss really arrives.`;
     byId("graph-matches").textContent = "";
     const keys = graph.reaching.map((loss) => [colourOf(loss), `gets gradient from ${graph.losses[loss]}`]);
     keys.push(["var(--unreached)", "gets no gradient"]);
