@@ -98,9 +98,8 @@ def main() -> int:
         ("peak memory, 2,000 optimizers over unwatched", many.memory, 1.3),
     ]
     for label, ratio, target in rows:
-        print(
-            f"{label:45} {ratio:6.3f}x  target {target}: {'met' if ratio <= target else 'MISSED'}"
-        )
+        verdict = "met" if ratio <= target else "MISSED"
+        print(f"{label:45} {ratio:6.3f}x  target {target}: {verdict}")
     return int(any(ratio > target for _, ratio, target in rows))
 
 

@@ -171,7 +171,8 @@ class Trace:
         storage.save(self._job, path)
 
     def __repr__(self) -> str:
-        count = self._record.param_count
+        count = sum(not param.transient for param in self._record.params.values())
+        count += self._data.folded.get("params", 0)
         return f"<gradlab.Trace: {self.steps} steps, {count} parameters>"
 
     def _repr_html_(self) -> str:

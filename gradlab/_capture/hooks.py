@@ -57,7 +57,7 @@ class Peak:
 
 
 class Individual(tuple[Hashable, ...]):
-    """A key that names a parameter or an optimizer, and says no more than its event plainly shows.
+    """A key that names a part of a model or an optimizer, and says only what its event shows.
 
     Its step is kept like any other's, until those are gone and prove to have been like others.
     """

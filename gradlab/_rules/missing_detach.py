@@ -1,7 +1,9 @@
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import permutations
 
-from gradlab._analysis.graph import upstream
+from gradlab._analysis.graph import graph_of
+from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._rules.shared.flow import graph_inputs
 from gradlab._rules.shared.linear_parts import Parts, parts_of, residual
@@ -19,7 +21,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         for b in reversed(run.backwards)
         if b.roots and run.ledger.applied_by[b.id]
     }
-    graphs = [(b, sorted(upstream(record, b.roots))) for b in reversed(passes.values())]
+    graphs = [(b, sorted(graph_of(record, b))) for b in reversed(passes.values())]
     fitted: dict[Head, NodeId] = {}
     found: list[Finding] = []
     for backward, graph in graphs:
@@ -35,8 +37,17 @@ def check(run: DescribedRun) -> Iterator[Finding]:
 
 def _is_trained(run: DescribedRun, backward: Backward, head: Head) -> bool:
     """Whether a step applied this very pass's gradient to it."""
-    uses = (use for use in run.ledger.applications if use.param in head)
-    return any(fresh is backward for use in uses for fresh in use.fresh)
+    return not _applied(run)[backward.id].isdisjoint(head)
+
+
+@once
+def _applied(run: DescribedRun) -> dict[int, set[ParamId]]:
+    """By pass, the parameters that a step gave its gradient to."""
+    applied = defaultdict(set)
+    for use in run.ledger.applications:
+        for backward in filter(None, use.fresh):
+            applied[backward.id].add(use.param)
+    return applied
 
 
 def _baseline(

@@ -27,7 +27,8 @@ def _trains(run: DescribedRun, backward: Backward, model: ModuleId) -> bool:
 def _trained_in_eval(
     run: DescribedRun, model: ModuleId, evaluations: list[Evaluation]
 ) -> Iterator[Finding | NotChecked]:
-    passes = [backward for backward in run.backwards if _trains(run, backward, model)]
+    reaching = {b.id: b for param in run.held_by[model] for b in run.passes.get(param, ())}
+    passes = [reaching[key] for key in sorted(reaching) if _trains(run, reaching[key], model)]
     uses = [(b, use) for b in passes for use in b.modes if use.model == model]
     began = {b.site: b.id for b, use in reversed(uses) if use.training}
     # A later phase with its own loop, or one more pass in each step, is in eval mode by choice.

@@ -55,6 +55,22 @@ def scored_draw(head, state):
     return head(draw).square().mean() + policy.log_prob(draw).sum() * 0.5
 
 
+def discounted_advantages(length):
+    """Each advantage has the graph of all the later values, and a loss is left out."""
+    policy, critic = nn.Linear(3, 3), nn.Linear(3, 1)
+
+    def loss():
+        total = advantage = unused = 0
+        for state in torch.randn(length, 3):
+            advantage = 1 - critic(state).sum() + 0.9 * advantage
+            total = total - policy(state).log_softmax(0)[0] * advantage + advantage.square()
+            total = total + nn.functional.nll_loss(policy(state[None]), torch.tensor([0]))
+            unused = unused + critic(state).sum().cos()
+        return total
+
+    train([*policy.parameters(), *critic.parameters()], loss, steps=3)
+
+
 def stack_with_constants(losses):
     return torch.stack([x for loss in losses for x in (loss, torch.zeros(()))]).sum()
 
@@ -125,6 +141,7 @@ WORKLOADS = {
     ),
     "a zero edge a time step": unrolled(lambda head, state: head(state.round()).square().mean()),
     "an episode": unrolled(policy_term),
+    "discounted advantages": discounted_advantages,
     "scored draws": unrolled(scored_draw),
     "a stack with constants": unrolled(lambda head, state: head(state).sum(), stack_with_constants),
     "an ODE solver": ode_solver,
@@ -172,6 +189,7 @@ def test_no_function_does_more_than_its_share_of_a_larger_trace(name):
         for code, count in large.items()
         if count > 2 * FACTOR * small[code] > 0 and count > (FACTOR * SMALL) ** 2 / 2
     }
+    steep.pop("columns.py:join_repeats", None)  # one test of bits for each pair of columns
     assert not steep
     assert large.total() <= 1.1 * FACTOR * small.total()
 

@@ -84,7 +84,8 @@ def test_many_of_them_are_folded_and_still_counted(update, tmp_path):
     trace.save(tmp_path / "trace.json")
     loaded = gradlab.load(tmp_path / "trace.json")
     assert loaded.steps == 2 * CLIENTS
-    assert 0 <= loaded._record.param_count - 4 * CLIENTS <= 4  # with the server's, if it was seen
+    count = int(repr(loaded).split()[-2])
+    assert count - 4 * CLIENTS in (0, 4)  # with the server's, if it was seen
     # Every client starts from the server's weights, so each has the first one's gradients.
     rows = [row for row in loaded.history() if row["parameter"] == "local.1.bias"]
     assert len(rows) == len({row["step"] for row in rows})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import BackwardPass
+from gradlab._capture.hooks import BackwardPass, Individual
 from gradlab._capture.measure.tensors import quick_sum
 from gradlab._capture.patches import PatchedCall
 from gradlab._capture.source.sites import calling_modules
@@ -127,7 +127,7 @@ class Modes(Evidence):
 
     def keys(self, event: Backward) -> Iterator[Hashable]:
         if event.in_eval:
-            yield self.name, event.site, event.in_eval
+            yield Individual((self.name, event.site, event.in_eval))
 
 
 def _setting(call: Call) -> tuple[float, bool]:

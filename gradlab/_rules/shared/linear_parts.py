@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradlab._analysis.memo import once
 from gradlab._rules.shared.flow import PICKS, PRODUCTS, RESHAPES, graph_inputs, operand_params
 from gradlab._trace.model import LOG_PROB, Node, NodeId, ParamId
 from gradlab._trace.record import Record
@@ -39,35 +40,69 @@ class Parts:
         return {path.head for path in self.paths}
 
 
+class _Place(NamedTuple):
+    """A node, and how the sum has treated it on the way there."""
+
+    key: NodeId
+    sign: int
+    scaled: int
+
+
 def parts_of(record: Record, starts: list[tuple[NodeId, int]], through_exp: bool = False) -> Parts:
     """`starts` are nodes with their signs."""
-    parts, seen = Parts(), set()
-    pending: list[tuple[NodeId, int, int, NodeId | None]] = [(*s, PLAIN, None) for s in starts]
+    known = _known_parts(record, through_exp)
+    tops = [_Place(*start, PLAIN) for start in starts]
+    pending = tops.copy()
     while pending:
-        key, sign, scaled, scaling = pending.pop()
-        if (key, sign, scaled) in seen:
-            continue
-        seen.add((key, sign, scaled))
-        node = record.nodes[key]
-        inputs = graph_inputs(record, node)
-        if LOG_PROB in node.evidence or node.op.startswith(_LOGARITHMS):
-            parts.has_logarithm = True
-        elif node.param is not None or node.op.startswith(PRODUCTS):
-            head = {node.param} if node.param is not None else operand_params(record, key)
-            parts.paths.setdefault(Path(frozenset(head), sign, scaled), scaling)
-        elif node.weights is not None:
-            if node.op.startswith(("Sub", "Rsub", "Neg")) and parts.subtracts is None:
-                parts.subtracts = key
-            parts.has_constant |= node.op.startswith(("AddB", "Sub", "Rsub")) and len(inputs) == 1
-            for source, weight in zip(node.inputs, node.weights, strict=True):
-                if source in inputs:
-                    level = max(scaled, _scaling(node, weight))
-                    place = key if level > scaled else scaling
-                    pending.append((source, -sign if weight < 0 else sign, level, place))
-        elif node.op.startswith((*_PASSING, *_HEAD_ACTIVATIONS, *["ExpB"] * through_exp)):
-            pending += [(source, sign, scaled, scaling) for source in inputs]
-        elif node.op.startswith("Div"):  # as an advantage is normalized
-            pending += [(source, sign, scaled, scaling) for source in inputs[:1]]
+        if (place := pending.pop()) not in known:
+            own, below = _step_down(record, place, through_exp)
+            if waiting := [other for other in below if other not in known]:
+                pending += [place, *waiting]
+            else:
+                known[place] = _joined(own, place, below, known)
+    return _joined(Parts(), None, tops, known)
+
+
+@once
+def _known_parts(record: Record, through_exp: bool) -> dict[_Place, Parts]:
+    """Shared, as each return or advantage of an episode is a sum of all the later ones."""
+    return {}
+
+
+def _step_down(record: Record, place: _Place, through_exp: bool) -> tuple[Parts, list[_Place]]:
+    """What the node itself adds, and the inputs that the sum goes on through."""
+    (key, sign, scaled), node, parts = place, record.nodes[place.key], Parts()
+    inputs, below = graph_inputs(record, node), []
+    if LOG_PROB in node.evidence or node.op.startswith(_LOGARITHMS):
+        parts.has_logarithm = True
+    elif node.param is not None or node.op.startswith(PRODUCTS):
+        head = {node.param} if node.param is not None else operand_params(record, key)
+        parts.paths[Path(frozenset(head), sign, scaled)] = None
+    elif node.weights is not None:
+        parts.subtracts = key if node.op.startswith(("Sub", "Rsub", "Neg")) else None
+        parts.has_constant = node.op.startswith(("AddB", "Sub", "Rsub")) and len(inputs) == 1
+        for source, weight in zip(node.inputs, node.weights, strict=True):
+            if record.nodes[source].kind in ("op", "leaf"):
+                level = max(scaled, _scaling(node, weight))
+                below.append(_Place(source, -sign if weight < 0 else sign, level))
+    elif node.op.startswith((*_PASSING, *_HEAD_ACTIVATIONS, *["ExpB"] * through_exp)):
+        below = [_Place(source, sign, scaled) for source in inputs]
+    elif node.op.startswith("Div"):  # as an advantage is normalized
+        below = [_Place(source, sign, scaled) for source in inputs[:1]]
+    return parts, below
+
+
+def _joined(
+    parts: Parts, place: _Place | None, below: list[_Place], known: dict[_Place, Parts]
+) -> Parts:
+    for other in reversed(below):
+        theirs = known[other]
+        raised = place.key if place and other.scaled > place.scaled else None
+        for path, scaling in theirs.paths.items():
+            parts.paths.setdefault(path, raised if scaling is None else scaling)
+        parts.subtracts = theirs.subtracts if parts.subtracts is None else parts.subtracts
+        parts.has_constant |= theirs.has_constant
+        parts.has_logarithm |= theirs.has_logarithm
     return parts
 
 

@@ -3,7 +3,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradlab._analysis.graph import params_among, upstream
+from gradlab._analysis.graph import graph_of, params_among, upstream
+from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._rules.shared.flow import graph_inputs
 from gradlab._rules.wrong_loss_input.kinds import JUDGES, Given, Mismatch
@@ -28,12 +29,11 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     losses = {key for key, node in record.nodes.items() if node.loss and node.call in JUDGES}
     calls: dict[SiteId | None, dict[NodeId, _Seen]] = defaultdict(dict)
     for backward in run.backwards if losses else ():
-        graph = upstream(record, backward.roots if backward.accumulates else ())
-        for key in sorted(losses & graph):
+        for key in sorted(losses & graph_of(record, backward)) if backward.accumulates else ():
             node = record.nodes[key]
             assert node.loss is not None and node.call is not None
             mismatch = JUDGES[node.call](given := Given(record, node, node.loss))
-            if mismatch and node.call in _AS_A_GATHER and _is_a_part(run, graph, key):
+            if mismatch and node.call in _AS_A_GATHER and _is_a_part(run, backward, key):
                 mismatch = None
             calls[node.site][key] = _Seen(backward, key, given, mismatch)
     findings = (
@@ -42,20 +42,33 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     yield from {(run.line(f.site), f.message): f for f in reversed([*findings])}.values()
 
 
-def _is_a_part(run: DescribedRun, graph: set[NodeId], key: NodeId) -> bool:
+def _is_a_part(run: DescribedRun, backward: Backward, key: NodeId) -> bool:
     """Whether it only picks a value for a formula, which takes the logarithm or normalizes."""
-    nodes = run.record.nodes
-    given, after = nodes[key].loss, {key}
-    for other in sorted(graph):
-        node = nodes[other]
-        if given and given.source in node.inputs and node.op.startswith(("Logsumexp", "Exp")):
-            return True
-        if not after.isdisjoint(node.inputs):
-            weights = node.weights or (math.nan,)
-            if node.op.startswith(("Log", "Exp", "Pow", "Neg")) or min(weights) < 0:
-                return len(graph_inputs(run.record, node)) == 1
-            after.add(other)
-    return False
+    nodes, (normalizers, formulas) = run.record.nodes, _later_uses(run, backward)
+    given, formula = nodes[key].loss, formulas.get(key)
+    normalizer = normalizers.get(given.source) if given else None
+    if normalizer is not None and (formula is None or normalizer <= formula):
+        return True
+    return formula is not None and len(graph_inputs(run.record, nodes[formula])) == 1
+
+
+@once
+def _later_uses(
+    run: DescribedRun, backward: Backward
+) -> tuple[dict[NodeId | None, NodeId], dict[NodeId, NodeId]]:
+    """For each node, its first exponential, and the first formula that its value goes into."""
+    normalizers: dict[NodeId | None, NodeId] = {}
+    formulas: dict[NodeId, NodeId] = {}
+    for key in sorted(graph_of(run.record, backward), reverse=True):
+        node = run.record.nodes[key]
+        if node.op.startswith(("Logsumexp", "Exp")):
+            normalizers.update(dict.fromkeys(node.inputs, key))
+        negates = min(node.weights or (math.nan,)) < 0
+        ends = negates or node.op.startswith(("Log", "Exp", "Pow", "Neg"))
+        if (formula := key if ends else formulas.get(key)) is not None:
+            for source in node.inputs:
+                formulas[source] = min(formula, formulas.get(source, formula))
+    return normalizers, formulas
 
 
 def _lasting(calls: list[_Seen]) -> _Seen | None:
