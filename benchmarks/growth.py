@@ -6,6 +6,7 @@ Exits 1 if a target is missed. With arguments, it is the workload that they name
 import copy
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -81,16 +82,19 @@ def cost(name: str, size: int, checked: bool) -> Cost:
         return Cost(usage.ru_utime + usage.ru_stime - float(out.read_text()), usage.ru_maxrss)
 
 
-def over_unwatched(name: str, size: int) -> Cost:
-    """The seconds that checking adds, and the ratio of the memory."""
-    plain, checked = cost(name, size, False), cost(name, size, True)
-    added = Cost(checked.seconds - plain.seconds, checked.memory / plain.memory)
-    print(f"{name} {size}: {added.seconds:.2f} s added to {plain.seconds:.2f} s", flush=True)
+def over_unwatched(name: str, size: int, rounds: int = 1) -> Cost:
+    """The seconds that checking adds, and the ratio of the memory: medians over the rounds."""
+    pairs = [(cost(name, size, False), cost(name, size, True)) for _ in range(rounds)]
+    added = Cost(
+        statistics.median(checked.seconds - plain.seconds for plain, checked in pairs),
+        statistics.median(checked.memory / plain.memory for plain, checked in pairs),
+    )
+    print(f"{name} {size}: {added.seconds:.2f} s added to {pairs[0][0].seconds:.2f} s", flush=True)
     return added
 
 
 def main() -> int:
-    short, long = (over_unwatched("sequence", length) for length in (125, 1250))
+    short, long = over_unwatched("sequence", 125, rounds=3), over_unwatched("sequence", 1250)
     few, many = (over_unwatched("clients", count) for count in (200, 2000))
     rows = [
         ("added time, 1,250 time steps over 125", long.seconds / short.seconds, 12),

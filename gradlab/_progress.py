@@ -1,5 +1,6 @@
 """Shows what a command is doing once it takes long, and lets Ctrl-C skip what is left of it."""
 
+import gc
 import math
 import shutil
 import signal
@@ -94,6 +95,9 @@ def working() -> Iterator[None]:
     work = _Work(sys.stderr)
     with ExitStack() as stack:
         stack.callback(_work.reset, _work.set(work))
+        if gc.isenabled():  # each full collection would go through torch and the record, in vain
+            gc.disable()
+            stack.callback(gc.enable)
         handled = signal.getsignal(signal.SIGINT) not in (signal.SIG_IGN, None)
         if handled and threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGINT, work.on_interrupt)

@@ -108,18 +108,22 @@ def route_table(record: Record) -> RouteTable:
     return RouteTable(losses, rows, caveats, reaches)
 
 
-def inner_rows(record: Record, table: RouteTable, row: Row) -> list[Row]:
-    """The row's parts. None for a layer whose own parameters all fare alike."""
+def inner_rows(record: Record, table: RouteTable, row: Row, room: int) -> list[Row] | None:
+    """The row's parts, or None if they exceed `room`. A layer that fares alike has no parts."""
     paths = {param: _path(record, param) for param in row.params}
     levels = enumerate(zip(*paths.values(), strict=False))
     depth = next((depth for depth, names in levels if len(set(names)) > 1), -1)
     parts = defaultdict(list)
     for param, path in paths.items():
         parts[path[depth]].append(param)
-    rows = [_row(record, table.reaches, name, tuple(held)) for name, held in parts.items()]
     layer = not row.members and all(len(path) == depth + 1 for path in paths.values())
+    if not layer and len(parts) > max(1, room):  # before a cell is made for each part and loss
+        return None
+    rows = [_row(record, table.reaches, name, tuple(held)) for name, held in parts.items()]
     alike = all(part.cells == row.cells for part in rows)
-    return [] if len(rows) < 2 or (layer and alike) else rows
+    if len(rows) < 2 or (layer and alike):
+        return []
+    return rows if len(rows) <= room else None
 
 
 def _row(record: Record, reaches: list[Reach], name: str, params: tuple[ParamId, ...]) -> Row:

@@ -1,5 +1,6 @@
 """Judging and the report do work in proportion to the trace. Work is lines run, never time."""
 
+import functools
 import sys
 from collections import Counter
 from pathlib import Path
@@ -13,6 +14,7 @@ import gradlab
 from gradlab._analysis import routes, terms
 from gradlab._analysis.memo import once, reading
 from gradlab._diagnosis.diagnose import RULE_FAULT, diagnose
+from gradlab._views import folding
 
 PACKAGE = str(Path(gradlab.__file__).parent)
 SMALL, FACTOR = 12, 4
@@ -179,10 +181,16 @@ def lines_run(action):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_no_function_does_more_than_its_share_of_a_larger_trace(name):
+def test_no_function_does_more_than_its_share_of_a_larger_trace(name, monkeypatch):
+    monkeypatch.setattr(folding, "_WIDEST", 8)  # or only the larger graph would be cut into ranges
     traces = [watched(WORKLOADS[name], size) for size in (SMALL, FACTOR * SMALL)]
     assert not [n for n in diagnose(traces[0]._record).not_checked if RULE_FAULT in n.reason]
-    small, large = (lines_run(trace._repr_html_) for trace in traces)
+
+    def read(trace):
+        # Up to its limit of cells, the page has one for each head and each loss.
+        return (trace.findings(), trace.routes()) if name == "many heads" else trace._repr_html_()
+
+    small, large = (lines_run(functools.partial(read, trace)) for trace in traces)
     # A quadratic part grows sixteenfold, long before it shows in the total.
     steep = {
         f"{Path(code.co_filename).name}:{code.co_qualname}": (small[code], count)

@@ -32,9 +32,9 @@ def branches(
     pending, count, visible, shut = deque(top), len(top), len(top), 0
     while pending:
         branch = pending.popleft()
-        rows = inner_rows(record, table, branch.row)
-        if count + len(rows) > room:
-            shut += bool(rows)
+        rows = inner_rows(record, table, branch.row, room - count)
+        if rows is None:
+            shut += 1
             continue
         count += len(rows)
         is_block = branch.row.module.rpartition(".")[2].isdecimal()
