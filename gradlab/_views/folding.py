@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -185,6 +185,7 @@ def _fold_ranges(picture: Diagram, box: Fold) -> None:
 
     weights = [item for item in box.items if is_weights(item)]
     losses = [i for i in box.items if isinstance(i, int) and picture.vertices[i].is_loss]
+    choices: tuple[Sequence[Fold | int], ...]
     choices = [*dict.fromkeys([*weights, *losses])], weights, losses, []
     kept = next(landmarks for landmarks in choices if len(landmarks) <= _WIDEST // 2)
     level = [item for item in box.items if item not in kept]

@@ -101,5 +101,4 @@ def _coarse(value: Any) -> Hashable:
         return value == 0, math.isfinite(value)
     if kind in (tuple, list, dict):
         return tuple(map(_coarse, value.values() if kind is dict else value))
-    hashable: Hashable = value if kind in (bool, str) else kind
-    return hashable
+    return value if isinstance(value, bool | str) else kind.__name__

@@ -38,7 +38,8 @@ class BackwardObserver(Observer):
         loop = context.loops.join(lambda: self._params_behind(tops), Backward)
         steps, seen_here = loop.counter.steps, context.mode.placed
         catch_up(context, thorough=True)  # an update by hand shows only now, and may be the last
-        loop.counter.stop_before_backward(just_stepped=loop.counter.steps > steps)
+        just_stepped = loop.counter.steps > steps or loop.edits.seen_by_hand  # or at `zero_grad`
+        loop.counter.stop_before_backward(just_stepped)
 
         event = Backward(
             site=context.sites.here(),

@@ -70,7 +70,8 @@ class OptimizerObserver(Observer):
             event.params = tuple(tracked.id for _, tracked in params)
         loop = context.loops.join(lambda: params, ZeroGrad)
         if loop.sampling.traced or loop.edits.seen_by_hand or loop.open_step:
-            catch_up(context)
+            # An update by hand is told from a mere write only while its gradient is there.
+            catch_up(context, thorough=any(tracked.by_hand for _, tracked in params))
             context.mode.follow_depth()  # the loop may be new to this thread
             with context.mode.absent():
                 yield

@@ -70,7 +70,7 @@ def _died(run: DescribedRun) -> Iterator[Finding]:
 
 def _blockers(
     run: DescribedRun, backward: Backward, zero: set[ParamId]
-) -> list[tuple[NodeId, frozenset[ParamId]]]:
+) -> list[tuple[NodeId, set[ParamId]]]:
     """The nodes that received some gradient and sent these parameters none."""
     if not zero:
         return []
@@ -86,7 +86,7 @@ def _blockers(
     for key, source in sorted(zero_edges, reverse=True):
         if key not in fed or source in fed:
             continue
-        params = run.sources.params(run.sources.of([source]).linked & blocked)
+        params = set(run.sources.params(run.sources.of([source]).linked & blocked))
         if not params:
             continue
         operand = source
