@@ -68,11 +68,11 @@ def _lay_out(source: str, engine: str, format: str) -> bytes:
         graph = pygraphviz.AGraph(string=_EMPTY_FIRST_LINE.sub(" ", source))
         try:
             picture = graph.draw(format=format, prog=engine)
+            if format != "svg":
+                return picture
             # Widths do not depend on the layout, and this engine's costs next to nothing.
-            is_svg = format == "svg"
-            return (
-                _pinned(picture, graph.draw(format="json", prog="patchwork")) if is_svg else picture
-            )
+            with filtered_stderr(lambda line: False):  # it would repeat the first one's warnings
+                return _pinned(picture, graph.draw(format="json", prog="osage"))
         except ValueError as error:
             raise ValueError(f"Graphviz could not draw the graph as {format!r}: {error}") from None
         finally:

@@ -190,6 +190,7 @@ def test_labels_stay_in_their_boxes_in_a_wider_font(page, show):
     assert page.locator("g.node text").count() and page.evaluate(SPILLING) == []
 
     drawing = render(trace.graph(), "svg").decode()
+    assert drawing.count("textLength") == drawing.count("<text")
     page.goto("about:blank")
     page.set_content(f"<style>text {{ font: bold 20px monospace }}</style>{drawing}")
     assert page.locator("g.node text").count() and page.evaluate(SPILLING) == []
