@@ -185,7 +185,7 @@ def _fold_ranges(picture: Diagram, box: Fold) -> None:
 
     weights = [item for item in box.items if is_weights(item)]
     losses = [i for i in box.items if isinstance(i, int) and picture.vertices[i].is_loss]
-    choices = [*dict.fromkeys([*weights, *losses])], weights, losses, []
+    choices: list[list[Fold | int]] = [[*dict.fromkeys(weights + losses)], weights, [*losses], []]
     kept = next(landmarks for landmarks in choices if len(landmarks) <= _WIDEST // 2)
     level = [item for item in box.items if item not in kept]
     while len(level) > _WIDEST // 2:
