@@ -133,10 +133,13 @@ def traceback_text(summary: Summary) -> Text:
     return stacked([Text(printable(line)) for line in summary.job.traceback.split("\n")])
 
 
-def summary_text(summary: Summary) -> Text:
+def summary_text(summary: Summary, routes: bool = True) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
     base = summary.base
-    tables = [routes_text(summary.record, base, summary.routes), attribution_text(summary.record)]
+    tables = [
+        routes_text(summary.record, base, summary.routes) if routes else None,
+        attribution_text(summary.record),
+    ]
     tables.append(dumps_text([dump for rank in summary.ranks for dump in rank.record.dumps], base))
     return Text("\n\n").join(
         block for block in (*tables, closing_text(summary, brief=True)) if block
