@@ -10,6 +10,7 @@ from rich.text import Text
 
 from gradlab._analysis.memo import reading
 from gradlab._api.report import summarized
+from gradlab._check.formats import in_format, sarif_text
 from gradlab._check.members import Members, members
 from gradlab._check.request import Request
 from gradlab._command import file_kinds, outputs
@@ -70,7 +71,7 @@ def _report(request: Request, run: Members, show: Show, error: BaseException | N
         job.lead = summary.shown.rank
         unsaved = _save(request.save, job)
     problems = [*run.problems, *unsaved, *verdict.bad_comments]
-    blocks = [*map(summary.text_of, shared)]
+    blocks = [*map(summary.text_of, shared)] if request.format == "full" else []
     answers = {}
     for name in request.why if ranks else ():
         try:
@@ -89,6 +90,9 @@ def _report(request: Request, run: Members, show: Show, error: BaseException | N
 
     if request.json:
         problems += _write(request.json, file_kinds.RESULTS, stage("writing the JSON", results))
+    if request.sarif:
+        sarif = stage("writing the SARIF", lambda: sarif_text(request, summary, shared))
+        problems += _write(request.sarif, file_kinds.SARIF, sarif)
     if request.html:
         from gradlab._views.report.page import report_html
 
@@ -96,7 +100,7 @@ def _report(request: Request, run: Members, show: Show, error: BaseException | N
         problems += _write(request.html, file_kinds.REPORT, page)
     if ending.traceback:
         blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
-    blocks.append(summary_text(summary))
+    blocks.append(summary_text(summary, routes=request.format == "full"))
     blocks += [hanging("gradlab: error: ", problem, indent=2) for problem in problems]
 
     status = UsageError.exit_code if problems else int(bool(verdict.faults))
@@ -110,7 +114,9 @@ def _report(request: Request, run: Members, show: Show, error: BaseException | N
         status = INCOMPLETE
         blocks.append(Text(f"gradlab: the check is incomplete, so --strict exits with {status}"))
     gist = "; ".join(filter(None, [headline(summary)[0], summary.ending, *problems]))
-    show(blocks, printable(gist))
+    show(
+        blocks if request.format == "full" else in_format(request, shared, blocks), printable(gist)
+    )
     return status
 
 

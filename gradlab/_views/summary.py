@@ -135,11 +135,13 @@ def traceback_text(summary: Summary) -> Text:
     return stacked([Text(printable(line)) for line in summary.job.traceback.split("\n")])
 
 
-def summary_text(summary: Summary) -> Text:
+def summary_text(summary: Summary, routes: bool = True) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
     record, base = summary.record, summary.base
     tables = [
-        stage("following the routes", lambda: routes_text(record, base, summary.routes)),
+        stage("following the routes", lambda: routes_text(record, base, summary.routes))
+        if routes
+        else None,
         stage("adding up the attribution", lambda: attribution_text(record)),
     ]
     tables.append(dumps_text([dump for rank in summary.ranks for dump in rank.record.dumps], base))

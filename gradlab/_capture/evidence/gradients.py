@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import Individual, Peak
+from gradlab._capture.hooks import Detail, Individual, Peak
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ParamId, SiteId
 
@@ -44,6 +44,9 @@ class Gradients(Evidence):
             self._last_pass[event.site] = pattern
             before = self._states.get(event.site, {})
             states = self._states[event.site] = dict.fromkeys(event.reached, "ordinary") | dict(odd)
-            for param, now in (dict.fromkeys(before, "missed") | states).items():
-                if before.get(param) != now:
-                    yield Individual((event.site, param, now))
+            # Experts take turns without end, so like tensors from one line count as one.
+            params = self.context.record.params
+            for param, now in (dict.fromkeys(before, "missed") | states).items() - before.items():
+                yield Detail(Individual((event.site, param, now)))
+                if param in params:  # or it has since been folded
+                    yield event.site, now, params[param].created, params[param].shape

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from gradlab._capture.hooks import HookTable, Individual, Peak
+from gradlab._capture.hooks import Detail, HookTable, Individual, Peak
 from gradlab._trace.events import Event
 
 SIGHTINGS = 5  # of each key are kept: no rule asks for more before it believes in a pattern
@@ -25,7 +25,7 @@ class NewBehaviourDetector:
 
     def rarity(self, events: list[Event]) -> tuple[bool, bool]:
         """Whether the events show a key for the first time, and whether one that is still rare."""
-        fewest, sightings = SIGHTINGS, self._sightings
+        new, rare, sightings = False, False, self._sightings
         for event in events:
             for keys in self._keys_of.get(type(event), ()):
                 for key in keys(event):
@@ -33,17 +33,22 @@ class NewBehaviourDetector:
                         if key.value > self._highest.get(key.key, 0.0):
                             self._note_peak(key, event.step)
                     elif (count := sightings.get(key, 0)) < SIGHTINGS:
-                        sightings[key], fewest = count + 1, min(fewest, count)
-                        if type(key) is not Individual:
+                        sightings[key], rare = count + 1, True
+                        new = new or not (count or type(key) is Detail)
+                        if not _is_individual(key):
                             self.rare_steps.add(event.step)
-        return fewest == 0, fewest < SIGHTINGS
+        return new, rare
 
     def forget_individuals(self) -> None:
         """Most of them are gone. The keys of the others will count as new once more."""
-        self._sightings = {k: n for k, n in self._sightings.items() if type(k) is not Individual}
+        self._sightings = {k: n for k, n in self._sightings.items() if not _is_individual(k)}
 
     def _note_peak(self, peak: Peak, step: int) -> None:
         """A value that keeps climbing is remembered ever more coarsely, but always at its top."""
         self._highest[peak.key] = peak.value
         steps = self.peak_steps.setdefault(peak.key, [])
         steps[:] = [*(steps[::2] if len(steps) >= _PEAKS else steps), step]
+
+
+def _is_individual(key: Hashable) -> bool:
+    return type(key.key if type(key) is Detail else key) is Individual

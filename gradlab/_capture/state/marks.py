@@ -19,6 +19,7 @@ class Marks:
     cuts: frozenset[NodeId] = frozenset()  # the cuts that its value came through
     node: NodeId | None = None  # its "value" node, once it has entered a graph
     frozen: int = 0  # the frozen parameters that its value came from, as bits
+    from_frozen: bool = False  # a Parameter that was made of such a value
     bit: int | None = None  # its own place among those, once it has been used as one
     initialized: SiteId | None = None
     frozen_by: tuple[SiteId | None, int] | None = None  # where and when it was frozen
@@ -29,6 +30,12 @@ class Marks:
     axis_added: bool = False  # made by unsqueeze or the like
     grad_of: ParamId | None = None  # it is, or is a view of, this parameter's `.grad`
     weights_of: ParamId | None = None  # it shares this parameter's memory
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a result takes nothing from it but its `cuts`, `frozen` and `batch`."""
+        aliases = self.grad_of is not None or self.weights_of is not None
+        return not (aliases or self.non_finite or self.broadcasts)
 
 
 Operand = tuple[Tensor, Marks | None]
