@@ -72,8 +72,13 @@ def cuts_of(record: Record, backward: Backward) -> dict[ParamId, NodeId]:
     return blocking_cuts(record, graph_of(record, backward))
 
 
+def behind(record: Record, cut: NodeId) -> set[NodeId]:
+    """The nodes that gradient would reach if the cut let it through."""
+    return set(_newly_behind(record, cut, set()))
+
+
 def _newly_behind(record: Record, cut: NodeId, seen: set[NodeId]) -> list[NodeId]:
-    """The nodes that gradient would reach if the cut let it through. They join those `seen`."""
+    """Those `behind` the cut that are not yet `seen`, and now are."""
     found, pending = [], [] if cut in seen else [cut]
     seen.add(cut)
     while pending:

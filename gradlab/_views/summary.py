@@ -138,10 +138,9 @@ def traceback_text(summary: Summary) -> Text:
 def summary_text(summary: Summary, routes: bool = True) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
     record, base = summary.record, summary.base
+    table = routes and stage("following the routes", lambda: summary.routes)
     tables = [
-        stage("following the routes", lambda: routes_text(record, base, summary.routes))
-        if routes
-        else None,
+        routes_text(record, base, table) if table else None,
         stage("adding up the attribution", lambda: attribution_text(record)),
     ]
     tables.append(dumps_text([dump for rank in summary.ranks for dump in rank.record.dumps], base))
