@@ -138,7 +138,7 @@ def traceback_text(summary: Summary) -> Text:
 def summary_text(summary: Summary, routes: bool = True) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
     record, base = summary.record, summary.base
-    table = routes and stage("following the routes", lambda: summary.routes)
+    table = stage("following the routes", lambda: summary.routes) if routes else None
     tables = [
         routes_text(record, base, table) if table else None,
         stage("adding up the attribution", lambda: attribution_text(record)),
