@@ -32,6 +32,7 @@ from gradlab._command.parser import Parser
 from gradlab._diagnosis import selection
 from gradlab._launch.messages import AT_LIMIT, Ending, Notice
 from gradlab._launch.tracebacks import remove_own_frames
+from gradlab._progress import EXIT_CODE
 from gradlab._trace.record import CELL_MAGIC
 from gradlab._views.terminal import rendered
 
@@ -97,10 +98,13 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
         trace._data.note_error(error)
         if args.variable:
             _keep(shell, args.variable, trace)
-        report(request, trace._data, _ending(error), _show)
+        if error is not None:
+            remove_own_frames(error)
+        status = report(request, trace._data, _ending(error), _show, error)
+        if status == EXIT_CODE and not isinstance(error, KeyboardInterrupt):
+            raise KeyboardInterrupt  # it came while judging, and must stop the cells that follow
     if error is None or isinstance(error, StepLimitReached):
         return value
-    remove_own_frames(error)
     raise error
 
 

@@ -45,6 +45,7 @@ class Reach:
     reached: set[ParamId] = field(default_factory=set)
     hidden: dict[ParamId, str] = field(default_factory=dict)  # perhaps reached, and why perhaps
     cut: dict[ParamId, NodeId] = field(default_factory=dict)
+    lapses: dict[ParamId, NodeId] = field(default_factory=dict)  # reached, but cut in some steps
     frozen: set[ParamId] = field(default_factory=set)
     unreached: dict[ParamId, str] = field(default_factory=dict)  # but not known to be unused
 
@@ -60,6 +61,11 @@ class Reach:
         if param in self.unreached:
             return Route("not reached", reason=self.unreached[param])
         return Route("unused")
+
+    @property
+    def params(self) -> set[ParamId]:
+        """All that are not simply unused."""
+        return self.reached.union(self.hidden, self.cut, self.frozen, self.unreached)
 
     def weigh(self, weight: float) -> None:
         """Take the latest weight."""

@@ -1,12 +1,13 @@
 """Every loss against every part of the model: reached, cut, frozen or unused."""
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from gradlab._analysis.inputs import mere_inputs
-from gradlab._analysis.reach import Reach, Status
+from gradlab._analysis.memo import once
+from gradlab._analysis.reach import Reach, Route, Status
 from gradlab._analysis.routes import few_names, reach_of_run
 from gradlab._trace.events import Backward, Edit
 from gradlab._trace.model import ParamId, SiteId
@@ -14,6 +15,7 @@ from gradlab._trace.record import Record
 
 Part = tuple[str, tuple[ParamId, ...]]
 
+AT_TIMES = "cut in some steps"  # the reason of a cell that is reached only in the others
 _MAX_ROWS = 24
 _ORDER: tuple[Status, ...] = get_args(Status)  # of several parameters, the first speaks for all
 
@@ -33,7 +35,7 @@ class Cell:
 
     status: Status | Literal["partly"]
     site: SiteId | None = None  # of the cut, also where it stops only a part of the row
-    reason: str = ""  # for "cannot tell" and "not reached"
+    reason: str = ""  # for "cannot tell" and "not reached", or AT_TIMES
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class RouteTable:
     losses: list[Loss] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # why some cells cannot be trusted
+    reaches: list[Reach] = field(default_factory=list)  # what the cells come from
 
     def records(self, record: Record) -> list[dict[str, Any]]:
         """One for each cell. `file` and `line` are the cut's."""
@@ -73,6 +76,7 @@ class RouteTable:
         ]
 
 
+@once
 def route_table(record: Record) -> RouteTable:
     reaches, caveats = reach_of_run(record)
     if not reaches:
@@ -82,14 +86,14 @@ def route_table(record: Record) -> RouteTable:
         caveats.append(
             f"no row for {few_names(record, assigned)}, whose `.grad` your code sets by hand"
         )
-    routes = [_statuses(record, reach) for reach in reaches]
+    statuses = _statuses(record, reaches)
 
     def pattern(params: Iterable[ParamId]) -> frozenset[Hashable]:
         params = list(params)
         names = record.by_name(_trainable(record, params))
         if not names:  # a frozen model stays whole, even if some of its layers go unused
             return frozenset({("frozen", *(reach.frozen.isdisjoint(params) for reach in reaches))})
-        return frozenset(tuple(statuses[name] for statuses in routes) for name in names)
+        return frozenset(statuses.get(name, ()) for name in names)
 
     def mixed(params: tuple[ParamId, ...], parts: list[Part]) -> bool:
         frozen = {not _trainable(record, held) for _, held in parts}
@@ -101,11 +105,34 @@ def route_table(record: Record) -> RouteTable:
         cell.reason for row in rows for cell in row.cells if cell.status == "cannot tell"
     )
     losses = [Loss(reach.name, reach.weight, reach.varies) for reach in reaches]
-    return RouteTable(losses, rows, caveats)
+    return RouteTable(losses, rows, caveats, reaches)
+
+
+def inner_rows(record: Record, table: RouteTable, row: Row, room: int) -> list[Row] | None:
+    """The row's parts, or None if they exceed `room`. A layer that fares alike has no parts."""
+    paths = {param: _path(record, param) for param in row.params}
+    levels = enumerate(zip(*paths.values(), strict=False))
+    depth = next((depth for depth, names in levels if len(set(names)) > 1), -1)
+    parts = defaultdict(list)
+    for param, path in paths.items():
+        parts[path[depth]].append(param)
+    layer = not row.members and all(len(path) == depth + 1 for path in paths.values())
+    if not layer and len(parts) > max(1, room):  # before a cell is made for each part and loss
+        return None
+    rows = [_row(record, table.reaches, name, tuple(held)) for name, held in parts.items()]
+    alike = all(part.cells == row.cells for part in rows)
+    if len(rows) < 2 or (layer and alike):
+        return []
+    return rows if len(rows) <= room else None
 
 
 def _row(record: Record, reaches: list[Reach], name: str, params: tuple[ParamId, ...]) -> Row:
-    cells = [_cell(record, reach, params) for reach in reaches]
+    places = {param: place for place, param in enumerate(params)}
+    trainable = set(record.by_name(_trainable(record, params)))
+    cells = []
+    for reach in reaches:
+        used = sorted(places.keys() & reach.params, key=places.__getitem__)
+        cells.append(_cell(record, reach, used, trainable))
     paths = [_path(record, param) for param in params]
     members: tuple[str, ...] = ()
     if name not in paths[0]:
@@ -155,16 +182,17 @@ def _fold(
     parts: list[Part], pattern: Callable[[Iterable[ParamId]], Hashable], room: int
 ) -> tuple[list[Part], list[Part]]:
     """The parts that stay apart, and those that now stand for several."""
-    patterns = {name: pattern(params) for name, params in parts}
+    groups = defaultdict(list)
+    for part in parts:
+        groups[pattern(part[1])].append(part)
+    apart = dict(parts)
     folded: list[Part] = []
-    for common, count in Counter(patterns.values()).most_common():
-        if count == 1 or len(parts) + len(folded) <= room:
+    for alike in sorted(groups.values(), key=len, reverse=True):
+        if len(alike) == 1 or len(apart) + len(folded) <= room:
             break
-        alike = [part for part in parts if patterns[part[0]] == common]
-        parts = [part for part in parts if patterns[part[0]] != common]
-        params = tuple(param for _, held in alike for param in held)
-        folded.append((f"{alike[0][0]} and {count - 1} more", params))
-    return parts, folded
+        params = tuple(param for name, _ in alike for param in apart.pop(name))
+        folded.append((f"{alike[0][0]} and {len(alike) - 1} more", params))
+    return [*apart.items()], folded
 
 
 def _path(record: Record, param: ParamId) -> list[str]:
@@ -189,21 +217,28 @@ def _assigned(record: Record, reaches: list[Reach]) -> set[ParamId]:
     return given.difference(*in_graphs, *written)
 
 
-def _statuses(record: Record, reach: Reach) -> dict[str, Status]:
-    """By name, so that the models which a loop builds one after another count as one."""
-    found = defaultdict(list)
-    for param, info in record.params.items():
-        found[info.name].append(reach.route(param).status)
-    return {name: min(statuses, key=_ORDER.index) for name, statuses in found.items()}
+def _statuses(record: Record, reaches: list[Reach]) -> dict[str, Hashable]:
+    """What the losses that use it do to each name: models built one after another count as one."""
+    found: dict[str, dict[int, Status]] = defaultdict(dict)
+    lapses = defaultdict(list)
+    for column, reach in enumerate(reaches):
+        for param in reach.params:
+            own, status = found[record.params[param].name], reach.route(param).status
+            own[column] = min(status, own.get(column, status), key=_ORDER.index)
+        for name in record.by_name(reach.lapses):
+            lapses[name].append(column)
+    return {name: (*own.items(), *lapses[name]) for name, own in found.items()}
 
 
-def _cell(record: Record, reach: Reach, params: tuple[ParamId, ...]) -> Cell:
-    routes = {param: reach.route(param) for param in params}
+def _cell(record: Record, reach: Reach, used: list[ParamId], trainable: set[str]) -> Cell:
+    """`used` leaves out the row's unused parameters."""
+    routes = {param: reach.route(param) for param in used}
     reached = record.by_name(p for p, route in routes.items() if route.status == "reached")
+    if reached and reached.keys() >= trainable:
+        cuts = (record.nodes[reach.lapses[param]] for param in used if param in reach.lapses)
+        return next((Cell("reached", cut.site, AT_TIMES) for cut in cuts), Cell("reached"))
     rest = [route for p, route in routes.items() if record.params[p].name not in reached]
-    if reached and reached.keys() >= record.by_name(_trainable(record, params)).keys():
-        return Cell("reached")
-    status, cut, reason = min(rest, key=lambda route: _ORDER.index(route.status))
+    status, cut, reason = min([*rest, Route("unused")], key=lambda r: _ORDER.index(r.status))
     site = None if cut is None else record.nodes[cut].site
     if reached and status != "cannot tell":
         return Cell("partly", site)

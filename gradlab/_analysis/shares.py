@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from gradlab._analysis.memo import once
 from gradlab._analysis.routes import run_names
 from gradlab._trace.events import Attribution
 from gradlab._trace.model import ParamId, TermKey
@@ -147,6 +148,7 @@ class RunShares:
         return Spread((lower + upper) / 2, known[0][0], known[-1][0], len(known))
 
 
+@once
 def attributed_steps(record: Record) -> list[Shares]:
     by_step = defaultdict(list)
     for event in record.events:

@@ -65,6 +65,15 @@ class Detail:
     key: Hashable
 
 
+class Individual(tuple[Hashable, ...]):
+    """A key that names a part of a model or an optimizer, and says only what its event shows.
+
+    Its step is kept like any other's, until those are gone and prove to have been like others.
+    """
+
+    __slots__ = ()
+
+
 class Hooks:
     """The methods that an observer may override. All of them run under the guard."""
 

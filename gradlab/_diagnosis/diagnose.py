@@ -1,5 +1,7 @@
 """Runs every rule on a record, and leaves one finding for each fault."""
 
+import functools
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from typing import get_args
@@ -8,11 +10,14 @@ from msgspec.structs import replace
 
 from gradlab._analysis.coverage import backward_count, missed_evidence
 from gradlab._analysis.loops import by_loop
+from gradlab._analysis.memo import reading
+from gradlab._progress import stage
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, no_gradient
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.record import Record
 
 RULE_FAULT = "the rule itself failed"
+INTERRUPTED = "judging was interrupted"
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Diagnosis:
     not_checked: list[NotChecked]
 
 
+@reading()
 def diagnose(record: Record) -> Diagnosis:
     """Each training loop is judged alone. A fault that several have on one line is told once."""
     loops = [loop for loop in by_loop(record) if backward_count(loop)]
@@ -53,11 +59,15 @@ def _diagnose_loop(record: Record) -> Diagnosis:
         not_checked = [NotChecked(name, stopped or "no backward pass ran") for name in RULES]
         return Diagnosis(list(no_gradient.without_backward(run)), not_checked)
     missed = missed_evidence(record)
-    results = [result for rule in RULES.values() for result in _apply(rule, run, missed)]
+    results: list[Finding | NotChecked] = []
+    for number, rule in enumerate(RULES.values(), 1):
+        label = f"checking {rule.name}, rule {number} of {len(RULES)}"
+        own = stage(label, functools.partial(_apply, rule, run, missed))
+        results += [NotChecked(rule.name, INTERRUPTED)] if own is None else own
     found = [result for result in results if isinstance(result, Finding)]
     not_checked = [result for result in results if isinstance(result, NotChecked)]
     not_checked += [NotChecked(name, stopped) for name in RULES if stopped]
-    findings = [finding for finding in found if not _is_consequence(run, finding, found)]
+    findings = _without_consequences(run, found)
     return Diagnosis(sorted(findings, key=urgency), not_checked)
 
 
@@ -81,9 +91,17 @@ def _apply(rule: Rule, run: DescribedRun, missed: dict[str, str]) -> list[Findin
     return [replace(result, rule=rule.name) for result in results]
 
 
-def _is_consequence(run: DescribedRun, finding: Finding, found: list[Finding]) -> bool:
-    causes = [cause for cause in found if cause.rule in RULES[finding.rule].consequence_of]
-    if not finding.params:
-        return any(run.line(cause.site) == run.line(finding.site) for cause in causes)
-    explained = {param for cause in causes for param in cause.params}
-    return explained.issuperset(finding.params) or not explained.isdisjoint(finding.hinges_on)
+def _without_consequences(run: DescribedRun, found: list[Finding]) -> list[Finding]:
+    kept = []
+    for rule, own in itertools.groupby(found, lambda finding: finding.rule):
+        causes = [cause for cause in found if cause.rule in RULES[rule].consequence_of]
+        lines = {run.line(cause.site) for cause in causes}
+        explained = {param for cause in causes for param in cause.params}
+        for finding in own:
+            follows = run.line(finding.site) in lines
+            if finding.params:
+                hinges = not explained.isdisjoint(finding.hinges_on)
+                follows = hinges or explained.issuperset(finding.params)
+            if not follows:
+                kept.append(finding)
+    return kept

@@ -1,14 +1,15 @@
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.graph import describe, params_among, upstream
+from gradlab._analysis.memo import once
 from gradlab._analysis.terms import given_name
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.flow import PRODUCTS, graph_inputs
 from gradlab._trace.events import Step
-from gradlab._trace.model import READ, NodeId, ParamId, SiteId
+from gradlab._trace.model import READ, NodeId, SiteId
 
 _IN_A_ROW = 3
 
@@ -27,13 +28,12 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     unseen = next((b for b in run.backwards if b.accumulates and b.site not in traced), None)
     ends = [key for b in run.backwards for key in (*b.roots, *b.targets)]
     used = upstream(record, ends, across_cuts=True)
-    trained = upstream(record, (key for b in run.backwards if b.accumulates for key in b.roots))
     for series in _loose_ends(run, used).values():
         steps = {loose.step.step for loose in series}
         first = next(
             (s for s in series if steps >= {*range(s.step.step, s.step.step + _IN_A_ROW)}), None
         )
-        if first is not None and (finding := _judge(run, first, series, used, trained)):
+        if first is not None and (finding := _judge(run, first, series, used)):
             if unseen is not None:
                 reason = f"a pass in step {unseen.step} may use a loss that no traced one does"
                 yield NotChecked(RULE.name, f"{reason}; {how_to_trace(unseen.step)}")
@@ -61,19 +61,19 @@ def _loose_ends(run: DescribedRun, used: set[NodeId]) -> dict[SiteId, list[_Loos
 
 
 def _judge(
-    run: DescribedRun, first: _Loose, series: list[_Loose], used: set[NodeId], trained: set[NodeId]
+    run: DescribedRun, first: _Loose, series: list[_Loose], used: set[NodeId]
 ) -> Finding | None:
     record, nodes = run.record, run.record.nodes
     graph = upstream(record, [first.key])
     own = [key for key in sorted(graph - used) if nodes[key].kind == "op"]
     params = params_among(record, graph) & run.stepped
-    if not params or run.in_eval(params) or any(_has_twin(run, k, trained) for k in own):
+    if not params or run.in_eval(params) or any(_has_twin(run, key) for key in own):
         return None
     is_read = 2 * sum(READ in nodes[loose.key].evidence for loose in series) > len(series)
     slopes = {
         run.line(nodes[key].site): nodes[key].site for key in own if nodes[key].call == "grad"
     }
-    for key in trained if slopes else ():
+    for key in _trained(run) if slopes else ():
         slopes.pop(run.line(nodes[key].site), None)
     if slopes:
         seen = "its gradient was taken with `create_graph=True`, which only a backward pass needs"
@@ -124,21 +124,27 @@ def _is_a_mean_output(run: DescribedRun, loose: _Loose) -> bool:
     return is_statistic and node.module is None and nodes[node.inputs[0]].module is not None
 
 
-def _has_twin(run: DescribedRun, key: NodeId, trained: set[NodeId]) -> bool:
+@once
+def _trained(run: DescribedRun) -> set[NodeId]:
+    return upstream(run.record, (key for b in run.backwards if b.accumulates for key in b.roots))
+
+
+def _has_twin(run: DescribedRun, key: NodeId) -> bool:
     """Whether a loss of its form trains the same parameters: it is then a validation loss."""
+    return run.record.nodes[key].shape == () and _form(run, key) in _trained_forms(run)
+
+
+@once
+def _trained_forms(run: DescribedRun) -> set[Hashable]:
     nodes = run.record.nodes
-    if nodes[key].shape != ():
-        return False
-    alike = {
-        nodes[k].site: k for k in trained if nodes[k].op == nodes[key].op and nodes[k].shape == ()
-    }
-    return any(_form(run, other) == _form(run, key) for other in alike.values())
+    alike = {(nodes[k].op, nodes[k].site): k for k in _trained(run) if nodes[k].shape == ()}
+    return {_form(run, key) for key in alike.values()}
 
 
-def _form(run: DescribedRun, key: NodeId) -> tuple[list[str], set[ParamId]]:
-    record = run.record
-    ops = [record.nodes[source].op for source in graph_inputs(record, record.nodes[key])]
-    return ops, params_among(record, upstream(record, [key]))
+def _form(run: DescribedRun, key: NodeId) -> Hashable:
+    record, node = run.record, run.record.nodes[key]
+    ops = [record.nodes[source].op for source in graph_inputs(record, node)]
+    return node.op, *ops, run.sources.of([key]).linked
 
 
 RULE = Rule(

@@ -51,6 +51,7 @@ class Record(Data):
     modules: dict[ModuleId, Module] = {}
     params: dict[ParamId, Parameter] = {}
     optimizers: dict[OptimizerId, Optimizer] = {}
+    folded: dict[str, int] = {}  # by table, how many more of those three there were
     nodes: dict[NodeId, Node] = {}
     events: list[Event] = []
     precision: Precision | None = None  # the coarsest that training was seen to compute in

@@ -25,12 +25,13 @@ def assert_no_findings(
     evidence. `select` and `ignore` are those of `Trace.findings`.
     """
     __tracebackhide__ = True
-    from gradlab._api.findings import verdict_on
+    from gradlab._api.report import judged
 
-    record = checked_trace(trace)._record
-    verdict = verdict_on(record, select, ignore)
+    summary, findings = judged(checked_trace(trace)._job, select, ignore)
+    verdict = summary.verdict
     if faults := verdict.faults:
-        raise AssertionError(faults_text(record, faults))
+        reports = [summary.text_of(s).plain for s in findings if s.finding.severity != "note"]
+        raise AssertionError(_headed(faults, reports))
     if not verdict.checked:
         reasons = dict.fromkeys(gap.reason for gap in verdict.not_checked)
         raise AssertionError(f"nothing was checked: {'; '.join(reasons)}")
@@ -40,7 +41,10 @@ def faults_text(record: "Record", faults: "list[Finding]") -> str:
     """A headline, and each one's report. Empty if there are none."""
     from gradlab._views.finding import finding_text
 
-    rules = ", ".join(dict.fromkeys(fault.rule for fault in faults))
     reports = [finding_text(record, fault, working_folder()).plain for fault in faults]
-    headline = f"{counted(len(faults), 'gradient fault')}: {rules}"
-    return "\n\n".join([headline, *reports]) if faults else ""
+    return _headed(faults, reports) if faults else ""
+
+
+def _headed(faults: "list[Finding]", reports: list[str]) -> str:
+    rules = ", ".join(dict.fromkeys(fault.rule for fault in faults))
+    return "\n\n".join([f"{counted(len(faults), 'gradient fault')}: {rules}", *reports])

@@ -16,6 +16,9 @@ def train_through(bottleneck):
         update(optimizer, F.mse_loss(decoder(bottleneck(encoder(x))), x))
 
 
+HUGE = torch.tensor(3e38)
+
+
 @torch.no_grad()
 def sample_under_no_grad(h):
     return Normal(h, 1).rsample()
@@ -70,7 +73,7 @@ def test_penalty_from_the_state_dict():
         (lambda h: torch.log2(h - h), "keep the argument positive"),
         (lambda h: torch.special.expm1(h + 1e3), "clamp the exponent"),
         # Their names contain "log" and "norm", and they need neither's advice.
-        (lambda h: F.binary_cross_entropy_with_logits(h - 9, torch.full_like(h, 3e38)), "inputs"),
+        (lambda h: F.binary_cross_entropy_with_logits(h - 9, torch.ones(10, 2), HUGE), "inputs"),
         (lambda h: F.layer_norm(h - h, (2,), eps=0), "inputs"),
     ],
 )

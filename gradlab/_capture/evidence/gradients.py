@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import Detail, Peak
+from gradlab._capture.hooks import Detail, Individual, Peak
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ParamId, SiteId
 
@@ -30,7 +30,7 @@ class Gradients(Evidence):
         if isinstance(event, Step):
             self._updated.update(event.params)
             if self._spoiled.pop(event.loop, False):
-                yield "non-finite", event.optimizer, event.effective
+                yield Individual(("non-finite", event.optimizer, event.effective))
             return
         odd, norms = [], []
         for param, stats in event.grads.items():
@@ -43,10 +43,10 @@ class Gradients(Evidence):
         if self._last_pass.get(event.site) != (pattern := (event.reached, tuple(odd))):
             self._last_pass[event.site] = pattern
             before = self._states.get(event.site, {})
-            states = dict.fromkeys(before, "missed") | dict.fromkeys(event.reached, "ordinary")
-            self._states[event.site] = states = states | dict(odd)
+            states = self._states[event.site] = dict.fromkeys(event.reached, "ordinary") | dict(odd)
             # Experts take turns without end, so like tensors from one line count as one.
             params = self.context.record.params
-            for param, now in states.items() - before.items():
-                yield Detail((event.site, param, now))
-                yield event.site, now, params[param].created, params[param].shape
+            for param, now in (dict.fromkeys(before, "missed") | states).items() - before.items():
+                yield Detail(Individual((event.site, param, now)))
+                if param in params:  # or it has since been folded
+                    yield event.site, now, params[param].created, params[param].shape

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradlab._analysis.curves import LEAP
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import Update
+from gradlab._capture.hooks import Individual, Update
 from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._trace.events import Step
@@ -54,7 +54,7 @@ class LearningRates(Evidence):
 
     def keys(self, event: Step) -> Iterator[Hashable]:
         rates = event.evidence.get(self.name, ())
-        yield event.optimizer, 0 in rates
+        yield Individual((event.optimizer, 0 in rates))
         highest = self._highest.get(event.optimizer, 0.0)
         if rates and None not in rates and (rate := max(rates)) > highest:
             self._highest[event.optimizer] = rate
