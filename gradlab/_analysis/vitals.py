@@ -150,8 +150,11 @@ def update_ratios(
 ) -> dict[OptimizerId | None, list[tuple[int, float]]]:
     """For each optimizer, the steps that were measured and their `update_ratio`."""
     found = defaultdict(list)
+    passes = (event for event in record.events if type(event) is Backward and not event.scale)
+    bad = (b.id for b in passes if any(s is not None and not s.finite for s in b.grads.values()))
+    spoiled = next(bad, math.inf)  # weights that are NaN stay so, which is no update of size 0
     for step in updates:
-        if (ratio := update_ratio(record, step)) is not None:
+        if (ratio := update_ratio(record, step)) is not None and (ratio or step.id < spoiled):
             found[step.optimizer].append((step.step, ratio))
     return dict(found)
 

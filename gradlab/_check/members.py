@@ -67,8 +67,12 @@ def members(outcomes: Sequence[Outcome], processes: int, interruption: Ending | 
         _carry_over_unfollowed([record for _, record in own if record], traces[0][1])
     count = loaded[-1][0].rank + 1
     among = blame([outcome for outcome, _ in loaded], None, noun)
+    if cause.ending.kind == "finished" and among.ending.kind == "failed":
+        # The script has dealt with it, and would exit with 0.
+        detail = f"{among.ending.detail}; its parent went on"
+        cause = replace(among, ending=Ending(detail=detail))
     # A parent's error mostly repeats its child's, as that of `mp.spawn` does.
-    if cause.ending.kind == "finished" or (among.culprits and cause.ending.kind != "signal"):
+    elif cause.ending.kind == "finished" or (among.culprits and cause.ending.kind != "signal"):
         cause = replace(among, ending=replace(among.ending, traceback=cause.ending.traceback))
     else:
         cause = replace(cause, culprits=())

@@ -1,6 +1,7 @@
 """Checks a script: in this process, on local ranks, or as one rank of the user's launcher."""
 
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -95,6 +96,8 @@ class CheckedScript(Task):
             self._stops.script_ended(self.record(ending), crash)
 
     def in_words(self, ending: Ending) -> Ending:
+        if self._children and self._children.killed_itself:
+            return Ending.by_status(-signal.SIGKILL)
         """Quitting the debugger ends a run as its step limit would."""
         quit = self._stops is not None and self._stops.was_quit(self._error)
         return replace(ending, detail="in the debugger") if quit else ending

@@ -67,6 +67,7 @@ class Children:
 
     def __init__(self, task: Task, announce: Announce, steps: Callable[[], int]) -> None:
         self.stopping = False  # it is ending the script, so an error is no news
+        self.killed_itself = False  # the script tried to, and was stopped instead
         self._task, self._announce, self._steps = task, announce, steps
         self._pid = os.getpid()
         self._folder: Path | None = None
@@ -251,6 +252,7 @@ class Children:
         if suicide and threading.current_thread().daemon and self.outcomes():
             time.sleep(_GRACE)
             if self._script_runs:
+                self.killed_itself = True
                 terminate_main_thread()
             time.sleep(2 * _PATIENCE)
         kill(pid, number)

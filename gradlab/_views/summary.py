@@ -239,6 +239,8 @@ def _nothing_checked(summary: Summary) -> str:
 def _unwatched(summary: Summary) -> str:
     if summary.missing:
         return f"{summary.names(summary.missing)} left no trace"
+    if summary.job.culprits and summary.job.ended == "finished":
+        return f"{summary.names(summary.job.culprits)} failed"
     if _one_of_several(summary):
         return f"the trace holds only rank {summary.record.rank} of {summary.world_size} ranks"
     if summary.world_size > summary.processes:

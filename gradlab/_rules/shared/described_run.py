@@ -6,10 +6,13 @@ from collections.abc import Iterable
 from gradlab._analysis.coverage import steps_around, tracing_command
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.terms import loss_name
+from gradlab._name_patterns import fold_names
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ModuleId, ParamId
 from gradlab._trace.record import CELL_MAGIC
 from gradlab._wording import counted, listing
+
+_LISTED = 3
 
 
 class DescribedRun(Facts):
@@ -31,7 +34,11 @@ class DescribedRun(Facts):
             info = self.record.params[param]
             whole = [m for m in self.record.lineage(info.module) if is_whole(m, info.trainable)]
             names.append(self.record.modules[whole[0]].name if whole else info.name)
-        return listing([f"`{name}`" for name in dict.fromkeys(names)])
+        if len(names := [*dict.fromkeys(names)]) > _LISTED:
+            own = [self.record.params[param].name for param in sorted(chosen)]
+            patterns = fold_names(own, among=(info.name for info in self.record.params.values()))
+            names = [*patterns] if len(patterns) < _LISTED else names
+        return listing([f"`{name}`" for name in names])
 
     def counted(self, params: Iterable[ParamId]) -> str:
         """Their names, and how many they are."""
