@@ -96,9 +96,9 @@ class CheckedScript(Task):
             self._stops.script_ended(self.record(ending), crash)
 
     def in_words(self, ending: Ending) -> Ending:
+        """Quitting the debugger ends a run as its step limit would. A put-off kill is a kill."""
         if self._children and self._children.killed_itself:
             return Ending.by_status(-signal.SIGKILL)
-        """Quitting the debugger ends a run as its step limit would."""
         quit = self._stops is not None and self._stops.was_quit(self._error)
         return replace(ending, detail="in the debugger") if quit else ending
 

@@ -12,7 +12,7 @@ from gradlab._trace.model import ModuleId, ParamId
 from gradlab._trace.record import CELL_MAGIC
 from gradlab._wording import counted, listing
 
-_LISTED = 3
+_LISTED = 4  # names, beyond which `listing` would leave some out
 
 
 class DescribedRun(Facts):
@@ -37,7 +37,7 @@ class DescribedRun(Facts):
         if len(names := [*dict.fromkeys(names)]) > _LISTED:
             own = [self.record.params[param].name for param in sorted(chosen)]
             patterns = fold_names(own, among=(info.name for info in self.record.params.values()))
-            names = [*patterns] if len(patterns) < _LISTED else names
+            names = [*patterns] if len(patterns) < _LISTED - 1 else names
         return listing([f"`{name}`" for name in names])
 
     def counted(self, params: Iterable[ParamId]) -> str:
