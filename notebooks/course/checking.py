@@ -1,5 +1,6 @@
 """Checks an answer to an exercise. Each lesson's checks are in exercises/."""
 
+import inspect
 import math
 import traceback
 from collections.abc import Callable, Iterable
@@ -20,7 +21,11 @@ Checker = Callable[[Any], str]  # returns what it found to be true, or raises Wr
 _EXERCISES: dict[str, tuple[Checker, str]] = {}
 _COLOURS = {"Correct.": "#009E73", "Not yet.": "#E69F00", "Your turn.": "#8A8A8A"}
 _SLIPS = (AttributeError, ImportError, LookupError, NameError, SyntaxError, TypeError)
-_NOT_THE_LEARNERS = (str(Path(__file__).parent), str(Path(gradlab.__file__).parent), "<frozen")
+_NOT_THE_LEARNERS = (
+    str(Path(__file__).parent),
+    str(Path(inspect.getfile(gradlab)).parent),
+    "<frozen",
+)
 
 
 class Wrong(Exception):
