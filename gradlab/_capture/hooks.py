@@ -18,7 +18,10 @@ from gradlab._trace.model import Node, SiteId
 
 @dataclass(slots=True)
 class BackwardPass:
-    """A backward pass in progress. Hooks complete `event`; its gradients are in by the yield."""
+    """A backward pass in progress. Hooks complete `event`.
+
+    Its gradients are in by the yield, and on a device so are its `value` and `scale`.
+    """
 
     event: Backward
     roots: Sequence[Any]  # tensors, or gradient edges

@@ -32,14 +32,15 @@ class StepFingerprint(Evidence):
         self._stride = 1
         self._sites: set[SiteId | None] = set()
 
-    def on_backward(self, backward: BackwardPass) -> None:
+    def on_backward(self, backward: BackwardPass) -> Around:
         event, loop = backward.event, self.context.thread.loop
-        if event.value is not None and not loop.number and len(self._losses) < _MOST:
-            self._losses.append(event.value)
         if event.traced and event.site not in self._sites:
             self._sites.add(event.site)
             record = self.context.record
             record.precision = coarsest(record.precision, *_precisions(backward))
+        yield
+        if event.value is not None and not loop.number and len(self._losses) < _MOST:
+            self._losses.append(event.value)
 
     def on_step(self, update: Update) -> Around:
         traced = self.context.traced
