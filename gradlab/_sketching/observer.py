@@ -71,6 +71,7 @@ class _Sketcher(Observer):
             self._close(self._step)
         self._step, self._passes = step, self._passes + 1
         self._taps.mark_used()
+        context.readings.fetch()  # the scale
         self._taps.scale = event.scale or 1.0
         try:
             yield
