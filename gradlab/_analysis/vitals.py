@@ -1,10 +1,13 @@
 """The few figures that say whether a run learns. Every view and rule takes them from here."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
+
+from msgspec.structs import replace
 
 from gradlab._analysis.curves import curves_of, ends, joined, length
 from gradlab._analysis.loops import by_loop
@@ -19,6 +22,7 @@ from gradlab._trace.record import Record
 Trend = Literal["falls", "flat", "climbs"]
 _ENOUGH_FOR_A_TREND = 20
 _SPREADS = 5  # by which one value must differ from a mean
+_SPIKE, _FEW_SPIKES = 20, 3  # times the usual loss; in so many spans
 _FLAT = 0.01  # of the loss's size
 
 
@@ -118,6 +122,12 @@ def trend(curve: Curve) -> Trend | None:
     """From the first part of the run to the last, beyond its noise."""
     if length(curve) < _ENOUGH_FOR_A_TREND or curve.non_finite:
         return None
+    # A spike is loss-spike's to tell, and would drown any trend in its noise.
+    usual = _SPIKE * statistics.median(abs(span.total / span.count) for span in curve.spans)
+    limit = max(usual, _SPIKE * abs(curve.first))
+    calm = [span for span in curve.spans if span.high <= limit]
+    if calm[-1:] == curve.spans[-1:] and len(curve.spans) - len(calm) <= _FEW_SPIKES:
+        curve = replace(curve, spans=calm)
     start, end = ends(curve, 3)
     if not math.isfinite(start.spread + end.spread):
         return None

@@ -1,1 +1,1 @@
-"""A checked run, from its options to its report, for `gradlab check` and `%%gradlab`."""
+"""A checked run, from its options to its report, for the commands, `%%gradlab` and pytest."""

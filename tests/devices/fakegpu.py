@@ -157,6 +157,7 @@ for _name in ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", 
     _register(_name, lambda op, *args, **kwargs: op.redispatch(_CPU, *args, **kwargs))
 # These have generic kernels, which would pass the fallback by.
 _GENERIC = ("copy_", "convolution", "convolution_backward", "native_layer_norm", "mse_loss")
+_GENERIC += ("remainder.Scalar",)
 _ALL = {n.removeprefix("aten::") for n in torch._C._dispatch_get_all_op_names() if "aten::" in n}
 for _name in _ALL:
     if _name in _GENERIC or (_name.startswith("_foreach_") and not _name.endswith("out")):

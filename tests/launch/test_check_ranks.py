@@ -229,7 +229,7 @@ for _ in range(4):
     assert "Accelerator(cpu=True)" in stderr
     # With one seed the ranks only repeat each other's work, and their gradients are right.
     rules = [finding["rule"] for finding in result(tmp_path)["findings"]]
-    assert (status, rules) == ((0, []) if seed == "0" else (1, ["rank-desync"]))
+    assert (status, rules) == ((0, ["duplicate-data"]) if seed == "0" else (1, ["rank-desync"]))
 
 
 def test_ranks_that_form_no_group_are_told_so(tmp_path):

@@ -101,7 +101,7 @@ def test_steps_stops_a_child_that_the_script_only_joins_as_it_exits(tmp_path):
 def test_a_childs_failure_is_told_although_the_script_goes_on(tmp_path, start, then, says):
     done, result = check(tmp_path, "child('fork', N).join(); " + start.format(then))
     assert (done.returncode, done.stdout, result["failed_ranks"]) == (0, "end\n", [1])
-    assert result["incomplete"].startswith("process 1 ")
+    assert result["stopped"].endswith("its parent went on")
     assert f"on process 1, the script {says}" in done.stderr
     assert result["missing_ranks"] == [1] * ("kill" in then)
 

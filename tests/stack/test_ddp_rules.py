@@ -170,6 +170,7 @@ def cast_for_an_export_in_a_steady_step():
         if epoch == 7:
             model.to(torch.bfloat16).to(torch.float32)  # blame
         train(model, optimizer)
+    dist.barrier()  # nothing else keeps the ranks in step any more
 
 
 @expect(None)

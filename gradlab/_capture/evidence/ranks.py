@@ -80,6 +80,11 @@ class RankComparisons(Evidence):
         due = loop.sampling.traced or loop.counter.steps % _EVERY == 0
         return self._post(update) if due and world()[1] > 1 else None
 
+    def before_stop(self) -> None:
+        rank, size = world()
+        if self._pending and size > 1:  # the next rank may have caught up by now
+            self._compare((rank + 1) % size, wait=False)
+
     def _post(self, update: Update) -> Around:
         params = self._replicated(update.params)
         before, grads = _checksums(params), self._grad_checksums(params)
