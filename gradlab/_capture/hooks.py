@@ -87,14 +87,14 @@ class Hooks:
         """A traced torch call is about to run that changes the grad mode or erases a graph."""
 
     def skim(self, call: Call, caller: FrameType) -> bool:
-        """A traced torch call has returned. True keeps it from `after_call`."""
+        """A traced torch call has returned. True sends it to `on_glance`, not `after_call`."""
         return False
 
     def after_call(self, call: Call) -> None:
         """A traced torch call has returned."""
 
     def on_glance(self, call: Call) -> None:
-        """A torch call has returned in a steady step, during a glance."""
+        """A torch call has returned that was skimmed, or in a steady step during a glance."""
 
     def on_write(self, call: Call, tensor: Tensor, site: SiteId | None) -> None:
         """A traced call changed the tensor in place."""

@@ -88,10 +88,10 @@ class TracingMode(TorchFunctionMode):
     def _trace(self, call: Call, caller: FrameType) -> None:
         self._thread.loop.sampling.count_call()
         if self._attending():
-            for skim in self._hooks.skim:
-                if skim(call, caller):
-                    return
-            for hook in self._hooks.after_call:
+            hooks = self._hooks.after_call
+            for skim in () if self._thread.loop.sampling.thorough else self._hooks.skim:
+                hooks = self._hooks.on_glance if skim(call, caller) else hooks
+            for hook in hooks:
                 hook(call)
 
     def _show(self, hooks: list[Callable[[Call], None]], *fields: Any) -> None:

@@ -2,7 +2,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import permutations
 
-from gradlab._analysis.graph import graph_of
+from gradlab._analysis.graph import graph_of, params_among, upstream
 from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._rules.shared.flow import graph_inputs
@@ -10,6 +10,7 @@ from gradlab._rules.shared.linear_parts import Parts, parts_of, residual
 from gradlab._trace.events import Backward
 from gradlab._trace.model import LOG_PROB, NodeId, ParamId
 
+_ENDS = 4
 Head = frozenset[ParamId]
 
 
@@ -30,8 +31,12 @@ def check(run: DescribedRun) -> Iterator[Finding]:
                 fitted |= dict.fromkeys(parts.heads() - fitted.keys(), key)
                 found += _bootstrapped(run, backward, key, parts)
     for backward, graph in graphs if fitted else ():
+        alike = defaultdict(list)  # a loop over time steps repeats each product
         for key in graph:
-            found += _baseline(run, backward, key, fitted)
+            alike[record.nodes[key].site, record.nodes[key].op].append(key)
+        for keys in alike.values():
+            for key in dict.fromkeys((*keys[:_ENDS], *keys[-_ENDS:])):
+                found += _baseline(run, backward, key, fitted)
     yield from {(run.line(f.site), f.severity): f for f in reversed(found)}.values()
 
 
@@ -64,7 +69,9 @@ def _baseline(
         heads = sorted(filter(None, advantage.heads() & fitted.keys()), key=sorted)
         policy = parts_of(record, [(second, 1)], through_exp=True) if heads else Parts()
         for head in heads if policy.has_logarithm else ():
-            if head not in policy.heads() and _is_trained(run, backward, head):
+            # In an entropy, the logarithm is of that same layer's output.
+            own = head <= params_among(record, upstream(record, [second]))
+            if not own and head not in policy.heads() and _is_trained(run, backward, head):
                 made, fit = record.nodes[advantage.subtracts].site, record.nodes[fitted[head]].site
                 yield Finding(
                     message=f"the policy's loss also trains its baseline, {run.names(head)}",

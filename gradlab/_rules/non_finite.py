@@ -119,6 +119,11 @@ def _finding(
         message = f"{origin.value} in an input reaches the gradient of {names}"
         label = f"an input already holds {origin.value}"
         advice = "clean the data where it is loaded: masking it later does not protect the gradient"
+    elif origin is not None and origin.how == "skimmed":
+        site, operation = origin.site, ""
+        message = f"{origin.value} from a long loop reaches the gradient of {names}"
+        label = f"{origin.value} arises here or earlier, in calls too many to look at"
+        advice = run.rerun_advice(backward.step)
     elif origin is not None:
         site, operation = origin.site, origin.op.strip("_")
         message = f"`{operation}` makes {origin.value}, which reaches the gradient of {names}"

@@ -132,8 +132,8 @@ class Origin(Struct, frozen=True):
     site: SiteId | None
     value: Literal["NaN", "Inf"]
     # made: computed from finite inputs; given: already in an input; asked: a literal, as in a mask;
-    # weights: already in a parameter
-    how: Literal["made", "given", "asked", "weights"] = "made"
+    # weights: already in a parameter; skimmed: made at or before `site`, by calls that were skimmed
+    how: Literal["made", "given", "asked", "weights", "skimmed"] = "made"
 
 
 class Broadcast(Struct, frozen=True):

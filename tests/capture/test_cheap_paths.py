@@ -119,3 +119,18 @@ def test_fingerprints_are_compared_together():
     weights[4] += 1
     found = changes([*zip(before, map(Fingerprint.of, weights), strict=True)])
     assert found == [pytest.approx(0.5), None, 0.0, None, torch.inf, None]
+
+
+@pytest.mark.parametrize(("deep", "says"), [(False, "NaN from a long loop"), (True, "`log` makes")])
+def test_a_nan_from_a_skimmed_call_is_not_blamed_on_the_data(deep, says):
+    model, targets = nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with gradlab.watch(deep=deep) as trace:
+        for turn in range(30):
+            state = torch.full((1,), -1.0 if turn == 25 else 1.0)
+            with torch.no_grad():
+                targets.append(state.log())
+        F.mse_loss(model(torch.ones(30, 1)), torch.stack(targets)).backward()
+        optimizer.step()
+    (finding,) = trace.findings()
+    assert finding.message.startswith(says)

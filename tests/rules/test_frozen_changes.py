@@ -70,3 +70,13 @@ def test_scaled_gradient_with_zeros_of_its_own():
 def test_a_released_finding_keeps_its_name():
     outcome = observe(lambda: train_masked(lambda weight: 0.0))
     assert [finding.rule for finding in outcome.faults] == ["gradient-discarded"]
+
+
+@without_note(RULE)
+def test_gradients_that_cancel_under_a_logging_hook():
+    model, norms = mlp(), []
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for weight in model.parameters():
+        weight.register_hook(lambda grad: norms.append(grad.norm()))
+    for x, _ in batches():
+        update(optimizer, -F.logsigmoid(model(x[:5]) - model(x[5:])).mean())

@@ -87,3 +87,13 @@ def test_mixup_distillation_and_learned_variance():
         soft = (b.softmax(1) * (b.log_softmax(1) - a.log_softmax(1))).mean()
         likelihood = ((y - a) ** 2 * (-log_variance).exp() + log_variance).mean()
         update(optimizer, mixed + soft + likelihood + F.mse_loss(b, y))
+
+
+@without_note(RULE)
+def test_entropy_of_a_probability_that_a_focal_loss_fits():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        p, label = model(x).sigmoid(), (y > 0).float()
+        focal = label * (1 - p) ** 2 * p.log() + (1 - label) * p**2 * (1 - p).log()
+        update(optimizer, -(focal + 0.1 * (p * p.log() + (1 - p) * (1 - p).log())).mean())

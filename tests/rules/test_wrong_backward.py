@@ -107,3 +107,20 @@ def test_a_released_finding_keeps_its_name():
 
     outcome = observe(lambda: train_through(Binarize(), 8))
     assert [finding.rule for finding in outcome.faults] == ["zero-gradient"]
+
+
+@without_note(RULE)
+def test_inverse_that_is_called_only_to_sample():
+    class Fold(nn.Module):
+        def forward(self, x):
+            return x.view(-1, 2, 2)
+
+        def backward(self, z):
+            return z.view(-1, 4)
+
+    flow = nn.Sequential(nn.Linear(4, 4), Fold())
+    optimizer = sgd(flow)
+    for x, _ in batches():
+        update(optimizer, flow(x).square().mean())
+    with torch.no_grad():
+        flow[1].backward(torch.randn(3, 2, 2))

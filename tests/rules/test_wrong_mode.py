@@ -156,3 +156,27 @@ def test_a_block_without_grad_can_still_be_scripted():
 
     outcome = observe(lambda: torch.jit.script(double)(torch.ones(1, requires_grad=True)))
     assert outcome.result == 2 and not outcome.result.requires_grad
+
+
+@without_note(RULE)
+def test_shape_check_in_train_mode_before_a_validation():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 1))
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))
+    with torch.no_grad():
+        assert model(x).shape == y.shape
+        F.mse_loss(model.eval()(x), y)
+
+
+@without_note(RULE)
+def test_monte_carlo_dropout_over_many_batches():
+    layer = nn.Linear(4, 4)
+    layer.forward = lambda x: F.dropout(F.linear(x, layer.weight, layer.bias), training=True)
+    optimizer = sgd(layer)
+    for x, _ in batches():
+        update(optimizer, layer(x).square().mean())
+    layer.eval()
+    for x in 3 * [*torch.randn(20, 2, 4)]:
+        with torch.no_grad():
+            layer(x)

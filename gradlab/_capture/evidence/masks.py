@@ -21,6 +21,7 @@ from gradlab._trace.observations import Drift
 _SAMPLE = 1 << 14
 _MOST_PARAMS = 16
 _STEPS = 3
+_CANCELLED = 0.02  # a sum this small beside its terms may well round to zero
 
 
 @dataclass
@@ -47,7 +48,8 @@ class Masks(Evidence):
 
     def install(self, module: Any) -> None:
         self._edited: set[ParamId] = set()
-        self._arrived: dict[ParamId, Tensor] = {}  # where autograd sent a gradient, in this step
+        # The sum of what autograd sent since the last clearing, and that of its magnitudes.
+        self._arrived: dict[ParamId, tuple[Tensor, Tensor]] = {}
         self._masks: dict[ParamId, _Mask] = {}
         self._told: set[ParamId] = set()
 
@@ -57,6 +59,9 @@ class Masks(Evidence):
             yield self.name, len(self._edited).bit_length()
 
     def on_backward(self, backward: BackwardPass) -> Around | None:
+        for _, tracked in self.context.registry.params.items() if self._arrived else ():
+            if tracked.stats is None or tracked.stats.zero:
+                self._arrived.pop(tracked.id, None)
         suspects = {
             id(tensor): tracked.id
             for tensor, tracked in self.context.loops.params(self.context.thread.loop)
@@ -82,13 +87,15 @@ class Masks(Evidence):
 
     def _look(self, param: ParamId, position: int, sent: Sequence[Any], received: object) -> None:
         if _is_plain(grad := sent[position]):
-            arrived = _sample(grad) != 0
-            self._arrived[param] = arrived | self._arrived.get(param, arrived)
+            sample = _sample(grad).float()
+            total, size = self._arrived.get(param, (0.0, 0.0))
+            self._arrived[param] = total + sample, size + sample.abs()
 
     def on_step(self, update: Update) -> None:
         for tensor, tracked in update.params if self._arrived else ():
-            arrived = self._arrived.pop(tracked.id, None)
-            if arrived is not None and tensor.grad is not None and _is_plain(tensor.grad):
+            sent = self._arrived.pop(tracked.id, None)
+            if sent is not None and tensor.grad is not None and _is_plain(tensor.grad):
+                arrived = sent[0].abs() > _CANCELLED * sent[1]
                 self._follow(update, tensor, tracked.id, arrived, _sample(tensor.grad) != 0)
 
     def _follow(

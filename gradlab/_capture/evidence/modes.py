@@ -71,6 +71,8 @@ class Modes(Evidence):
         if not running or (key := known.get(model := unwrapped(running[-1]))) is None:
             return
         switched = None if model.training else self._switched.get(model)
+        if not model.training:  # the next score is this pass's
+            self._unscored[:] = [earlier for earlier in self._unscored if earlier.use.model != key]
         use = ModeUse(key, call.name, context.sites.here(), model.training, switched)
         graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in([call.result]))
         if graph and active == model.training:

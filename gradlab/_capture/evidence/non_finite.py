@@ -37,9 +37,10 @@ class NonFiniteOrigins(Evidence):
         is_view = base_of(tensor) is not None and not output.in_place
         if call.name in _UNINITIALIZED or is_view or _only_selects(output):
             sources = [] if call.name in _UNINITIALIZED else [m for _, m in output.operands if m]
+            output.marks.skimmed = any(marks.skimmed for marks in sources)
             readings.then(partial(_inherit, output.marks, output.node, sources))
             return
-        immediate = readings.is_immediate([tensor])
+        immediate, output.marks.skimmed = readings.is_immediate([tensor]), False
         if immediate and condition(tensor) in ("ordinary", "zero"):
             output.marks.non_finite = None
             return
@@ -62,7 +63,8 @@ class NonFiniteOrigins(Evidence):
 
 def _was_seen(operand: Tensor, marks: Marks | None) -> bool:
     """Whether a traced call made its present values. An optimizer's writes are not traced."""
-    return marks is not None and marks.site is not None and not isinstance(operand, Parameter)
+    traced = marks is not None and marks.site is not None and not marks.skimmed
+    return traced and not isinstance(operand, Parameter)
 
 
 def _store(marks: Marks, node: Node | None, origin: Origin | None) -> None:
@@ -79,7 +81,7 @@ def _only_selects(output: Output) -> bool:
     """Whether the call cannot make a NaN or Inf, and its operands are known to hold none."""
     if not (output.tensor.is_cpu and output.call.name.startswith(_SELECTING)):
         return False  # on a device that is not known yet
-    return all(m and m.site is not None and m.non_finite is None for _, m in output.operands)
+    return all(m and _was_seen(t, m) and m.non_finite is None for t, m in output.operands)
 
 
 def _origin(
@@ -94,6 +96,8 @@ def _origin(
         if look is None:
             inherited += [known] if known is not None else []
         elif (held := look()) == "NaN" or held == "Inf":
+            if known is None and marks is not None and marks.skimmed:
+                known = Origin(call, marks.site, held, "skimmed")
             inherited.append(known or Origin(call, site, held, "weights" if is_weight else "given"))
     for origin in inherited:
         # A mask's Inf is innocent: the fault is the operation that turns it into NaN.

@@ -31,6 +31,7 @@ class OwnBackwards(Evidence):
 
     def install(self, module: Any) -> None:
         self._sites: set[SiteId | None] = set()  # those that were looked at
+        self._callers: set[SiteId | None] = set()  # those looked at for a call of a `backward`
         self._found: dict[type, OwnBackward] = {}
         self._discoveries = -1
 
@@ -39,6 +40,9 @@ class OwnBackwards(Evidence):
             entry.delegates = True
 
     def on_output(self, output: Output) -> None:
+        if self._found and output.site not in self._callers:
+            self._callers.add(output.site)
+            self._note_backward_calls()
         if output.site in self._sites or not any(t.requires_grad for t, _ in output.operands):
             return
         frames = self.context.sites.user_frames()
@@ -50,12 +54,12 @@ class OwnBackwards(Evidence):
             entry.changes_values |= not _keeps_values(output)
         else:
             self._sites.add(output.site)
-        for frame in frames:
-            self._note_backward_call(frame)
 
     def on_backward(self, backward: BackwardPass) -> None:
         """A `forward` that returns its argument makes no call, and shows only in its model."""
         registry = self.context.registry
+        if self._found:
+            self._note_backward_calls()
         if self._discoveries != registry.discoveries:
             self._discoveries = registry.discoveries
             for module, key in registry.modules.items():
@@ -82,6 +86,7 @@ class OwnBackwards(Evidence):
     def _add(self, owner: type, kind: Any, method: FunctionType) -> OwnBackward:
         context = self.context
         defined, step = context.sites.add_definition(method), context.thread.loop.counter.steps
+        self._callers.clear()
         entry = self._found[owner] = OwnBackward(owner.__name__, kind, defined, step)
         context.record.observations.backwards.append(entry)
         return entry
@@ -101,9 +106,11 @@ class OwnBackwards(Evidence):
                     caller = next((sites[site].caller for site in inside), None)
                     self._add(function, "function", method).ran = caller
 
-    def _note_backward_call(self, frame: FrameType) -> None:
+    def _note_backward_calls(self) -> None:
         """As the inverse of a flow is called."""
-        if frame.f_code.co_name == "backward":
+        for frame in (
+            f for f in self.context.sites.user_frames() if f.f_code.co_name == "backward"
+        ):
             for kind, entry in self._found.items():
                 method = self._backward_of(kind)
                 entry.delegates |= method is not None and method.__code__ is frame.f_code
@@ -125,4 +132,7 @@ def _in_a_function() -> bool:
 
 def _keeps_values(output: Output) -> bool:
     scaled_by_one = output.node is not None and output.node.weights == (1.0,)
-    return output.call.name in _SAME_VALUES or (scaled_by_one and output.call.name == "mul")
+    same_shape = all(output.tensor.shape == operand.shape for operand, _ in output.operands[:1])
+    return (same_shape and output.call.name in _SAME_VALUES) or (
+        scaled_by_one and output.call.name == "mul"
+    )

@@ -84,7 +84,7 @@ class Repeats:
                 if operand is result:
                     break
             else:
-                marks = Marks(site, now, cuts, frozen=frozen, batch=batch)
+                marks = Marks(site, now, cuts, frozen=frozen, batch=batch, skimmed=True)
                 self._registry.marks.set(result, marks)
         return True
 

@@ -122,7 +122,8 @@ class SamplingPolicy:
         return lambda step: step >= recent or step in kept or not step % stride or step in peaks
 
     def _allow_calls(self, now: int) -> None:
-        self._calls_left = math.inf if now in self._asked else _MOST_CALLS
+        self.thorough = now in self._asked  # no call of this step is skimmed, or left out
+        self._calls_left = math.inf if self.thorough else _MOST_CALLS
 
     def _examine(self, now: int) -> bool:
         """Keep the steps around anything rare, and say whether anything was new."""

@@ -25,6 +25,7 @@ class Marks:
     frozen_by: tuple[SiteId | None, int] | None = None  # where and when it was frozen
     uniform: tuple[int, SiteId | None] | None = None  # the one integer that fills it, and whence
     non_finite: Origin | None = None
+    skimmed: bool = False  # so nothing has looked at its values
     broadcasts: tuple[Broadcast, ...] = ()
     batch: BatchMark | None = None  # that its value came from, if it has no graph
     axis_added: bool = False  # made by unsqueeze or the like
