@@ -242,7 +242,9 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
     named_below: dict[NodeId, bool] = {}
     held_below: dict[NodeId, bool] = {}  # by a variable that was still there at the backward pass
     sums_below: dict[NodeId, bool] = {}
+    one_call: dict[NodeId, bool] = {}  # all of it was computed inside one call, out of sight
     for node in sorted(parts):
+        one_call[node] = all(one_call[p] and nodes[p].site == nodes[node].site for p in parts[node])
         named = [part for part in parts[node] if names[part] not in (None, names[node], *totals)]
         named_below[node] = bool(named) or any(named_below[part] for part in parts[node])
         held_below[node] = any(nodes[p].name and p not in repeats for p in named) or any(
@@ -264,6 +266,8 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
             return True
         if _size(nodes[node]) > 1 and node != root:
             return False
+        if one_call[node] and nodes[node].site is not None and not named_below[node]:
+            return True
         if node in summands and not (sums_below[node] or held_below[node]) and averages(node):
             return True
         if names[node] is None:  # look through arithmetic, but not through a cast or a view

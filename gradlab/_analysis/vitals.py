@@ -1,9 +1,10 @@
 """The few figures that say whether a run learns. Every view and rule takes them from here."""
 
+import dataclasses
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -103,12 +104,11 @@ def vitals(record: Record) -> Vitals:
         by_optimizer = defaultdict(list)
         for update in updates:
             by_optimizer[update.optimizer].append(update)
+        found.losses.extend(_losses(loop))
         for curve in curves_of(loop):
-            if curve.kind == "loss":
-                found.losses.append(_loss(loop, curve))
-            elif curve.kind == "clip":
+            if curve.kind == "clip":
                 found.clipping.append(_clipping(curve))
-            elif curve.optimizer is not None and curve.spans:
+            elif curve.kind != "loss" and curve.optimizer is not None and curve.spans:
                 own = by_optimizer[curve.optimizer]
                 found.learning_rates.append(_rate(loop, curve, curve.optimizer, own))
         for key, ratios in update_ratios(loop, updates).items():
@@ -197,6 +197,21 @@ def passes_at(record: Record, site: SiteId | None) -> list[Backward]:
     return [
         e for e in record.events if isinstance(e, Backward) and e.site == site and e.accumulates
     ]
+
+
+def _losses(record: Record) -> Iterator[Loss]:
+    """Namesakes are told apart by the lines that compute them, as in the routes."""
+    found = [(c.site, _loss(record, c)) for c in curves_of(record) if c.kind == "loss"]
+    lines = []
+    for site, _ in found:
+        traced = next((b for b in passes_at(record, site) if len(b.roots) == 1), None)
+        made = None if traced is None else record.nodes[named_total(record, traced)].site
+        site = site if made is None else made
+        lines.append(None if site is None else record.sites[site].line)
+    for (_, loss), line in zip(found, lines, strict=True):
+        alike = {at for (_, other), at in zip(found, lines, strict=True) if other.name == loss.name}
+        named = len(alike) > 1 and line is not None
+        yield dataclasses.replace(loss, name=f"{loss.name} (line {line})") if named else loss
 
 
 def _loss(record: Record, curve: Curve) -> Loss:

@@ -84,7 +84,7 @@ class Hooks:
     keys_from: ClassVar[tuple[type[Event], ...]] = ()  # the events that `keys` is shown
 
     def before_call(self, call: Call) -> None:
-        """A traced torch call is about to run that changes the grad mode or erases a graph."""
+        """A call is about to change the grad mode or erase a graph, traced or in a glance."""
 
     def skim(self, call: Call, caller: FrameType) -> bool:
         """A traced torch call has returned. True sends it to `on_glance`, not `after_call`."""

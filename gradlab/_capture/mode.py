@@ -69,7 +69,7 @@ class TracingMode(TorchFunctionMode):
         if name in _BUILD_NO_GRAPH and access != "__set__":
             return func(*args, **kwargs)
         traced = self._thread.loop.sampling.traced
-        if traced and name in _SHOWN_FIRST:
+        if name in _SHOWN_FIRST and (traced or self._thread.loop.sampling.glancing):
             self._guard.run(self._show, self._hooks.before_call, name, args, kwargs, None, access)
         caller = sys._getframe(1)
         function, positional, keywords = through_stand_ins(caller, (func, args, kwargs))

@@ -104,6 +104,7 @@ def _finding(run: DescribedRun, group: list[tuple[Discard, set[ParamId]]]) -> Fi
     ran = sum(backward.site == first.backward.site for backward in run.backwards)
     lost = len({d.backward.id for d, _ in group if d.backward.site == first.backward.site})
     step = next((s for s in run.updates if s.id > first.clear.id and params[0] in s.params), None)
+    passes = counted(ran, "recorded backward pass" if run.thinned else "backward pass")
     return Finding(
         message=f"the gradient of {run.loss(first.backward)} is cleared before a step uses it",
         help="keep the order backward, step, zero_grad: move this call after the step, or the step"
@@ -114,7 +115,7 @@ def _finding(run: DescribedRun, group: list[tuple[Discard, set[ParamId]]]) -> Fi
             (first.backward.site, "computes it"), (step.site if step else None, "never sees it")
         ),
         params=tuple(params),
-        evidence=(f"{run.counted(params)} lost {lost} of {counted(ran, 'backward pass')}",),
+        evidence=(f"{run.counted(params)} lost {lost} of {passes}",),
         step=first.clear.step,
     )
 

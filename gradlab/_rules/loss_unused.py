@@ -82,6 +82,9 @@ def _judge(
     ):
         seen = "it has a forward pass of its own, with a graph, that no backward pass goes through"
     elif not run.thinned and all(b.roots for b in run.backwards) and not _ever_read(run, series):
+        inputs = [nodes[source] for key in own for source in nodes[key].inputs]
+        if all(node.shape == () and node.kind != "leaf" for node in inputs):
+            return None  # arithmetic on numbers that the loss has already, such as a solver's time
         seen = "nothing reads its value either"
     else:
         return None

@@ -221,3 +221,30 @@ def test_a_saved_attribution_needs_a_key_for_each_term(record):
     record.events.append(Attribution(id=10**6, step=0, terms=("a", "b"), keys=(("a", None, 1),)))
     with pytest.raises(ValueError, match="one key for each term"):
         storage.loads(storage.dumps(record).encode(), "trace.json")
+
+
+@pytest.mark.parametrize("teacher_steps", [3, 40])
+@pytest.mark.parametrize("block", [torch.no_grad, torch.inference_mode])
+def test_labels_that_are_cached_at_either_depth_keep_their_source(teacher_steps, block):
+    net = layers("teacher", "bystander", "student")
+    first, second = (
+        torch.optim.SGD([p for name in names for p in net[name].parameters()], 0.01)
+        for names in (["teacher", "bystander"], ["student"])
+    )
+    with gradlab.watch(net=net) as trace:
+        for _ in range(teacher_steps):
+            first.zero_grad()
+            (net.teacher(X) * net.bystander(X)).square().mean().backward()
+            first.step()
+        with block():
+            soft, _ = net.teacher(X).softmax(1), net.bystander(X)
+        soft = soft.clone()
+        for _ in range(6):
+            second.zero_grad()
+            (net.student(X) - soft).square().mean().backward()
+            second.step()
+    assert statuses(trace._record) == {
+        "net.teacher": ["reached", "cut"],
+        "net.bystander": ["reached", "unused"],
+        "net.student": ["unused", "reached"],
+    }

@@ -165,3 +165,16 @@ def test_a_scaler_and_accelerate_add_no_weight():
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
     assert recovered(trace) == [("fit", 1), ("reg", pytest.approx(0.1))] * 2
+
+
+def test_the_arithmetic_inside_one_call_gives_no_weights():
+    x = torch.ones((), requires_grad=True)
+    normal = torch.distributions.Normal(torch.zeros(()), torch.ones(()))
+    with gradlab.watch() as trace:
+        normal.log_prob(x).backward()
+        (x.cos() - 2 * normal.log_prob(x)).backward()
+    assert recovered(trace) == [
+        ("normal.log_prob(x)", 1),
+        ("x.cos()", 1),
+        ("normal.log_prob(x)", -2),
+    ]

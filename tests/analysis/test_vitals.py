@@ -101,3 +101,15 @@ def test_names_fold_into_patterns_that_match_no_other():
     assert folded(lambda name: name[2] in "345") == {"h.[3-5]": 24}
     assert folded(lambda name: name[2] in "02" and "mlp.b" in name) == {"h.{0,2}.mlp.bias": 2}
     assert folded(bool) == {"h": 48}
+
+
+def test_two_losses_of_one_name_have_the_names_of_their_columns():
+    actor, critic, x = nn.Linear(2, 1), nn.Linear(2, 1), torch.ones(3, 2)
+    with gradlab.watch(actor=actor, critic=critic) as trace:
+        loss = actor(x).mean()
+        loss.backward()
+        loss = critic(x).square().mean()
+        loss.backward()
+    names = [loss.name for loss in vitals(trace._record).losses]
+    assert names == [*dict.fromkeys(cell["loss"] for cell in trace.routes())]
+    assert len(names) == 2 and all(name.startswith("loss (line ") for name in names)

@@ -438,3 +438,30 @@ def test_body_that_trains_every_fourth_step():
     optimizer = sgd(body, head)
     for step, (x, y) in enumerate(batches(16)):
         update(optimizer, F.mse_loss(head(body(x).detach() if step % 4 else body(x)), y))
+
+
+@broken("graph-cut", says="`residual` does not train `net`")
+def test_a_residual_that_reaches_only_its_input_is_not_said_to_train():
+    net, x = mlp(1), torch.linspace(0, 1, 20)[:, None].requires_grad_()
+    optimizer = sgd(net)
+    for _ in range(8):
+        y = net(x)
+        slope = torch.autograd.grad(y.sum(), x, retain_graph=True)[0]  # blame
+        residual = (slope - x.exp()).square().mean()
+        update(optimizer, residual + (y[0, 0] - 1) ** 2)
+
+
+@pytest.mark.parametrize("baseline_first", [True, False])
+def test_of_two_cuts_in_a_dead_term_the_one_that_starves_is_blamed(baseline_first):
+    def form():
+        actor, critic = mlp(), mlp()
+        optimizer = sgd(actor, critic)
+        for x, y in batches():
+            early = (y - critic(x)).detach() if baseline_first else None
+            chance = actor(x).sigmoid().detach()
+            advantage = early if baseline_first else (y - critic(x)).detach()
+            update(optimizer, F.mse_loss(critic(x), y) - (chance * advantage).mean())
+
+    outcome = observe(form)
+    (fault,) = outcome.faults
+    assert outcome.record.sites[fault.site].target == "chance"

@@ -88,3 +88,22 @@ def test_a_released_finding_keeps_its_name(form, released):
     assert [finding.rule for finding in judge(outcome.record, (released,)).findings] == [released]
     silenced = judge(outcome.record, (RULE,))
     assert not silenced.findings and [finding.rule for finding in silenced.silenced] == [released]
+
+
+@without_note(RULE)
+def test_a_solvers_time_that_the_dynamics_ignore():
+    model = mlp(4, 4)
+    optimizer = sgd(model)
+    for x, _ in batches():
+        dt = 0.1 / model(x).norm()
+        time = 0.5 + dt  # noqa: F841
+        update(optimizer, (x + dt * model(x)).square().mean())
+
+
+@noted(RULE)
+def test_a_forgotten_loss_of_a_scalar_parameter():
+    model, log_alpha = mlp(), torch.nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([*model.parameters(), log_alpha], 0.05)
+    for x, y in batches():
+        prior = log_alpha**2  # noqa: F841  # blame
+        update(optimizer, F.mse_loss(log_alpha.exp() * model(x), y))

@@ -358,3 +358,13 @@ def test_a_frozen_weight_is_rewrapped_in_each_pass():
     for x, y in batches():
         hidden = adapter(x)
         update(optimizer, F.mse_loss((hidden @ nn.Parameter(base.weight.T)).sum(1, True), y))
+
+
+@broken(RULE, says="holds only parameters that get no gradient")
+def test_optimizer_of_the_target_network():
+    critic, target = mlp(), mlp()
+    optimizer = torch.optim.Adam(target.parameters())  # blame
+    for x, y in batches():
+        with torch.no_grad():
+            goal = y + target(x)
+        update(optimizer, F.mse_loss(critic(x), goal))

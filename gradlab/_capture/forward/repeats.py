@@ -88,6 +88,23 @@ class Repeats:
                 self._registry.marks.set(result, marks)
         return True
 
+    def glance(self, call: Call, block: Block | None) -> None:
+        """Pass on only the cuts, so that what is cached between steady steps keeps its sources."""
+        if type(call.result) is not Tensor or call.result.requires_grad or call.written():
+            return
+        registry, inputs, cuts, leaves = self._registry, call.inputs(), _NO_CUTS, []
+        for operand in inputs:
+            if operand.requires_grad and registry.params.get(operand) is not None:
+                leaves.append(self._context.graph.leaf(operand))
+            elif (marks := registry.marks.get(operand)) is not None:
+                cuts |= {cut for cut in marks.cuts if cut in registry.record.nodes}
+        if leaves and not torch.is_grad_enabled():
+            block = block or Block("no_grad", self._context.sites.here())  # inference mode has none
+            cuts = self._through(block, cuts, leaves)
+        if 0 < len(cuts) <= MAX_CUTS and not any(operand is call.result for operand in inputs):
+            site = block.site if block is not None else self._context.sites.here()
+            registry.marks.set(call.result, Marks(site, registry.clock.now, cuts, skimmed=True))
+
     def _may_bring_back(self, call: Call, caller: FrameType) -> bool:
         """Whether an argument may be a value that had left torch."""
         if not self._context.thread.loop.escapes.latest:

@@ -51,6 +51,10 @@ class Tracer(Observer):
     def skim(self, call: Call, caller: FrameType) -> bool:
         return self._repeats.skim(call, self._here.no_grad, caller)
 
+    def on_glance(self, call: Call) -> None:
+        if not self.context.traced:
+            self._repeats.glance(call, self._here.no_grad)
+
     def on_backward(self, backward: BackwardPass) -> None:
         self._repeats.forget()
 

@@ -99,7 +99,7 @@ def _finding(
         if optimizer.created is not None:
             label = f"holds {run.names(idle)} instead"
         advice = f"build `{optimizer.name}` again, from the model that is in use"
-        evidence.append(f"`{optimizer.name}` holds only parameters that are not in use")
+        evidence.append(f"`{optimizer.name}` holds only parameters that get no gradient")
     elif _unregistered(run, params[0], optimizer):
         label = "not registered, so `parameters()` misses it"
         advice = (

@@ -30,7 +30,7 @@ class BlockedTerm:
 
     unapplied: no step applies the gradient that it does give.
     bypassed:  it trains what lies after the stop, and other terms train `params`.
-    partial:   it trains `params`, but not through the derivative that `stop` took.
+    partial:   it may train `params`, but not through the derivative that `stop` took.
     """
 
     backward: Backward
@@ -225,8 +225,16 @@ def blocked_finding(run: DescribedRun, term: BlockedTerm, label: str, advice: st
         run.record.nodes[term.stop].site,
     )
     if term.how == "partial":
-        message = f"`{term.name}` trains {names} as if this derivative were a constant"
-        seen = f"the derivative depends on {names}, and goes into the loss without its graph"
+        through = run.names(term.behind)
+        if trained := term.params & term.trains:
+            message = (
+                f"`{term.name}` trains {run.names(trained)} as if this derivative were a constant"
+            )
+        else:
+            message = (
+                f"`{term.name}` does not train {through}: this derivative counts as a constant"
+            )
+        seen = f"the derivative is taken through {through}, and enters the loss without its graph"
     else:
         within = "" if f"`{term.name}`" == loss else f", in {loss},"
         message = f"`{term.name}`{within} depends on {names} but does not train it"

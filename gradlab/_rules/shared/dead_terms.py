@@ -63,7 +63,9 @@ def dead_terms(run: Facts, backward: Backward) -> list[DeadTerm]:
             if learning(mask := run.sources.behind(cut))
         }
         if trains:
-            cuts = sorted(trains, key=lambda cut: (record.nodes[cut].op == "integer", cut))
+            # First the cut that leaves parameters with nothing. Another may guard a baseline.
+            spare = {cut: run.starved.isdisjoint(learning(mask)) for cut, mask in trains.items()}
+            cuts = sorted(trains, key=lambda c: (record.nodes[c].op == "integer", spare[c], c))
             params = learning(functools.reduce(operator.or_, trains.values()))
             found.append(DeadTerm(backward, constant, cuts, params, whole))
     return found

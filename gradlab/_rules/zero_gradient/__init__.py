@@ -133,7 +133,8 @@ encoder.""",
     quiet_on="Zeros that end, as behind one zero-initialized layer, and gradients that cancel. A "
     "factor that is the single number zero, as in `0 * loss` or a weight set to 0, is only a note. "
     "So is a branch for which no sample was selected while the rest learns, such as a detector's "
-    "level with no objects. For tiny gradients see vanishing-gradient.",
+    "level with no objects. A term whose path through `torch.normal` or the like is dead is missed "
+    "if it reaches all the same parameters another way. For tiny gradients see vanishing-gradient.",
     check=check,
     needs=("gradients", "edge_gradients"),
     consequence_of=("non-finite", "not-optimized", "gradient-discarded"),
