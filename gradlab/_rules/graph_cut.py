@@ -267,5 +267,5 @@ nothing raises, unless your code goes on to use the `.grad` that is None.""",
     "container counts as a whole, except for entries stored under a literal key.",
     check=check,
     needs=("calls", "gradients"),
-    consequence_of=("graph-freed", "ddp-unused-parameter", "not-optimized"),
+    consequence_of=("graph-freed", "ddp-unused-parameter"),
 )

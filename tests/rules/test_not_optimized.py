@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, sgd, update
+from harness import assert_blamed, batches, broken, healthy, mlp, observe, sgd, update
 from torch import nn
 
 import gradlab
@@ -360,11 +360,17 @@ def test_a_frozen_weight_is_rewrapped_in_each_pass():
         update(optimizer, F.mse_loss((hidden @ nn.Parameter(base.weight.T)).sum(1, True), y))
 
 
-@broken(RULE, says="holds only parameters that get no gradient")
 def test_optimizer_of_the_target_network():
-    critic, target = mlp(), mlp()
-    optimizer = torch.optim.Adam(target.parameters())  # blame
-    for x, y in batches():
-        with torch.no_grad():
-            goal = y + target(x)
-        update(optimizer, F.mse_loss(critic(x), goal))
+    def form():
+        critic, target = mlp(), mlp()
+        optimizer = torch.optim.Adam(target.parameters())  # blame
+        for x, y in batches():
+            with torch.no_grad():
+                goal = y + target(x)
+            update(optimizer, F.mse_loss(critic(x), goal))
+
+    outcome = observe(form)
+    assert_blamed(outcome, RULE, form)
+    assert "holds only parameters that get no gradient" in outcome.text(RULE)
+    # Either line may be the one to change, and `--select graph-cut` must go on finding its own.
+    assert {finding.rule for finding in outcome.faults} == {RULE, "graph-cut"}
