@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gradlab._analysis.curves import curves_of, ends, joined, length
 from gradlab._analysis.loops import by_loop
 from gradlab._analysis.memo import once
-from gradlab._analysis.terms import loss_name, named_total, terms
+from gradlab._analysis.terms import loss_name, named_total, stem, terms
 from gradlab._name_patterns import fold_names
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import NodeId, OptimizerId, ParamId, SiteId
@@ -21,6 +21,7 @@ from gradlab._trace.progress import Curve
 from gradlab._trace.record import Record
 
 Trend = Literal["falls", "flat", "climbs"]
+_ENTRIES_APART = 8  # of one list of terms
 _ENOUGH_FOR_A_TREND = 20
 _SPREADS = 5  # by which one value must differ from a mean
 _SPIKE, _FEW_SPIKES = 20, 3  # times the usual loss; in so many spans
@@ -227,14 +228,20 @@ def _loss(record: Record, curve: Curve) -> Loss:
 
 
 def _terms(record: Record, traced: list[Backward]) -> list[Change]:
-    """Those that the first and the last traced pass share, if the loss has several."""
+    """Those that the first and the last traced pass share, if the loss has several.
+
+    The entries of a long list, such as one for each time step, are summed.
+    """
+    outer = [terms(record, backward) for backward in traced[:1] + traced[-1:]]
+    entries = Counter(map(stem, {term.name for own in outer for term in own}))
     values: list[dict[str, float]] = []
-    for backward in traced[:1] + traced[-1:]:
+    for own in outer:
         sums: dict[str, float] = defaultdict(float)
         values.append(sums)
-        for term in terms(record, backward):
+        for term in own:
             if (value := _value(record, term.node)) is not None:
-                sums[term.name] += value
+                listed = stem(term.name)
+                sums[listed if entries[listed] > _ENTRIES_APART else term.name] += value
     if not values or len(values[1]) < 2:
         return []
     (first, last), steps = values, (traced[0].step, traced[-1].step)

@@ -24,11 +24,18 @@ class Moment:
     step: int
     grads: Grads = field(default_factory=dict)  # at Check3
     ratios: dict[ParamId, float] = field(default_factory=dict)
+    measured: set[ParamId] = field(default_factory=set)  # compared before and after their update
     values: list[tuple[SiteId | None, float]] = field(default_factory=list)  # of its passes
 
     @property
     def params(self) -> set[ParamId]:
         return self.grads.keys() | self.ratios.keys()
+
+    def ratio(self, param: ParamId) -> float | None:
+        """Zero for a weight that had a gradient and was seen not to move."""
+        stats = self.grads.get(param)
+        stood = param in self.measured and stats is not None and math.isfinite(stats.norm)
+        return self.ratios.get(param, 0.0 if stood else None)
 
     def losses(self, labels: Mapping[SiteId | None, tuple[str, float]]) -> dict[str, float]:
         """The mean of each loss over the step's passes, by key. See `loss_label`."""
@@ -56,6 +63,7 @@ def history(record: Record) -> list[Moment]:
         if joined is not moment:
             joined.grads |= moment.grads
             joined.ratios |= moment.ratios
+            joined.measured |= moment.measured
             joined.values += moment.values
     return [moments[step] for step in sorted(moments)]
 
@@ -93,6 +101,7 @@ def replay(record: Record, events: Iterable[Event], before: Grads) -> list[Momen
         if isinstance(event, Step):
             applied.update(event.params)
             moment.ratios.update(event.update_ratios)
+            moment.measured.update(event.params if event.measured else ())
     return list(moments.values())
 
 
@@ -146,6 +155,6 @@ def by_layer(record: Record, moments: list[Moment]) -> list[Layer]:
             newest = {own: held[own] for own in names if own in held}
             parts = [stats.norm for key in newest.values() if (stats := moment.grads.get(key))]
             norms.append(math.hypot(*parts) if parts else None)
-            ratios.append(moment.ratios.get(newest[largest]) if largest in newest else None)
+            ratios.append(moment.ratio(newest[largest]) if largest in newest else None)
         layers.append(Layer(name, norms, ratios))
     return layers

@@ -14,6 +14,7 @@ from gradlab._analysis.vitals import trend, vitals
 from gradlab._name_patterns import fold_names
 from gradlab._trace.events import Backward, Gap
 from gradlab._trace.progress import Tally
+from gradlab._views.history import by_layer, history
 
 
 def test_a_thinned_run_has_exact_vitals_inside_the_watch_and_once_saved(tmp_path):
@@ -113,3 +114,32 @@ def test_two_losses_of_one_name_have_the_names_of_their_columns():
     names = [loss.name for loss in vitals(trace._record).losses]
     assert names == [*dict.fromkeys(cell["loss"] for cell in trace.routes())]
     assert len(names) == 2 and all(name.startswith("loss (line ") for name in names)
+
+
+def test_a_term_for_each_time_step_is_summed():
+    model, totals = nn.Linear(4, 2), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with gradlab.watch() as trace:
+        for length in (10, 12):
+            acting, judging = [], []
+            for state in torch.randn(length, 4):
+                acting.append(model(state)[0].square())
+                judging.append(model(state)[1].abs())
+            optimizer.zero_grad()
+            (torch.stack(acting).sum() + torch.stack(judging).sum()).backward()
+            optimizer.step()
+            totals.append(sum(acting).item())
+    first, second = vitals(trace._record).losses[0].terms
+    assert (first.name, second.name) == ("acting", "judging")
+    assert [first.first, first.last] == pytest.approx(totals)
+
+
+def test_a_layer_that_an_update_is_too_small_to_move_has_a_ratio_of_zero():
+    model = nn.Linear(4, 1, bias=False)
+    nn.init.ones_(model.weight)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-12)
+    with gradlab.watch() as trace:
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+    assert model.weight.eq(1).all()
+    assert by_layer(trace._record, history(trace._record))[0].ratios == [0.0]

@@ -149,6 +149,12 @@ def test_a_notebook_holds_two_reports_apart(page):
     assert page.evaluate("typeof dagre") == "undefined"
 
 
+def test_a_narrow_window_cuts_off_no_figure_of_a_layer(page, show):
+    page.set_viewport_size({"width": 360, "height": 700})
+    show(cut_trace())
+    assert page.locator("#curves-table").evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
 def test_the_graph_survives_a_narrower_window_and_going_back(page, show):
     report = show(cut_trace())
     page.set_viewport_size({"width": 360, "height": 700})
