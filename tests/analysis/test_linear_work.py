@@ -1,4 +1,4 @@
-"""Judging and the report do work in proportion to the trace. Work is lines run, never time."""
+"""Capture, judging and the report do work in proportion to the run. Work is lines, never time."""
 
 import functools
 import sys
@@ -135,7 +135,25 @@ def models_in_turn(count):
         train(model.parameters(), lambda model=model: model(torch.ones(2, 3)).square().mean())
 
 
+def calls_over_lists(count):
+    """As on a GPU, where torch clips with `foreach`; and an update and an average by hand."""
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(count)))
+    params = list(model.parameters())
+    average = [param.detach().clone() for param in params]
+    for _ in range(2):
+        model.zero_grad()
+        penalty = torch.stack(torch._foreach_norm(params)).sum()
+        (model(torch.ones(2)).sum() + penalty).backward()
+        nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        with torch.no_grad():
+            grads = [param.grad for param in params]
+            torch._foreach_div_(grads, torch._foreach_norm(grads))
+            torch._foreach_add_(params, grads, alpha=-1e-3)
+            torch._foreach_lerp_(average, params, 0.1)
+
+
 WORKLOADS = {
+    "calls over lists": calls_over_lists,
     "a term a time step": unrolled(lambda head, state: head(state).square().mean()),
     "a cut a time step": unrolled(lambda head, state: head(state.detach()).square().mean()),
     "a dead term a time step": unrolled(
@@ -180,6 +198,25 @@ def lines_run(action):
     return lines
 
 
+def steep_functions(small, large):
+    """A quadratic part grows sixteenfold, long before it shows in the total."""
+    return {
+        f"{Path(code.co_filename).name}:{code.co_qualname}": (small[code], count)
+        for code, count in large.items()
+        if count > 2 * FACTOR * small[code] > 0 and count > (FACTOR * SMALL) ** 2 / 2
+    }
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_no_function_does_more_than_its_share_of_a_larger_run(name, request):
+    if name == "an optimizer for each parameter":
+        reason = "each update compares every gradient of the loop with its last known state"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True, raises=AssertionError))
+    runs = (functools.partial(watched, WORKLOADS[name], n) for n in (SMALL, FACTOR * SMALL))
+    steep = steep_functions(*map(lines_run, runs))
+    assert not steep, str(steep)
+
+
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_no_function_does_more_than_its_share_of_a_larger_trace(name, monkeypatch):
     monkeypatch.setattr(folding, "_WIDEST", 8)  # or only the larger graph would be cut into ranges
@@ -191,12 +228,7 @@ def test_no_function_does_more_than_its_share_of_a_larger_trace(name, monkeypatc
         return (trace.findings(), trace.routes()) if name == "many heads" else trace._repr_html_()
 
     small, large = (lines_run(functools.partial(read, trace)) for trace in traces)
-    # A quadratic part grows sixteenfold, long before it shows in the total.
-    steep = {
-        f"{Path(code.co_filename).name}:{code.co_qualname}": (small[code], count)
-        for code, count in large.items()
-        if count > 2 * FACTOR * small[code] > 0 and count > (FACTOR * SMALL) ** 2 / 2
-    }
+    steep = steep_functions(small, large)
     steep.pop("columns.py:join_repeats", None)  # one test of bits for each pair of columns
     assert not steep
     assert large.total() <= 1.1 * FACTOR * small.total()

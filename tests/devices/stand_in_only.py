@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-from functools import partial
 from types import SimpleNamespace
 
 import fakegpu
@@ -185,9 +184,8 @@ def test_running_out_of_memory_is_gradlabs_own_fault(error, state, capsys):
 
 
 @pytest.mark.parametrize("scaled", [False, True])
-@pytest.mark.parametrize("make", [partial(syncs.resnet50, (1, 1)), partial(syncs.llama7b, 2)])
+@pytest.mark.parametrize("make", [syncs.resnet50, syncs.llama7b])
 def test_a_step_adds_few_syncs(make, scaled):
-    """With few blocks, as the stand-in is slow. benchmarks/syncs.py has them all."""
     added, trace = syncs.added_syncs(make, scaled)
     passes = [event for event in trace._record.events if isinstance(event, Backward)]
     assert trace._record.failure is None

@@ -35,9 +35,9 @@ class Bottleneck(nn.Module):
         return F.relu(self.widen(self.mix(self.narrow(x).relu_()).relu_()) + self.skip(x))
 
 
-def resnet50(stages=(3, 4, 6, 3), width=12):
+def resnet50(width=12):
     layers, inputs = [normed_conv(3, width, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], width
-    for stage, blocks in enumerate(stages):
+    for stage, blocks in enumerate((3, 4, 6, 3)):
         for block in range(blocks):
             layers.append(Bottleneck(inputs, width, 2 if stage and not block else 1))
             inputs = 4 * width
@@ -70,8 +70,8 @@ class Decoder(nn.Module):
         return x + down(F.silu(gate(h)) * up(h))
 
 
-def llama7b(depth=32, width=32):
-    layers = [nn.Embedding(64, width), *(Decoder(width) for _ in range(depth))]
+def llama7b(width=32):
+    layers = [nn.Embedding(64, width), *(Decoder(width) for _ in range(32))]
     head = RootMeanSquare(width), nn.Linear(width, 64, bias=False), nn.Flatten(0, 1)
     return nn.Sequential(*layers, *head), torch.randint(64, (1, 4))
 

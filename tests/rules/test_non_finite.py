@@ -106,3 +106,14 @@ def test_adam_on_float16_weights():
         optimizer.zero_grad()
         F.mse_loss(model(x.half()), y.half()).backward()
         optimizer.step()  # blame
+
+
+@broken(RULE)
+def test_a_call_over_lists_keeps_each_nan_with_its_own_origin():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        unused = torch.tensor(-1.0).log()
+        weight = torch.tensor(-1.0).sqrt()  # blame
+        _, weight = torch._foreach_mul([unused, weight], 2.0)
+        update(optimizer, weight * F.mse_loss(model(x), y))

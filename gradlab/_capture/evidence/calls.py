@@ -51,7 +51,7 @@ def _outline(top: AutogradNode) -> tuple[tuple[str, ...], int]:
         kinds.append(kind := type(live).__name__)
         edges = _inputs(live)
         if kind.startswith(_SUMMING) and len(nodes) < _OUTLINE:
-            nodes += edges
+            nodes += dict.fromkeys(edges)  # the results of one call share a node
         for _ in range(_CHAIN):  # as in `.mean(1).sqrt().mean()`
             shape = (output_shape(edges[0]) if edges else None) or ()
             axes = max(axes, len(shape) - shape.count(1))

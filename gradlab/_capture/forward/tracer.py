@@ -111,9 +111,12 @@ class Tracer(Observer):
             if cuts and site is not None:
                 loop.escapes.leave(site, call.result).cuts |= frozenset(map(self._asked_for, cuts))
             return
-        operands = [(tensor, self._registry.marks.get(tensor)) for tensor in inputs]
-        for output in outputs:
-            if not written and any(output is tensor for tensor in inputs):
+        marks_of, over_lists = self._registry.marks.get, call.is_over_lists
+        operands = [(tensor, marks_of(tensor)) for tensor in inputs]
+        for position, output in enumerate(outputs):
+            if over_lists:
+                operands = [(tensor, marks_of(tensor)) for tensor in call.inputs_at(position)]
+            if not written and any(output is tensor for tensor, _ in operands):
                 self._note_unchanged(call, output, site)
             elif not (written and output.requires_grad and grad_fn(output) is None):
                 self._follow(call, operands, output, site, bool(written))
@@ -199,6 +202,8 @@ class Tracer(Observer):
         if known is not None:
             return known
         module = self._registry.current_module()
+        if call.is_over_lists:  # its results may share one node
+            inputs = call.inputs()
         for tensor in inputs:
             if grad_fn(tensor) is not None and tensor is not output:
                 graph.node_of(tensor, site)

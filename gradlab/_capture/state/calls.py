@@ -45,6 +45,16 @@ class Call:
             return tensors_in(self.args[:1])
         return tensors_in(self.arguments())
 
+    @property
+    def is_over_lists(self) -> bool:
+        """Whether it does one thing for each position in its lists, as `_foreach_add` does."""
+        return "_foreach_" in self.name or self.name.startswith("_fused_")
+
+    def inputs_at(self, position: int) -> list[Tensor]:
+        """The tensors whose values go into one result of a call over lists."""
+        here = slice(position, position + 1)
+        return tensors_in(a[here] if isinstance(a, list | tuple) else a for a in self.arguments())
+
     def arguments(self) -> tuple[Any, ...]:
         return (*self.args[self.name == "new_tensor" :], *self.kwargs.values())
 

@@ -76,7 +76,7 @@ class UserEdits:
         site: SiteId | None,
     ) -> None:
         """Any other call: it may write to a gradient or a weight, alias one, or read a gradient."""
-        registry = self._registry
+        registry, read = self._registry, []
         for tensor in written:
             self._note_write(tensor, site, call.name in _REPLACES)
         for tensor in inputs:
@@ -90,15 +90,14 @@ class UserEdits:
                     alias = registry.marks_of(outputs[0])
                     alias.grad_of, alias.weights_of = grad_of, weights_of
                     continue
-            if (
-                grad_of is not None
-                and not any(tensor is w for w in written)
-                and not _housekeeping()
-            ):
-                whole = call.name in ESCAPES or any(
-                    o.numel() >= tensor.numel() > 1 for o in outputs
-                )
-                _note(self.grads_read, grad_of, site, whole and tensor.numel() > 1)
+            if grad_of is not None:
+                read.append((tensor, grad_of))
+        if read and not _housekeeping():
+            changed, largest = set(map(id, written)), max(map(Tensor.numel, outputs), default=0)
+            for tensor, grad_of in read:
+                if id(tensor) not in changed:
+                    whole = call.name in ESCAPES or largest >= tensor.numel()
+                    _note(self.grads_read, grad_of, site, whole and tensor.numel() > 1)
 
     def _weights_in(self, tensor: Tensor) -> ParamId | None:
         tracked = self._registry.params.get(tensor)
