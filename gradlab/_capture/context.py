@@ -88,7 +88,7 @@ class Context:
     def attending(self) -> bool:
         """Whether to observe what this thread does now. First it catches up with new imports."""
         thread = self.thread
-        if thread.hidden or self.stands_down_for_capture():
+        if thread.hidden or (torch.cuda.is_initialized() and self.stands_down_for_capture()):
             return False
         if not thread.inside and any(other.thread.inside for other in list(running)):
             return False  # it works for another watch

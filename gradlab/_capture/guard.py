@@ -9,7 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradlab._capture.torch_internals import never_compile, no_dispatch_modes, no_function_modes
+from gradlab._capture.torch_internals import (
+    dispatch_mode_count,
+    never_compile,
+    no_dispatch_modes,
+    no_function_modes,
+)
 from gradlab._stderr import say
 from gradlab._trace.record import Record
 from gradlab._wording import printable
@@ -62,8 +67,11 @@ class Guard:
         if not self.on:
             return None
         try:
-            with self._lock, no_function_modes(), no_dispatch_modes():
-                return action(*args) if self.on else None
+            with self._lock, no_function_modes():
+                if not dispatch_mode_count():  # turning those off costs more than all the rest
+                    return action(*args) if self.on else None
+                with no_dispatch_modes():
+                    return action(*args) if self.on else None
         except Exception as error:
             if is_device_error(error) or _from_a_signal_handler(error):
                 self.stand_down("the device's error" if is_device_error(error) else "a signal")

@@ -1,22 +1,23 @@
 """The moments at which evidence is taken and adapters have their say, and what each is shown."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from gradlab._capture.patches import Around
 from gradlab._capture.state.calls import Call
-from gradlab._capture.state.graph import AutogradNode
+from gradlab._capture.state.graph import AutogradNode, live_nodes
 from gradlab._capture.state.marks import Marks, Operand
 from gradlab._capture.state.registry import Live
 from gradlab._trace.events import Backward, Event, Step
 from gradlab._trace.model import Node, SiteId
 
 
-@dataclass(slots=True)
+@dataclass
 class BackwardPass:
     """A backward pass in progress. Hooks complete `event`.
 
@@ -27,6 +28,11 @@ class BackwardPass:
     roots: Sequence[Any]  # tensors, or gradient edges
     seeds: Sequence[Any]
     tops: list[AutogradNode]  # the roots' nodes; None for a root that has no graph
+
+    @functools.cached_property
+    def nodes(self) -> list[AutogradNode]:
+        """Every operation behind the roots. The graph is walked once, if a hook asks."""
+        return [*live_nodes(self.tops)]
 
 
 @dataclass(slots=True)
@@ -61,8 +67,7 @@ class Peak:
     value: float
 
 
-@dataclass(slots=True, frozen=True)
-class Detail:
+class Detail(NamedTuple):
     """A key whose first steps are kept like any other's, but have no steps traced after them."""
 
     key: Hashable

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -15,7 +15,7 @@ from gradlab._capture.state.steps import StepCounter
 from gradlab._capture.state.user_edits import UserEdits
 from gradlab._capture.torch_internals import running_backward_id
 from gradlab._trace.events import Backward, Edit, Event, Step, ZeroGrad
-from gradlab._trace.model import OptimizerId
+from gradlab._trace.model import OptimizerId, ParamId
 
 # A thread that begins the second of these after another thread's first is not taking its turn.
 _NOT_IN_TURN = {(ZeroGrad, ZeroGrad), (Backward, ZeroGrad), (Backward, Backward), (Step, Step)}
@@ -47,7 +47,8 @@ class Loop:
     trainer: threading.Thread | None = None  # the last to make one of its events
     doing: type[Event] | None = None  # the kind of that event
     open_step: OpenStep | None = None  # events that come meanwhile are a closure's
-    optimizers: set[OptimizerId] = field(default_factory=set)  # those that have stepped
+    # Those that have stepped, each with the parameters that it held then.
+    optimizers: dict[OptimizerId, tuple[ParamId, ...]] = field(default_factory=dict)
     sampled_steps: int = 0  # how many the policy has been told of
     step_began: int = 0  # by the clock
     node_count: int = 0  # autograd's running count, at the last backward pass
@@ -119,12 +120,12 @@ class Loops:
         loop.trainer, loop.doing = me, doing
         return loop
 
-    def params(self, loop: Loop) -> list[Live]:
+    def params(self, loop: Loop) -> Iterator[Live]:
         """Every live parameter that is not another loop's."""
         params = self._registry.params.items()
         if len(self.all) == 1:
             return params
-        return [live for live in params if live[1].loop in (None, loop.number)]
+        return (live for live in params if live[1].loop in (None, loop.number))
 
     def emit(self, event: Event) -> None:
         """Give the event its time, step and loop, and append it to the record."""

@@ -68,8 +68,9 @@ class TracingMode(TorchFunctionMode):
             name, access = attribute.__name__, name
         if name in _BUILD_NO_GRAPH and access != "__set__":
             return func(*args, **kwargs)
-        traced = self._thread.loop.sampling.traced
-        if name in _SHOWN_FIRST and (traced or self._thread.loop.sampling.glancing):
+        sampling = self._thread.loop.sampling
+        traced = sampling.traced
+        if name in _SHOWN_FIRST and (traced or sampling.glancing):
             self._guard.run(self._show, self._hooks.before_call, name, args, kwargs, None, access)
         caller = sys._getframe(1)
         function, positional, keywords = through_stand_ins(caller, (func, args, kwargs))
@@ -78,7 +79,7 @@ class TracingMode(TorchFunctionMode):
         except BaseException as error:
             drop_stand_ins(error.__traceback__)
             raise
-        if traced and (result is None or isinstance(result, _RESULTS) or name in _SHOWN_ANYWAY):
+        if traced and (isinstance(result, _RESULTS) or result is None or name in _SHOWN_ANYWAY):
             self._guard.run(self._trace, Call(name, args, kwargs, result, access), caller)
         elif not traced and (sampling := self._thread.loop.sampling).glancing:
             sampling.glancing -= 1
@@ -86,10 +87,11 @@ class TracingMode(TorchFunctionMode):
         return result
 
     def _trace(self, call: Call, caller: FrameType) -> None:
-        self._thread.loop.sampling.count_call()
+        sampling = self._thread.loop.sampling
+        sampling.count_call()
         if self._attending():
             hooks = self._hooks.after_call
-            for skim in () if self._thread.loop.sampling.thorough else self._hooks.skim:
+            for skim in () if sampling.thorough else self._hooks.skim:
                 hooks = self._hooks.on_glance if skim(call, caller) else hooks
             for hook in hooks:
                 hook(call)

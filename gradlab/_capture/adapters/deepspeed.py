@@ -59,6 +59,7 @@ class DeepSpeed(Adapter):
             return
         self.wake()
         registry.adopt(engine)
+        registry.any_sharded = True
         params = [p for p in engine.module.parameters() if p.requires_grad]
         for tracked in registry.own(params):
             tracked.sharded = tracked.engine_holds_grad = True

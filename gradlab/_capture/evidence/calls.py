@@ -6,7 +6,7 @@ from typing import Any
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.patches import Around
-from gradlab._capture.state.graph import AutogradNode, live_nodes, output_shape
+from gradlab._capture.state.graph import AutogradNode, output_shape
 from gradlab._capture.torch_internals import sequence_number
 from gradlab._trace.events import Backward
 from gradlab._trace.model import ParamId, SiteId
@@ -38,7 +38,7 @@ class Calls(Evidence):
         yield
         if event.roots or self._reached.get(event.site) != event.reached:
             self._reached[event.site] = event.reached
-            event.graph_size = sum(1 for _ in live_nodes(backward.tops))
+            event.graph_size = len(backward.nodes)
 
     def keys(self, event: Backward) -> Iterator[Hashable]:
         yield event.site, event.outline, event.reduced_axes

@@ -9,9 +9,9 @@ from torch import Tensor
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.measure.readings import Glance, Readings
-from gradlab._capture.measure.tensors import quick_sum
+from gradlab._capture.measure.tensors import is_ordinary, quick_sum
 from gradlab._capture.patches import Around
-from gradlab._capture.state.graph import edges_of, live_nodes
+from gradlab._capture.state.graph import edges_of
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId
 
@@ -39,17 +39,17 @@ class EdgeGradients(Evidence):
     def on_backward(self, backward: BackwardPass) -> Around:
         graph, guard, nodes = self.context.graph, self.context.guard, self.context.record.nodes
         zero_edges: list[tuple[NodeId, NodeId]] = []
-        event, handles = backward.event, []
+        event, readings, handles = backward.event, self.context.readings, []
         try:
-            for live in live_nodes(backward.tops if event.accumulates else ()):
+            for live in backward.nodes if event.accumulates else ():
                 node, kind = graph.id_of(live), type(live).__name__
                 if node and (kind not in _TRANSPARENT or 0 in (nodes[node].weights or ())):
                     inputs = [
                         None if edge is None else graph.id_of(edge) for edge in edges_of(live)
                     ]
                     note = partial(_note, event, zero_edges, node, inputs)
-                    look = partial(_look, self.context.readings, note, inputs, kind)
-                    handles.append(live.register_hook(partial(guard.run, look)))
+                    look = partial(guard.run, _look, readings, note, inputs, kind)
+                    handles.append(live.register_hook(look))
             yield
         finally:
             for handle in handles:
@@ -68,6 +68,8 @@ def _look(
     if kind.startswith(_SELECTING) and all(map(_begins_non_zero, sent)):
         return
     known = [grad for source, grad in zip(inputs, sent, strict=False) if source]
+    if readings.is_immediate(known) and all(map(is_ordinary, known)):
+        return
     glances = readings.glances([*known, *received])
     readings.then(partial(note, glances[: len(known)], glances[len(known) :]))
 

@@ -48,5 +48,5 @@ class Gradients(Evidence):
             params = self.context.record.params
             for param, now in (dict.fromkeys(before, "missed") | states).items() - before.items():
                 yield Detail(Individual((event.site, param, now)))
-                if param in params:  # or it has since been folded
-                    yield event.site, now, params[param].created, params[param].shape
+                if info := params.get(param):  # or it has since been folded
+                    yield event.site, now, info.created, info.shape

@@ -12,7 +12,7 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.patches import Around
-from gradlab._capture.state.graph import is_leaf, live_nodes
+from gradlab._capture.state.graph import is_leaf
 from gradlab._capture.torch_internals import ATTRIBUTION, hooks_of, lacking
 from gradlab._trace.events import Edit
 from gradlab._trace.model import ParamId
@@ -62,10 +62,11 @@ class Masks(Evidence):
         for _, tracked in self.context.registry.params.items() if self._arrived else ():
             if tracked.stats is None or tracked.stats.zero:
                 self._arrived.pop(tracked.id, None)
+        sees_hooks = not lacking(ATTRIBUTION)
         suspects = {
             id(tensor): tracked.id
             for tensor, tracked in self.context.loops.params(self.context.thread.loop)
-            if tracked.id in self._edited or (not lacking(ATTRIBUTION) and hooks_of(tensor))
+            if tracked.id in self._edited or (sees_hooks and hooks_of(tensor))
             if tracked.id not in self._told and tracked.owned and _is_plain(tensor)
         }
         chosen = dict([*suspects.items()][:_MOST_PARAMS])
@@ -75,7 +76,7 @@ class Masks(Evidence):
         """Hook the nodes that feed them: a parameter's own hooks may already have masked it."""
         handles = []
         try:
-            for live in live_nodes(backward.tops):
+            for live in backward.nodes:
                 for position, (edge, _) in enumerate(live.next_functions):
                     if is_leaf(edge) and (param := suspects.get(id(edge.variable))) is not None:
                         look = partial(self._look, param, position)

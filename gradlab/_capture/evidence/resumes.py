@@ -141,7 +141,7 @@ class Resumes(Evidence):
             state_restored_at=state_loaded if history.restored is None else history.restored,
             had_state=any(update.optimizer.state.values()),
         )
-        if schedulers := history.schedulers.items():
+        if schedulers := [*history.schedulers.items()]:
             scheduler, event.scheduler_site = max(schedulers, key=lambda s: s[0].last_epoch)
             event.scheduler = type(scheduler).__name__
             event.schedule_position = scheduler.last_epoch

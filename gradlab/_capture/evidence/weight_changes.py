@@ -26,7 +26,8 @@ class WeightChanges(Evidence):
         self._move_throughout: set[ParamId] = set()
 
     def on_step(self, update: Update) -> Around | None:
-        sharded = [tracked for _, tracked in update.params if tracked.sharded]
+        params = update.params if self.context.registry.any_sharded else ()
+        sharded = [tracked for _, tracked in params if tracked.sharded]
         if self.context.traced:
             return self._compare(update, sharded)
         return self._stand_by(sharded) if sharded else None

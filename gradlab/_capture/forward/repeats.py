@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Hashable
 from types import FrameType
 from typing import NamedTuple
 
@@ -47,9 +48,11 @@ class Repeats:
         self._sites: dict[tuple[Block | None, int, int], SiteId | None] = {}
         self._cuts: dict[tuple[Block, frozenset[NodeId]], NodeId] = {}  # by the leaves behind
         self._leaves: dict[NodeId, tuple[Block, frozenset[NodeId]]] = {}
+        self._results: dict[Hashable, frozenset[NodeId]] = {}  # of `_through`
 
     def forget(self) -> None:
-        for table in (self._entries, self._calls, self._sites, self._cuts, self._leaves):
+        tables = self._entries, self._calls, self._sites, self._cuts, self._leaves, self._results
+        for table in tables:
             table.clear()
 
     def enter(self, block: Block) -> None:
@@ -73,7 +76,11 @@ class Repeats:
             site = self._sites.get(place) or self._sites.setdefault(
                 place, self._context.sites.here()
             )
-        if call.name in _ALWAYS_SHOWN or call.written() or self._may_bring_back(call, caller):
+        if call.name in _ALWAYS_SHOWN or call.written():
+            return False
+        if not _PLAIN.issuperset(map(type, call.arguments())) and self._may_bring_back(
+            call, caller
+        ):
             return False
         inputs = call.inputs()
         if (passed := self._passed_on(call, inputs, block)) is None:
@@ -84,7 +91,8 @@ class Repeats:
                 if operand is result:
                     break
             else:
-                marks = Marks(site, now, cuts, frozen=frozen, batch=batch, skimmed=True)
+                marks = Marks(site, now, cuts)
+                marks.frozen, marks.batch, marks.skimmed = frozen, batch, True
                 self._registry.marks.set(result, marks)
         return True
 
@@ -137,8 +145,9 @@ class Repeats:
             elif marks is None or not marks.is_plain:
                 return None
             elif type(operand) is Tensor and marks.bit is None:
-                cuts, frozen = cuts | marks.cuts if cuts else marks.cuts, frozen | marks.frozen
-                batch = marks.batch or batch
+                if marks.cuts is not cuts and marks.cuts:
+                    cuts = cuts | marks.cuts if cuts else marks.cuts
+                frozen, batch = frozen | marks.frozen, marks.batch or batch
             elif marks.bit is None or call.name in ("data", "detach"):
                 return None
             else:
@@ -152,10 +161,12 @@ class Repeats:
     def _through(
         self, block: Block, cuts: frozenset[NodeId], new: list[NodeId]
     ) -> frozenset[NodeId]:
+        if (known := self._results.get(question := (block, cuts, *new))) is not None:
+            return known
         own = [cut for cut in cuts & self._leaves.keys() if self._leaves[cut][0] == block]
         key = block, frozenset(new).union(*(self._leaves[cut][1] for cut in own))
         if (cut := self._cuts.get(key)) is None:
             node = Node("cut", block.kind, tuple(sorted(key[1])), block.site, call=block.call)
             cut = self._cuts[key] = self._context.graph.add(node)
             self._leaves[cut] = key
-        return cuts.difference(own) | {cut}
+        return self._results.setdefault(question, cuts.difference(own) | {cut})

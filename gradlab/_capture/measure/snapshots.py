@@ -1,9 +1,11 @@
 """Turns many gradients into their snapshots, with one transfer from each device."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from gradlab._capture.measure.norms import SMALLEST, batch_norms, by_device, nor
 from gradlab._capture.measure.readings import Readings
 from gradlab._capture.measure.tensors import (
     HEAD,
+    PART,
     fits_float32,
     head_of,
     is_summable,
@@ -18,6 +21,8 @@ from gradlab._capture.measure.tensors import (
     unscaled,
 )
 from gradlab._trace.model import Stats
+
+_SMALL = 1 << 14
 
 
 class Scaled(Protocol):
@@ -42,7 +47,7 @@ def whole(
     plain = [] if keep_values else [i for i, grad in enumerate(grads) if _is_batchable(grad)]
     batches = [[plain[i] for i in batch] for batch in by_device([grads[i] for i in plain])]
     tables = readings.read([_table([grads[i].detach() for i in batch]) for batch in batches])
-    found: dict[int, Stats] = {}
+    found = {} if keep_values else _small_together(owners, grads)
     for batch, table in zip(batches, tables, strict=True):
         count, end = len(batch), 3 * len(batch)
         for place, index in enumerate(batch):
@@ -54,6 +59,31 @@ def whole(
         found.get(index) or summarize(grad, keep_values, owners[index].scale)
         for index, grad in enumerate(grads)
     ]
+
+
+def _small_together(owners: Sequence[Scaled], grads: list[Tensor]) -> dict[int, Stats]:
+    """Those on the CPU that take less time to add up than a call into torch does, by index."""
+    small = [i for i, grad in enumerate(grads) if _is_small(grad)]
+    found = {}
+    for start in range(0, len(small), PART // _SMALL):
+        batch = small[start : start + PART // _SMALL]
+        parts = [grads[index].detach().flatten() for index in batch]
+        ends = [*itertools.accumulate(map(Tensor.numel, parts))]
+        values, starts = torch.cat(parts).double().numpy(), [0, *ends[:-1]]
+        with np.errstate(all="ignore"):
+            sums = (np.add.reduceat(values, starts) + 0.0).tolist()  # never -0.0
+            sizes = np.sqrt(np.add.reduceat(values * values, starts)).tolist()
+            largest = np.maximum.reduceat(np.abs(values), starts).tolist()
+        for at, index in enumerate(batch):
+            head = values[starts[at] : ends[at]][:HEAD].tolist()
+            found[index] = unscaled(sums[at], sizes[at], largest[at], head, owners[index].scale)
+    return found
+
+
+def _is_small(grad: Tensor) -> bool:
+    """The squares of float64 values may need rescaling."""
+    plain = grad.is_cpu and is_summable(grad) and grad.dtype is not torch.float64
+    return plain and 0 < grad.numel() <= _SMALL
 
 
 def _is_batchable(grad: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Measures tensors without changing them."""
 
+import functools
 import math
 from typing import Literal
 
@@ -14,12 +15,12 @@ PART = 1 << 20  # the most values that are ever widened at once
 Condition = Literal["ordinary", "zero", "NaN", "Inf"]
 _BLOCK = 1024
 _SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def readable(tensor: Tensor) -> bool:
     """Whether it is an ordinary tensor with values in it."""
-    subclass = type(tensor) not in (Tensor, torch.nn.Parameter)
-    wrapped = subclass and dispatches_to_python(tensor)
+    wrapped = type(tensor) not in _PLAIN and dispatches_to_python(tensor)
     return not (wrapped or is_batched(tensor) or tensor.is_meta or tensor.is_nested)
 
 
@@ -59,7 +60,7 @@ def in_memory_order(tensor: Tensor) -> Tensor:
     """Flat, and without a copy also of a transposed or channels-last tensor."""
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    return tensor.reshape(-1)
+    return tensor.flatten()
 
 
 def head_of(tensor: Tensor) -> Tensor:
@@ -89,9 +90,11 @@ def _reduce(values: Tensor) -> tuple[float, float, float]:
     whole = count // _BLOCK * _BLOCK
     if values.dtype is torch.float32 and whole >= 16 * _BLOCK and fits_float32(absmax):
         # Short float32 runs are accurate enough, and spare a float64 copy.
-        blocks, rest = values[:whole].view(-1, _BLOCK), values[whole:]
-        sums = torch.cat([blocks.sum(1), rest])
-        values = torch.cat([torch.linalg.vector_norm(blocks, dim=1), rest])
+        rest = values[whole:] if whole < count else None
+        blocks = (values if rest is None else values[:whole]).view(-1, _BLOCK)
+        sums, values = blocks.sum(1), torch.linalg.vector_norm(blocks, dim=1)
+        if rest is not None:
+            sums, values = torch.cat([sums, rest]), torch.cat([values, rest])
     else:
         sums = values = widen(values)
     total, values = widen(sums).sum().item(), widen(values)
@@ -141,7 +144,12 @@ def from_raw(raw: RawTensor) -> Tensor:
 
 
 def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return _name_of(tensor.dtype)
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def is_summable(tensor: Tensor) -> bool:
@@ -152,7 +160,15 @@ def quick_sum(tensor: Tensor) -> float | None:
     """One cheap pass that is finite and non-zero for an ordinary tensor; None if it can't tell."""
     if not is_summable(tensor):
         return None
-    return tensor.item() if tensor.numel() == 1 else tensor.detach().sum().item()
+    if tensor.numel() == 1:
+        return tensor.item()
+    return (tensor.detach() if tensor.requires_grad else tensor).sum().item()
+
+
+def is_ordinary(tensor: Tensor | None) -> bool:
+    """True for most tensors that are neither zero nor non-finite, and for no other."""
+    total = None if tensor is None else quick_sum(tensor)
+    return total is not None and 0 < abs(total) < math.inf
 
 
 def number(operand: object) -> float | None:

@@ -6,7 +6,6 @@ escape the user's filters, since `warnings` takes file, line and module from the
 
 import sys
 from collections.abc import Callable
-from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
@@ -15,6 +14,9 @@ from torch.overrides import handle_torch_function
 STAND_IN = "<gradlab stand-in>"  # their function name
 _DEEPEST_LEVEL = 4  # of the callers that torch's Python functions address a warning to
 _PASS_ON = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+_MOST_PLACES = 4096
+# By place: its code, which keeps that id taken, and its stand-in's.
+_codes: dict[tuple[int, int], tuple[CodeType, CodeType]] = {}
 
 Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -27,7 +29,8 @@ def through_stand_ins(frame: FrameType | None, invocation: Invocation) -> Invoca
     if frame and frame.f_back and frame.f_code is handle_torch_function.__code__:
         frame, levels = frame.f_back.f_back, _DEEPEST_LEVEL  # above the function's first call
     while frame and levels:
-        code = _code_at(frame.f_code.co_filename, frame.f_lineno or 1)
+        # A frame's line is found by a search through its code, so it is asked for once.
+        _, code = _codes.get(place := (id(frame.f_code), frame.f_lasti)) or _code_at(place, frame)
         invocation = FunctionType(code, frame.f_globals), invocation, {}
         frame, levels = frame.f_back, levels - 1
     return invocation
@@ -39,6 +42,9 @@ def drop_stand_ins(entry: TracebackType | None) -> None:
         entry.tb_next = entry.tb_next.tb_next
 
 
-@lru_cache(maxsize=4096)
-def _code_at(file: str, line: int) -> CodeType:
-    return _PASS_ON.replace(co_filename=file, co_firstlineno=line, co_name=STAND_IN)
+def _code_at(place: tuple[int, int], frame: FrameType) -> tuple[CodeType, CodeType]:
+    if len(_codes) >= _MOST_PLACES:
+        _codes.clear()
+    file, line = frame.f_code.co_filename, frame.f_lineno or 1
+    stand_in = _PASS_ON.replace(co_filename=file, co_firstlineno=line, co_name=STAND_IN)
+    return _codes.setdefault(place, (frame.f_code, stand_in))

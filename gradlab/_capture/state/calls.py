@@ -1,5 +1,6 @@
 """One call of a torch function, and what its name says about it."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ _TAKES_ONLY_SHAPE = {"new_zeros", "new_ones", "new_full", "new_empty", "new", BA
 _TAKES_ONLY_FIRST = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
 _OPERANDS = ("input", "tensors", "other")
 _KEEPS_VALUES = {"requires_grad_", "detach_", "share_memory_", "unsqueeze_", "squeeze_"}
+_NO_TENSORS = frozenset({int, float, bool, str, slice, type(None)})
 _IN_PLACE_OPERATORS = {"__setitem__", "__iand__", "__ior__", "__ipow__", "__imod__", "__idiv__"}
 
 
@@ -38,12 +40,8 @@ class Call:
 
     def inputs(self) -> list[Tensor]:
         """The tensors whose values go into the result."""
-        name = self.name
-        if name.endswith("_like") or (name in _TAKES_ONLY_SHAPE and not self.differentiates):
-            return []
-        if name in _TAKES_ONLY_FIRST or self.differentiates:
-            return tensors_in(self.args[:1])
-        return tensors_in(self.arguments())
+        count = _arguments_read(self.name, self.access)
+        return tensors_in(self.arguments() if count is None else self.args[:count])
 
     @property
     def is_over_lists(self) -> bool:
@@ -56,7 +54,8 @@ class Call:
         return tensors_in(a[here] if isinstance(a, list | tuple) else a for a in self.arguments())
 
     def arguments(self) -> tuple[Any, ...]:
-        return (*self.args[self.name == "new_tensor" :], *self.kwargs.values())
+        args = self.args[1:] if self.name == "new_tensor" else self.args
+        return (*args, *self.kwargs.values()) if self.kwargs else args
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
@@ -72,23 +71,18 @@ class Call:
 
     def written(self) -> list[Tensor]:
         """The tensors that it changed in place."""
-        name = self.name
-        if self.kwargs.get("out") is not None:
-            return tensors_in((self.kwargs["out"],))
-        by_name = name[-1] == "_" and name[-2:] != "__" and name not in _KEEPS_VALUES
-        if by_name or name in _IN_PLACE_OPERATORS or self.kwargs.get("inplace"):
+        kwargs = self.kwargs
+        if kwargs and kwargs.get("out") is not None:
+            return tensors_in((kwargs["out"],))
+        if _works_in_place(self.name) or (kwargs and kwargs.get("inplace")):
             if self.args:
                 return tensors_in(self.args[:1])  # a list, for the _foreach_ functions
-            return tensors_in(self.kwargs.values())[:1]  # as in nn.init.uniform_(tensor=weight)
+            return tensors_in(kwargs.values())[:1]  # as in nn.init.uniform_(tensor=weight)
         return []
 
     def reduction(self) -> Literal["mean", "sum"] | None:
         how = self.kwargs.get("reduction", self.name)
         return "mean" if how in ("mean", "batchmean") else "sum" if how == "sum" else None
-
-    @property
-    def differentiates(self) -> bool:
-        return self.name == "grad" and not self.access
 
     def cut_kind(self, output: Tensor) -> str:
         """Why the output has no graph, when grad is enabled and an input had one."""
@@ -99,12 +93,28 @@ class Call:
         return "opaque" if output.is_floating_point() or output.is_complex() else "integer"
 
 
+@functools.cache
+def _arguments_read(name: str, access: str) -> int | None:
+    """How many of a call's first arguments give their values to its result. None for all."""
+    if name in _TAKES_ONLY_FIRST or (name == "grad" and not access):  # `torch.autograd.grad`
+        return 1
+    return 0 if name in _TAKES_ONLY_SHAPE or name.endswith("_like") else None
+
+
+@functools.cache
+def _works_in_place(name: str) -> bool:
+    by_name = name[-1] == "_" and name[-2:] != "__" and name not in _KEEPS_VALUES
+    return by_name or name in _IN_PLACE_OPERATORS
+
+
 def tensors_in(values: Any, depth: int = 2) -> list[Tensor]:
     """The tensors among the values, also inside lists and tuples."""
     found = []
     for value in values:
+        if type(value) in _NO_TENSORS:  # `isinstance` is slow to say no of a tensor's class
+            continue
         if isinstance(value, Tensor):
             found.append(value)
-        elif depth and isinstance(value, list | tuple):
+        elif depth and isinstance(value, (list, tuple)):
             found += tensors_in(value[:4096], depth - 1)
     return found

@@ -18,7 +18,10 @@ from gradlab._capture.torch_internals import AccumulateGrad, saved_attributes
 from gradlab._trace.model import ModuleId, Node, NodeId, SiteId
 
 AutogradNode = Any
+# A node; its inputs' ids; the inputs that have none yet, by place; and whether one is a hook.
+_Visit = tuple[AutogradNode, list[Any], list[tuple[int, AutogradNode]], bool]
 _graph_numbers = itertools.count()
+_INTEGER = {int}
 
 
 class Generation:
@@ -117,26 +120,39 @@ class Graph:
         values: tuple[NodeId, ...] = (),
     ) -> NodeId:
         """Copy `top` and its unstamped ancestors, inputs first. `values` also enter `top`."""
-        pending = [top]
-        while pending:
-            live = pending[-1]
-            if self.id_of(live) is not None:
-                pending.pop()
+        if (copied := self.id_of(top)) is not None:
+            return copied
+        generation, pending = self._generation(), [self._visit(top)]
+        while True:
+            live, inputs, unknown, hooked = pending[-1]
+            if unknown:
+                place, edge = unknown[-1]
+                if (known := self.id_of(edge)) is None:
+                    pending.append(self._visit(edge))
+                else:
+                    inputs[place] = known
+                    unknown.pop()
                 continue
-            edges = [edge for edge in edges_of(live) if edge is not None]
-            inputs = [self.id_of(edge) for edge in edges]
-            if None in inputs:
-                pending += [e for e, i in zip(edges, inputs, strict=True) if i is None][::-1]
-                continue
-            known = tuple(i for i in inputs if i is not None) + (values if live is top else ())
             kind: type = type(live)
-            node = Node("op", kind.__name__, known, site, module, output_shape(live), call=call)
-            node.saves = bool(saved_attributes(kind))
-            node.hooked = any(type(e).__name__ == internals.HOOK for e, _ in live.next_functions)
-            live.metadata[self._key] = Stamp(self.add(node), self._generation())
-        copied = self.id_of(top)
-        assert copied is not None
-        return copied
+            sources = (*inputs, *values) if live is top else tuple(inputs)
+            node = Node("op", kind.__name__, sources, site, module, output_shape(live), call=call)
+            node.saves, node.hooked = bool(saved_attributes(kind)), hooked
+            live.metadata[self._key] = Stamp(copied := self.add(node), generation)
+            pending.pop()
+            if not pending:
+                return copied
+
+    def _visit(self, live: AutogradNode) -> _Visit:
+        inputs: list[Any] = []
+        unknown, hooked = [], False
+        for edge, output in live.next_functions:
+            if edge is not None:
+                if (kind := type(edge).__name__) in internals.PASS_THROUGH:
+                    edge, hooked = _past_wrappers(edge, output), hooked or kind == internals.HOOK
+                if (known := self.id_of(edge)) is None:
+                    unknown.append((len(inputs), edge))
+                inputs.append(known)
+        return live, inputs, unknown[::-1], hooked
 
     def _copy_unseen(self, tensor: Tensor, site: SiteId | None) -> NodeId:
         """A node that no traced call returned, such as a custom Function's."""
@@ -251,7 +267,7 @@ def shape_of(tensor: Tensor) -> tuple[int, ...] | None:
 def _fixed(shape: Iterable[object]) -> tuple[int, ...] | None:
     """None for a ragged or symbolic shape."""
     sizes = tuple(shape)
-    return sizes if all(type(size) is int for size in sizes) else None  # type: ignore[return-value]
+    return sizes if _INTEGER.issuperset(map(type, sizes)) else None  # type: ignore[return-value]
 
 
 def output_shape(live: AutogradNode) -> tuple[int, ...] | None:

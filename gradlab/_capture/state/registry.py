@@ -1,6 +1,7 @@
 """The parameters, modules and optimizers that have been discovered."""
 
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -74,7 +75,10 @@ class Held(NamedTuple):
     key: OptimizerId
     params: list[Live]
     ids: tuple[ParamId, ...]
-    addresses: list[int]
+    tensors: list[Tensor]
+
+    def is_of(self, tensors: list[Tensor]) -> bool:
+        return len(tensors) == len(self.tensors) and all(map(operator.is_, tensors, self.tensors))
 
 
 class Registry:
@@ -97,6 +101,7 @@ class Registry:
         # By table. Folding takes entries out, and their ids are not given again.
         self._ids: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.discoveries = 0  # grows whenever there is something new to name
+        self.any_sharded = False  # spares most runs the search for such a parameter
 
     def forget_tensors(self) -> None:
         """Leave no weak reference behind on the user's tensors."""
@@ -136,6 +141,7 @@ class Registry:
             tracked = self.params.set(tensor, Tracked(param, info, sharded=is_dtensor(tensor)))
             describe(tensor, info)
             self.discoveries += 1
+            self.any_sharded |= tracked.sharded
         return tracked
 
     def _target(self, site: SiteId | None) -> str | None:
@@ -217,15 +223,18 @@ class Registry:
             self.discoveries += 1
         tensors = held_by(optimizer) if tensors is None else tensors
         held = self._held.get(optimizer)
-        if held is None or held.addresses != list(map(id, tensors)):
+        if held is None or not held.is_of(tensors):
             params = self.live(tensors)
             ids = self.record.optimizers[key].params = tuple(tracked.id for _, tracked in params)
-            held = self._held.set(optimizer, Held(key, params, ids, list(map(id, tensors))))
+            held = self._held.set(optimizer, Held(key, params, ids, tensors))
         return held
 
 
 def held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    tensors: list[Tensor] = []
+    for group in optimizer.param_groups:
+        tensors += group["params"]
+    return tensors
 
 
 def describe(tensor: Tensor, info: Parameter) -> None:

@@ -4,9 +4,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress, repeat
+from operator import call, is_not, itemgetter
 from typing import Any, Generic, TypeVar
 
 Note = TypeVar("Note")
+_REFERENCE, _NOTE = itemgetter(0), itemgetter(1)
 
 
 class _Obituary(weakref.ref):
@@ -50,10 +53,14 @@ class WeakTable(Generic[Note]):
         while self._dead and self._on_death is not None:
             self._on_death(self._dead.pop().note)
 
-    def items(self) -> list[tuple[Any, Note]]:
-        """The objects that are alive, with their notes."""
+    def items(self) -> Iterator[tuple[Any, Note]]:
+        """The objects that are alive now, with their notes.
+
+        A list of thousands of pairs would set off garbage collections, in every step.
+        """
         rows = [*self._rows.values()]
-        return [(key, note) for ref, note, _ in rows if (key := ref()) is not None]
+        keys = [*map(call, map(_REFERENCE, rows))]
+        return compress(zip(keys, map(_NOTE, rows), strict=True), map(is_not, keys, repeat(None)))
 
     def clear(self) -> None:
         self._rows.clear()

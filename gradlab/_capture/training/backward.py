@@ -123,8 +123,7 @@ class BackwardObserver(Observer):
 
     def _record_gradients(self, event: Backward) -> None:
         context, loop = self.context, self.context.thread.loop
-        params = context.loops.params(loop)
-        changes, reached = gradients.changed(context, params), []
+        changes, reached = gradients.changed(context, context.loops.params(loop)), []
         for tracked, _ in changes:
             if not tracked.engine_holds_grad:
                 reached.append(tracked.id)
@@ -134,9 +133,10 @@ class BackwardObserver(Observer):
         event.grads, event.reached = gradients.snapshots(context, changes), tuple(reached)
         context.readings.fetch()
         if loop.edits.seen_by_hand:
+            params = context.loops.params(loop)
             loop.edits.manually_updated.update((t.id, w) for w, t in params if t.by_hand)
         if loop.sampling.traced:
-            remember_weights(params)
+            remember_weights(context.loops.params(loop))
 
 
 def _pass_on_scale(event: Backward, changes: list[gradients.Change]) -> None:

@@ -108,7 +108,7 @@ class Dumper:
         """
         context = self._context
         context.update_names()
-        params, modules = context.registry.params.items(), context.record.modules
+        params, modules = [*context.registry.params.items()], context.record.modules
         if any(t.sharded or t.engine_holds_grad or t.read_shards for _, t in params):
             return {}
         if any(info.type == "FullyShardedDataParallel" for info in modules.values()):

@@ -1,6 +1,7 @@
 """Finds the gradients that have changed, and takes their snapshots at the loop's depth."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -19,19 +20,21 @@ UNKNOWN = (0, -1)  # a token that no gradient has
 _REAL = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 
 
-def changed(context: Context, params: list[Live]) -> list[Change]:
+def changed(context: Context, params: Iterable[Live]) -> list[Change]:
     """The gradients that are not as last seen, which from now on count as seen."""
     changes: list[Change] = []
-    edited = context.thread.loop.edits.grads_edited
-    for _, tracked in params if edited else ():
-        # Writes through `.data` change neither the tensor nor its version.
-        if edited.pop(tracked.id, None) and tracked.grad_token:
-            tracked.grad_token = UNKNOWN
+    if edited := context.thread.loop.edits.grads_edited:
+        for _, tracked in (params := [*params]):
+            # Writes through `.data` change neither the tensor nor its version.
+            if edited.pop(tracked.id, None) and tracked.grad_token:
+                tracked.grad_token = UNKNOWN
     for tensor, tracked in params:
-        grad = tensor.grad if tensor.is_leaf else None
-        token = None if grad is None else (id(grad), version_of(grad))
-        if token != tracked.grad_token:
-            if tracked.sharded and token and is_dtensor(grad):
+        if not tensor.is_leaf or (grad := tensor.grad) is None:
+            if tracked.grad_token:
+                tracked.grad_token = None
+                changes.append((tracked, None))
+        elif (token := (id(grad), version_of(grad))) != tracked.grad_token:
+            if tracked.sharded and is_dtensor(grad):
                 token = (token[0], token[1] + version_of(local_part(grad)) + 1)
                 if token == tracked.grad_token:
                     continue
@@ -40,12 +43,18 @@ def changed(context: Context, params: list[Live]) -> list[Change]:
     return changes
 
 
-def measure(context: Context, params: list[Live], force: bool = False) -> Grads:
-    """Snapshots of the gradients that have changed, or with `force` of all of them."""
+def measure(
+    context: Context, params: list[Live], force: bool = False, creates: bool = True
+) -> Grads:
+    """Snapshots of the gradients that a call has changed, or with `force` of all of them.
+
+    Unless the call `creates` gradients, parameters that had none are passed over.
+    """
     for _, tracked in params if force else ():
         tracked.grad_token = tracked.grad_token and UNKNOWN
-    changes = changed(context, params)
-    return (snapshots(context, changes) if changes else {}) | _from_shards(params)
+    changes = changed(context, params if creates else [p for p in params if p[1].grad_token])
+    grads = snapshots(context, changes) if changes else {}
+    return grads | _from_shards(params) if context.registry.any_sharded else grads
 
 
 def _from_shards(params: list[Live]) -> Grads:
@@ -103,7 +112,7 @@ def snapshots(context: Context, changes: list[Change]) -> Grads:
 
 def rescaled(context: Context, params: list[Live], factor: float) -> Grads:
     """Snapshots after a multiplication by a known factor, without a second look if steady."""
-    if any(tracked.read_shards for _, tracked in params):
+    if context.registry.any_sharded and any(tracked.read_shards for _, tracked in params):
         return measure(context, params)
     changes = changed(context, params)
     known = all(tracked.stats is not None and tracked.stats.brief for tracked, _ in changes)

@@ -77,7 +77,7 @@ class OptimizerObserver(Observer):
                 yield
         else:
             yield  # what a clearing finds matters only if the next event finds it too
-        event.grads = gradients.measure(context, params)
+        event.grads = gradients.measure(context, params, creates=False)
         context.emit(event)
 
     def _begin_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -103,7 +103,7 @@ class OptimizerObserver(Observer):
     def _step(self, optimizer: Optimizer, held: Held, has_closure: bool) -> Around:
         context, event = self.context, Step(measured=False)
         loop = context.thread.loop
-        for _, tracked in held.params:
+        for _, tracked in () if loop.optimizers.get(held.key) is held.ids else held.params:
             tracked.stepped, tracked.by_hand, tracked.weights = True, False, None
         catch_up(context)
         next(rest := record_update(context, optimizer, held, event, has_closure))

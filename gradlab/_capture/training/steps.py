@@ -28,7 +28,7 @@ def record_update(
     update = hooks.Update(
         event, optimizer, held.params, held.key not in loop.optimizers, has_closure
     )
-    loop.optimizers.add(held.key)
+    loop.optimizers[held.key] = held.ids
     begun = hooks.begin(context.hooks.on_step[loop.sampling.traced], update)
     yield
     event.grads = gradients.measure(context, held.params)

@@ -29,11 +29,11 @@ def catch_up(context: Context, thorough: bool = False) -> None:
         if traced and (ranks := world())[1] > 1:
             context.record.rank, context.record.world_size = ranks
         context.update_names()
-    params = context.loops.params(loop)
     if not traced and not edits.seen_by_hand:
-        if edited := gradients.changed(context, params):
+        if edited := gradients.changed(context, context.loops.params(loop)):
             _record_edits(context, edited, {})
         return
+    params = [*context.loops.params(loop)]
     if not traced and not thorough:
         params = [live for live in params if not live[1].by_hand]  # their step may be half done
     elif not traced:
@@ -92,7 +92,7 @@ def _record_writes(context: Context, params: list[Live]) -> None:
     ratios: dict[ParamId, float] = {}
     site: SiteId | None = None
     moved = _moved([(w, t) for w, t in params if t.weights and (loop.sampling.traced or t.by_hand)])
-    for _, tracked in params:
+    for _, tracked in params if moved or edits.weights_written else ():
         if tracked.engine_holds_grad and not tracked.read_shards:  # it swaps its weights in and out
             continue
         access = edits.weights_written.get(tracked.id)
