@@ -27,6 +27,7 @@ _MAX_CODE = 80
 _MAX_LINES = 8
 _MAX_STACKS = 20_000
 _USER, _LIBRARY = "user", "library"
+_Span = tuple[int, int, int, int | None]  # the first and last line, then the columns
 
 
 @dataclass(slots=True)
@@ -54,6 +55,7 @@ class Sites:
         # Keyed by id, since hashing code is slow; `_codes` keeps those ids taken.
         self._stacks: dict[tuple[int, ...], _Stack] = {}
         self._ids: dict[tuple[int, int, SiteId | None], SiteId] = {}
+        self._spans: dict[tuple[int, _Span, SiteId | None], SiteId] = {}
         self._codes: dict[int, CodeType] = {}
         self.syntax: dict[SiteId, ast.AST] = {}
 
@@ -70,7 +72,7 @@ class Sites:
             for frame in (frames[index] for index in reversed(stack.shown)):
                 key = (id(frame.f_code), frame.f_lasti, site)
                 if key not in self._ids:
-                    self._ids[key] = self._add_frame(frame, site)
+                    self._ids[key] = self._of_frame(frame, site)
                 site = self._ids[key]
             stack.site = site
         return stack.site
@@ -154,17 +156,21 @@ class Sites:
             return _USER
         return _LIBRARY if is_installed(file) else None
 
-    def _add_frame(self, frame: FrameType, caller: SiteId | None) -> SiteId:
-        try:
-            node: Any = RunningSource.executing(frame).node
-        except Exception:  # any trouble with the source only costs the names
-            node = None
+    def _of_frame(self, frame: FrameType, caller: SiteId | None) -> SiteId:
+        """Once a line is warm, Python 3.11 calls built-ins from another of its instructions."""
         positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
         line, end_line, column, end_column = next(positions)
         line = line or frame.f_lineno or 1
         span = (line, end_line or line, column or 0, end_column)
-        if node is None and cell_name(frame.f_code.co_filename):
-            node = _expression_at(frame, span)
+        if (key := (id(frame.f_code), span, caller)) not in self._spans or column is None:
+            self._spans[key] = self._add_frame(frame, span, caller)
+        return self._spans[key]
+
+    def _add_frame(self, frame: FrameType, span: _Span, caller: SiteId | None) -> SiteId:
+        try:
+            node: Any = RunningSource.executing(frame).node or _expression_at(frame, span)
+        except Exception:  # any trouble with the source only costs the names
+            node = None
         site = self._add(frame, node, span, caller)
         if node is None and was_lost(frame):  # a value that leaves torch is followed in the source
             self._miss("calls", "the source of a file that changed after it was imported", site)
@@ -174,7 +180,7 @@ class Sites:
         self,
         frame: FrameType,
         node: ast.AST | None,
-        span: tuple[int, int, int, int | None],
+        span: _Span,
         caller: SiteId | None,
     ) -> SiteId:
         line, end_line, column, end_column = span
@@ -224,12 +230,12 @@ def calling_modules() -> Iterator[torch.nn.Module]:
         frame = frame.f_back
 
 
-def _span(node: ast.expr | ast.stmt) -> tuple[int, int, int, int | None]:
+def _span(node: ast.expr | ast.stmt) -> _Span:
     return node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset
 
 
-def _expression_at(frame: FrameType, span: tuple[int, int, int, int | None]) -> ast.expr | None:
-    """In a notebook, `executing` gives up on a line that holds several statements."""
+def _expression_at(frame: FrameType, span: _Span) -> ast.expr | None:
+    """`executing` gives up on a warm call of a built-in, and on a cell's line of statements."""
     tree = RunningSource.for_frame(frame).tree
     nodes = ast.walk(tree) if tree is not None else ()
     return next((n for n in nodes if isinstance(n, ast.expr) and _span(n) == span), None)
