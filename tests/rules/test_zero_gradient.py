@@ -231,3 +231,55 @@ def test_adapter_warms_up_from_zero():
     for x, y in batches():
         update(optimizer, F.mse_loss(up(down(x)), y))
         schedule.step()
+
+
+@broken(RULE, says="all zero from step 40 on")
+def test_hidden_relus_die_while_the_last_bias_learns_on():
+    hidden, head = nn.Linear(4, 6), nn.Linear(6, 1)
+    optimizer = sgd(hidden, head)
+    for step, (x, y) in enumerate(batches(150)):
+        if step == 40:
+            nn.init.constant_(hidden.bias, -50)
+        update(optimizer, F.mse_loss(head(hidden(x).relu()), y))  # blame
+
+
+@broken(RULE, says="all zero from step 10 on")
+def test_a_deep_network_saturates_with_gradients_cleared_to_zero():
+    first, second, head = nn.Linear(4, 6), nn.Linear(6, 6), nn.Linear(6, 1)
+    optimizer = sgd(first, second, head, lr=0.01)
+    for step, (x, y) in enumerate(batches(40)):
+        if step == 10:
+            nn.init.constant_(second.bias, 50)
+        features = F.hardtanh(second(first(x).tanh()))  # blame
+        optimizer.zero_grad(set_to_none=False)
+        F.mse_loss(head(features), y).backward()
+        optimizer.step()
+
+
+@healthy
+def test_a_hinge_that_is_met_while_another_term_goes_on():
+    ranker, scale = mlp(), nn.Linear(4, 1)
+    optimizer = sgd(ranker, scale, lr=0.2)
+    for x, y in batches(80):
+        hinge = (1 - ranker(x * 0.1)).relu().mean()
+        update(optimizer, hinge + F.mse_loss(scale(x), y))
+    assert not ranker[0].weight.grad.any()
+
+
+@healthy
+def test_a_small_gate_dies_inside_a_model_that_learns():
+    model, squeeze, excite = mlp(), nn.Linear(4, 1), nn.Linear(1, 1)
+    optimizer = sgd(model, squeeze, excite)
+    for step, (x, y) in enumerate(batches(40)):
+        if step == 5:
+            nn.init.constant_(squeeze.bias, -50)
+        update(optimizer, F.mse_loss(model(x) * excite(squeeze(x).relu()).sigmoid(), y))
+
+
+@healthy
+def test_relus_that_come_back():
+    hidden, head = nn.Linear(4, 6), nn.Linear(6, 1)
+    optimizer = sgd(hidden, head)
+    for step, (x, y) in enumerate(batches(60)):
+        shift = 50 if 10 <= step < 40 else 0
+        update(optimizer, F.mse_loss(head((hidden(x) - shift).relu()), y))

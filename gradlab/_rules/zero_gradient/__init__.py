@@ -1,5 +1,7 @@
 """zero-gradient: finds the operation at which a gradient turns into zeros."""
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -8,6 +10,7 @@ from msgspec.structs import replace
 from gradlab._analysis.graph import graph_of, params_among
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.blocked_terms import blocked_finding, blocked_terms
+from gradlab._rules.shared.flow import downstream, operand_params
 from gradlab._rules.zero_gradient.reasons import LABEL, advice, explain
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
@@ -15,6 +18,7 @@ from gradlab._wording import counted
 
 _STEPS_FROM_START = 4  # of nothing but zeros, for a parameter that never had anything else
 _STEPS_AFTER_LEARNING = 16  # the same for a model that did learn
+_ACTIVATIONS = ("Relu", "Threshold", "Hardtanh", "Sigmoid", "Tanh")
 _RECENT_STEPS = 2  # if a layer's zeros ended this recently, the next layer's may yet end
 
 
@@ -27,7 +31,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         if all(stats.zero for _, stats in run.history[p]) and 0 not in run.record.params[p].shape
     }
     if not zero:
-        yield from _died(run)
+        yield from [*_died(run)] or _layer_died(run)
         return
     # The term that would have moved them is cut, which is graph-cut's to report.
     cut = (term.behind for term in blocked_terms(run, by="cut") if term.severity != "note")
@@ -66,6 +70,44 @@ def _died(run: DescribedRun) -> Iterator[Finding]:
         params = run.stepped.intersection(traced.reached)
         for node, _ in _blockers(run, traced, params)[:1]:
             yield _finding(run, traced, node, params, since=dead[-1].step)
+
+
+def _layer_died(run: DescribedRun) -> Iterator[Finding]:
+    """Most of a model did learn, and now gets only zeros, from an activation inside it.
+
+    The biases after it go on learning. A head or a hinge that is done with its work is neither.
+    """
+    since = {p: step for p in run.stepped if (step := _only_zeros_since(run, p)) is not None}
+    fed_zeros = (b for b in reversed(run.backwards) if b.roots and since.keys() & b.reached)
+    if (traced := next(fed_zeros, None)) is None:
+        return
+    record, trained = run.record, run.stepped.intersection(traced.reached)
+    dead = {param for param in trained if since.get(param, math.inf) <= traced.step}
+    sizes = {param: math.prod(record.params[param].shape) for param in trained}
+    if 2 * sum(sizes[param] for param in dead) <= sum(sizes.values()):
+        return
+    for node, _ in _blockers(run, traced, dead)[:1]:
+        later = downstream(record, graph_of(record, traced), [node])
+        feeds_a_layer = any(operand_params(record, key) for key in later)
+        if record.nodes[node].op.startswith(_ACTIVATIONS) and feeds_a_layer:
+            yield _finding(run, traced, node, dead, since=max(since[param] for param in dead))
+
+
+def _only_zeros_since(run: DescribedRun, param: ParamId) -> int | None:
+    """The step from which it has had nothing else, if that was long enough ago."""
+    passes = run.passes.get(param, [])[::-1]
+
+    def gave_zeros(backward: Backward) -> bool:
+        stats = backward.grads.get(param)  # None if it left the gradient as it was
+        return stats is None or stats.zero
+
+    last = [*itertools.takewhile(gave_zeros, passes)]
+    steps = sorted({backward.step for backward in last})
+    if len(steps) < _STEPS_AFTER_LEARNING:
+        return None
+    # Only a parameter's first few recoveries are sure to be kept, and the last steps.
+    flickers = any(map(gave_zeros, passes[len(last) :]))
+    return steps[-_STEPS_AFTER_LEARNING if flickers else 0]
 
 
 def _blockers(
@@ -133,8 +175,10 @@ encoder.""",
     quiet_on="Zeros that end, as behind one zero-initialized layer, and gradients that cancel. A "
     "factor that is the single number zero, as in `0 * loss` or a weight set to 0, is only a note. "
     "So is a branch for which no sample was selected while the rest learns, such as a detector's "
-    "level with no objects. A term whose path through `torch.normal` or the like is dead is missed "
-    "if it reaches all the same parameters another way. For tiny gradients see vanishing-gradient.",
+    "level with no objects. Zeros that begin later are reported after 16 steps, if the whole loss "
+    "gives nothing else, or an activation silences most of the weights. A term whose path through "
+    "`torch.normal` or the like is dead is missed if it reaches all the same parameters another "
+    "way. For tiny gradients see vanishing-gradient.",
     check=check,
     needs=("gradients", "edge_gradients"),
     consequence_of=("non-finite", "not-optimized", "gradient-discarded"),
