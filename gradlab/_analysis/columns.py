@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Sequence
 from pathlib import PurePath
 
 from gradlab._analysis.reach import Reach
@@ -71,21 +71,24 @@ def _same_line(record: Record, reaches: list[Reach]) -> list[Reach]:
 
 
 def _name_apart(record: Record, reaches: list[Reach]) -> None:
-    """Tell namesakes apart by the innermost lines that differ, or else by number."""
     namesakes = defaultdict(list)
     for reach in reaches:
         namesakes[reach.name].append(reach)
     for name, group in namesakes.items():
         if len(group) == 1:
             continue
-        marks = [f"#{number}" for number in range(1, len(group) + 1)]
-        for level in zip(*(reach.stack for reach in group), strict=False):
-            sites = [record.sites[site] for site in level]
-            lines = [f" (line {site.line})" for site in sites]
-            if len({site.file for site in sites}) > 1:
-                lines = [f" ({PurePath(site.file).name}:{site.line})" for site in sites]
-            if len(set(lines)) == len(group):
-                marks = lines
-                break
+        marks = telling_marks(record, [reach.stack for reach in group])
         for reach, mark in zip(group, marks, strict=True):
             reach.name = name + mark
+
+
+def telling_marks(record: Record, stacks: Sequence[Sequence[SiteId]]) -> list[str]:
+    """What tells namesakes apart: the innermost lines that differ, or else numbers."""
+    for level in zip(*stacks, strict=False):
+        sites = [record.sites[site] for site in level]
+        lines = [f" (line {site.line})" for site in sites]
+        if len({site.file for site in sites}) > 1:
+            lines = [f" ({PurePath(site.file).name}:{site.line})" for site in sites]
+        if len(set(lines)) == len(stacks):
+            return lines
+    return [f"#{number}" for number in range(1, len(stacks) + 1)]

@@ -10,7 +10,7 @@ from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.memo import once, reading
 from gradlab._analysis.reach import HIDDEN, LEFT_NOTHING, UNRECORDED, UNSEEN_USE, Reach
 from gradlab._analysis.sources import CHECKPOINT, COMPILED, Sources, source_index
-from gradlab._analysis.terms import Term, keyed_terms, loss_name, stem, subtotals
+from gradlab._analysis.terms import keyed_terms, loss_name, naming_stack, stem, subtotals
 from gradlab._trace.events import Backward
 from gradlab._trace.model import FROZEN_EVIDENCE, NodeId, ParamId, SiteId, TermKey
 from gradlab._trace.record import Record
@@ -57,7 +57,7 @@ class Routes:
                 counts[site].add(count)
             for key, term in terms.items():
                 if key not in found:
-                    stack = _naming_stack(self._record, term)
+                    stack = naming_stack(self._record, term.node, term.name)
                     found[key] = Reach(term.name, stack, term.weight, [key])
                 found[key].weigh(term.weight)
                 found[key].nodes.append(term.node)
@@ -228,13 +228,6 @@ def run_names(record: Record) -> dict[TermKey, str]:
 
 def _hider(sources: Sources) -> str:
     return HIDDEN[COMPILED if sources.compiled else CHECKPOINT]
-
-
-def _naming_stack(record: Record, term: Term) -> list[SiteId]:
-    stack = record.stack(record.nodes[term.node].site)
-    sites = [record.sites[site] for site in stack]
-    naming = (i for i, site in enumerate(sites) if term.name in (site.target, site.key))
-    return stack[next(naming, 0) :]
 
 
 def few_names(record: Record, params: Iterable[ParamId]) -> str:

@@ -5,10 +5,15 @@ import re
 
 LIMIT = 28
 _PREFIXES = re.compile(r"(?<![\w.])(?:(?:torch|nn|functional|F|self)\.)+")
+_ARGUMENTS = re.compile(r"(?<=\w)\([^()]{4,}\)")
+_LAST_METHOD = re.compile(r"(?<=\))\.\w+\([^()]*\)$")
 
 
 def short_code(code: str) -> str:
-    """Drops prefixes such as `torch.`, then the innermost operands. A variable's name stays."""
+    """Drops prefixes such as `torch.`, the innermost operands, then the last methods.
+
+    A variable's name stays.
+    """
     if len(code) <= LIMIT or not re.search(r"[ (]", code):
         return code
     code = _PREFIXES.sub("", code)
@@ -21,6 +26,10 @@ def short_code(code: str) -> str:
             break
         _prune(tree, depth)
         code = re.sub(r"\.\.\.(, (\w+=)?\.\.\.)+", "...", ast.unparse(tree))
+    if len(code) > LIMIT:
+        code = _ARGUMENTS.sub("(...)", code)
+    while len(code) > LIMIT and (shorter := _LAST_METHOD.sub("", code)) != code:
+        code = shorter
     return code if len(code) <= LIMIT else code[: LIMIT - 3] + "..."
 
 

@@ -87,6 +87,14 @@ def given_name(record: Record, node_id: NodeId, key_first: bool = False) -> str 
     return (key if key_first else None) or node.name or key or target
 
 
+def naming_stack(record: Record, node: NodeId, name: str) -> list[SiteId]:
+    """The calls that led to the node, from the line that gave it this name outwards."""
+    stack = record.stack(record.nodes[node].site)
+    sites = [record.sites[site] for site in stack]
+    naming = (i for i, site in enumerate(sites) if name in (site.target, site.key))
+    return stack[next(naming, 0) :]
+
+
 def _key_and_target(record: Record, node: NodeId) -> tuple[str | None, str | None]:
     """What the source stores the tensor as, in the outermost function that it is returned to."""
     key = target = None
@@ -253,6 +261,11 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
         sums_below[node] = len(parts[node]) > 1 or any(sums_below[part] for part in parts[node])
 
     summands = {part for listed in parts.values() if len(listed) > 1 for part in listed}
+    # The name of the nearest sum above that was split. Its partial sums went by that name too.
+    part_of: dict[NodeId, str | None] = {}
+
+    def is_running_total(node: NodeId) -> bool:
+        return names[node] in totals or (bool(names[node]) and names[node] == part_of.get(node))
 
     def averages(node: NodeId) -> bool:
         """A library's division by its count of tokens is no weight that the user gave."""
@@ -273,7 +286,7 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
         if names[node] is None:  # look through arithmetic, but not through a cast or a view
             arithmetic = nodes[node].op.startswith((*_SCALES, *_STACKS, "Add", "Sub", "Rsub"))
             return not (arithmetic or named_below[node] or sums_below[node])
-        if names[node] in totals and sums_below[root]:
+        if is_running_total(node) and sums_below[root]:
             return False
         # A helper's `return error / count` is no weight on its local `error`.
         return not (named_below[node] if sums_below[node] else held_below[node])
@@ -290,11 +303,12 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
             summands.update(parts[node])
         if is_term(node):
             # `loss = f(x); loss += ...` does not make the first term `loss`.
-            name = names[node] if names[node] not in totals else None
+            name = None if is_running_total(node) else names[node]
             found.append(Term(name or describe(record, node), node, (weights[node] or [0.0])[0]))
             continue
         stack = nodes[node].op.startswith(_STACKS) and _unstacked(nodes[node], weights[node])
         for position, part in enumerate(parts[node]):
+            part_of[part] = (names[node] if sums_below[node] else None) or part_of.get(node)
             passed = (
                 [stack[position]]
                 if stack

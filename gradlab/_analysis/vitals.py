@@ -10,10 +10,11 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from gradlab._analysis.columns import telling_marks
 from gradlab._analysis.curves import curves_of, ends, joined, length
 from gradlab._analysis.loops import by_loop
 from gradlab._analysis.memo import once
-from gradlab._analysis.terms import loss_name, named_total, stem, terms
+from gradlab._analysis.terms import loss_name, named_total, naming_stack, stem, terms
 from gradlab._name_patterns import fold_names
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import NodeId, OptimizerId, ParamId, SiteId
@@ -40,6 +41,13 @@ class Change:
 
 
 @dataclass(frozen=True)
+class TermChange(Change):
+    """One term of a loss, unweighted."""
+
+    averaged: bool  # over its repeats in a pass, such as time steps
+
+
+@dataclass(frozen=True)
 class Loss:
     """All the passes on one line. `start` and `end` are means over a tenth of the finite ones."""
 
@@ -51,7 +59,7 @@ class Loss:
     trend: Trend | None  # None if the run is too short to tell
     passes: int
     non_finite: int
-    terms: list[Change]  # unweighted, from traced steps
+    terms: list[TermChange]  # from traced steps
 
 
 @dataclass(frozen=True)
@@ -123,6 +131,12 @@ def trend(curve: Curve) -> Trend | None:
     """From the first part of the run to the last, beyond its noise."""
     if length(curve) < _ENOUGH_FOR_A_TREND or curve.non_finite:
         return None
+    # The tenths are shown beside the word, which must not contradict them.
+    found, (start, end) = _direction(curve), ends(curve, 10)
+    return "flat" if found == ("falls" if start.mean < end.mean else "climbs") else found
+
+
+def _direction(curve: Curve) -> Trend | None:
     # A spike is loss-spike's to tell, and would drown any trend in its noise.
     usual = _SPIKE * statistics.median(abs(span.total / span.count) for span in curve.spans)
     limit = max(usual, _SPIKE * abs(curve.first))
@@ -203,16 +217,25 @@ def passes_at(record: Record, site: SiteId | None) -> list[Backward]:
 def _losses(record: Record) -> Iterator[Loss]:
     """Namesakes are told apart by the lines that compute them, as in the routes."""
     found = [(c.site, _loss(record, c)) for c in curves_of(record) if c.kind == "loss"]
-    lines = []
-    for site, _ in found:
-        traced = next((b for b in passes_at(record, site) if len(b.roots) == 1), None)
-        made = None if traced is None else record.nodes[named_total(record, traced)].site
-        site = site if made is None else made
-        lines.append(None if site is None else record.sites[site].line)
-    for (_, loss), line in zip(found, lines, strict=True):
-        alike = {at for (_, other), at in zip(found, lines, strict=True) if other.name == loss.name}
-        named = len(alike) > 1 and line is not None
-        yield dataclasses.replace(loss, name=f"{loss.name} (line {line})") if named else loss
+    stacks = [tuple(_computed_at(record, site, loss.name)) for site, loss in found]
+    namesakes: dict[str, dict[tuple[SiteId, ...], None]] = defaultdict(dict)
+    for (_, loss), stack in zip(found, stacks, strict=True):
+        namesakes[loss.name][stack] = None
+    marks = {
+        (name, stack): mark
+        for name, own in namesakes.items()
+        if len(own) > 1
+        for stack, mark in zip(own, telling_marks(record, [*own]), strict=True)
+    }
+    for (_, loss), stack in zip(found, stacks, strict=True):
+        yield dataclasses.replace(loss, name=loss.name + marks.get((loss.name, stack), ""))
+
+
+def _computed_at(record: Record, site: SiteId | None, name: str) -> list[SiteId]:
+    """For the loss that is backpropagated at this site. If it was never traced, that site's."""
+    traced = next((b for b in passes_at(record, site) if len(b.roots) == 1), None)
+    made = [] if traced is None else naming_stack(record, named_total(record, traced), name)
+    return made or record.stack(site)
 
 
 def _loss(record: Record, curve: Curve) -> Loss:
@@ -227,25 +250,29 @@ def _loss(record: Record, curve: Curve) -> Loss:
     return Loss(name, first, last, start, end, direction, length(curve), curve.non_finite, parts)
 
 
-def _terms(record: Record, traced: list[Backward]) -> list[Change]:
+def _terms(record: Record, traced: list[Backward]) -> list[TermChange]:
     """Those that the first and the last traced pass share, if the loss has several.
 
-    The entries of a long list, such as one for each time step, are summed.
+    The repeats of one, such as the entries of a long list of time steps, are averaged.
     """
     outer = [terms(record, backward) for backward in traced[:1] + traced[-1:]]
     entries = Counter(map(stem, {term.name for own in outer for term in own}))
-    values: list[dict[str, float]] = []
+    values: list[dict[str, list[float]]] = []
     for own in outer:
-        sums: dict[str, float] = defaultdict(float)
-        values.append(sums)
+        repeats: dict[str, list[float]] = defaultdict(list)
+        values.append(repeats)
         for term in own:
             if (value := _value(record, term.node)) is not None:
                 listed = stem(term.name)
-                sums[listed if entries[listed] > _ENTRIES_APART else term.name] += value
+                repeats[listed if entries[listed] > _ENTRIES_APART else term.name].append(value)
     if not values or len(values[1]) < 2:
         return []
     (first, last), steps = values, (traced[0].step, traced[-1].step)
-    return [Change(name, first[name], last[name], *steps) for name in first if name in last]
+    shared = {name: (first[name], last[name]) for name in first if name in last}
+    return [
+        TermChange(name, sum(a) / len(a), sum(b) / len(b), *steps, len(a) > 1 or len(b) > 1)
+        for name, (a, b) in shared.items()
+    ]
 
 
 def _rate(record: Record, curve: Curve, key: OptimizerId, own: list[Step]) -> Rate:

@@ -1,6 +1,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gradlab._analysis.graph import cuts_of, describe
 from gradlab._analysis.routes import distinct_passes
@@ -94,7 +94,9 @@ def _lasting_dead_terms(run: DescribedRun, passes: list[Backward]) -> Iterator[D
         constant = len(steps) > 1 and len(values) == 1 and None not in values
         guessed = run.record.nodes[terms[0].cuts[0]].op in ("item", "numpy")
         if terms[0].whole or not (only_at_start or (constant and guessed)):
-            yield terms[0]
+            # A layer that is used again and again runs the same line for other parameters.
+            behind = (term.params for term in terms if term.backward is terms[0].backward)
+            yield replace(terms[0], params=set().union(*behind))
 
 
 def _nearest_their_step(

@@ -46,7 +46,7 @@ def _explain(run: DescribedRun, failed: Backward, overwrite: Overwrite) -> Findi
         site, label = step.site, f"{run.updater(step)} updates it in place"
         advice = (
             f"compute {run.loss(failed)} after this step, or call both backward passes before"
-            " either optimizer steps"
+            " either optimizer steps, each with `inputs=` the parameters that it should train"
         )
         earlier = [b for b in run.backwards if b.site == failed.site and b.id < step.id]
         if earlier and overwrite.node in upstream(record, earlier[-1].roots):
@@ -88,6 +88,7 @@ after it through the weights that changed.""",
     wrong_fixes=(
         "Writing through `.data`. It hides the write from the check, and the gradient is wrong.",
         "`retain_graph=True`. It keeps the saved tensor, but not its old values.",
+        "Only moving the step below both backward passes. Its update then includes both losses.",
     ),
     quiet_on="In-place writes to tensors that nothing saved. Writes that PyTorch itself does not "
     "notice, through `.data` or by a fused optimizer, are not reported.",

@@ -48,7 +48,10 @@ def _loss(loss: Loss, most: int) -> str:
         word = "no clear trend" if loss.trend == "flat" else loss.trend
         text += f"; {word} (first tenth {loss.start:.3g}, last {loss.end:.3g})"
     if loss.terms:
-        parts = [f"`{term.name}` {term.first:.3g} -> {term.last:.3g}" for term in loss.terms]
+        parts = [
+            f"`{term.name}` {term.first:.3g} -> {term.last:.3g}" + " on average" * term.averaged
+            for term in loss.terms
+        ]
         text += f"\nits terms, to step {loss.terms[0].last_step:,}: {', '.join(_some(parts, most))}"
     return text
 

@@ -102,6 +102,8 @@ def test_a_loss_that_is_its_own_mean_has_weight_one():
         ("torch.mean((slope - height) ** 2)", "mean((slope - height) ** 2)"),
         ("F.cross_entropy(logits.view(-1, vocabulary), labels.view(-1))", "cross_entropy(...)"),
         ("self.criterion(outputs, targets.long().to(device))", "criterion(outputs, ...)"),
+        ("F.cosine_similarity(p, z.detach(), dim=-1).mean()", "cosine_similarity(...)"),
+        ("net.used(torch.randn(8, 4)).square().mean()", "net.used(...).square()"),
     ],
 )
 def test_long_code_loses_its_innermost_parts(code, short):
@@ -192,3 +194,71 @@ def test_under_compile_every_view_cannot_tell_unless_the_gradients_do():
     for name, layer in net.items():
         trained = layer.weight.grad is not None and bool(layer.weight.grad.any())
         assert ("`probe` reaches it" in trace.why(f"net.{name}")) == trained == (name == "b")
+
+
+def by_sum(parts):
+    hints = sum(parts)
+    return hints
+
+
+def by_adding_up(parts):
+    hints = 0
+    for index in range(len(parts)):
+        hints = hints + parts[index]
+    return hints
+
+
+def from_a_first_value(parts):
+    hints = parts[0] * 1
+    hints += parts[1] + parts[2]
+    return hints
+
+
+@pytest.mark.parametrize("add_up", [by_sum, by_adding_up, from_a_first_value])
+def test_a_partial_sum_does_not_go_by_the_name_of_the_whole(add_up):
+    low, middle, top = nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2)
+    with gradlab.watch() as trace:
+        features = [low(X), middle(X), top(X)]
+        fit = features[0].square().mean()
+        parts = [feature.abs().mean() for feature in features]
+        hints = add_up(parts)
+        (fit + 0.5 * hints).backward()
+    assert [name for name, _ in columns(trace)].count("hints") == 0
+    assert len(columns(trace)) == 4
+    assert_reaches("hints", "top", trace=trace)
+
+
+@pytest.mark.parametrize("unwatched", [0, 100])
+def test_a_sum_keeps_its_column_once_python_has_specialized_the_call(unwatched):
+    body, heads = nn.Linear(2, 2), nn.ModuleList(nn.Linear(2, 1) for _ in range(3))
+
+    def part(head, features):
+        loss = head(features).square().mean()
+        return loss
+
+    def step():
+        features = body(X)
+        parts = [part(head, features) for head in heads]
+        fit, hints = features.abs().mean(), sum(parts)
+        loss = fit + 0.5 * hints
+        loss.backward()
+
+    step.__code__ = step.__code__.replace()  # a copy has not warmed up
+    for _ in range(unwatched):
+        step()
+    with gradlab.watch() as trace:
+        for _ in range(20):
+            step()
+    assert columns(trace) == [("fit", 1), ("hints", 0.5)]
+    places = [(site.line, site.code, site.caller) for site in trace._record.sites.values()]
+    assert len(places) == len(set(places))
+
+
+def test_the_variable_of_a_finished_loop_names_no_term():
+    net = nn.Linear(2, 1)
+    with gradlab.watch() as trace:
+        losses = net(X).square().mean(), net(X).abs().mean()
+        for logged in losses:
+            logged.item()
+        (losses[0] + losses[1]).backward()
+    assert columns(trace) == [("losses[0]", 1), ("losses[1]", 1)]

@@ -90,7 +90,7 @@ def random_phase(rng, letter, always_frozen):
 
 
 def true_cells(phase, models):
-    """From plain torch. A term that nothing trainable shapes is a constant, and has none."""
+    """From plain torch. A term that no module shapes is a constant, and has none."""
     for name, model in models.items():
         model.requires_grad_(name not in phase.frozen)
 
@@ -116,7 +116,7 @@ def true_cells(phase, models):
             stopped = "frozen" if name in phase.frozen else "cut"
             shapes = not torch.equal(value, perturbed[term])
             cells[term, name] = "reached" if grad is not None else stopped if shapes else "unused"
-    live = {term for (term, _), status in cells.items() if status in ("reached", "cut")}
+    live = {term for (term, _), status in cells.items() if status != "unused"}
     return {cell: status for cell, status in cells.items() if cell[0] in live}
 
 

@@ -1,5 +1,6 @@
 """The vitals equal what the training loop saw, however much of the run was dropped."""
 
+import copy
 import math
 from statistics import fmean
 
@@ -15,6 +16,7 @@ from gradlab._name_patterns import fold_names
 from gradlab._trace.events import Backward, Gap
 from gradlab._trace.progress import Tally
 from gradlab._views.history import by_layer, history
+from gradlab._views.vitals import vitals_rows
 
 
 def test_a_thinned_run_has_exact_vitals_inside_the_watch_and_once_saved(tmp_path):
@@ -116,7 +118,7 @@ def test_two_losses_of_one_name_have_the_names_of_their_columns():
     assert len(names) == 2 and all(name.startswith("loss (line ") for name in names)
 
 
-def test_a_term_for_each_time_step_is_summed():
+def test_a_term_for_each_time_step_is_averaged_and_says_so():
     model, totals = nn.Linear(4, 2), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with gradlab.watch() as trace:
@@ -128,10 +130,51 @@ def test_a_term_for_each_time_step_is_summed():
             optimizer.zero_grad()
             (torch.stack(acting).sum() + torch.stack(judging).sum()).backward()
             optimizer.step()
-            totals.append(sum(acting).item())
+            totals.append(sum(acting).item() / length)
     first, second = vitals(trace._record).losses[0].terms
     assert (first.name, second.name) == ("acting", "judging")
     assert [first.first, first.last] == pytest.approx(totals)
+    shown = dict(vitals_rows(vitals(trace._record)))["loss"]
+    assert f"`acting` {totals[0]:.3g} -> {totals[1]:.3g} on average" in shown
+
+
+def test_losses_of_one_method_have_the_names_of_their_columns():
+    def learn(critic):
+        loss = critic(torch.ones(2)).square().sum()
+        loss.backward()
+
+    first, second = nn.Linear(2, 1), nn.Linear(2, 1)
+    with gradlab.watch(first=first, second=second) as trace:
+        learn(first)
+        learn(second)
+    names = [loss.name for loss in vitals(trace._record).losses]
+    assert names == [*dict.fromkeys(cell["loss"] for cell in trace.routes())]
+    assert len(names) == 2
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_trend_never_contradicts_the_tenths_beside_it(sign):
+    levels = [0.95, 0.95, 3.0, *[0.95] * 5, *[1.0] * 72]
+    counting = Counting(tally := Tally())
+    for step, level in enumerate(levels):
+        counting.add(Backward(step=step, value=sign * level))
+    assert fmean(levels[:8]) > fmean(levels[-8:]) > levels[0]
+    assert trend(tally.curves[0]) == "flat"
+
+
+def test_a_meta_learners_clone_is_no_model_of_its_own():
+    model, x = nn.Linear(2, 1), torch.ones(3, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with gradlab.watch() as trace:
+        for _ in range(3):
+            learner = copy.copy(model)
+            learner._parameters = {name: p.clone() for name, p in model.named_parameters()}
+            optimizer.zero_grad()
+            learner(x).square().mean().backward()
+            optimizer.step()
+    found = vitals(trace._record)
+    assert ([row.pattern for row in found.trains], found.idle) == (["model"], [])
+    assert [(cell["module"], cell["status"]) for cell in trace.routes()] == [("model", "reached")]
 
 
 def test_a_layer_that_an_update_is_too_small_to_move_has_a_ratio_of_zero():

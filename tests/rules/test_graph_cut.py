@@ -230,3 +230,15 @@ def test_adapter_that_is_taken_out_of_its_base_and_frozen():
     adapter.requires_grad_(False)  # blame
     for x, y in batches():
         update(sgd(adapter), F.mse_loss(base(x) + adapter(x), y))
+
+
+@broken("graph-cut", says="it depends on `layers`, but")
+def test_a_term_is_cut_in_each_of_several_layers():
+    layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+    optimizer = sgd(layers)
+    for x, _ in batches():
+        loss = 0
+        for layer in layers:
+            x = layer(x)
+            loss = loss + x.square().mean() + layer.bias.dot(layer.weight[0]).item()  # blame
+        update(optimizer, loss)

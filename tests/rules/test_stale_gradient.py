@@ -1,6 +1,7 @@
 """A step that uses gradient left by an earlier step or by another loss."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -273,3 +274,16 @@ def test_the_count_of_steps_implies_no_clearing_that_did_not_happen(steps, epoch
     else:
         least = re.search(r"was not cleared in at least (\d+) steps, first in step 1\n", said)
         assert 20 <= int(least[1]) <= 240
+
+
+@broken("stale-gradient", says="`runner.optimizers[1].zero_grad()`")
+def test_the_help_names_no_optimizer_through_a_loop_variable():
+    models = [nn.Linear(4, 1), nn.Linear(4, 1)]
+    runner = SimpleNamespace(optimizers=[sgd(model) for model in models])
+    for schedule in [torch.optim.lr_scheduler.StepLR(one, 5) for one in runner.optimizers]:
+        assert schedule.last_epoch == 0
+    for x, y in batches():
+        for index in range(2):
+            runner.optimizers[0].zero_grad()
+            (models[index](x) - y).square().mean().backward()  # blame
+            runner.optimizers[index].step()

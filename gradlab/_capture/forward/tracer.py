@@ -1,10 +1,11 @@
 """Turns torch calls into graph nodes, and follows values across the places that cut the graph."""
 
+import math
 import os
 import sys
 import threading
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from msgspec.structs import replace
@@ -222,10 +223,19 @@ class Tracer(Observer):
                 weights.append(weight)
             elif value := self._value_node(operand, site, in_place and operand is output):
                 values.append((value, weight))
+            elif not math.isnan(weight) and self._is_frozen_term(operand):
+                values.append((graph.node_of(operand), weight))
         node = graph.copy(live, site, module, call.name, tuple(value for value, _ in values))
         self._record.nodes[node].weights = (*weights, *(weight for _, weight in values))
         note_elements(self._record.nodes[node], live, call.operands())
         return node
+
+    def _is_frozen_term(self, operand: object) -> TypeGuard[Tensor]:
+        """Whether it is one number that frozen parameters gave, and so may be a loss."""
+        if not isinstance(operand, Tensor) or operand.requires_grad or operand.dim():
+            return False
+        marks = self._registry.marks.get(operand)
+        return marks is not None and bool(marks.frozen)
 
     def _value_node(
         self, operand: object, site: SiteId | None, overwritten: bool = False

@@ -77,8 +77,11 @@ class Names:
 
 
 def loss_variables(sites: Sites) -> Iterator[Variable]:
-    """The variables that could name a loss. The fields of a library's own records name none."""
-    for variable in variables(sites.user_frames(), depth=1):
+    """The variables that could name a loss. The fields of a library's own records name none.
+
+    Those that a finished loop left behind, as one that logs the losses does, come last.
+    """
+    for variable in sorted(variables(sites.user_frames(), depth=1), key=_is_left_by_a_loop):
         name = variable.path.removeprefix("self.")
         if "." not in _KEY.sub("", name) or not sites.in_library(variable.frame):
             yield variable if name is variable.path else variable._replace(path=name)
@@ -119,16 +122,29 @@ def _is_alias(variable: Variable) -> bool:
 
 
 def _is_loop_variable(variable: Variable) -> bool:
-    return variable.path in _loop_variables(RunningSource.for_frame(variable.frame))
+    """Or is reached through one, and so is something else in the loop's next round."""
+    root = _KEY.sub("", variable.path).partition(".")[0]
+    return root in _loop_variables(RunningSource.for_frame(variable.frame))
+
+
+def _is_left_by_a_loop(variable: Variable) -> bool:
+    if variable.depth or not is_a(variable.value, Tensor):
+        return False
+    loops = _loop_variables(RunningSource.for_frame(variable.frame)).get(variable.path, ())
+    return bool(loops) and not any(variable.frame.f_lineno in lines for lines in loops)
 
 
 @functools.lru_cache(maxsize=64)
-def _loop_variables(source: executing.Source) -> set[str]:
-    nodes = ast.walk(source.tree) if source.tree is not None else ()
-    targets = (node.target for node in nodes if isinstance(node, ast.For))
-    return {
-        name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)
-    }
+def _loop_variables(source: executing.Source) -> dict[str, list[range]]:
+    """Each with the lines of its loops."""
+    found: dict[str, list[range]] = {}
+    for node in ast.walk(source.tree) if source.tree is not None else ():
+        if isinstance(node, ast.For):
+            lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+            for name in ast.walk(node.target):
+                if isinstance(name, ast.Name):
+                    found.setdefault(name.id, []).append(lines)
+    return found
 
 
 def _short(variable: Variable) -> str:

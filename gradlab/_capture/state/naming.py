@@ -100,7 +100,7 @@ class _Namer:
             info.name, info.parent = name, parent
             self._taken.add(name)
             for attribute, param in internals.parameters_of(module).items():
-                if param is not None:
+                if self._registry.is_parameter(param):
                     self._name_param(param, f"{name}.{attribute}", key)
             for attribute, value in [*vars(module).items()]:
                 if is_a(value, Tensor) and self._registry.params.get(value) is not None:

@@ -161,6 +161,10 @@ class Registry:
             tracked.info.transient = False
         return owned
 
+    def is_parameter(self, held: Tensor | None) -> bool:
+        """For what a module holds as one. A meta-learner's clone holds computed tensors."""
+        return held is not None and (held.is_leaf or self.find(held) is not None)
+
     def adopt(self, root: nn.Module) -> None:
         """Register a module tree and its parameters."""
         pending: list[tuple[nn.Module, ModuleId | None]] = [(root, None)]
@@ -179,7 +183,7 @@ class Registry:
                 self.discoveries += 1
             if parent is not None and key not in self.record.lineage(parent, built=True):
                 self.record.modules[key].holder = parent
-            for tracked in self.own(p for p in parameters_of(module).values() if p is not None):
+            for tracked in self.own(filter(self.is_parameter, parameters_of(module).values())):
                 if tracked.info.module is None:
                     tracked.info.module = key
             children = [child for child in children_of(module).values() if child is not None]

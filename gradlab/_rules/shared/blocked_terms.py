@@ -238,7 +238,7 @@ def blocked_finding(run: DescribedRun, term: BlockedTerm, label: str, advice: st
     else:
         within = "" if f"`{term.name}`" == loss else f", in {loss},"
         message = f"`{term.name}`{within} depends on {names} but does not train it"
-        seen = f"{names} gets its gradient only from the rest of the loss"
+        seen = f"only the rest of the loss gives gradient to {names}"
     evidence = [seen]
     if term.how == "unapplied" and term.trains:
         evidence.append(f"it reaches only {run.names(term.trains)}, and no step applies that")
