@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gradlab._analysis.graph import graph_of, params_among
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.blocked_terms import blocked_finding, blocked_terms
-from gradlab._rules.shared.flow import downstream, operand_params
+from gradlab._rules.shared.flow import PRODUCTS, downstream
 from gradlab._rules.zero_gradient.reasons import LABEL, advice, explain
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
@@ -84,13 +84,16 @@ def _layer_died(run: DescribedRun) -> Iterator[Finding]:
     record, trained = run.record, run.stepped.intersection(traced.reached)
     dead = {param for param in trained if since.get(param, math.inf) <= traced.step}
     sizes = {param: math.prod(record.params[param].shape) for param in trained}
-    if 2 * sum(sizes[param] for param in dead) <= sum(sizes.values()):
-        return
-    for node, _ in _blockers(run, traced, dead)[:1]:
-        later = downstream(record, graph_of(record, traced), [node])
-        feeds_a_layer = any(operand_params(record, key) for key in later)
-        if record.nodes[node].op.startswith(_ACTIVATIONS) and feeds_a_layer:
-            yield _finding(run, traced, node, dead, since=max(since[param] for param in dead))
+    silenced: dict[object, tuple[NodeId, set[ParamId]]] = {}
+    for node, params in _blockers(run, traced, dead):
+        if record.nodes[node].op.startswith(_ACTIVATIONS):
+            silenced.setdefault(record.nodes[node].site, (node, set()))[1].update(params)
+    for node, params in silenced.values():
+        if 2 * sum(sizes[param] for param in params) > sum(sizes.values()):
+            later = downstream(record, graph_of(record, traced), [node])
+            if any(record.nodes[key].op.startswith(PRODUCTS) for key in later):
+                yield _finding(run, traced, node, params, max(since[param] for param in params))
+                return
 
 
 def _only_zeros_since(run: DescribedRun, param: ParamId) -> int | None:
