@@ -11,8 +11,8 @@ from gradlab._rules.shared.between_step_passes import (
     same_kind,
 )
 from gradlab._rules.shared.judged_models import TrainedJudge, trained_judges
-from gradlab._trace.events import Backward, Edit, Event, Step
-from gradlab._trace.model import ParamId
+from gradlab._trace.events import Backward, Edit, Event, Step, ZeroGrad
+from gradlab._trace.model import ParamId, SiteId
 from gradlab._wording import counted
 
 Leak = tuple[Application, Backward | None]  # an update, and the pass that it should not include
@@ -114,6 +114,22 @@ def _clears(event: Event, params: set[ParamId]) -> bool:
     return any(replaces or stats is None or stats.zero for stats in left)
 
 
+def _clears_others(run: DescribedRun, use: Application) -> list[tuple[SiteId | None, str]]:
+    """A `zero_grad` that stands where this optimizer's should, with no step of its own after it."""
+    own = use.fresh[-1]
+    clear = next((c for c in reversed(run.events(ZeroGrad)) if own and c.id < own.id), None)
+    if clear is None or not clear.params or use.param in clear.params:
+        return []
+    idle = run.next_update(clear.id) is use.step and not _is_used(run, clear)
+    return [(clear.site, f"clears only {run.names(clear.params)}")] * idle
+
+
+def _is_used(run: DescribedRun, clear: ZeroGrad) -> bool:
+    """Whether those parameters are stepped before they are cleared again."""
+    later = (e for e in run.record.events if e.id > clear.id and isinstance(e, Step | ZeroGrad))
+    return not isinstance(next((e for e in later if clear.params[0] in e.params), None), ZeroGrad)
+
+
 def _left_by_step(run: DescribedRun, group: list[Leak]) -> Finding:
     use, stale = group[0]
     own = use.fresh[-1]
@@ -123,7 +139,7 @@ def _left_by_step(run: DescribedRun, group: list[Leak]) -> Finding:
         help=f"{_clear_call(run, use.step)} before this backward, on every path that reaches it",
         site=use.step.site if own is None else own.site,
         label="adds to a gradient that was already applied",
-        related=related((use.step.site, "applies old and new together")),
+        related=related(*_clears_others(run, use), (use.step.site, "applies old and new together")),
         params=tuple(params),
         evidence=(f"`.grad` of {run.counted(params)} was {_uncleared(run, group)}",),
         step=use.step.step,

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_clean, assert_found, batches, broken, healthy, mlp, observe, sgd
+from harness import assert_clean, assert_found, batches, broken, healthy, mlp, observe, sgd, update
 from torch import nn
 
 RULE = "stale-gradient"
@@ -287,3 +287,23 @@ def test_the_help_names_no_optimizer_through_a_loop_variable():
             runner.optimizers[0].zero_grad()
             (models[index](x) - y).square().mean().backward()  # blame
             runner.optimizers[index].step()
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_zero_grad_is_marked_only_if_it_serves_no_step(together):
+    def form():
+        first, second = nn.Linear(4, 1), nn.Linear(4, 1)
+        one, other = sgd(first), sgd(second)
+        for x, _ in batches():
+            if not together:
+                update(one, first(x).mean())
+            one.zero_grad()
+            (second(x) + (first(x) if together else 0)).mean().backward()
+            other.step()
+            if together:
+                one.step()
+
+    outcome = observe(form)
+    (finding,) = outcome.faults
+    labels = [place.label for place in finding.related]
+    assert labels == ["clears only `first`"] * (not together) + ["applies old and new together"]
