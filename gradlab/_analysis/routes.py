@@ -50,9 +50,9 @@ class Routes:
         found: dict[TermKey, Reach] = {}
         counts: dict[SiteId | None, set[int]] = defaultdict(set)
         followed = set()
-        steps: dict[NodeId, int] = {}
+        passes: dict[NodeId, int] = {}
         for backward, terms in self._seen:
-            steps |= {term.node: backward.step for term in terms.values()}
+            passes |= {term.node: backward.id for term in terms.values()}
             for site, count in Counter(site for _, site, _ in terms).items():
                 counts[site].add(count)
             for key, term in terms.items():
@@ -73,7 +73,7 @@ class Routes:
         reaches = columns(self._record, reaches)
         for reach in reaches:
             self._settle(reach, set(reach.nodes))
-            self._find_lapses(reach, steps)
+            self._find_lapses(reach, passes)
         return reaches
 
     def called(self, name: str) -> Reach:
@@ -170,13 +170,13 @@ class Routes:
         if FROZEN_EVIDENCE not in record.evidence or "calls" in record.missed:
             self._doubt_unused(reach)
 
-    def _find_lapses(self, reach: Reach, steps: dict[NodeId, int]) -> None:
-        """The cuts that keep the loss, for a whole step, from what it reaches in other steps."""
-        by_step = defaultdict(list)
+    def _find_lapses(self, reach: Reach, passes: dict[NodeId, int]) -> None:
+        """The cuts that keep the loss, for a whole pass, from what it reaches in other passes."""
+        by_pass = defaultdict(list)
         for node in reach.nodes:
-            by_step[steps[node]].append(node)
+            by_pass[passes[node]].append(node)
         sought = self._sources.mask(reach.reached)
-        for nodes in by_step.values():
+        for nodes in by_pass.values():
             sources = self._sources.of(nodes)
             if lapsed := sought & sources.shaping & ~sources.linked & ~sources.frozen:
                 sought &= ~lapsed

@@ -262,3 +262,15 @@ def test_the_variable_of_a_finished_loop_names_no_term():
             logged.item()
         (losses[0] + losses[1]).backward()
     assert columns(trace) == [("losses[0]", 1), ("losses[1]", 1)]
+
+
+def test_peers_that_share_a_column_show_the_cut_between_them():
+    peers = nn.ModuleList([nn.Linear(2, 1), nn.Linear(2, 1)])
+    with gradlab.watch() as trace:
+        outputs = [peer(X) for peer in peers]
+        for own, other in (outputs, outputs[::-1]):
+            mimic = (own - other.detach()).square().mean()
+            mimic.backward()
+    assert {(c["status"], c["reason"]) for c in trace.routes()} == {
+        ("reached", "cut in some steps")
+    }
