@@ -3,6 +3,8 @@ from collections.abc import Iterator
 
 from gradlab._analysis.facts import FrozenTurn
 from gradlab._analysis.memo import once
+from gradlab._analysis.routes import distinct_passes
+from gradlab._analysis.terms import terms
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.idle_optimizers import steps_after_the_last_backward
 from gradlab._rules.shared.missing_gradients import crashes_on_none
@@ -32,6 +34,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     for params in groups.values():
         yield _finding(run, params)
     yield from _left_frozen(run)
+    yield from _frozen_terms(run)
     yield from (_backward_stops(run, idle) for idle in [*steps_after_the_last_backward(run)][:1])
 
 
@@ -159,6 +162,35 @@ def _left_frozen(run: DescribedRun) -> Iterator[Finding]:
         )
 
 
+def _frozen_terms(run: DescribedRun) -> Iterator[Finding]:
+    """Terms that come from frozen weights alone, some of which the loss's optimizer holds."""
+    sightings = defaultdict(list)
+    for backward in distinct_passes(run.record, each=_ENOUGH_TURNS):
+        for term in terms(run.record, backward):
+            node = run.record.nodes[term.node]
+            if node.kind == "value" and node.frozen and not node.inputs and term.weight:
+                sightings[term.name, node.site].append((backward, node))
+    for (name, site), seen in sightings.items():
+        backward, node = seen[0]
+        held = {param for step in run.ledger.applied_by[backward.id] for param in step.params}
+        params = held.intersection(node.frozen)
+        thawed = any(b.id > backward.id for p in params for b in run.passes.get(p, ())[-1:])
+        if params and not thawed and len({b.step for b, _ in seen}) >= _ENOUGH_TURNS:
+            names, freezer = run.names(params), run.last_freeze(params)[0]
+            yield Finding(
+                severity="note",  # a backbone may be frozen for now, or for good
+                message=f"`{name}` changes {run.loss(backward)} but trains nothing: all that it"
+                " depends on is frozen",
+                help=f"if it should train {names}, call `requires_grad_(True)` on that first",
+                site=site if freezer is None else freezer,
+                label="has no graph" if freezer is None else f"freezes {names}",
+                related=related((None if freezer is None else site, f"`{name}` has no graph")),
+                params=tuple(sorted(params)),
+                evidence=(f"this loss's optimizer holds {run.counted(params)}",),
+                step=backward.step,
+            )
+
+
 def _backward_stops(run: DescribedRun, idle: list[Step]) -> Finding:
     first, last = idle[0], run.backwards[-1]
     return Finding(
@@ -195,8 +227,9 @@ never starts: with every weight frozen, an input that requires grad hides the us
     ),
     quiet_on="Frozen parameters, unless all are, or a loss is computed for them alone; ones that "
     "your code sets itself; branches that are used on some steps; and loops that skip backward "
-    "now and again. One that stops for good is a note. A branch that first runs after the watched "
-    "steps looks unused.",
+    "now and again. One that stops for good is a note, and so is a term that comes only from "
+    "frozen weights, if its optimizer holds some. A branch that first runs after the watched steps "
+    "looks unused.",
     check=check,
     needs=("order", "gradients"),
     consequence_of=("graph-cut", "not-optimized", "ddp-unused-parameter"),

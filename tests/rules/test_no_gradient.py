@@ -3,7 +3,19 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_clean, assert_found, batches, broken, healthy, mlp, observe, sgd, update
+from harness import (
+    assert_clean,
+    assert_found,
+    batches,
+    broken,
+    healthy,
+    mlp,
+    noted,
+    observe,
+    sgd,
+    update,
+    without_note,
+)
 from torch import nn
 
 from gradlab._diagnosis.diagnose import diagnose
@@ -219,3 +231,45 @@ def test_only_a_prompt_is_trained():
     optimizer = torch.optim.Adam([prompt, *model.parameters()])
     for x, y in batches():
         update(optimizer, F.mse_loss(model(x + prompt), y))
+
+
+@noted(RULE)
+def test_an_encoder_is_never_thawed_for_the_term_that_aligns_it():
+    encoder, head, critic = nn.Linear(4, 4), nn.Linear(4, 1), nn.Linear(4, 1)
+    main, side = sgd(encoder, head), sgd(critic)
+    for x, y in batches():
+        encoder.requires_grad_(False)  # blame
+        critic.requires_grad_(True)
+        update(side, critic(encoder(x)).square().mean())
+        critic.requires_grad_(False)
+        fit, align = F.mse_loss(head(encoder(x)), y), critic(encoder(x)).mean()
+        update(main, fit + align)
+
+
+@noted(RULE)
+def test_a_stacked_penalty_on_a_frozen_backbone():
+    backbone, head = mlp(4, 3), nn.Linear(3, 1)
+    optimizer = sgd(backbone, head)
+    backbone.requires_grad_(False)  # blame
+    for x, y in batches():
+        features = backbone(x)
+        update(optimizer, torch.stack([features.abs().mean(), F.mse_loss(head(features), y)]).sum())
+
+
+@without_note(RULE)
+def test_a_teachers_entropy_completes_a_divergence():
+    teacher, student = mlp(4, 3).requires_grad_(False), mlp(4, 3)
+    optimizer = sgd(student)
+    for x, _ in batches():
+        wanted = teacher(x).softmax(1)
+        entropy = -(wanted * wanted.log()).sum(1).mean()
+        update(optimizer, F.cross_entropy(student(x), wanted) - entropy)
+
+
+@without_note(RULE)
+def test_a_penalty_on_a_backbone_that_is_thawed_after_a_warm_up():
+    backbone, head = mlp(4, 3), nn.Linear(3, 1)
+    optimizer = sgd(backbone, head)
+    for step, (x, y) in enumerate(batches(10)):
+        features = backbone.requires_grad_(step > 5)(x)
+        update(optimizer, F.mse_loss(head(features), y) + features.abs().mean())
