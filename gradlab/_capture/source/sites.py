@@ -168,9 +168,10 @@ class Sites:
 
     def _add_frame(self, frame: FrameType, span: _Span, caller: SiteId | None) -> SiteId:
         try:
-            node: Any = RunningSource.executing(frame).node or _expression_at(frame, span)
+            node: Any = RunningSource.executing(frame).node
         except Exception:  # any trouble with the source only costs the names
             node = None
+        node = node or _expression_at(frame, span)
         site = self._add(frame, node, span, caller)
         if node is None and was_lost(frame):  # a value that leaves torch is followed in the source
             self._miss("calls", "the source of a file that changed after it was imported", site)
