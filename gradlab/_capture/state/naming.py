@@ -33,7 +33,7 @@ def assign_names(registry: Registry, given: Mapping[str, Any], sites: Sites) -> 
     for module, key in registry.modules.items():
         info = registry.record.modules[key]
         if info.parent is None:
-            namer.name(module, info.name or type(unwrapped(module)).__name__)
+            namer.name(module, info.name)
     namer.name_held_tensors()
     for optimizer, name in names.of_optimizers():
         namer.name(optimizer, name)

@@ -14,6 +14,7 @@ from gradlab._capture.distributed.dtensors import is_dtensor
 from gradlab._capture.measure.fingerprints import Fingerprint
 from gradlab._capture.measure.tensors import dtype_name
 from gradlab._capture.source.sites import Sites, calling_modules
+from gradlab._capture.source.wrappers import unwrapped
 from gradlab._capture.state.marks import Marks
 from gradlab._capture.state.weak import WeakTable
 from gradlab._capture.torch_internals import children_of, parameters_of
@@ -166,11 +167,14 @@ class Registry:
         return held is not None and (held.is_leaf or self.find(held) is not None)
 
     def adopt(self, root: nn.Module) -> None:
-        """Register a module tree and its parameters."""
-        pending: list[tuple[nn.Module, ModuleId | None]] = [(root, None)]
+        """Register a module tree and its parameters.
+
+        They are named for the root's class, since a layer may be gone before names are sought.
+        """
+        pending: list[tuple[nn.Module, str, ModuleId | None]] = [(root, "", None)]
         visited = set()
         while pending:
-            module, parent = pending.pop()
+            module, name, parent = pending.pop()
             if id(module) in visited:
                 continue
             visited.add(id(module))
@@ -178,16 +182,22 @@ class Registry:
             if key is None:
                 key = self.modules.set(module, ModuleId(next(self._ids["modules"])))
                 bundles = isinstance(module, nn.ModuleList | nn.ModuleDict)
-                info = Module("", type(module).__name__, parent, collection=bundles)
+                name = name or type(unwrapped(module)).__name__
+                info = Module(name, type(module).__name__, parent, collection=bundles)
                 self.record.modules[key] = info
                 self.discoveries += 1
             if parent is not None and key not in self.record.lineage(parent, built=True):
                 self.record.modules[key].holder = parent
-            for tracked in self.own(filter(self.is_parameter, parameters_of(module).values())):
+            name = self.record.modules[key].name if key in self.record.modules else name
+            params = {a: p for a, p in parameters_of(module).items() if self.is_parameter(p)}
+            for attribute, tracked in zip(params, self.own(params.values()), strict=True):
                 if tracked.info.module is None:
                     tracked.info.module = key
-            children = [child for child in children_of(module).values() if child is not None]
-            pending += [(child, key) for child in reversed(children)]
+                    if not tracked.named:
+                        tracked.info.name = f"{name}.{attribute}"
+            for attribute, child in reversed(children_of(module).items()):
+                if child is not None:
+                    pending.append((child, f"{name}.{attribute}", key))
 
     def current_module(self) -> ModuleId | None:
         """The innermost running module that belongs to a tree with parameters."""
