@@ -1,5 +1,6 @@
 """A parameter that gets gradients, and that nothing updates."""
 
+import contextlib
 import copy
 
 import pytest
@@ -374,3 +375,52 @@ def test_optimizer_of_the_target_network():
     assert "holds only parameters that get no gradient" in outcome.text(RULE)
     # Either line may be the one to change, and `--select graph-cut` must go on finding its own.
     assert {finding.rule for finding in outcome.faults} == {RULE, "graph-cut"}
+
+
+def loaded_from(model):
+    other = mlp()
+    other.load_state_dict(model.state_dict())
+    return other
+
+
+def severities(predict, optimizer, *, stopped):
+    with contextlib.suppress(KeyboardInterrupt), gradlab.watch() as trace:
+        for x, y in batches():
+            update(optimizer, F.mse_loss(predict(x), y))
+        if stopped:
+            raise KeyboardInterrupt
+    return [finding.severity for finding in trace.findings() if finding.rule == RULE]
+
+
+@pytest.mark.parametrize(
+    ("make", "stopped", "severity"),
+    [
+        (copy.deepcopy, True, "note"),
+        (loaded_from, True, "note"),
+        (copy.deepcopy, False, "warning"),
+        (lambda model: mlp(), True, "warning"),
+    ],
+)
+def test_only_a_copy_in_a_stopped_run_may_await_its_refresh(make, stopped, severity):
+    model = mlp()
+    other = make(model)
+    found = severities(lambda x: model(x) - 0.9 * other(x), sgd(model), stopped=stopped)
+    assert found == [severity]
+
+
+def test_equal_constants_are_no_copy():
+    model = nn.Sequential(nn.LayerNorm(4), nn.LayerNorm(4), nn.Linear(4, 1))
+    assert severities(model, sgd(model[0], model[2]), stopped=True) == ["warning"]
+
+
+def test_a_layer_that_is_gone_after_each_pass_is_named_for_its_class():
+    def form():
+        model = mlp()
+        optimizer = sgd(model)
+        for x, y in batches():
+            update(optimizer, F.mse_loss(nn.Sequential(nn.Linear(1, 1))(model(x)), y))
+
+    outcome = observe(form)
+    (finding,) = outcome.faults
+    names = [outcome.record.params[param].name for param in finding.params]
+    assert names == ["Sequential.0.weight", "Sequential.0.bias"]

@@ -67,7 +67,9 @@ The rest of the model learns around the stuck part, so the loss still falls.""",
     "grad, and models that get gradients only before or after the training. A plain tensor counts "
     "as an input if a layer takes it as one, or a derivative is taken with respect to it. A module "
     "in eval mode is only a note, and so is a `Parameter` made anew for each pass that may be an "
-    "input, that wraps a frozen weight, or that is in a random network which trains no module.",
+    "input, that wraps a frozen weight, or that is in a random network which trains no module. "
+    "So is a copy of a trained model in a run that was stopped: it may be a target network whose "
+    "first refresh was still to come.",
     check=check,
     needs=("order", "gradients", "weight_changes", "learning_rates"),
     consequence_of=("scaler-misuse",),

@@ -79,6 +79,7 @@ def _finding(
         f" {run.count_phrase(len(run.passes[params[0]]), 'backward pass')}, and it never changed"
     ]
     replaced = []
+    awaits_refresh = False
     made = run.distinguishing_site(first.created, site)
     idle = _idle_from(run, optimizer, first, backward) if optimizer else []
     held = [p for p in optimizer.params if record.params[p].trainable] if optimizer else []
@@ -110,10 +111,17 @@ def _finding(
     else:
         label = f"leaves out {names}" if optimizer else "never updated"
         advice = "add it to an optimizer; if it should stay as it is, call `requires_grad_(False)`"
+        awaits_refresh = record.stopped_early and all(record.params[p].copied for p in params)
+    if awaits_refresh:
+        evidence.append(
+            "it began equal to trained weights, as a target network does, and the run was stopped"
+            " before anything refreshed it"
+        )
+        advice = "if it is a target, run it under `torch.no_grad()`; if not, add it to an optimizer"
     if site is None and not replaced:  # the optimizer and the model are older than the watch
         label = f"gives {names} a gradient"
     return Finding(
-        severity="note" if run.in_eval(params) and not replaced else "warning",
+        severity="note" if awaits_refresh or (run.in_eval(params) and not replaced) else "warning",
         message=f"gradients reach {names}, which no optimizer holds",
         help=advice,
         site=backward.site if site is None else site,
