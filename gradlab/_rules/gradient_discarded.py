@@ -60,7 +60,9 @@ def _harmful(
     trains = {backward.site for backward in run.backwards if ledger.applied_by[backward.id]}
 
     evaluating = _evaluations(run, trains)
-    only_for_hooks = {site for site in lost.keys() - trains if _feeds_hooks(run, site)}
+    # Only a traced step tells a `.grad` that was replaced from one that was adjusted and applied.
+    applied = {b.site for b in run.backwards if b.traced and ledger.applied_by[b.id]}
+    only_for_hooks = {site for site in lost.keys() - applied if _feeds_hooks(run, site)}
 
     def harmful(discard: Discard, params: set[ParamId]) -> bool:
         backward, site = discard.backward, discard.backward.site

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from harness import batches, broken, healthy, mlp, sgd, update
+from torch import nn
 
 RULE = "gradient-discarded"
 
@@ -108,3 +109,30 @@ def test_a_long_run_says_that_it_counts_only_the_passes_that_it_kept():
         F.mse_loss(model(x), y).backward()
         optimizer.zero_grad()  # blame
         optimizer.step()
+
+
+@healthy
+def test_hooks_gather_the_micro_batches_and_their_sum_replaces_the_gradient():
+    """As in private training. Most of the steps are steady."""
+    model, gathered = nn.Linear(4, 1, bias=False), []
+    model.register_full_backward_hook(lambda module, inputs, outputs: gathered.append(outputs[0]))
+    optimizer, total = sgd(model), 0
+    for index, (x, y) in enumerate(batches(100)):
+        F.mse_loss(model(x.requires_grad_()), y).backward()
+        total = total + gathered.pop().T @ x.detach()
+        if index % 2:
+            model.weight.grad, total = total / 2, 0
+            optimizer.step()
+        optimizer.zero_grad()
+
+
+@broken(RULE)
+def test_a_hook_does_not_excuse_a_clear_inside_the_window():
+    model = nn.Linear(4, 1)
+    model.register_full_backward_hook(lambda module, inputs, outputs: None)
+    optimizer = sgd(model)
+    for index, (x, y) in enumerate(batches(100)):
+        optimizer.zero_grad()  # blame
+        F.mse_loss(model(x.requires_grad_()), y).backward()
+        if index % 2:
+            optimizer.step()
