@@ -188,7 +188,7 @@ class Registry:
                 self.discoveries += 1
             if parent is not None and key not in self.record.lineage(parent, built=True):
                 self.record.modules[key].holder = parent
-            name = self.record.modules[key].name if key in self.record.modules else name
+            name = self.record.modules[key].name
             params = {a: p for a, p in parameters_of(module).items() if self.is_parameter(p)}
             for attribute, tracked in zip(params, self.own(params.values()), strict=True):
                 if tracked.info.module is None:
