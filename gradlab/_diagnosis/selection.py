@@ -1,17 +1,15 @@
 """Which findings the user wants: `--select`, `--ignore`, pyproject.toml and ignore comments."""
 
-import codecs
 import difflib
 import io
-import os
 import re
 import tokenize
-import tomllib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from gradlab._diagnosis.diagnose import diagnose
+from gradlab._diagnosis.settings import gradlab_table, nearest_pyproject
 from gradlab._rules.catalogue import RULES
 from gradlab._rules.finding import Finding, NotChecked
 from gradlab._trace.events import Backward
@@ -102,20 +100,12 @@ def require_valid_comments(source: str, file: str) -> None:
 
 
 def _settings(folder: Path) -> dict[str, list[str]]:
-    candidates = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
-    path = next(filter(os.path.isfile, candidates), None)
-    if path is None:
+    if (path := nearest_pyproject(folder)) is None:
         return {}
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-        if "gradlab" not in text:
-            return {}  # even if it is damaged: that is for the tools which it configures
-        tools = tomllib.loads(text).get("tool")
-    except (OSError, tomllib.TOMLDecodeError) as error:
+        table = gradlab_table(path)
+    except (OSError, ValueError) as error:
         raise SelectionError(f"cannot read {path}: {error}") from None
-    table = tools.get("gradlab", {}) if isinstance(tools, dict) else {}
     if not isinstance(table, dict):
         raise SelectionError(f"{path}: tool.gradlab must be a table, written [tool.gradlab]")
     if unknown := sorted(table.keys() - {"select", "ignore"}):

@@ -2,10 +2,12 @@
 
 import dataclasses
 import runpy
+import sys
 
 import pytest
 
 import gradlab
+from gradlab._cli.main import main
 from gradlab._diagnosis.selection import SelectionError, choose
 from gradlab._rules.catalogue import RULES
 from gradlab._teaching.catalogue import FOLDER
@@ -132,3 +134,32 @@ def test_bad_settings_name_their_file(tmp_path, settings, says):
     with pytest.raises(SelectionError, match=says) as error:
         choose(tmp_path, None, None)
     assert "pyproject.toml" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("x = " + "[" * 5000 + "]" * 5000, "limit of 16 levels"),
+        ("x = " + "{a = " * 17 + "1" + "}" * 17, "limit of 16 levels"),
+        ("a." * 30_000 + "a = 1", "limit of 16 levels"),
+        ("[" + '"a" . ' * 30_000 + "a]", "limit of 16 levels"),
+        ("# " + "x" * 2**20, "limit of 1 MiB"),
+        ("x = " + "9" * 5000, "cannot read"),
+    ],
+    ids=["arrays", "tables", "key", "header", "size", "digits"],
+)
+def test_settings_past_a_limit_are_refused(tmp_path, text, says, capsys, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (tmp_path / "pyproject.toml").write_text(f"[tool.gradlab]\n{text}\n")
+    (tmp_path / "train.py").write_text("raise SystemExit('it ran')")
+    assert main(["check", str(tmp_path / "train.py")]) == 2
+    assert says in capsys.readouterr().err
+
+
+def test_dots_and_brackets_in_strings_and_comments_are_no_nesting(tmp_path):
+    deep = "[." * 40
+    quotes = ['"', "'", '"""\n\\"""', "'''\n'"]
+    lines = [f"a{n} = {q}{deep}{q[:3]}  # {deep}" for n, q in enumerate(quotes)]
+    lines += ["rates = [" + "0.1, " * 40 + "]", "[tool.gradlab]", "select = ['graph-cut']"]
+    (tmp_path / "pyproject.toml").write_text("\n".join(lines))
+    assert choose(tmp_path, None, None) == ("graph-cut",)
