@@ -4,7 +4,7 @@ import itertools
 
 from gradlab._trace.events import Backward, Gap, Step
 from gradlab._trace.record import CELL_MAGIC, COMPILED_REGION, Record
-from gradlab._wording import command_line, listing
+from gradlab._wording import listing
 
 
 def backward_count(record: Record) -> int:
@@ -27,11 +27,10 @@ def steps_around(step: int) -> tuple[int, int]:
     return max(0, step - 1), step + 2
 
 
-def tracing_command(record: Record, step: int) -> str:
-    """The shell command that repeats a checked run, and traces the steps around this one."""
+def tracing_options(step: int) -> str:
+    """What a checked run needs in order to trace the steps around this one, and then stop."""
     first, last = steps_around(step)
-    options = ("--deep", f"{first}:{last}", "--steps", str(last + 3), *["--eager"] * record.eager)
-    return f"gradlab check {command_line((*options, *record.command))}"
+    return f"--deep {first}:{last} --steps {last + 3}"
 
 
 def missed_evidence(record: Record) -> dict[str, str]:
@@ -49,7 +48,7 @@ def missed_evidence(record: Record) -> dict[str, str]:
 def how_to_uncompile(record: Record) -> str:
     """How to run again so that compiled code is seen."""
     if record.eager:
-        return "the script's own `set_stance` overrode `--eager`"
+        return "torch compiles `torch.cond` and its like under `--eager` too"
     if not record.command:
         return 'to see inside, first call `torch.compiler.set_stance("force_eager")`'
     command = CELL_MAGIC if record.command == (CELL_MAGIC,) else "gradlab check"

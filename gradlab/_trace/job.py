@@ -20,6 +20,7 @@ class Job(Data):
     traceback: str = ""
     culprits: tuple[int, ...] = ()  # the ranks whose own failure ended it
     waiting: str = ""  # where the others were
+    held_back: tuple[str, ...] = ()  # the files that were put back, as it was stopped
 
     @classmethod
     def of(cls, record: Record) -> "Job":

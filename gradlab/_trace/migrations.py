@@ -4,8 +4,11 @@ from typing import Any
 
 import msgspec
 
+from gradlab._secrets import masked, masked_source
+from gradlab._trace.events import Attribution, Backward
+from gradlab._trace.job import Job
 from gradlab._trace.model import Broadcast, NodeId
-from gradlab._trace.record import Record
+from gradlab._trace.record import MAX_ERROR, Record
 
 _EVIDENCE_OF_FORMAT_1 = """broadcasts calls clipping edge_gradients gradients learning_rates
     non_finite order overwrites ranks resumes retention symmetry weight_changes"""
@@ -21,6 +24,30 @@ class _Record1(msgspec.Struct):
     """The fields of format 1 that have since gone."""
 
     nodes: dict[NodeId, _Node1] = {}
+
+
+def mask_secrets(job: Job) -> None:
+    """Formats 1 and 2 hold the script's arguments, and the text of errors as it was."""
+    for record in job.records.values():
+        words = record.command[2:] if record.command[:1] == ("--processes",) else record.command
+        end = 2 if words[:1] in (("-m",), ("--",)) else 1
+        record.command, arguments = words[:end], words[end:]
+        job.traceback = masked(job.traceback, arguments)
+        if record.error and len(record.error) == MAX_ERROR:  # perhaps cut inside a secret
+            record.error = record.error.rpartition(" ")[0]
+        record.error = record.error and masked(record.error, arguments)
+        record.failure = record.failure and masked(record.failure, arguments)
+        for dump in record.dumps:
+            dump.error = dump.error and masked(dump.error, arguments)
+        for event in record.events:
+            if isinstance(event, Backward) and event.error:
+                event.error = masked(event.error, arguments)
+            elif isinstance(event, Attribution) and event.declined:
+                event.declined = masked(event.declined, arguments)
+        for lines in record.sources.values():
+            lines.update({number: masked_source(line) for number, line in lines.items()})
+        for site in record.sites.values():
+            site.code = masked_source(site.code)
 
 
 def from_format_1(record: Record, saved: Any) -> None:

@@ -4,6 +4,7 @@ Field names are the saved format. See docs/trace-format.md before changing one.
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, Literal, NewType
 
 from msgspec import Struct
@@ -113,6 +114,7 @@ class Stats(Data, gc=False):  # one for each parameter and step; the collector n
     imag_sum: float | None = None
     imag_head: tuple[float, ...] = ()
     raw: RawTensor | None = None
+    unread: bool = False  # it exists, and nothing else is known: it is neither zero nor non-finite
 
     @property
     def zero(self) -> bool:
@@ -120,10 +122,17 @@ class Stats(Data, gc=False):  # one for each parameter and step; the collector n
 
     @property
     def finite(self) -> bool:
-        return math.isfinite(self.absmax)
+        return self.unread or math.isfinite(self.absmax)
 
 
+UNREAD = Stats(math.nan, math.nan, math.nan, brief=True, unread=True)
 Grads = dict[ParamId, Stats | None]
+
+
+def joint_norm(grads: Iterable[Stats]) -> float | None:
+    """None if one of them could not be read."""
+    parts = [*grads]
+    return None if any(s.unread for s in parts) else math.hypot(*(s.norm for s in parts))
 
 
 class Origin(Struct, frozen=True):
@@ -133,8 +142,9 @@ class Origin(Struct, frozen=True):
     site: SiteId | None
     value: Literal["NaN", "Inf"]
     # made: computed from finite inputs; given: already in an input; asked: a literal, as in a mask;
-    # weights: already in a parameter; skimmed: made at or before `site`, by calls that were skimmed
-    how: Literal["made", "given", "asked", "weights", "skimmed"] = "made"
+    # weights: already in a parameter; skimmed: made at or before `site`, by skimmed calls;
+    # unread: the same, from a tensor that could not be read
+    how: Literal["made", "given", "asked", "weights", "skimmed", "unread"] = "made"
 
 
 class Broadcast(Struct, frozen=True):

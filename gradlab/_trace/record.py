@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from msgspec import field
 
+from gradlab._secrets import masked
 from gradlab._trace.events import Event
 from gradlab._trace.model import (
     Data,
@@ -27,8 +28,10 @@ from gradlab._wording import stands_for
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
 CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them unwatched
-COMPILED_REGION = "a compiled region"  # a key of `unseen`
-_MAX_ERROR = 200
+# Keys of `unseen`.
+COMPILED_REGION = "a compiled region"
+UNREADABLE = "the values of offloaded, fake, wrapped or float8 tensors"
+MAX_ERROR = 200
 
 
 class Record(Data):
@@ -37,7 +40,7 @@ class Record(Data):
     steps: int = 0  # of the longest loop
     world_size: int = 1
     rank: int = 0
-    command: tuple[str, ...] = ()  # what followed `gradlab check`'s own options, if it ran this
+    command: tuple[str, ...] = ()  # what `gradlab check` ran, if it did, without any arguments
     eager: bool = False  # `--eager` was given
     stopped_early: bool = False  # by a step limit, a signal or an exception
     error: str | None = None  # the message of that exception
@@ -71,7 +74,8 @@ class Record(Data):
     def note_error(self, error: BaseException | None) -> None:
         """Keep the start of what the exception that ended the training said."""
         if isinstance(error, Exception):
-            self.error = "".join(traceback.format_exception_only(error))[:_MAX_ERROR].strip()
+            text = masked("".join(traceback.format_exception_only(error)))
+            self.error = text[:MAX_ERROR].strip()
 
     def stack(self, site: SiteId | None) -> list[SiteId]:
         """The site, then its callers."""

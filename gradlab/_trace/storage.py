@@ -11,11 +11,11 @@ import msgspec
 from gradlab._files import strict_json, write_atomically
 from gradlab._trace.integrity import broken_job
 from gradlab._trace.job import Job
-from gradlab._trace.migrations import from_format_1
+from gradlab._trace.migrations import from_format_1, mask_secrets
 from gradlab._trace.record import Record
 
 FORMAT = "gradlab-trace"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 512 * 2**20
 MAX_NESTING = 32  # the format itself uses 10 levels
 
@@ -113,6 +113,8 @@ def _job_in(data: bytes, name: str) -> Job:
     job.records[job.lead] = record
     if problem := broken_job(job):
         raise TraceError(f"{name} is damaged: {problem}")
+    if envelope.version < 3:
+        mask_secrets(job)
     return job
 
 

@@ -11,7 +11,7 @@ from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.excerpt import FRAME, Mark, bar, excerpt
 from gradlab._views.prose import hanging, short_path, stacked
-from gradlab._wording import command_line, counted, listing, printable
+from gradlab._wording import counted, listing, printable
 
 _STYLES = {"identical": "green", "rounding": "green", "scaled": "yellow", "different": "red"}
 
@@ -77,7 +77,7 @@ class Diff:
         return [line + (f"; in step {last}, by {share(gaps[last].seen)}" if last > first else "")]
 
     def _closer_look(self, parting: Parting) -> str:
-        """The command that finds the step, the stage and the module, if they are not known."""
+        """How to find the step, the stage and the module, if they are not known."""
         if any("sketches" in record.missed for record in (self.a, self.b)):
             return ""
         if not self.result.by_norms and parting.step in self.b.sketches:
@@ -85,12 +85,10 @@ class Diff:
             if parting.stage not in (None, "backward") or parting.step in tapped or not tapped:
                 return ""
         end = (parting.step if parting.last_step is None else parting.last_step) + 1
-        deep = ["--deep", f"{parting.step}:{end}"] if parting.last_step is not None else []
-        runs = [
-            command_line([*deep, *["--eager"] * record.eager, *(record.command or [f"{name}.py"])])
-            for name, record in (("A", self.a), ("B", self.b))
-        ]
-        return f"gradlab diff --steps {end} {command_line(runs)}"
+        advice = f"compare the two commands with `gradlab diff --steps {end}`"
+        if parting.last_step is not None:
+            advice += f", and begin each with `--deep {parting.step}:{end}`"
+        return advice
 
 
 def _users_site(record: Record, site: SiteId | None) -> Site | None:
@@ -112,8 +110,7 @@ def diff_text(diff: Diff) -> Text:
         rows += [bar(gutter), *lines, bar(gutter)]
     for heading, text in diff.paragraphs():
         lead = Text.assemble((f"{'':{gutter}} = ", FRAME), (heading, "bold"), " ")
-        # A command is never folded, so that it can be copied.
-        rows.append(lead + printable(text) if heading == "next:" else hanging(lead, text))
+        rows.append(hanging(lead, text))
     return stacked(rows)
 
 

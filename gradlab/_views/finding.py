@@ -7,7 +7,6 @@ from typing import Any
 from msgspec.structs import replace
 from rich.text import Text
 
-from gradlab._analysis.coverage import tracing_command
 from gradlab._diagnosis.merge import RANK, rank_names
 from gradlab._rules.finding import Finding, Related
 from gradlab._trace.model import Site, SiteId
@@ -50,7 +49,7 @@ def finding_text(
     ):
         if text:
             lead = Text.assemble((f"{'':{gutter}} = ", FRAME), (heading, "bold"), " ")
-            rows += _paragraph(lead, text, tracing_command(record, finding.step))
+            rows.append(hanging(lead, text))
     return stacked(rows)
 
 
@@ -81,19 +80,6 @@ def _line(record: Record, site: SiteId) -> tuple[str, int]:
 
 def _call_label(record: Record, inner: SiteId) -> str:
     return f"leads to {as_imported(record.sites[inner].file)}:{record.sites[inner].line}"
-
-
-def _paragraph(lead: Text, text: str, command: str) -> list[Text]:
-    """The folded text. If it quotes `command`, that gets a bare line of its own, to be pasted."""
-    before, quoted, rest = text.partition(f"`{command}`")
-    if not quoted:
-        return [hanging(lead, text)]
-    margin, rest = " " * lead.cell_len, rest.strip()
-    return [
-        hanging(lead, before.rstrip()),
-        Text.assemble(margin, (printable(command), "bold")),
-        *([hanging(margin, rest)] if rest else []),
-    ]
 
 
 def finding_json(record: Record, finding: Finding, base: Path) -> dict[str, Any]:

@@ -92,3 +92,18 @@ def test_loading_the_plugin_is_light():
         "assert not {'torch', 'numpy', 'msgspec', 'matplotlib'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_plugin_loads_with_only_the_names_of_pytest_6(asked):
+    code = f"""
+import sys, unittest.mock
+sys.modules["pytest"] = pytest = type(sys)("pytest")
+vars(pytest).update(__version__="6.2.5", fixture=lambda function: function, UsageError=SystemExit)
+from gradlab.testing import _plugin
+config = unittest.mock.MagicMock()
+config.getoption.return_value = {asked}
+_plugin.pytest_configure(config)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stderr == ("--gradlab needs pytest 8 or newer, not 6.2.5\n" if asked else "")

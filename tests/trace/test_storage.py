@@ -47,7 +47,7 @@ def test_a_trace_resaved_on_windows_opens(saved, encoding):
         (lambda text: text[: len(text) // 2], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: "[1, 2]", "not a gradlab trace"),
-        (lambda text: text.replace('"version":2', '"version":99'), "format 99.*upgrade"),
+        (lambda text: text.replace('"version":3', '"version":99'), "format 99.*upgrade"),
         (lambda text: text.replace('"steps":1', '"steps":[]'), "damaged.*steps"),
         (lambda text: text.replace('"moved":[', '"moved":[77,'), "77 of `params`"),
     ],
@@ -105,6 +105,14 @@ def test_format_2_still_opens():
     found = [(f.rule, f.line) for f in trace.findings()]
     assert found == [("loss-broadcast", 8), ("graph-retained", 12)]
     assert trace.grads(3, 0)["weight"].sum == -3
+
+
+def test_format_3_still_opens():
+    # Two of five steps on (weight - 3) ** 2 from weight = 1, with a float8 gain. It saves last.pt.
+    trace = gradlab.load(SAMPLES / "format-3.json")
+    assert trace.grads(3, 0)["weight"].sum == -4
+    assert repr(trace.grads(3, 0)["gain"]) == "Snapshot(not read)"
+    assert "last.pt" in trace._repr_html_()
 
 
 def holds(new, old):

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 
-from gradlab._analysis.coverage import steps_around, tracing_command
+from gradlab._analysis.coverage import steps_around, tracing_options
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.terms import loss_name
 from gradlab._name_patterns import fold_names
@@ -81,4 +81,4 @@ class DescribedRun(Facts):
         if self.record.command == (CELL_MAGIC,):
             magic = CELL_MAGIC + " --eager" * self.record.eager
             return f"to find the line, train again under `{magic} --deep {first}:{last}`"
-        return f"to find the line, run `{tracing_command(self.record, step)}`"
+        return f"to find the line, add `{tracing_options(step)}` to your command, before the script"

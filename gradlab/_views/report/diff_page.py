@@ -16,7 +16,7 @@ _TONES = {"identical": "note", "rounding": "note", "scaled": "warning", "differe
 
 
 def diff_html(diff: Diff, a: str, b: str) -> str:
-    """`a` and `b` are what the user called the runs."""
+    """`a` and `b` name the runs, without their arguments."""
     result = diff.result
     steps = sorted(result.gaps)
     steps = sorted({*steps[:: math.ceil(len(steps) / _MOST_COLUMNS) or 1], *steps[-2:]})

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gradlab._analysis.coverage import how_to_trace, tracing_command
+from gradlab._analysis.coverage import how_to_trace, tracing_options
 from gradlab._analysis.routes import run_names
 from gradlab._diagnosis.merge import Judged, MergedFinding
 from gradlab._trace.events import Backward
@@ -113,7 +113,7 @@ class GraphChoice:
 def _how_to_draw(record: Record, step: int) -> str:
     if record.command in ((), (CELL_MAGIC,)):
         return how_to_trace(step)
-    return f"`{tracing_command(record, step)}` traces it"
+    return f"to trace it, add `{tracing_options(step)}` to your command"
 
 
 def _kinds(record: Record) -> dict[int, frozenset[object]]:
