@@ -35,6 +35,8 @@ class Counting:
             if event.effective and rates and None not in rates:
                 self._add("rate", event, max(map(float, rates)), event.optimizer)
         elif type(event) is Clip and event.params and event.limit < math.inf:
+            if any(stats and stats.unread for stats in event.grads.values()):
+                return
             bites = math.inf > event.measured > event.limit >= 0
             if curve := self._add("clip", event, event.limit / event.measured if bites else 1.0):
                 curve.bites += bites

@@ -203,6 +203,8 @@ class Routes:
         norms: dict[ParamId, float] = {}
         for event in self._record.events:
             for param, stats in event.grads.items():
+                if stats and stats.unread:
+                    continue
                 before, norms[param] = norms.get(param, 0.0), stats.norm if stats else 0.0
                 if isinstance(event, Backward) and abs(norms[param] - before) > 1e-4 * before:
                     pushed[event.site].update([param] if norms[param] else [])

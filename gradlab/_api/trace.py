@@ -13,7 +13,7 @@ from gradlab._api.snapshot import Snapshot, snapshot_of
 from gradlab._trace import storage
 from gradlab._trace.job import Job
 from gradlab._trace.model import OptimizerId
-from gradlab._trace.record import Record
+from gradlab._trace.record import UNREADABLE, Record
 from gradlab._views.scalars import Scalars
 
 if TYPE_CHECKING:
@@ -77,6 +77,10 @@ class Trace:
         known = checks.grads_at(self._record, 4, index)
         updates = checks.updates(self._data, index)
         if not all(update.measured for update in updates):
+            if UNREADABLE in self._data.missed.get("weight_changes", ()):
+                raise LookupError(
+                    f"the weights were not compared: gradlab cannot read {UNREADABLE}"
+                )
             raise LookupError(
                 f"step {index} was not traced in full, so its weights were not compared;"
                 f" {how_to_trace(index)}"

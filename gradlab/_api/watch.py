@@ -1,15 +1,11 @@
 """`gradlab.watch`."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager
 
 import torch
 
 from gradlab._api.trace import Trace
-from gradlab._attribution.watched import Attributor
-from gradlab._capture.context import Observer, Options
-from gradlab._capture.recorder import Recorder
+from gradlab._api.watching import watching
 from gradlab._capture.sampling.policy import EVERY_STEP
 
 Watchable = torch.nn.Module | torch.Tensor | torch.optim.Optimizer
@@ -46,25 +42,3 @@ def watch(
             )
     steps = deep if isinstance(deep, range) else EVERY_STEP if deep else range(0)
     return watching(unnamed, named, tensors=tensors, attribute=attribute, deep=steps)
-
-
-@contextmanager
-def watching(
-    unnamed: Iterable[Any] = (),
-    names: Mapping[str, Any] | None = None,
-    attribute: bool = False,
-    observers: Iterable[type[Observer]] = (),
-    **options: Any,
-) -> Iterator[Trace]:
-    """`watch`, with the further observers and `Options` that only gradlab's own commands use."""
-    names = dict(names or {})
-    recorder = Recorder(Options(names, **options), [*observers, *[Attributor] * attribute])
-    recorder.start([*unnamed, *names.values()])
-    try:
-        yield Trace(recorder.record, recorder.flush, recorder.registry)
-    except BaseException as error:
-        recorder.record.stopped_early = True
-        recorder.record.note_error(error)
-        raise
-    finally:
-        recorder.stop()

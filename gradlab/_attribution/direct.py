@@ -42,7 +42,7 @@ def term_gradients(losses: Mapping[str, Tensor]) -> dict[Tensor, dict[str, Tenso
 
 def attribute(losses: Mapping[str, Tensor], modules: Mapping[str, nn.Module]) -> Record:
     """A record with the names, and one `Attribution` event."""
-    context = Context(Options(modules))
+    context = Context(Options(), modules)
     with no_function_modes():
         parts = [part for module in modules.values() for part in module.modules()]
         params = [param for module in modules.values() for param in module.parameters()]

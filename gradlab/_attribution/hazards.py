@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from torch.autograd.function import BackwardCFunction
 
 from gradlab._capture import torch_internals as internals
+from gradlab._capture.distributed.dtensors import is_dtensor
 from gradlab._capture.guard import is_device_error
-from gradlab._capture.measure.tensors import readable
-from gradlab._capture.state.graph import AutogradNode, is_leaf, saved_slots
+from gradlab._capture.measure.tensors import is_in_memory
+from gradlab._capture.state.graph import AutogradNode, is_leaf, raw_saved, saved_slots
+from gradlab._trace.record import UNREADABLE
 
 _CHECKPOINT = "an activation checkpoint would run its forward again, and update its buffers twice"
 _BY_NODE = {
@@ -16,6 +18,7 @@ _BY_NODE = {
     "CompiledFunctionBackward": "a compiled region's backward overwrites its saved tensors",
 }
 SHARDED = "FSDP and ZeRO free the weights, and gather them with collectives during backward"
+UNREAD = f"it would need {UNREADABLE}"
 
 
 class Declined(RuntimeError):
@@ -32,7 +35,7 @@ def require_supported(nodes: Iterable[AutogradNode]) -> None:
         raise Declined(problem)
     for node in nodes:
         if is_leaf(node):
-            if hasattr(node.variable, "ds_id") or not readable(node.variable):
+            if "ds_id" in vars(node.variable) or is_dtensor(node.variable):
                 raise Declined(SHARDED)
         elif isinstance(node, BackwardCFunction):
             module = internals.function_of(type(node)).__module__
@@ -49,6 +52,8 @@ def require_replayable(nodes: Iterable[AutogradNode]) -> None:
         if problem := _hazard(node):
             raise Declined(problem)
         require_no_cpp_function(node)
+        if not all(is_in_memory(tensor) for _, tensor in raw_saved(node)):
+            raise Declined(UNREAD)
 
 
 def require_no_cpp_function(node: AutogradNode) -> None:

@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from gradlab._attribution.hazards import UNREAD, Declined
 from gradlab._capture.distributed.exchange import world
-from gradlab._capture.measure.tensors import widen
+from gradlab._capture.measure.tensors import readable, widen
 from gradlab._trace.events import Attribution
 from gradlab._trace.model import ParamId
 
@@ -23,6 +24,8 @@ class Flat:
 
     @classmethod
     def of(cls, grad: Tensor) -> "Flat":
+        if not readable(grad):
+            raise Declined(UNREAD)
         grad = grad.data if grad.layout is torch.strided else grad.data.to_dense()
         grad = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
         return cls((grad.float() if grad.dtype.itemsize < 4 else grad).reshape(-1))

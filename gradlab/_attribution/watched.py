@@ -15,6 +15,8 @@ from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.patches import Around
 from gradlab._capture.state.graph import live_nodes
 from gradlab._capture.state.registry import Tracked
+from gradlab._capture.torch_internals import compiles_backward
+from gradlab._secrets import masked
 from gradlab._trace.events import Attribution, Backward
 from gradlab._trace.model import ParamId, SiteId, TermKey
 
@@ -76,6 +78,8 @@ class Attributor(Observer):
             return None
         if any(tracked.sharded for tracked in params):
             raise Declined(SHARDED)
+        if compiles_backward():
+            raise Declined("compiled autograd would trace the hooks that it needs")
         start = seed(zip(backward.roots, backward.seeds, strict=True))
         terms, by_subtraction = self._terms(event, start), self._by_subtraction.get(event.site)
         return Split(start, terms, by_subtraction, self.context.guard)
@@ -120,4 +124,6 @@ class Attributor(Observer):
 
     def _decline(self, site: SiteId | None, reason: Declined) -> None:
         self._declined.add(site)
-        self.context.emit(Attribution(site=site, declined=str(reason)))
+        self.context.emit(
+            Attribution(site=site, declined=masked(str(reason), None if reason.__cause__ else ()))
+        )

@@ -1,1 +1,4 @@
-"""The only code that hooks torch. It writes a `Record` and judges nothing."""
+"""Watches torch, and writes a `Record`. It judges nothing."""
+
+# `gradlab check` starts its watch inside `import torch`, when no module here may be half imported.
+import torch  # noqa: F401

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,7 +27,12 @@ from gradlab._capture.state.naming import assign_names
 from gradlab._capture.state.registry import Registry
 from gradlab._capture.state.steps import StepCounter
 from gradlab._capture.state.user_edits import UserEdits
-from gradlab._capture.torch_internals import in_jit_trace, in_transform
+from gradlab._capture.torch_internals import (
+    compiles_backward,
+    in_fx_trace,
+    in_jit_trace,
+    in_transform,
+)
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 
@@ -38,7 +43,6 @@ Progress = Callable[[Record, bool], None]  # the flag: a stretch of traced steps
 class Options:
     """What the caller asked of one watch."""
 
-    names: Mapping[str, Any] = field(default_factory=dict)
     tensors: bool = False  # keep whole gradients
     deep: range = range(0)
     step_limit: int | None = None
@@ -61,7 +65,7 @@ class Context:
     them. What belongs to one training loop or to one thread is in `loops`.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, names: Mapping[str, Any] | None = None) -> None:
         self.options = options
         self.record = Record()
         self.guard = Guard(self.record)
@@ -69,6 +73,8 @@ class Context:
         self.hooks = HookTable()
         self.sites = Sites(self.record, options.user_roots, self.miss)
         self.registry = Registry(self.record, self.sites)
+        for name, value in (names or {}).items():
+            self.registry.given.set(value, self.registry.given.get(value) or name)
         self.readings = Readings()
         self.graph: Graph = Graph(self.registry, self.readings, lambda: self.thread.loop.generation)
         self.loops = Loops(self.registry, self._new_loop, self._note_overlap)
@@ -95,6 +101,9 @@ class Context:
         if in_transform() or in_jit_trace():
             self.miss("calls", "torch.func or torch.jit.trace")
             return False
+        if in_fx_trace():
+            self.miss("calls", "make_fx or torch.export")
+            return False
         if len(sys.modules) != self._module_count:
             self._notice_imports()
         return True
@@ -113,6 +122,12 @@ class Context:
             self.miss("calls", "a CUDA graph")
         return True
 
+    def can_hook_nodes(self, evidence: str) -> bool:
+        """Not under compiled autograd, where a hook would change the graph or break it."""
+        if compiled := compiles_backward():
+            self.miss(evidence, "a compiled backward pass", self.sites.here())
+        return not compiled
+
     def miss(self, evidence: str, what: str, site: SiteId | None = None) -> None:
         """Record that some of one kind of evidence was out of sight."""
         self.record.unseen.setdefault(what, site)
@@ -127,7 +142,7 @@ class Context:
     def update_names(self, and_later: bool = False) -> None:
         """Name what was discovered since the last time, from this thread's variables."""
         if self.thread.named_discoveries != self.registry.discoveries:
-            assign_names(self.registry, self.options.names, self.sites)
+            assign_names(self.registry, self.sites)
             self.thread.named_discoveries = -1 if and_later else self.registry.discoveries
 
     def _notice_imports(self) -> None:

@@ -15,6 +15,7 @@ from gradlab._capture.torch_internals import (
     no_dispatch_modes,
     no_function_modes,
 )
+from gradlab._secrets import masked
 from gradlab._stderr import say
 from gradlab._trace.record import Record
 from gradlab._wording import printable
@@ -81,12 +82,22 @@ class Guard:
             self.give_up(f"{type(error).__name__}: {error} ({file}:{place.lineno})")
             return None
 
+    def hook(self, action: Callable[..., object]) -> Callable[..., None]:
+        """The action as a hook for torch, which does nothing where torch.compile traces it."""
+
+        def guarded(*arguments: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self.run(action, *arguments)
+
+        never_compile(guarded)
+        return guarded
+
     def stand_down(self, cause: str) -> None:
         """Turn the watch off through no fault of its own. `cause` completes "stopped after"."""
         self.on, self._record.stood_down = False, cause
 
     def give_up(self, reason: str) -> None:
-        self.on, self._record.failure = False, reason
+        self.on, self._record.failure = False, masked(reason)
         say(
             f"gradlab stopped watching after a fault of its own: {printable(reason)}."
             " Training goes on; nothing after this point is checked."

@@ -27,7 +27,7 @@ def record_graph(
             if context.guard.on:
                 context.update_names()
             return _renamed(context, modules), roots
-        context = Context(Options(modules))
+        context = Context(Options(), modules)
         roots = {name: context.graph.node_of(loss) for name, loss in losses.items()}
         context.update_names()
         _infer_detaches(context, list(losses.values()))

@@ -1,10 +1,11 @@
 """The state of each training loop, and which loop the current thread works for."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 
 from gradlab._capture.patches import Around
 from gradlab._capture.sampling.policy import SamplingPolicy
@@ -13,7 +14,7 @@ from gradlab._capture.state.graph import Generation
 from gradlab._capture.state.registry import Live, Registry
 from gradlab._capture.state.steps import StepCounter
 from gradlab._capture.state.user_edits import UserEdits
-from gradlab._capture.torch_internals import running_backward_id
+from gradlab._capture.torch_internals import STEP_WRAPPER, running_backward_id
 from gradlab._trace.events import Backward, Edit, Event, Step, ZeroGrad
 from gradlab._trace.model import OptimizerId, ParamId
 
@@ -28,6 +29,15 @@ class OpenStep:
     rest: Around
     closures: frozenset[CodeType | None]  # of its callable arguments
     nested: bool = False  # it has called another optimizer's step
+
+    def caller(self) -> FrameType | None:
+        """torch's wrapper around `step`, if this call is that step's own work and no closure's."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code not in self.closures:
+            if frame.f_code is STEP_WRAPPER:
+                return frame
+            frame = frame.f_back
+        return None
 
 
 @dataclass(slots=True)
@@ -134,5 +144,5 @@ class Loops:
         event.loop, event.in_closure = loop.number, loop.open_step is not None
         self._registry.record.events.append(event)
         loop.sampling.unexamined.append(event)
-        if type(event) in (Backward, Edit):
-            loop.counter.gradients_changed_at = event.id
+        if isinstance(event, (Backward, Edit)):
+            loop.counter.note_change(event)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,7 @@ from gradlab._capture.context import Context, Evidence, Observer, Options, runni
 from gradlab._capture.forward.threads import Threads
 from gradlab._capture.forward.tracer import Tracer
 from gradlab._capture.forward.unannounced import UnannouncedCalls
+from gradlab._capture.source.attributes import stored
 from gradlab._capture.torch_internals import WATCHING, lacking
 from gradlab._capture.training.backward import BackwardObserver
 from gradlab._capture.training.limit import enforce_limit_after_a_fault
@@ -37,8 +38,10 @@ class Recorder:
     Every adapter and every kind of evidence is found in its package, so neither is listed here.
     """
 
-    def __init__(self, options: Options, extra: Iterable[type[Observer]] = ()) -> None:
-        self._context = Context(options)
+    def __init__(
+        self, options: Options, names: Mapping[str, Any], extra: Iterable[type[Observer]] = ()
+    ) -> None:
+        self._context = Context(options, names)
         self.record, self.registry = self._context.record, self._context.registry
         self._kinds = [*_CORE, *_defined_in(adapters), *extra, *_defined_in(evidence)]
 
@@ -70,7 +73,6 @@ class Recorder:
             context.patches.undo()
             running.discard(context)
             context.registry.forget_tensors()
-            context.options.names = {}
 
     def _install(self, kind: type[Observer], library: Any) -> None:
         if problem := lacking(kind.feature):
@@ -89,7 +91,7 @@ class Recorder:
             elif isinstance(item, Tensor):
                 registry.own([item])
             else:
-                registry.optimizer(getattr(item, "optimizer", item))
+                registry.optimizer(stored(item, "optimizer", item))
         context.mode.follow_depth()
         self._flush()
 

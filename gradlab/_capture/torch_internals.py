@@ -4,9 +4,11 @@ No other module spells one. A name that this torch lacks is None here, and `lack
 that its feature is said to be unchecked instead of failing or going blind.
 """
 
+import dis
 import functools
 import os
 import pkgutil
+import sys
 from collections.abc import Callable
 from operator import attrgetter, methodcaller
 from types import CellType
@@ -73,6 +75,12 @@ COMPILE_ENTRY_HOOK = _name(f"{DYNAMO}.set_skip_guard_eval_unsafe", COMPILED_REGI
 # On torch 2.7 this class's wrapper calls it too. It is around every `zero_grad`, compiled or not.
 NOT_COMPILING = _name(f"{DYNAMO}.DisableContext", COMPILED_REGIONS)
 stance_of = attrgetter(_name(f"{DYNAMO}._stance", COMPILED_REGIONS) + ".stance")
+# Not declared, as their modules may be half imported when those above are looked for.
+SET_STANCE = "_set_stance"  # in the compiler's `decorators`
+_COMPILED_AUTOGRAD, _COMPILES_BACKWARD = (
+    f"{COMPILER}.compiled_autograd",
+    "compiled_autograd_enabled",
+)
 FSDP_PARAMS = "torch.distributed.fsdp._fully_shard._fsdp_param"
 FSDP_GATHER = _name(f"{FSDP_PARAMS}.FSDPParam.to_unsharded", FSDP2)
 
@@ -87,6 +95,10 @@ DeviceContext = _value("torch.utils._device.DeviceContext")
 SET_GRAD_ENABLED = _name("torch._C._set_grad_enabled")
 in_transform = _value("torch._C._are_functorch_transforms_active")
 in_jit_trace = _value("torch._C._is_tracing")
+_infrastructure_mode = _value("torch._C._get_dispatch_mode")
+_ModeKey = _value("torch._C._TorchDispatchModeKey")
+_is_key_on = _value("torch._C._dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH_KEY = _value("torch._C.DispatchKey.PreDispatch")
 running_backward_id = _value("torch._C._current_graph_task_id")  # -1 outside a backward pass
 _set_strategy = _value("torch._C._dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _value("torch._C._dynamo.eval_frame._FrameExecStrategy")
@@ -103,7 +115,6 @@ _has_storage = _value("torch._C._has_storage")
 _storage_address = _getter("torch.UntypedStorage._cdata")
 _dispatch_keys = _value("torch._C._dispatch_keys")
 _PYTHON_KEY = _value("torch._C.DispatchKey.Python")
-is_batched = _value("torch._C._functorch.is_legacy_batchedtensor")
 
 
 def scale_of(scaler: Any) -> Any:
@@ -146,6 +157,15 @@ CALL_IMPL = _name("torch.nn.Module._call_impl")
 MODULE_CALL = getattr(_value("torch.nn.Module._call_impl"), "__code__", None)
 # The code of the wrapper around every optimizer's `step`, which calls the step hooks.
 STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+# Its line that makes the update, after the pre-hooks. 0 if this torch writes it in another way.
+STEP_LINE = next(
+    (
+        i.positions.lineno or 0
+        for i in dis.Bytecode(STEP_WRAPPER)
+        if i.positions and i.argval == "out"
+    ),
+    0,
+)
 
 # Data loaders.
 _ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
@@ -186,6 +206,22 @@ HOUSEKEEPING_FILES = tuple(
     FOLDER + os.path.join(*part.split("/"))
     for part in ("nn/utils/clip_grad", "nn/modules/module", "amp", "optim", "utils/_foreach")
 )
+# These compile their operators, such as `torch.cond`, wherever they are called.
+ALWAYS_COMPILING_FILES = tuple(
+    FOLDER + os.path.join(*part.split("/")) for part in ("_higher_order_ops", "nn/attention")
+)
+
+
+def in_fx_trace() -> bool:
+    """Whether `make_fx` or `torch.export` is recording the operations that run."""
+    if dispatch_mode_count() and _infrastructure_mode(_ModeKey.PROXY) is not None:
+        return True
+    return _is_key_on(_PRE_DISPATCH_KEY)
+
+
+def compiles_backward() -> bool:
+    """Whether compiled autograd is on. It traces the hooks of each node into its graph."""
+    return getattr(sys.modules.get(_COMPILED_AUTOGRAD), _COMPILES_BACKWARD, False)
 
 
 def never_compile(function: Any, nor_its_calls: bool = False) -> None:

@@ -107,7 +107,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
 @contextmanager
 def _watching() -> Iterator["Trace"]:
     """torch is imported on entering, and not before."""
-    from gradlab._api.watch import watching
+    from gradlab._api.watching import watching
 
     with watching() as trace:
         yield trace

@@ -26,7 +26,7 @@ def checking(
     **options: Any,
 ) -> Iterator["Trace"]:
     """Watch the block as `request` asks. torch is imported on entering, and not before."""
-    from gradlab._api.watch import watching
+    from gradlab._api.watching import watching
 
     autosave = Autosave(request.save, warn) if request.save and not rank else None
     checker = LiveChecker(request, announce, rank)

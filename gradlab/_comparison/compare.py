@@ -125,7 +125,7 @@ def _add_notes(result: Comparison, a: Run, b: Run, steps: int, has_spans: bool) 
             notes.append(f"{listing([f'`{name}`' for name in names])}, which only {label} has")
     if result.by_norms:
         engine = any("sketches" in run.record.missed for run in (a, b))
-        why = "an engine holds the parameters" if engine else "a saved trace has no more"
+        why = "some parameters could not be read" if engine else "a saved trace has no more"
         notes.append(f"anything but the loss and each gradient's norm and sum: {why}")
     for label, run in (("A", a), ("B", b)):
         if "fingerprint" not in run.record.evidence:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
+from gradlab._comparison.result import Incomparable
 from gradlab._trace.events import Backward, Gap, Step
 from gradlab._trace.model import Grads, ParamId, SiteId, Stats
 from gradlab._trace.record import Record
@@ -78,7 +79,9 @@ class Run:
                 step.update = event.site
                 for param in event.params:
                     info = record.params[param]
-                    step.grads[info.name] = _summary(grads.get(param), math.prod(info.shape))
+                    if (stats := grads.get(param)) is not None and stats.unread:
+                        raise Incomparable(f"the gradient of `{info.name}` could not be read")
+                    step.grads[info.name] = _summary(stats, math.prod(info.shape))
                     if event.measured and record.world_size == 1:
                         step.ratios[info.name] = event.update_ratios.get(param, 0.0)
             grads.update(event.grads)

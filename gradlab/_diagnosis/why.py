@@ -48,6 +48,8 @@ def grad_state(held: list[Stats]) -> str:
         return "is None"
     if not all(stats.finite for stats in held):
         return "holds NaN or Inf"
+    if any(stats.unread for stats in held):
+        return "is set, but could not be read"
     if all(stats.zero for stats in held):
         return "is all zero"
     return f"has norm {math.hypot(*(stats.norm for stats in held)):.4g}"
@@ -86,6 +88,8 @@ def _updates(run: DescribedRun, param: ParamId) -> str:
         return "your code sets it" if param in run.written else "nothing updates it"
     updaters = " and ".join(dict.fromkeys(map(run.updater, steps)))
     measured = [step for step in steps if step.measured]
+    if not measured:
+        return f"{updaters} steps it, but its weights were not compared"
     moved = sum(param in step.moved for step in measured)
     noun = "traced step" if run.thinned or len(measured) < len(steps) else "step"
     return f"{updaters} moved it in {moved} of {counted(len(measured), noun)}"

@@ -11,7 +11,9 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     starts: dict[object, float] = {}
     for backward in run.backwards:
         norms = {
-            p: s.norm for p, s in backward.grads.items() if s and s.finite and p in run.stepped
+            p: s.norm
+            for p, s in backward.grads.items()
+            if s and s.finite and not s.unread and p in run.stepped
         }
         norm = math.hypot(*norms.values())
         if not norm:

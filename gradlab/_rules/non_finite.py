@@ -124,6 +124,10 @@ def _finding(
         message = f"{origin.value} from a long loop reaches the gradient of {names}"
         label = f"{origin.value} arises here or earlier, in calls too many to look at"
         advice = run.rerun_advice(backward.step)
+    elif origin is not None and origin.how == "unread":
+        site, operation = origin.site, ""
+        message = f"{origin.value} reaches the gradient of {names}"
+        label = f"{origin.value} arises here, or earlier in a tensor that could not be read"
     elif origin is not None:
         site, operation = origin.site, origin.op.strip("_")
         message = f"`{operation}` makes {origin.value}, which reaches the gradient of {names}"

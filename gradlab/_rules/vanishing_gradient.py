@@ -64,7 +64,13 @@ def _layer_sizes(run: DescribedRun, backward: Backward) -> dict[ParamId, float]:
     sizes = {}
     for param in sorted(backward.grads, key=lambda param: first_use.get(param, 0)):
         stats, shape = backward.grads[param], run.record.params[param].shape
-        if stats and stats.finite and not stats.zero and len(shape) > 1 and param in run.stepped:
+        if (
+            stats
+            and math.isfinite(stats.norm)
+            and not stats.zero
+            and len(shape) > 1
+            and param in run.stepped
+        ):
             sizes[param] = stats.norm / math.sqrt(max(1, math.prod(shape)))
     return sizes
 

@@ -18,6 +18,7 @@ from gradlab._capture.torch_internals import CALL_IMPL
 from gradlab._capture.training.gradients import grad_of
 from gradlab._sketching.projection import checksum, perturb, sketch
 from gradlab._sketching.taps import Taps
+from gradlab._trace.record import UNREADABLE
 from gradlab._trace.sketches import ParamSketch, StepSketch
 
 _EITHER_END = 200  # steps are sketched at the start of a run, and before its limit
@@ -56,7 +57,7 @@ class _Sketcher(Observer):
         if self.probe is not None and step >= self.probe[0]:
             for weight in nn.Module.parameters(model):
                 local = local_part(weight)
-                usable = not nn.parameter.is_lazy(weight) and local.is_floating_point()
+                usable = readable(local) and local.is_floating_point()
                 if usable and id(weight) not in self._perturbed:
                     self._perturbed.add(id(weight))
                     perturb(local, self.probe[1], len(self._perturbed))
@@ -113,8 +114,10 @@ class _Sketcher(Observer):
         piece = piece_of(weight) if is_dtensor(weight) else (0, weight)
         if nn.parameter.is_lazy(weight):
             return
-        if piece is None or tracked.engine_holds_grad or not readable(piece[1]):
+        if piece is None or tracked.engine_holds_grad:
             self.context.miss("sketches", "parameters that an engine holds in its own layout")
+            return
+        if not self._can_read(weight):
             return
         start, values = piece
         entry = ParamSketch(start, sketch(values, start), bits=(checksum(values), 0, 0))
@@ -123,9 +126,15 @@ class _Sketcher(Observer):
             _take_grad(entry, grad, scale)
             entry.product = sketch(values, start, grad) if product and scale == 1 else ()
 
+    def _can_read(self, weight: Tensor) -> bool:
+        parts = (local_part(weight), _local_grad(weight))
+        if not (can := all(readable(part) for part in parts if part is not None)):
+            self.context.miss("sketches", UNREADABLE)
+        return can
+
     def _finish(self, params: list[Live], ran_closure: bool) -> None:
         for weight, tracked in params:
-            if (entry := self._open.params.get(tracked.id)) is None:
+            if (entry := self._open.params.get(tracked.id)) is None or not self._can_read(weight):
                 continue
             values, grad = local_part(weight), _local_grad(weight)
             if ran_closure and grad is not None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from gradlab._capture.context import Context
+from gradlab._capture.measure.batches import parts_of
 from gradlab._capture.measure.tensors import dtype_name, readable
 from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.source.namespace import is_a
 from gradlab._capture.source.wrappers import unwrapped
 from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.torch_internals import running_backward_id
@@ -147,7 +149,7 @@ class Taps:
 
     def _receiver(self, tap: Tap) -> Callable[[Tensor], None]:
         return torch.utils.hooks.unserializable_hook(
-            partial(self._context.guard.run, self._receive, tap)
+            self._context.guard.hook(partial(self._receive, tap))
         )
 
     def _receive(self, tap: Tap, grad: Tensor | None) -> None:
@@ -171,9 +173,9 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def _tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        if _is_plain(value) and not value.is_quantized:
+    if is_a(value, Tensor):
+        if _is_plain(value):
             yield value
-    elif depth and isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif depth:
+        for _, item in parts_of(value):
             yield from _tensors(item, depth - 1)

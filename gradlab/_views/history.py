@@ -10,7 +10,7 @@ from gradlab._analysis.loops import by_loop
 from gradlab._analysis.shares import attributed_steps
 from gradlab._analysis.vitals import loss_label, passes_at
 from gradlab._trace.events import Backward, Event, Step
-from gradlab._trace.model import Grads, ParamId, SiteId
+from gradlab._trace.model import Grads, ParamId, SiteId, joint_norm
 from gradlab._trace.record import Record
 from gradlab._views.sizes import layer_of
 
@@ -53,6 +53,7 @@ class Layer:
     name: str
     norms: list[float | None]
     ratios: list[float | None]
+    unread: bool  # its latest gradient is there, but could not be read
 
 
 def history(record: Record) -> list[Moment]:
@@ -121,7 +122,7 @@ def history_records(record: Record) -> list[dict[str, object]]:
             "step": moment.step,
             "layer": layer_of(record, key),
             "parameter": name,
-            "norm": stats.norm if (stats := moment.grads.get(key)) else None,
+            "norm": joint_norm([stats]) if (stats := moment.grads.get(key)) else None,
             "update_ratio": moment.ratios.get(key),
             **(columns | losses[moment.step]),
             **{
@@ -150,11 +151,12 @@ def by_layer(record: Record, moments: list[Moment]) -> list[Layer]:
     for name, params in members.items():
         names = record.by_name(params)
         largest = max((record.params[key] for key in params), key=lambda p: math.prod(p.shape)).name
-        norms, ratios = [], []
+        norms, ratios, unread = [], [], False
         for moment, held in zip(moments, present, strict=True):
             newest = {own: held[own] for own in names if own in held}
-            parts = [stats.norm for key in newest.values() if (stats := moment.grads.get(key))]
-            norms.append(math.hypot(*parts) if parts else None)
+            parts = [stats for key in newest.values() if (stats := moment.grads.get(key))]
+            norms.append(joint_norm(parts) if parts else None)
+            unread = any(stats.unread for stats in parts)
             ratios.append(moment.ratio(newest[largest]) if largest in newest else None)
-        layers.append(Layer(name, norms, ratios))
+        layers.append(Layer(name, norms, ratios, unread))
     return layers

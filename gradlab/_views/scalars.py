@@ -1,6 +1,5 @@
 """The latest step's losses, gradients and updates as flat numbers, for a dashboard."""
 
-import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from gradlab._analysis.shares import Shares
 from gradlab._analysis.vitals import loss_label, typical_ratio
 from gradlab._trace.events import Attribution, Backward, Event, Gap
-from gradlab._trace.model import Grads, ParamId, SiteId
+from gradlab._trace.model import Grads, ParamId, SiteId, joint_norm
 from gradlab._trace.record import Record
 from gradlab._views.history import Moment, replay
 
@@ -33,7 +32,7 @@ class Scalars:
         params = record.by_name(kept) | record.by_name(kept & grads.keys())
         present = {key: stats for key in params.values() if (stats := grads.get(key))}
         found: dict[str, float | None] = {
-            "grad/norm": math.hypot(*(stats.norm for stats in present.values())),
+            "grad/norm": joint_norm(present.values()),
             "grad/parameters": float(len(params)),
             "grad/none": float(len(params) - len(present)),
             "grad/zero": float(sum(stats.zero for stats in present.values())),
@@ -44,8 +43,8 @@ class Scalars:
         split = (e for e in unread if isinstance(e, Attribution) and e.step == moment.step)
         shares = Shares(moment.step, [event for event in split if event.declined is None])
         for module, members in _modules(params, depth).items():
-            if norms := [present[key].norm for key in members if key in present]:
-                found[f"grad_norm/{module}"] = math.hypot(*norms)
+            if own := [present[key] for key in members if key in present]:
+                found[f"grad_norm/{module}"] = joint_norm(own)
             if ratios := {key: moment.ratios[key] for key in members if key in moment.ratios}:
                 found[f"update_ratio/{module}"] = typical_ratio(record, ratios)
             for term in shares.terms:

@@ -36,6 +36,8 @@ def _size(members: list[Stats | None]) -> Size:
     note = f" ({missing} of {len(members)} None)" if missing else ""
     if not all(stats.finite for stats in present):
         return Size("NaN or Inf" + note)
+    if any(stats.unread for stats in present):
+        return Size("not read" + note)
     if all(stats.zero for stats in present):
         return Size("all zero" + note)
     # At the ends of float64's range a norm overflows or underflows though the values do not.

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from gradlab._api.watch import watching
+from gradlab._api.watching import watching
+from gradlab._capture.measure.tensors import is_in_memory
 from gradlab._capture.torch_internals import buffers_of
 from gradlab._comparison.compare import investigate
 from gradlab._comparison.result import Incomparable
 from gradlab._comparison.runs import Run
 from gradlab._sketching.observer import sketcher
 from gradlab._trace.events import Backward
+from gradlab._trace.record import UNREADABLE
 from gradlab._views.diff import Diff
 
 Step = Callable[[], object]
@@ -57,7 +59,10 @@ def _restored(model: nn.Module) -> Iterator[None]:
     """The copies are kept on the CPU. Writing through `.data` spoils no graph that is alive."""
     params = [(param, param.grad, param.requires_grad) for param in model.parameters()]
     modules = [(module, module.training, dict(buffers_of(module))) for module in model.modules()]
-    values = [(t, t.detach().to("cpu", copy=True)) for t in (*model.parameters(), *model.buffers())]
+    tensors = [*model.parameters(), *model.buffers()]
+    if not all(map(is_in_memory, tensors)):
+        raise RuntimeError(f"cannot compare the steps: it would need {UNREADABLE}")
+    values = [(t, t.detach().to("cpu", copy=True)) for t in tensors]
     python, numpy = random.getstate(), np.random.get_state()
     devices = {tensor.device for tensor, _ in values if tensor.device.type != "cpu"}
     kind = next((device.type for device in devices), "cuda")

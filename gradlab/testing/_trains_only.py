@@ -21,6 +21,8 @@ def assert_trains_only(trace: "Trace", *globs: str) -> None:
     It raises LookupError for a glob that matches nothing, and fails if no update was measured.
     """
     __tracebackhide__ = True
+    from gradlab._trace.record import UNREADABLE
+
     record = checked_trace(trace)._record
     if not globs:
         raise ValueError('name what should train, as in assert_trains_only(trace, "*.lora_*")')
@@ -28,6 +30,8 @@ def assert_trains_only(trace: "Trace", *globs: str) -> None:
         raise TypeError('pass each glob as a string of its own, as in (trace, "*.lora_*", "head")')
     if record.stop_cause:
         raise AssertionError(f"cannot tell: gradlab stopped watching after {record.stop_cause}")
+    if UNREADABLE in record.missed.get("weight_changes", ()):
+        raise AssertionError(f"cannot tell: gradlab cannot read {UNREADABLE}")
     changed, unsure, trainable = _fates(record)
     known = dict.fromkeys(info.name for info in record.params.values() if info.owned)
     known |= dict.fromkeys(sorted(changed))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gradlab
-from gradlab._api.watch import watching
+from gradlab._api.watching import watching
 from gradlab._capture.context import Adapter
 from gradlab._capture.source.stand_ins import STAND_IN
 
@@ -20,15 +20,13 @@ HOOKING = tuple(str(PACKAGE / name) for name in ("_capture", "_attribution"))
 # What torch or Python calls directly. These only hand over to the guard, or forget a thread.
 ENTRY_POINTS = {
     "Guard.run",
-    "Patches.wrap.<locals>.wrapper",
     "PatchedCall.__init__",
     "TracingMode.__torch_function__",
-    "OptimizerObserver._guarded.<locals>.step_hook",
+    "Guard.hook.<locals>.guarded",
     "through_stand_ins",
     "drop_stand_ins",
     "TracingMode.forget_thread",
     "_code_at",
-    "_forward",
     "ThreadState.__init__",
     "TracingMode._thread_ended",  # Python ignores what this raises
 }
@@ -129,6 +127,7 @@ def test_a_fault_in_any_function_of_capture_never_reaches_the_training(monkeypat
         c
         for c in functions
         if c.co_qualname not in ENTRY_POINTS and c.co_name not in ("<genexpr>", STAND_IN)
+        if "unseen by warnings" not in c.co_filename  # a patch's entry points
     ]
     assert {"_look", "Tracer.after_call", "Scaler._unscale"} < {c.co_qualname for c in targets}
     assert len(targets) > 200

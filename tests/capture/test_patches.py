@@ -11,6 +11,7 @@ import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradlab
-from gradlab._api.watch import watching
+from gradlab._api.watching import watching
 from gradlab._capture.patches import Patches
 from gradlab._capture.state.steps import StepLimitReached
 from gradlab._capture.training import gradients
@@ -29,18 +30,29 @@ from gradlab._capture.training import gradients
 
 def appearance(function):
     """What introspection sees. A function of C's may have no signature."""
-    with contextlib.suppress(ValueError):
-        if inspect.isfunction(inspect.unwrap(function)):
-            return (
-                inspect.signature(function),
-                inspect.getfullargspec(function)[:4],
-                function.__doc__,
-            )
-    return function.__doc__
+    if not inspect.isfunction(inspect.unwrap(function)):
+        return function.__doc__
+    code = function.__code__
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return (
+        (code.co_name, code.co_varnames, counts, stars, code.co_firstlineno),
+        (function.__defaults__, dict(function.__kwdefaults__ or {}), function.__annotations__),
+        (inspect.signature(function), inspect.getfullargspec(function), function.__doc__),
+        inspect.getsource(function),
+    )
+
+
+def use_what_is_patched_on_demand():
+    iter(torch.utils.data.DataLoader([0]))
+    torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
 
 
 @pytest.mark.slow
-def test_every_patch_pickles_keeps_its_signature_and_is_undone(monkeypatch):
+def test_every_patch_pickles_keeps_its_code_and_defaults_and_is_undone(monkeypatch):
     import accelerate  # noqa: F401  (each adapter waits for its library)
     import safetensors.torch  # noqa: F401
 
@@ -51,11 +63,13 @@ def test_every_patch_pickles_keeps_its_signature_and_is_undone(monkeypatch):
     def spy(method, find):
         def spying(patches, *args, **options):
             *place, _ = args
+            if getattr(place[0], "__module__", "") == "__main__":  # another test's subclass
+                return method(patches, *args, **options)
             function = find(*place)
             state = getattr(function, "__code__", None), dict(getattr(function, "__dict__", {}))
             before = (find, function, appearance(function), state)
             patched.setdefault(tuple(place), before)
-            method(patches, *args, **options)
+            return method(patches, *args, **options)
 
         monkeypatch.setattr(Patches, method.__name__, spying)
 
@@ -64,11 +78,15 @@ def test_every_patch_pickles_keeps_its_signature_and_is_undone(monkeypatch):
     cell = nn.utils.clip_grad_value_.__closure__[0]
     clip = cell.cell_contents
     with watching(attribute=True, step_limit=9):
+        use_what_is_patched_on_demand()
         assert cell.cell_contents is not clip
+        assert appearance(cell.cell_contents) == appearance(clip)
+        assert {"__next__", "unscale_", "step"} < {place[-1] for place in patched}
         assert {"load", "load_file", "backward", "zero_grad", "start"} < {p[-1] for p in patched}
         for place, (find, original, looks, _) in patched.items():
             now = find(*place)
             assert pickle.loads(pickle.dumps(now)) is now, place
+            assert cloudpickle.loads(cloudpickle.dumps(now)) is now, place
             assert appearance(now) == looks, place
             if inspect.ismodule(place[0]) and place[1][0] != "_":  # a copy imported by name
                 assert pickle.loads(pickle.dumps(original)) is original, place
@@ -95,7 +113,7 @@ def test_a_loader_imported_before_the_watch_is_seen_and_nested_watches_undo_it()
         optimizer.step()
     for trace in (outer, inner):
         assert [finding.rule for finding in trace.findings()] == ["resume-state-lost"]
-    assert load.__code__ is code and "_gradlab_patch" not in load.__kwdefaults__
+    assert load.__code__ is code and not hasattr(load, "__wrapped__")
 
 
 class Recording(torch.optim.SGD):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gradlab._api.watch import watching
+from gradlab._api.watching import watching
 from gradlab._cli.main import main
 from gradlab._views.vitals import loading_code
 
@@ -70,7 +70,7 @@ def test_a_failed_write_leaves_nothing_and_stops_nothing(tmp_path, monkeypatch, 
     def full(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("gradlab._capture.training.dumps.save_file", full)
+    monkeypatch.setattr("safetensors.torch.save_file", full)
     trace, *_ = train(tmp_path, {597: 1e3})
     assert trace.steps == 80 and not [*tmp_path.iterdir()]
     assert "could not be saved: No space left" in capfd.readouterr().err

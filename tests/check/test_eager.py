@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradlab
-from gradlab._analysis.coverage import missed_evidence, tracing_command
+from gradlab._analysis.coverage import missed_evidence
 from gradlab._check import options
 from gradlab._check.request import Request
 from gradlab._check.watch import checking
@@ -70,7 +70,6 @@ def test_a_cut_inside_is_found_at_its_line(form, cut):
     assert loss == train(lambda net: net, cut)
     assert [(f.rule, f.line) for f in trace.findings()] == [("graph-cut", CUT_LINE)] * cut
     assert not trace._record.unseen
-    assert tracing_command(trace._record, 3).endswith("--eager t.py")
 
 
 def test_the_advice_fits_the_run_and_compiling_resumes_afterwards():
@@ -92,4 +91,28 @@ def test_the_advice_fits_the_run_and_compiling_resumes_afterwards():
 
     with torch.compiler.set_stance("force_eager"), gradlab.watch() as trace:
         train(compiled, cut=True)
+    assert [(f.rule, f.line) for f in trace.findings()] == [("graph-cut", CUT_LINE)]
+
+
+def with_cond(net):
+    return lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (net(x),))
+
+
+def with_a_compiled_cond(net):
+    return torch.compile(with_cond(net), backend=refuse)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prepare", [with_cond, with_a_compiled_cond])
+def test_operators_that_must_compile_still_do(prepare):
+    with checked("--eager") as trace:
+        loss = train(prepare)
+    assert loss == train(with_cond)
+    assert trace.steps == 6 and not trace.findings()
+
+
+@pytest.mark.parametrize("stance", ["fail_on_recompile", "default"])
+def test_the_scripts_own_stance_changes_nothing(stance):
+    with checked("--eager") as trace, torch.compiler.set_stance(stance):
+        train(lambda net: torch.compile(net, backend=refuse), cut=True)
     assert [(f.rule, f.line) for f in trace.findings()] == [("graph-cut", CUT_LINE)]

@@ -66,8 +66,7 @@ class DataParallel(Adapter):
     def _register(self, wrapper: nn.Module) -> _State:
         state, context = self._wrappers.get(wrapper), self.context
         if state is None:
-            if not self._awake:
-                context.patches.around(nn.Module, MODULE_APPLY, self._convert)
+            context.patches.around(nn.Module, MODULE_APPLY, self._convert)
             self.wake()
             context.registry.adopt(wrapper)
             state, site = self._wrappers.set(wrapper, _State(set())), context.sites.here()

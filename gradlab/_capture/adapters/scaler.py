@@ -1,7 +1,7 @@
 """A GradScaler multiplies `.grad` by its scale until it unscales, and skips steps that overflow."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from gradlab._capture.context import Adapter
 from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.source.attributes import stored
 from gradlab._capture.state.calls import tensors_in
 from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.state.registry import Live, held_by
@@ -31,25 +32,30 @@ class Scaler(Adapter):
 
     def install(self, module: Any) -> None:
         self._stepped: dict[int, bool] = {}  # for each loop inside `scaler.step`: did it step yet?
-        self._patched: set[type] = set()
         self._open: set[tuple[int, str]] = set()  # by thread, the methods that are running
+        self._observers = {
+            name: partial(self._once, name, observer)
+            for name, observer in (
+                ("scale", self._scale),
+                ("unscale_", self._unscale),
+                ("step", self._step),
+            )
+        }
         self.context.patches.around(torch.amp.GradScaler, "__init__", self._construct)
         kinds = [torch.amp.GradScaler]
-        for kind in kinds:
-            self._patch(kind)
+        for kind in kinds:  # a scaler may be older than the watch
+            self._patch(kind, ["scale"])
             kinds += kind.__subclasses__()
 
     def _construct(self, call: PatchedCall) -> None:
-        for kind in type(call.args[0]).__mro__:
-            if issubclass(kind, torch.amp.GradScaler):
-                self._patch(kind)
+        self._patch(type(call.args[0]), self._observers)
 
-    def _patch(self, kind: type) -> None:
+    def _patch(self, scaler: type, names: Iterable[str]) -> None:
         """A subclass such as `ShardedGradScaler` overrides methods, and may never call torch's."""
-        observers = {"scale": self._scale, "unscale_": self._unscale, "step": self._step}
-        for name in observers.keys() & vars(kind).keys() if kind not in self._patched else ():
-            self.context.patches.around(kind, name, partial(self._once, name, observers[name]))
-        self._patched.add(kind)
+        for kind in scaler.__mro__:
+            if issubclass(kind, torch.amp.GradScaler):
+                for name in vars(kind).keys() & names:
+                    self.context.patches.around(kind, name, self._observers[name])
 
     def _once(self, name: str, observer: Callable[..., Around], call: PatchedCall) -> Around:
         """An override that calls `super()` is still one call."""
@@ -77,7 +83,7 @@ class Scaler(Adapter):
         fused = False
         if loop in self._stepped:
             self._stepped[loop] = True
-            fused = getattr(update.optimizer, "grad_scale", None) is not None
+            fused = stored(update.optimizer, "grad_scale") is not None
             if _overflowed(update):
                 event.effective, event.skipped = False, "overflow"
         if fused:
@@ -91,7 +97,8 @@ class Scaler(Adapter):
     def _scale(self, call: PatchedCall) -> Around:
         yield
         scaler = call.args[0]
-        for tensor in tensors_in((call.result,)) if scaler.is_enabled() else ():
+        self._construct(call)
+        for tensor in tensors_in((call.result,)) if _is_enabled(scaler) else ():
             self.wake()
             if (live := grad_fn(tensor)) is not None:
                 scale: list[float | None] = []
@@ -103,7 +110,7 @@ class Scaler(Adapter):
 
     def _unscale(self, call: PatchedCall) -> Around:
         context = self.context
-        if call.args[0].is_enabled():
+        if _is_enabled(call.args[0]):
             catch_up(context)
             with context.mode.absent():
                 yield
@@ -120,7 +127,7 @@ class Scaler(Adapter):
 
     def _step(self, call: PatchedCall) -> Around:
         context, optimizer = self.context, call.argument(1, "optimizer")
-        if not (self._awake and call.args[0].is_enabled()):
+        if not (self._awake and _is_enabled(call.args[0])):
             return
         self._stepped[loop := context.thread.loop.number] = False
         try:
@@ -134,6 +141,10 @@ class Scaler(Adapter):
             context.emit(event)
 
 
+def _is_enabled(scaler: Any) -> bool:
+    return torch.amp.GradScaler.is_enabled(scaler)  # and not the user's override
+
+
 def _set_scale(event: Backward, awaited: list[float]) -> None:
     (event.scale,) = awaited
     if event.value and event.scale:
@@ -142,7 +153,7 @@ def _set_scale(event: Backward, awaited: list[float]) -> None:
 
 def _overflowed(update: Update) -> bool:
     """On a device, the snapshots tell a fused optimizer's flag without a sync."""
-    flag = getattr(update.optimizer, "found_inf", False)
+    flag = stored(update.optimizer, "found_inf", False)
     if isinstance(flag, torch.Tensor) and not flag.is_cpu:
         return any(t.stats is not None and not t.stats.finite for _, t in update.params)
     return bool(flag)

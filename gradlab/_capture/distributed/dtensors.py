@@ -5,16 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
+from gradlab._capture.source.attributes import stored
 from gradlab._capture.torch_internals import LOCAL_TENSOR, shard_offset
 
 
 def is_dtensor(tensor: object) -> bool:
-    return type(tensor) is not Tensor and hasattr(tensor, LOCAL_TENSOR)
+    return type(tensor) is not Tensor and stored(tensor, LOCAL_TENSOR) is not None
 
 
 def local_part(tensor: Any) -> Tensor:
     """The values that this rank holds, under DTensor or DeepSpeed ZeRO-3."""
-    if hasattr(tensor, "ds_tensor"):
+    if "ds_tensor" in vars(tensor):
         return tensor.ds_tensor
     return getattr(tensor, LOCAL_TENSOR) if is_dtensor(tensor) else tensor
 

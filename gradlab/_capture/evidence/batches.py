@@ -14,6 +14,7 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass, Output
 from gradlab._capture.measure.batches import digest, named_tensors
 from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.source.attributes import stored
 from gradlab._capture.state.feeds import Feed, Fetched, Habit
 from gradlab._capture.state.marks import BatchMark
 from gradlab._capture.state.weak import WeakTable
@@ -43,7 +44,7 @@ class Batches(Evidence):
     """Is the record's `loaders`, and tells `context.feeds` each pass's batch.
 
     It only reads what torch's iterators return, in the training process. A steady step takes no
-    look at a tensor, and holds the batch that is in use until the next one is.
+    look at a tensor, and no batch is kept alive.
     """
 
     name = "batches"
@@ -55,13 +56,10 @@ class Batches(Evidence):
         self._feeds: dict[FeedKey, Feed] = defaultdict(Feed)
         self._habits: dict[SiteId | None, dict[FeedKey, Habit]] = {}  # by the line of the pass
         self._entries: deque[tuple[Node, BatchMark]] = deque(maxlen=_MOST_ENTRIES)
-        patches, iterator = self.context.patches, getattr(dataloader, internals.LOADER_ITERATOR)
-        patches.around(DataLoader, "__init__", self._construct)
-        patches.around(iterator, "__init__", self._begin)
-        patches.around(iterator, internals.LOADER_RESET, self._begin)
-        patches.around(iterator, internals.LOADER_NEXT_INDEX, self._ask)
-        patches.around(iterator, "__next__", self._fetch)
-        patches.on_undo(self._feeds.clear)
+        self._iterator = getattr(dataloader, internals.LOADER_ITERATOR)
+        self.context.patches.around(DataLoader, "__init__", self._construct)
+        self.context.patches.around(self._iterator, "__init__", self._begin)
+        self.context.patches.around(self._iterator, internals.LOADER_RESET, self._begin)
 
     def _construct(self, call: PatchedCall) -> None:
         self._built.set(call.args[0], self.context.sites.here())
@@ -71,10 +69,13 @@ class Batches(Evidence):
         built = self._built.get(loader)
         if (built := here if built is None else built) is None:
             return
-        info = self.context.record.loaders.setdefault(built, Loader(here, loader.num_workers))
-        in_order = type(iterator).__module__ == dataloader.__name__ and loader.in_order
-        subset = weakref.ref(loader.dataset) if type(loader.dataset) is Subset else None
-        wanted = in_order and info.workers == loader.num_workers > 1 and not info.digests
+        self.context.patches.around(self._iterator, internals.LOADER_NEXT_INDEX, self._ask)
+        self.context.patches.around(self._iterator, "__next__", self._fetch)
+        workers, dataset = stored(loader, "num_workers", 0), stored(loader, "dataset")
+        info = self.context.record.loaders.setdefault(built, Loader(here, workers))
+        in_order = type(iterator).__module__ == dataloader.__name__ and stored(loader, "in_order")
+        subset = weakref.ref(dataset) if type(dataset) is Subset else None
+        wanted = bool(in_order) and info.workers == workers > 1 and not info.digests
         asked: deque[Any] | None = deque() if in_order else None
         self._epochs.set(
             iterator, _Epoch((built, here), subset, asked, wanted * _ROUNDS * info.workers)
@@ -108,7 +109,7 @@ class Batches(Evidence):
         else:
             # Until the first pass, no loader is known to be for evaluation.
             if feed.trains or (context.options.dump and not self._habits):
-                fetched.data = call.result
+                fetched.remember(named_tensors(call.result, ""), copy=bool(context.options.dump))
             if context.traced:
                 for _, tensor in named_tensors(call.result):
                     context.registry.marks_of(tensor).batch = epoch.key, fetched.number

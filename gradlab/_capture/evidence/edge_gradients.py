@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.measure.readings import Glance, Readings
-from gradlab._capture.measure.tensors import is_ordinary, quick_sum
+from gradlab._capture.measure.tensors import is_ordinary, is_summable, quick_sum
 from gradlab._capture.patches import Around
 from gradlab._capture.state.graph import edges_of
 from gradlab._trace.events import Backward
@@ -40,8 +39,9 @@ class EdgeGradients(Evidence):
         graph, guard, nodes = self.context.graph, self.context.guard, self.context.record.nodes
         zero_edges: list[tuple[NodeId, NodeId]] = []
         event, readings, handles = backward.event, self.context.readings, []
+        hooks_nodes = event.accumulates and self.context.can_hook_nodes(self.name)
         try:
-            for live in backward.nodes if event.accumulates else ():
+            for live in backward.nodes if hooks_nodes else ():
                 node, kind = graph.id_of(live), type(live).__name__
                 if node and (kind not in _TRANSPARENT or 0 in (nodes[node].weights or ())):
                     inputs = [
@@ -86,6 +86,8 @@ def _note(
     if states.count("ordinary") == len(states):
         return
     incoming = {glance() for glance in received}
+    if "unknown" in incoming:
+        return
     if incoming.isdisjoint(_NON_FINITE) and _NON_FINITE.intersection(states):
         event.poisoning += (node,)
     # A loss that ignores every label makes zeros even of the Inf from a division by their count.
@@ -96,6 +98,6 @@ def _note(
 
 
 def _begins_non_zero(grad: Tensor | None) -> bool:
-    if type(grad) is not Tensor or grad.layout is not torch.strided or grad.is_nested:
+    if grad is None or not is_summable(grad):
         return False
     return grad.is_cpu and grad.is_contiguous() and bool(quick_sum(grad.view(-1)[:_GLANCE]))

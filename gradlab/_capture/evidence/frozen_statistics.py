@@ -8,6 +8,7 @@ from torch import nn
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
+from gradlab._capture.source.attributes import is_training
 from gradlab._capture.source.sites import calling_modules
 from gradlab._capture.state.calls import Call
 from gradlab._capture.state.weak import WeakTable
@@ -57,7 +58,7 @@ class Statistics(Evidence):
     def on_backward(self, backward: BackwardPass) -> None:
         for module, layer in self._layers.items() if self._ran else ():
             # One that was only validated with is back in train mode by now.
-            if layer.read is not None and not module.training:
+            if layer.read is not None and not is_training(module):
                 layer.used = layer.read
                 if not self._sentinel:
                     self._sentinel.set(module, True)
@@ -67,7 +68,7 @@ class Statistics(Evidence):
                 found = FrozenStatistics(key, site, layer.used, step)
                 self.context.record.observations.statistics.append(found)
         self._ran = False
-        if self._sentinel and any(module.training for module, _ in self._sentinel.items()):
+        if self._sentinel and any(is_training(module) for module, _ in self._sentinel.items()):
             backward.event.evidence[self.name] = True
 
     def keys(self, event: Backward) -> Iterator[Hashable]:

@@ -37,7 +37,7 @@ class Gradients(Evidence):
             if stats is not None and not stats.brief and (stats.zero or not stats.finite):
                 odd.append((param, "zero" if stats.finite else "non-finite"))
                 self._spoiled[event.loop] = self._spoiled.get(event.loop) or not stats.finite
-            elif stats is not None and param in self._updated:
+            elif stats is not None and not stats.unread and param in self._updated:
                 norms.append(stats.norm)
         yield Peak(("norm", event.site), math.hypot(*norms))
         if self._last_pass.get(event.site) != (pattern := (event.reached, tuple(odd))):

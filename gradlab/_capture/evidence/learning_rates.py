@@ -11,6 +11,7 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Individual, Update
 from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.source.attributes import groups_of
 from gradlab._trace.events import Step
 from gradlab._trace.model import OptimizerId
 
@@ -39,7 +40,7 @@ class LearningRates(Evidence):
             context.record.optimizers[key].paused_by = context.sites.here()
 
     def on_step(self, update: Update) -> None:
-        event, groups, traced = update.event, update.optimizer.param_groups, self.context.traced
+        event, groups, traced = update.event, groups_of(update.optimizer), self.context.traced
         rates = [group.get("lr") for group in groups]
         rates = [number(r) if traced or type(r) is not Tensor or r.is_cpu else None for r in rates]
         event.evidence[self.name] = rates
@@ -63,4 +64,4 @@ class LearningRates(Evidence):
 
 
 def _paused(optimizer: Any) -> bool:
-    return all(number(group.get("lr")) == 0 for group in optimizer.param_groups)
+    return all(number(group.get("lr")) == 0 for group in groups_of(optimizer))

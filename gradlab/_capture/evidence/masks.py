@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,8 +12,10 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.patches import Around
+from gradlab._capture.source.attributes import groups_of
 from gradlab._capture.state.graph import is_leaf
 from gradlab._capture.torch_internals import ATTRIBUTION, hooks_of, lacking
+from gradlab._capture.training.gradients import grad_of
 from gradlab._trace.events import Edit
 from gradlab._trace.model import ParamId
 from gradlab._trace.observations import Drift
@@ -70,7 +72,9 @@ class Masks(Evidence):
             if tracked.id not in self._told and tracked.owned and _is_plain(tensor)
         }
         chosen = dict([*suspects.items()][:_MOST_PARAMS])
-        return self._listen(backward, chosen) if chosen and backward.event.accumulates else None
+        if chosen and backward.event.accumulates and self.context.can_hook_nodes(self.name):
+            return self._listen(backward, chosen)
+        return None
 
     def _listen(self, backward: BackwardPass, suspects: dict[int, ParamId]) -> Around:
         """Hook the nodes that feed them: a parameter's own hooks may already have masked it."""
@@ -95,9 +99,9 @@ class Masks(Evidence):
     def on_step(self, update: Update) -> None:
         for tensor, tracked in update.params if self._arrived else ():
             sent = self._arrived.pop(tracked.id, None)
-            if sent is not None and tensor.grad is not None and _is_plain(tensor.grad):
+            if sent is not None and _is_plain(tensor) and _is_plain(grad := grad_of(tensor)):
                 arrived = sent[0].abs() > _CANCELLED * sent[1]
-                self._follow(update, tensor, tracked.id, arrived, _sample(tensor.grad) != 0)
+                self._follow(update, tensor, tracked.id, arrived, _sample(grad) != 0)
 
     def _follow(
         self, update: Update, tensor: Tensor, param: ParamId, arrived: Tensor, passed: Tensor
@@ -133,13 +137,13 @@ def _differs(mask: _Mask, blocked: Tensor, passed: Tensor) -> bool:
 
 
 def _decay(update: Update, tensor: Tensor) -> float:
-    groups = getattr(update.optimizer, "param_groups", ())
+    groups = groups_of(update.optimizer)
     own = (group for group in groups if any(tensor is param for param in group["params"]))
     return next((float(group.get("weight_decay") or 0) for group in own), 0.0)
 
 
-def _is_plain(tensor: Tensor | None) -> bool:
-    if tensor is None or torch.nn.parameter.is_lazy(tensor) or not readable(tensor):
+def _is_plain(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    if tensor is None or not readable(tensor):
         return False
     return tensor.layout is torch.strided and tensor.is_floating_point()
 

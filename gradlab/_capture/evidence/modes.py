@@ -11,6 +11,7 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass, Individual
 from gradlab._capture.measure.tensors import quick_sum
 from gradlab._capture.patches import PatchedCall
+from gradlab._capture.source.attributes import is_training
 from gradlab._capture.source.sites import calling_modules
 from gradlab._capture.source.wrappers import unwrapped
 from gradlab._capture.state.calls import Call, tensors_in
@@ -70,20 +71,24 @@ class Modes(Evidence):
         running = [m for m in calling_modules() if known.get(m) is not None] if rate else []
         if not running or (key := known.get(model := unwrapped(running[-1]))) is None:
             return
-        switched = None if model.training else self._switched.get(model)
-        if not model.training:  # the next score is this pass's
+        switched = None if is_training(model) else self._switched.get(model)
+        if not is_training(model):  # the next score is this pass's
             self._unscored[:] = [earlier for earlier in self._unscored if earlier.use.model != key]
-        use = ModeUse(key, call.name, context.sites.here(), model.training, switched)
+        use = ModeUse(key, call.name, context.sites.here(), is_training(model), switched)
         graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in([call.result]))
-        if graph and active == model.training:
+        if graph and active == is_training(model):
             self._models.set(model, key)
-            self._uses[context.thread.loop.number, key, model.training] = use
-        if graph and model.training:
+            self._uses[context.thread.loop.number, key, is_training(model)] = use
+        if graph and is_training(model):
             self._training_sites.add(use.site)
         elif not (graph and use.site in self._training_sites):
             # A dropout layer that was set to train in a model that was not is there to sample.
-            drops = active and call.name != "batch_norm" and running[0].training == model.training
-            if not model.training or (drops and not torch.is_grad_enabled()):
+            drops = (
+                active
+                and call.name != "batch_norm"
+                and is_training(running[0]) == is_training(model)
+            )
+            if not is_training(model) or (drops and not torch.is_grad_enabled()):
                 self._evaluated(call, use, graph, rate if drops else 0.0)
 
     def _evaluated(self, call: Call, use: ModeUse, graph: bool, rate: float) -> None:
@@ -122,7 +127,7 @@ class Modes(Evidence):
         if not self._models:
             return
         event, loop = backward.event, self.context.thread.loop.number
-        event.in_eval = tuple(key for model, key in self._models.items() if not model.training)
+        event.in_eval = tuple(key for model, key in self._models.items() if not is_training(model))
         uses = [self._uses.pop(key) for key in [*self._uses] if key[0] == loop]
         if event.roots:  # a validation may have built graphs too, in the mode that has since ended
             event.modes = tuple(use for use in uses if use.training != (use.model in event.in_eval))

@@ -41,7 +41,7 @@ class NonFiniteOrigins(Evidence):
             readings.then(partial(_inherit, output.marks, output.node, sources))
             return
         immediate, output.marks.skimmed = readings.is_immediate([tensor]), False
-        if immediate and condition(tensor) in ("ordinary", "zero"):
+        if immediate and condition(tensor) not in ("NaN", "Inf"):
             output.marks.non_finite = None
             return
         looked_at = [
@@ -88,7 +88,7 @@ def _origin(
     call: str, site: SiteId | None, glance: Glance, operands: list[_Operand], asked: bool
 ) -> Origin | None:
     value = glance()
-    if value == "ordinary" or value == "zero":
+    if value != "NaN" and value != "Inf":
         return None
     inherited = []
     for marks, look, is_weight in operands:
@@ -99,6 +99,8 @@ def _origin(
             if known is None and marks is not None and marks.skimmed:
                 known = Origin(call, marks.site, held, "skimmed")
             inherited.append(known or Origin(call, site, held, "weights" if is_weight else "given"))
+        elif held == "unknown":  # so the call may not be the one that made it
+            inherited.append(Origin(call, site, value, "unread"))
     for origin in inherited:
         # A mask's Inf is innocent: the fault is the operation that turns it into NaN.
         if origin.how != "asked":

@@ -23,6 +23,7 @@ from gradlab._capture.torch_internals import FSDP1, RANKS, lacking
 from gradlab._capture.training.gradients import grad_of
 from gradlab._trace.events import Comparison, Step
 from gradlab._trace.model import ParamId, SiteId
+from gradlab._trace.record import UNREADABLE
 
 _AWAITED = 2  # later comparisons take whatever has arrived, and wait for nobody
 _AS_IT_IS = SimpleNamespace(scale=1.0)
@@ -126,7 +127,10 @@ class RankComparisons(Evidence):
         if any(m.type == "FullyShardedDataParallel" for m in modules) and lacking(FSDP1):
             self.context.miss(self.name, "FSDP1's flat shards")
             return []
-        return [(w, t) for w, t in params if t.info.trainable and readable(w) and not t.sharded]
+        copies = [(w, t) for w, t in params if t.info.trainable and not t.sharded]
+        if not all(readable(weight) for weight, _ in copies):
+            self.context.miss(self.name, UNREADABLE)
+        return [(weight, tracked) for weight, tracked in copies if readable(weight)]
 
     def _compare(self, peer: int, wait: bool) -> None:
         for entry in list(self._pending):
@@ -176,7 +180,9 @@ def _agreed(own: History, other: History) -> bool:
 
 
 def _checksums(params: list[Live]) -> list[Checksum]:
+    """NaN, which differs from nothing, for a weight that cannot be read."""
     found = samples([Fingerprint.of(weight, checksum=False) for weight, _ in params])
+    found = [sample if len(sample) else np.array([math.nan]) for sample in found]
     with np.errstate(all="ignore"):
         # Uneven factors, so that changes of opposite sign do not cancel.
         return [(float(s @ np.sin(np.arange(len(s)) + 1)), math.sqrt(s @ s)) for s in found]

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Update
 from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.source.attributes import stored
 from gradlab._capture.state.registry import held_by
 from gradlab._capture.state.weak import WeakTable
 from gradlab._trace.events import Resume
@@ -99,8 +100,8 @@ class Resumes(Evidence):
                 self._restored[self.context.registry.track(param).id] = restored
 
     def _history(self, optimizer: Any) -> _OptimizerHistory:
-        while "param_groups" not in vars(optimizer) and hasattr(optimizer, "optimizer"):
-            optimizer = optimizer.optimizer
+        while "param_groups" not in vars(optimizer) and (inner := stored(optimizer, "optimizer")):
+            optimizer = inner
         return self._optimizers.get(optimizer) or self._optimizers.set(
             optimizer, _OptimizerHistory()
         )
@@ -110,7 +111,7 @@ class Resumes(Evidence):
         optimizer = call.args[0]
         history = self._history(optimizer)
         # Accelerate's `prepare` loads an optimizer's own state back, which is no resume.
-        if history.restored is None and any(optimizer.state.values()):
+        if history.restored is None and _has_state(optimizer):
             history.restored = self.context.sites.here()
             held = self.context.registry.own(held_by(optimizer))
             self._state_loaded |= {tracked.id: history.restored for tracked in held}
@@ -118,7 +119,8 @@ class Resumes(Evidence):
     def _schedule(self, call: PatchedCall) -> Around:
         yield
         scheduler = call.args[0]
-        self._history(scheduler.optimizer).schedulers.set(scheduler, self.context.sites.here())
+        if (optimizer := stored(scheduler, "optimizer")) is not None:
+            self._history(optimizer).schedulers.set(scheduler, self.context.sites.here())
 
     def on_step(self, update: Update) -> Around:
         if not update.first:
@@ -139,12 +141,20 @@ class Resumes(Evidence):
             params=tuple(restored),
             saved_state=loaded.saved_state,
             state_restored_at=state_loaded if history.restored is None else history.restored,
-            had_state=any(update.optimizer.state.values()),
+            had_state=_has_state(update.optimizer),
         )
         if schedulers := [*history.schedulers.items()]:
-            scheduler, event.scheduler_site = max(schedulers, key=lambda s: s[0].last_epoch)
+            scheduler, event.scheduler_site = max(schedulers, key=lambda s: _position(s[0]))
             event.scheduler = type(scheduler).__name__
-            event.schedule_position = scheduler.last_epoch
+            event.schedule_position = _position(scheduler)
         self.context.emit(event)
         yield
-        event.keeps_state = any(update.optimizer.state.values())
+        event.keeps_state = _has_state(update.optimizer)
+
+
+def _has_state(optimizer: Any) -> bool:
+    return any(stored(optimizer, "state", {}).values())
+
+
+def _position(scheduler: Any) -> int:
+    return stored(scheduler, "last_epoch", 0)

@@ -20,12 +20,8 @@ class Schedules(Evidence):
 
     def install(self, module: Any) -> None:
         self._known: WeakTable[Schedule] = WeakTable()
-        kinds = {getattr(lr_scheduler, name) for name in lr_scheduler.__all__}
-        for kind in kinds:
-            if kind.__name__ in _OWN_INIT:
-                self.context.patches.around(kind, "__init__", self._construct)
-            if "step" in vars(kind):
-                self.context.patches.around(kind, "step", self._step)
+        for name in _OWN_INIT:
+            self.context.patches.around(getattr(lr_scheduler, name), "__init__", self._construct)
 
     def _construct(self, call: PatchedCall) -> Around:
         context, scheduler = self.context, call.args[0]
@@ -36,8 +32,10 @@ class Schedules(Evidence):
         for schedule, steps, site in before:  # one that chains others steps them as it is built
             schedule.steps, schedule.stepped = steps, site
         optimizer = context.registry.optimizers.get(vars(scheduler).get("optimizer"))
-        torchs = getattr(type(scheduler).step, "__module__", None) == lr_scheduler.__name__
+        stepper = next(kind for kind in type(scheduler).__mro__ if "step" in vars(kind))
+        torchs = stepper.__module__ == lr_scheduler.__name__
         if optimizer is not None and torchs and len(before) < _MOST:
+            context.patches.around(stepper, "step", self._step)
             schedule = Schedule(optimizer, type(scheduler).__name__, context.sites.here())
             context.record.schedules.append(self._known.set(scheduler, schedule))
 

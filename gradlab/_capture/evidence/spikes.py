@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass, Peak, Update
-from gradlab._capture.measure.batches import named_tensors, outlier
+from gradlab._capture.measure.batches import outlier
 from gradlab._capture.measure.ranges import RecentRange
 from gradlab._capture.patches import Around
 from gradlab._capture.training.dumps import Dumper
@@ -61,7 +61,9 @@ class Spikes(Evidence):
         stage = next(reversed(self.context.record.optimizers), None)
         key = event.site, event.reached[:1], event.outline, stage
         loss = event.value
-        norm = math.hypot(*[stats.norm for stats in event.grads.values() if stats is not None])
+        norm = math.hypot(
+            *[stats.norm for stats in event.grads.values() if stats and not stats.unread]
+        )
         if len(self._norms) > _MOST_RANGES:
             self._losses.clear()
             self._norms.clear()
@@ -112,7 +114,7 @@ class Spikes(Evidence):
             return
         tensors: dict[str, Tensor] = {}
         for index, fetched in enumerate(self.context.feeds.given):
-            own = dict(named_tensors(fetched.data, f"batch{index or ''}"))
+            own = fetched.tensors(f"batch{index or ''}")
             odd, samples = outlier(own), fetched.samples()
             if odd is not None and len(own[odd.tensor]) != len(samples):
                 # Its rows are not the samples, so neither may be read as the other.

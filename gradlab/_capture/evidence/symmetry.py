@@ -9,7 +9,9 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.measure.tensors import PART, readable
 from gradlab._capture.patches import Around
+from gradlab._capture.training.gradients import grad_of
 from gradlab._trace.model import ParamId
+from gradlab._trace.record import UNREADABLE
 
 
 class Symmetry(Evidence):
@@ -30,10 +32,14 @@ class Symmetry(Evidence):
             if tracked.passes and tracked.stats and not tracked.stats.zero
         ]
         self._known.update(tracked.id for _, tracked in fed)
+        if not all(tracked.sharded or readable(tensor) for tensor, tracked in fed):
+            self.context.miss(self.name, UNREADABLE)
         tables = [(tensor, tracked) for tensor, tracked in fed if _has_rows(tensor)]
         begin_alike = self.context.readings.read([_like_first(t, t.detach()[1]) for t, _ in tables])
         for (tensor, tracked), (alike,) in zip(tables, begin_alike, strict=True):
-            tracked.info.symmetric = bool(alike) and all(map(_rows_equal, (tensor, tensor.grad)))
+            tracked.info.symmetric = bool(alike) and all(
+                map(_rows_equal, (tensor, grad_of(tensor)))
+            )
 
 
 def _has_rows(tensor: Tensor) -> bool:

@@ -9,11 +9,12 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.distributed.dtensors import local_part
 from gradlab._capture.hooks import Update
 from gradlab._capture.measure.fingerprints import Fingerprint, changes
-from gradlab._capture.measure.tensors import readable
 from gradlab._capture.patches import Around
 from gradlab._capture.state.registry import Tracked
+from gradlab._capture.training.gradients import grad_of
 from gradlab._capture.training.shards import moved_anywhere
 from gradlab._trace.model import ParamId
+from gradlab._trace.record import UNREADABLE
 
 
 class WeightChanges(Evidence):
@@ -48,23 +49,28 @@ class WeightChanges(Evidence):
             if tracked.stats is not None
             or (
                 tensor.requires_grad
-                and (any_may_move or tracked.sharded or tensor.grad is not None)
+                and (any_may_move or tracked.sharded or grad_of(tensor) is not None)
             )
-            if readable(local_part(tensor))
         ]
         before = [*itertools.starmap(self._fingerprint, held)]
         yield
         after = [*itertools.starmap(self._fingerprint, held)]
-        found = changes([*zip(before, after, strict=True)])
+        pairs = {
+            param: (earlier, now)
+            for (_, param), earlier, now in zip(held, before, after, strict=True)
+            if earlier.readable and now.readable
+        }
+        if not (complete := len(pairs) == len(held)):
+            self.context.miss(self.name, UNREADABLE)
         own = {}
-        for (_, param), now, ratio in zip(held, after, found, strict=True):
+        for (param, (_, now)), ratio in zip(pairs.items(), changes([*pairs.values()]), strict=True):
             if ratio is not None:
                 own[param] = ratio
             (self._move_throughout.add if now.most_moved else self._move_throughout.discard)(param)
         ratios = moved_anywhere(self.context, sharded, own) if sharded else own
         if ratios is not None:
             event = update.event
-            event.measured, event.moved, event.update_ratios = True, tuple(ratios), ratios
+            event.measured, event.moved, event.update_ratios = complete, tuple(ratios), ratios
 
     def _fingerprint(self, weight: Tensor, param: ParamId) -> Fingerprint:
         return Fingerprint.of(local_part(weight), checksum=param not in self._move_throughout)

@@ -17,11 +17,11 @@ from gradlab._capture.context import Observer
 from gradlab._capture.forward.repeats import MAX_CUTS, Block, Repeats
 from gradlab._capture.forward.term_weights import coefficients, note_elements
 from gradlab._capture.hooks import BackwardPass, Output, Update
-from gradlab._capture.loops import OpenStep
+from gradlab._capture.source.attributes import stored
 from gradlab._capture.state.calls import ESCAPES, GATHERS, Call, tensors_in
 from gradlab._capture.state.graph import edges_of, grad_fn, shape_of
 from gradlab._capture.state.marks import Operand
-from gradlab._capture.torch_internals import STEP_WRAPPER, base_of
+from gradlab._capture.torch_internals import base_of
 from gradlab._trace.model import Node, NodeId, SiteId
 
 _NO_CUTS: frozenset[NodeId] = frozenset()
@@ -77,7 +77,7 @@ class Tracer(Observer):
 
     def after_call(self, call: Call) -> None:
         loop = self._thread.loop
-        if loop.open_step is not None and _is_the_optimizers(loop.open_step):
+        if loop.open_step is not None and loop.open_step.caller() is not None:
             return
         if call.name in ("requires_grad", "requires_grad_") and self._is_prepared(call.args[0]):
             self._registry.marks_of(call.args[0]).cuts = _NO_CUTS
@@ -293,16 +293,6 @@ class Tracer(Observer):
         return cuts if len(cuts) <= MAX_CUTS else frozenset(sorted(cuts)[-MAX_CUTS:])
 
 
-def _is_the_optimizers(step: OpenStep) -> bool:
-    """Whether the current call is the step's own work, and not that of a closure that it called."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code not in step.closures:
-        if frame.f_code is STEP_WRAPPER:
-            return True
-        frame = frame.f_back
-    return False
-
-
 def _open_block(site: SiteId | None) -> Block:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -310,7 +300,7 @@ def _open_block(site: SiteId | None) -> Block:
         if code is _CHECKPOINT_FORWARD:
             return Block("checkpoint", site)
         if code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS):
-            smooth = getattr(frame.f_locals.get("self"), "has_rsample", False) is True
+            smooth = stored(frame.f_locals.get("self"), "has_rsample") is True
             return Block("sample" if smooth else "draw", site, "sample")
         frame = frame.f_back
     return Block("no_grad", site)

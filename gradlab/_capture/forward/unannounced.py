@@ -1,6 +1,7 @@
 """The few calls that a torch function mode misses, or must not be there for."""
 
 import functools
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -63,7 +64,9 @@ class UnannouncedCalls(Observer):
 
     def _swap_tensors(self, call: PatchedCall) -> Around:
         registry, tensors = self.context.registry, (*call.args, *call.kwargs.values())
-        with registry.marks.released(*tensors), registry.params.released(*tensors):
+        with ExitStack() as stack:
+            for table in (registry.marks, registry.params, registry.given):
+                stack.enter_context(table.released(*tensors))
             yield
 
     def _show(self, call: Call) -> None:

@@ -28,20 +28,24 @@ def is_data(value: object) -> bool:
 
 def named_tensors(batch: Any, path: str = "batch", depth: int = 3) -> Iterator[tuple[str, Tensor]]:
     """Each tensor, with the expression that leads to it. It runs none of the batch's own code."""
-    kind = type(batch)
     if is_data(batch):
         yield path, batch
         return
-    parts: Iterable[tuple[Any, Any]] = ()
-    if issubclass(kind, UserDict):  # as a tokenizer's output is
-        parts = dict.items(vars(batch).get("data", {}))
-    elif issubclass(kind, dict):
-        parts = dict.items(batch)
-    elif issubclass(kind, list | tuple):
-        parts = enumerate((list if issubclass(kind, list) else tuple).__iter__(batch))
-    for key, part in itertools.islice(parts, _ITEMS if depth else 0):
+    for key, part in itertools.islice(parts_of(batch), _ITEMS if depth else 0):
         if type(key) in (str, int):
             yield from named_tensors(part, f"{path}[{key!r}]", depth - 1)
+
+
+def parts_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys and items of a dict, a list or a tuple, past any methods that a subclass has."""
+    kind = type(value)
+    if issubclass(kind, UserDict):  # as a tokenizer's output is
+        return dict.items(vars(value).get("data", {}))
+    if issubclass(kind, dict):
+        return dict.items(value)
+    if issubclass(kind, list | tuple):
+        return enumerate((list if issubclass(kind, list) else tuple).__iter__(value))
+    return ()
 
 
 def digest(tensor: Tensor, start: int = 0) -> int:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradlab._capture.measure.tensors import in_memory_order
+from gradlab._capture.measure.tensors import in_memory_order, readable
+from gradlab._capture.torch_internals import version_of
 
 _SAMPLE = 512
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -25,28 +26,35 @@ class Fingerprint:
 
     sample: Tensor
     checksum: Tensor | None  # of the bits, in case the sample misses a change
+    version: int = 0  # counts most writes in place
+    readable: bool = True  # if not, the sample is empty
     most_moved: bool = False  # set by `changes`
 
     @classmethod
     def of(cls, weight: Tensor, checksum: bool = True) -> "Fingerprint":
-        flat = in_memory_order(
-            weight.data if weight.layout is torch.strided else weight.data.to_dense()
-        )
+        version = 0 if weight.is_inference() else version_of(weight)
+        if not readable(weight):
+            return cls(torch.empty(0, device="cpu"), None, version, readable=False)
+        values = weight.detach()
+        flat = in_memory_order(values if values.layout is torch.strided else values.to_dense())
         if flat.is_complex():
             flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
         count = flat.numel()
         if count <= _SAMPLE:
-            return cls(flat.clone(), None)
+            return cls(flat.clone(), None, version)
         # An odd stride visits every column of the usual even-width matrix.
         sample = flat[:: count // _SAMPLE | 1].clone()
         if not checksum:
-            return cls(sample, None)
+            return cls(sample, None, version)
         bits = flat.view(_BITS[flat.element_size()])
-        return cls(sample, bits.sum(dtype=bits.dtype))
+        return cls(sample, bits.sum(dtype=bits.dtype), version)
 
 
 def changes(pairs: Sequence[tuple[Fingerprint, Fingerprint]]) -> list[float | None]:
-    """For each (before, now), |change| / |weight| over the sample, or None if nothing moved."""
+    """For each (before, now), |change| / |weight| over the sample, or None if nothing moved.
+
+    Both must be readable.
+    """
     found: list[float | None] = [None] * len(pairs)
     for batch in _batches([now for _, now in pairs]):
         comparable = []

@@ -6,22 +6,45 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from gradlab._capture.torch_internals import dispatches_to_python, is_batched
+from gradlab._capture.torch_internals import dispatches_to_python
 from gradlab._trace.model import RawTensor, Stats
 
 HEAD = 5
 PART = 1 << 20  # the most values that are ever widened at once
-Condition = Literal["ordinary", "zero", "NaN", "Inf"]
+Condition = Literal["ordinary", "zero", "NaN", "Inf", "unknown"]
 _BLOCK = 1024
 _SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
+_WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_COMPUTABLE = frozenset((*_SUMMABLE, *_COMPLEX, *_WHOLE))  # most kernels refuse the others
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def readable(tensor: Tensor) -> bool:
-    """Whether it is an ordinary tensor with values in it."""
-    wrapped = type(tensor) not in _PLAIN and dispatches_to_python(tensor)
-    return not (wrapped or is_batched(tensor) or tensor.is_meta or tensor.is_nested)
+    """Whether gradlab may compute with its values. All else is unknown, and is left alone."""
+    return tensor.dtype in _COMPUTABLE and is_in_memory(tensor)
+
+
+def is_in_memory(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, whose memory is there. Offloading resizes that to 0."""
+    if type(tensor) not in _PLAIN and (dispatches_to_python(tensor) or is_lazy(tensor)):
+        return False
+    if tensor.is_meta or tensor.is_nested:
+        return False
+    if tensor.layout is not torch.strided:
+        return not tensor.is_mkldnn
+    if not tensor.is_cpu and tensor.device.type == "xla":  # its values are computed on demand
+        return True
+    try:
+        room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
+    except RuntimeError:  # one inside `vmap` has no storage, and a stale CUDA graph's output raises
+        return False
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.numel() <= max(room, 0)
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return sum((size - 1) * stride for size, stride in axes) < room
 
 
 def summarize(grad: Tensor, keep_values: bool = False, scale: float = 1.0) -> Stats:
@@ -181,7 +204,9 @@ def number(operand: object) -> float | None:
 
 def condition(tensor: Tensor | None) -> Condition:
     total = 0.0 if tensor is None else quick_sum(tensor)
-    if total is None or (total and math.isfinite(total)):
+    if total is None:
+        return "ordinary" if tensor is not None and readable(tensor) else "unknown"
+    if total and math.isfinite(total):
         return "ordinary"
     if tensor is None or not tensor.numel():
         return "zero" if tensor is None else "ordinary"

@@ -17,6 +17,7 @@ from gradlab._capture.source.libraries import Handovers
 from gradlab._capture.source.running import RunningSource, was_lost
 from gradlab._capture.source.stand_ins import STAND_IN
 from gradlab._capture.torch_internals import MODULE_CALL
+from gradlab._secrets import masked_source
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 from gradlab._user_files import absolute, is_installed, is_users, keep_loaded
@@ -190,14 +191,16 @@ class Sites:
         text = "".join(lines[line - 1 : line])
         file = cell_name(file) or (file if file.startswith("<") else absolute(file))
         first, last = _statement_lines(node, line)
-        self._keep_lines(file, {n: "".join(lines[n - 1 : n]) for n in range(first, last + 1)})
+        self._keep_lines(
+            file, {n: masked_source("".join(lines[n - 1 : n])) for n in range(first, last + 1)}
+        )
         # Python counts columns in UTF-8 bytes.
         encoded = text.encode(errors="replace")
         start = len(encoded[:column].decode(errors="ignore"))
         end = len(encoded[: end_column if end_line == line else None].decode(errors="ignore"))
-        code = text[start:end].strip()
+        code = masked_source(text)[start:end].strip()
         if end_line != line and isinstance(node, ast.expr):
-            code = ast.unparse(node)
+            code = masked_source(ast.unparse(node))
         if len(code) > _MAX_CODE:
             code = code[: _MAX_CODE - 3] + "..."
         sites = self._record.sites

@@ -111,10 +111,10 @@ def tensors_in(values: Any, depth: int = 2) -> list[Tensor]:
     """The tensors among the values, also inside lists and tuples."""
     found = []
     for value in values:
-        if type(value) in _NO_TENSORS:  # `isinstance` is slow to say no of a tensor's class
+        if (kind := type(value)) in _NO_TENSORS:  # it is slow to say no of a tensor's class
             continue
-        if isinstance(value, Tensor):
+        if issubclass(kind, Tensor):
             found.append(value)
-        elif depth and isinstance(value, (list, tuple)):
+        elif depth and issubclass(kind, (list, tuple)):
             found += tensors_in(value[:4096], depth - 1)
     return found

@@ -7,12 +7,15 @@ Traced steps show which it is. Steady steps follow the habit that those showed, 
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import Subset
 
+from gradlab._capture.measure.tensors import readable
 from gradlab._trace.model import SiteId
 
 _WAITING = 64  # batches that are remembered until a pass uses them
@@ -28,7 +31,20 @@ class Fetched:
     ended: bool = False  # it gave no batch
     indices: Any = None
     subset: "weakref.ref[Subset] | None" = None
-    data: Any = None
+    _tensors: dict[str, Callable[[], Tensor | None]] = field(default_factory=dict)
+
+    def remember(self, tensors: Iterable[tuple[str, Tensor]], copy: bool = False) -> None:
+        """For as long as the user holds them. `--dump` needs them for longer, and so a `copy`."""
+        self._tensors = {
+            name: repeat(tensor.clone()).__next__ if copy else weakref.ref(tensor)
+            for name, tensor in tensors
+        }
+
+    def tensors(self, prefix: str) -> dict[str, Tensor]:
+        """By the expression that leads to each. Empty unless all can still be read."""
+        found = {prefix + name: held() for name, held in self._tensors.items()}
+        alive = {name: t for name, t in found.items() if t is not None and readable(t)}
+        return alive if len(alive) == len(found) else {}
 
     def samples(self) -> tuple[int, ...]:
         """The indices into the dataset beneath any `Subset`. Empty if they are no integers."""
@@ -57,7 +73,7 @@ class Feed:
         self.count = fetched.number
         self.recent.append(fetched)
         if len(self.recent) > _HELD:
-            self.recent[-_HELD - 1].data = None
+            self.recent[-_HELD - 1].remember(())
 
     def after(self, number: int) -> int | None:
         """The number of the next batch."""

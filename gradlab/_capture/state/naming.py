@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,10 +23,10 @@ _ANY_NUMBER = re.compile(r"#\d+")
 _OWN_TABLES = (internals.BUFFERS, internals.PARAMETERS, internals.CHILDREN)
 
 
-def assign_names(registry: Registry, given: Mapping[str, Any], sites: Sites) -> None:
-    """Names in `given` win. Anything that no variable leads to keeps the name that it has."""
+def assign_names(registry: Registry, sites: Sites) -> None:
+    """The user's own choices win. Anything that no variable leads to keeps the name that it has."""
     names, namer = Names(sites), _Namer(registry)
-    for name, value in given.items():
+    for value, name in registry.given.items():
         namer.name(value, name)
     for module, name in names.of_models(lambda param: registry.find(param) is not None):
         namer.name(module, name)

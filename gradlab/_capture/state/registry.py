@@ -1,7 +1,6 @@
 """The parameters, modules and optimizers that have been discovered."""
 
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from gradlab._capture.distributed.dtensors import is_dtensor
 from gradlab._capture.measure.fingerprints import Fingerprint
 from gradlab._capture.measure.tensors import dtype_name
+from gradlab._capture.source.attributes import groups_of, is_training
 from gradlab._capture.source.sites import Sites, calling_modules
 from gradlab._capture.source.wrappers import unwrapped
 from gradlab._capture.state.marks import Marks
@@ -61,6 +61,7 @@ class Tracked:
     stepped: bool = False
     by_hand: bool = False  # the user's own code applies its gradient
     named: bool = False
+    applied_passes: int = 0  # `passes`, at its last update by hand
     scale: float = 1.0  # the loss scale that `.grad` carries
     sharded: bool = False
     engine_holds_grad: bool = False  # `.grad` says nothing; an adapter reports it
@@ -71,36 +72,42 @@ Live = tuple[Tensor, Tracked]
 
 
 class Held(NamedTuple):
-    """An optimizer's parameters, remembered for as long as it holds the same ones."""
+    """An optimizer's parameters. `ids` is one object for as long as it holds the same ones."""
 
     key: OptimizerId
     params: list[Live]
     ids: tuple[ParamId, ...]
-    tensors: list[Tensor]
 
-    def is_of(self, tensors: list[Tensor]) -> bool:
-        return len(tensors) == len(self.tensors) and all(map(operator.is_, tensors, self.tensors))
+
+class _Holdings(NamedTuple):
+    """What an optimizer held when it was last looked at, without the tensors themselves."""
+
+    addresses: list[int]
+    tracked: list[Tracked]
+    ids: tuple[ParamId, ...]
 
 
 class Registry:
     """Pairs live tensors, modules and optimizers with their entries in the record.
 
-    It alone adds such entries. Its references are weak, except to a live optimizer's parameters.
+    It alone adds such entries. Its references are weak.
     """
 
     def __init__(self, record: Record, sites: Sites) -> None:
         self.record, self._sites = record, sites
         self.clock = Clock()
         self.marks: WeakTable[Marks] = WeakTable()
-        self.params: WeakTable[Tracked] = WeakTable(on_death=_note_death)
+        self.params: WeakTable[Tracked] = WeakTable(on_death=self._note_death)
         self.twins: WeakTable[Tracked] = WeakTable()  # stand-ins that the forward pass uses
         self.modules: WeakTable[ModuleId] = WeakTable()
         self.optimizers: WeakTable[OptimizerId] = WeakTable()
-        self._held: WeakTable[Held] = WeakTable()
+        self._held: WeakTable[_Holdings] = WeakTable()
         self._copies: WeakTable[tuple[SiteId | None, int]] = WeakTable()  # where and when made
         self._modes: dict[ModuleId, bool] = {}  # `training`, as each module last ran
         # By table. Folding takes entries out, and their ids are not given again.
         self._ids: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        self.given: WeakTable[str] = WeakTable()  # the names that the user chose
+        self.freed: list[Tracked] = []  # those that may have been updated by hand just before
         self.discoveries = 0  # grows whenever there is something new to name
         self.any_sharded = False  # spares most runs the search for such a parameter
 
@@ -110,6 +117,7 @@ class Registry:
         self.params.clear()
         self.twins.clear()
         self._held.clear()
+        self.given.clear()
 
     def marks_of(self, tensor: Tensor) -> Marks:
         return self.marks.get(tensor) or self.marks.set(tensor, Marks())
@@ -208,7 +216,7 @@ class Registry:
                         self.adopt(outer)
             key = self.modules.get(module)
             if key is not None:
-                self._modes[key] = module.training
+                self._modes[key] = is_training(module)
                 return key
         return None
 
@@ -236,17 +244,26 @@ class Registry:
             self.record.optimizers[key] = Optimizer(kind, kind, (), created, born, bases=bases)
             self.discoveries += 1
         tensors = held_by(optimizer) if tensors is None else tensors
-        held = self._held.get(optimizer)
-        if held is None or not held.is_of(tensors):
-            params = self.live(tensors)
-            ids = self.record.optimizers[key].params = tuple(tracked.id for _, tracked in params)
-            held = self._held.set(optimizer, Held(key, params, ids, tensors))
-        return held
+        self.params.report_deaths()  # a new tensor may have a dead one's address
+        held, addresses = self._held.get(optimizer), [*map(id, tensors)]
+        if held is None or held.addresses != addresses:
+            owned = self.own(tensors)
+            ids = self.record.optimizers[key].params = tuple(tracked.id for tracked in owned)
+            held = self._held.set(optimizer, _Holdings(addresses, owned, ids))
+        return Held(key, [*zip(tensors, held.tracked, strict=True)], held.ids)
+
+    def _note_death(self, tracked: Tracked) -> None:
+        if tracked.passes > tracked.applied_passes and not tracked.stepped:
+            self.freed.append(tracked)
+        if tracked.owned:
+            self._held.clear()
+        elif not tracked.by_hand and tracked.passes < _LASTING_PASSES:
+            tracked.info.transient = True
 
 
 def held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     tensors: list[Tensor] = []
-    for group in optimizer.param_groups:
+    for group in groups_of(optimizer):
         tensors += group["params"]
     return tensors
 
@@ -254,10 +271,5 @@ def held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 def describe(tensor: Tensor, info: Parameter) -> None:
     """Refresh what `.to()` and lazy modules can change after discovery."""
     if not nn.parameter.is_lazy(tensor) and not tensor.is_nested:
-        info.shape = tuple(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 empties it
+        info.shape = tuple(vars(tensor).get("ds_shape", tensor.shape))  # ZeRO-3 empties it
     info.dtype = dtype_name(tensor)
-
-
-def _note_death(tracked: Tracked) -> None:
-    if not (tracked.owned or tracked.by_hand) and tracked.passes < _LASTING_PASSES:
-        tracked.info.transient = True

@@ -1,14 +1,26 @@
 """Numbers the training steps, and ends a run that has had enough of them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from gradlab._capture.state.registry import Registry
-from gradlab._trace.events import Step
-from gradlab._trace.model import OptimizerId, SiteId
+from gradlab._trace.events import Backward, Edit, Step
+from gradlab._trace.model import OptimizerId, ParamId, SiteId
 
 
 class StepLimitReached(BaseException):
     """Not an Exception, so that a training loop's `except Exception` lets it out."""
+
+
+@dataclass(slots=True)
+class _Iteration:
+    """What has happened in the latest step, which more updates may still join."""
+
+    updates: dict[OptimizerId | None, Step] = field(default_factory=dict)
+    updated_at: int = 0
+    params: set[ParamId] = field(default_factory=set)
+    passes: set[SiteId | None] = field(default_factory=set)  # the lines of its backward passes
+    lazy: bool = False  # an optimizer was built after the pass that it applied, so more may be
 
 
 class StepCounter:
@@ -27,16 +39,23 @@ class StepCounter:
     ) -> None:
         self.steps, self._before_stopping = 0, at_limit
         self._registry, self._limit, self._resumable = registry, limit, resumable
-        self._in_this_step: dict[OptimizerId | None, Step] = {}
+        self._current = _Iteration()
         self._in_last_step: int | None = None  # how many optimizers took part
-        self.gradients_changed_at = 0  # by a backward pass or an edit
+        self._passes: set[SiteId | None] = set()  # the lines of those since the last update
+        self._backward_at = self._gradients_changed_at = 0
+
+    def note_change(self, event: Backward | Edit) -> None:
+        self._gradients_changed_at = event.id
+        if type(event) is Backward:
+            self._backward_at = event.id
+            self._passes.add(event.site)
 
     def count(self, update: Step) -> None:
         """Count an update that took effect. One that joins the last step takes its number."""
         record = self._registry.record
-        if self._begins_step(update.optimizer, update.site):
-            self._in_last_step = len(self._in_this_step) if self.steps else None
-            self._in_this_step = {}
+        if self._begins_step(update):
+            self._in_last_step = len(self._current.updates) if self.steps else None
+            self._current = _Iteration()
             self.steps += 1
             record.steps = max(record.steps, self.steps)
         else:  # and so do the events that led to it
@@ -44,23 +63,29 @@ class StepCounter:
                 if event.step < self.steps:
                     break
                 event.step = self.steps - 1
-        self._in_this_step[update.optimizer] = update
+        current = self._current
+        current.updates[update.optimizer], current.updated_at = update, update.id
+        current.passes |= self._passes
+        current.params.update(update.params)
+        current.lazy |= self._built_at(update) > self._backward_at > 0
+        self._passes.clear()
 
-    def stop_before(self, optimizer: OptimizerId, site: SiteId | None) -> None:
-        if self._at_limit(extra=self._resumable) and self._begins_step(optimizer, site):
+    def stop_before(self, update: Step) -> None:
+        if self._at_limit(extra=self._resumable) and self._begins_step(update):
             self._stop()
 
     def stop_after_step(self) -> None:
-        if not self._resumable and self._is_done():
+        if not self._resumable and self._is_done() and not self._more_may_step():
             self._stop()
 
-    def stop_before_backward(self, just_stepped: bool) -> None:
-        if (just_stepped or self._resumable) and self._is_done():
+    def stop_before_backward(self, site: SiteId | None) -> None:
+        current = self._current
+        if self._is_done() and not (current.lazy and site not in current.passes):
             self._stop()
 
     def step_is_complete(self) -> bool:
         """Whether as many optimizers have stepped as did the last time."""
-        return len(self._in_this_step) >= (self._in_last_step or len(self._registry.optimizers))
+        return len(self._current.updates) >= (self._in_last_step or len(self._registry.optimizers))
 
     def _stop(self) -> None:
         self._before_stopping()
@@ -73,12 +98,26 @@ class StepCounter:
     def _at_limit(self, extra: int = 0) -> bool:
         return self._limit is not None and self.steps >= self._limit + extra
 
-    def _begins_step(self, optimizer: OptimizerId | None, site: SiteId | None) -> bool:
-        earlier = self._in_this_step.get(optimizer)
-        if earlier is not None:
-            return earlier.site == site or self.gradients_changed_at > earlier.id
-        if optimizer is None or not self._in_this_step:
-            return not self._in_this_step
-        # An optimizer built after the last update replaces the one that made it.
-        created_at = self._registry.record.optimizers[optimizer].created_at
-        return all(created_at > update.id for update in self._in_this_step.values())
+    def _more_may_step(self) -> bool:
+        """Whether optimizers are still being built, or one that has gradients has yet to step."""
+        registry, current = self._registry, self._current
+        waiting = {t.id for _, t in registry.params.items() if t.stats} - current.params
+        held = (registry.record.optimizers[key].params for _, key in registry.optimizers.items())
+        return current.lazy or not all(map(waiting.isdisjoint, held))
+
+    def _built_at(self, update: Step) -> int:
+        known = self._registry.record.optimizers
+        return 0 if update.optimizer is None else known[update.optimizer].created_at
+
+    def _begins_step(self, update: Step) -> bool:
+        current = self._current
+        if (earlier := current.updates.get(update.optimizer)) is not None:
+            return earlier.site == update.site or self._gradients_changed_at > earlier.id
+        if not current.updates:
+            return True
+        if (built_at := self._built_at(update)) < current.updated_at:
+            return False
+        # A new optimizer begins a new phase, unless it was built for gradients that were waiting.
+        if built_at < self._backward_at or not current.params.isdisjoint(update.params):
+            return True
+        return not current.passes.isdisjoint(self._passes)

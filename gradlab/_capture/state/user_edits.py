@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradlab._capture.measure.fingerprints import Fingerprint
 from gradlab._capture.measure.tensors import dtype_name
 from gradlab._capture.source.sites import Sites
 from gradlab._capture.state.calls import ESCAPES, Call
@@ -40,15 +41,15 @@ class UserEdits:
         self.grads_edited: dict[ParamId, Access] = {}
         self.weights_written: dict[ParamId, Access] = {}
         self.seen_by_hand = False  # the user's code has cleared or applied a gradient itself
-        # Weights being updated by hand, kept alive until that update is recorded.
-        self.manually_updated: dict[ParamId, Tensor] = {}
+        # Weights just after an update by hand, as they may be freed before that is recorded.
+        self.updated: dict[ParamId, Fingerprint] = {}
 
     def clear(self) -> None:
         self.grads_read.clear()
         self.activation_read = None
         self.grads_edited.clear()
         self.weights_written.clear()
-        self.manually_updated.clear()
+        self.updated.clear()
 
     def attribute(self, call: Call) -> None:
         """`x.grad`, `x.grad = ...` or `x.data = ...`."""
@@ -114,7 +115,7 @@ class UserEdits:
         if (param := self._weights_in(tensor)) is not None:
             self.weights_written[param] = Access(site)
             if param in self.grads_read:
-                self.manually_updated[param] = tensor
+                self.updated[param] = Fingerprint.of(tensor)
         if isinstance(tensor, torch.nn.Parameter):
             self._registry.marks_of(tensor).initialized = site
 

@@ -1,6 +1,7 @@
 """Observes backward passes, at the one function that all three backward APIs go through."""
 
 import threading
+import traceback
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,9 +17,10 @@ from gradlab._capture.source.names import loss_variables
 from gradlab._capture.source.namespace import is_a
 from gradlab._capture.state.graph import grad_fn, leaves_behind, node_behind
 from gradlab._capture.state.registry import Live, describe
-from gradlab._capture.torch_internals import RUN_BACKWARD, running_backward_id
+from gradlab._capture.torch_internals import FOLDER, RUN_BACKWARD, running_backward_id
 from gradlab._capture.training import gradients
 from gradlab._capture.training.user_changes import catch_up, remember_weights
+from gradlab._secrets import masked
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, SiteId
 
@@ -36,13 +38,12 @@ class BackwardObserver(Observer):
         roots, seeds, retain_graph, _, inputs = call.args[:5]
         tops = [grad_fn(root) if isinstance(root, Tensor) else root.node for root in roots]
         loop = context.loops.join(lambda: self._params_behind(tops), Backward)
-        steps, seen_here = loop.counter.steps, context.mode.placed
+        seen_here = context.mode.placed
         catch_up(context, thorough=True)  # an update by hand shows only now, and may be the last
-        just_stepped = loop.counter.steps > steps or loop.edits.seen_by_hand  # or at `zero_grad`
-        loop.counter.stop_before_backward(just_stepped)
-
+        site = context.sites.here()
+        loop.counter.stop_before_backward(site)
         event = Backward(
-            site=context.sites.here(),
+            site=site,
             traced=False,
             accumulates=call.kwargs.get("accumulate_grad", True),
             retain_graph=bool(retain_graph),
@@ -57,20 +58,19 @@ class BackwardObserver(Observer):
             loop.escapes.latest.clear()
         shown = hooks.BackwardPass(event, roots, seeds, tops)
         begun = hooks.begin(context.hooks.on_backward[has_graph], shown)
-        # Held, so that no new gradient can take an old one's address.
-        held = [gradients.grad_of(w) for w, t in context.loops.params(loop) if t.grad_token]
+        earlier = gradients.references(context.loops.params(loop))
         try:
             yield
         finally:
             if context.guard.on:
                 if call.error is not None:
-                    event.error = str(call.error) or type(call.error).__name__
+                    event.error = _error_text(call.error)
+                gradients.forget_freed(earlier)
                 self._record_gradients(event)
                 context.emit(event)
                 hooks.finish(begun)
                 loop.sampling.after_backward(loop.counter.steps)
                 context.mode.follow_depth()
-            held.clear()
 
     def _params_behind(self, tops: Sequence[Any]) -> list[Live]:
         leaves = (leaf.variable for leaf in leaves_behind(tops))
@@ -132,11 +132,15 @@ class BackwardObserver(Observer):
         context.readings.then(partial(_pass_on_scale, event, changes))
         event.grads, event.reached = gradients.snapshots(context, changes), tuple(reached)
         context.readings.fetch()
-        if loop.edits.seen_by_hand:
-            params = context.loops.params(loop)
-            loop.edits.manually_updated.update((t.id, w) for w, t in params if t.by_hand)
         if loop.sampling.traced:
-            remember_weights(context.loops.params(loop))
+            remember_weights(context)
+
+
+def _error_text(error: BaseException) -> str:
+    """Rules read torch's own words, which quote no argument but may happen to equal one."""
+    *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+    is_torchs = raiser.f_code.co_filename.startswith(FOLDER)
+    return masked(str(error), () if is_torchs else None) or type(error).__name__
 
 
 def _pass_on_scale(event: Backward, changes: list[gradients.Change]) -> None:

@@ -13,16 +13,16 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from gradlab._capture.context import Context
 from gradlab._capture.distributed.exchange import world
 from gradlab._capture.guard import is_device_error
-from gradlab._capture.measure.tensors import readable
+from gradlab._capture.measure.tensors import is_in_memory
 from gradlab._capture.patches import Around
 from gradlab._capture.torch_internals import storage_of
 from gradlab._files import strict_json
+from gradlab._secrets import masked
 from gradlab._stderr import say
 from gradlab._trace.events import Backward
 from gradlab._trace.progress import Dump
@@ -73,7 +73,7 @@ class Dumper:
         except Exception as error:
             if is_device_error(error):
                 raise
-            dump.error = str(error)
+            dump.error = masked(str(error))
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         self._context.record.dumps.append(dump)
@@ -124,9 +124,12 @@ class Dumper:
 
 def _save(tensors: Mapping[str, Any], path: Path) -> None:
     """safetensors refuses tensors that share memory, as tied weights do, so those are copied."""
+    # Not at the top: the watch starts inside `import torch`, which may be safetensors' own.
+    from safetensors.torch import save_file
+
     own, storages = {}, set()
     for name, tensor in tensors.items():
-        if isinstance(tensor, Tensor) and readable(tensor) and not nn.parameter.is_lazy(tensor):
+        if isinstance(tensor, Tensor) and is_in_memory(tensor):
             dense = tensor.detach().to_dense()
             own[name] = dense.to("cpu", copy=storage_of(dense) in storages).contiguous()
             storages.add(storage_of(dense))

@@ -1,6 +1,8 @@
 """Finds the gradients that have changed, and takes their snapshots at the loop's depth."""
 
+import inspect
 import math
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -12,11 +14,13 @@ from gradlab._capture.measure.snapshots import brief, whole
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.torch_internals import FSDP2, lacking, version_of
-from gradlab._capture.training.shards import whole_gradients
-from gradlab._trace.model import Grads, Stats
+from gradlab._capture.training.shards import Piece, whole_gradients
+from gradlab._trace.model import UNREAD, Grads, Stats
+from gradlab._trace.record import UNREADABLE
 
 Change = tuple[Tracked, Tensor | None]
 UNKNOWN = (0, -1)  # a token that no gradient has
+_autograds_grad = inspect.getattr_static(Tensor, "grad").__get__  # past a subclass's property
 _REAL = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 
 
@@ -29,7 +33,7 @@ def changed(context: Context, params: Iterable[Live]) -> list[Change]:
             if edited.pop(tracked.id, None) and tracked.grad_token:
                 tracked.grad_token = UNKNOWN
     for tensor, tracked in params:
-        if not tensor.is_leaf or (grad := tensor.grad) is None:
+        if not tensor.is_leaf or (grad := _autograds_grad(tensor)) is None:
             if tracked.grad_token:
                 tracked.grad_token = None
                 changes.append((tracked, None))
@@ -41,6 +45,19 @@ def changed(context: Context, params: Iterable[Live]) -> list[Change]:
             tracked.grad_token = token
             changes.append((tracked, grad))
     return changes
+
+
+def references(params: Iterable[Live]) -> list[tuple[Tracked, weakref.ref[Tensor]]]:
+    """To the gradients that there are, for `forget_freed`."""
+    held = ((tracked, grad_of(weight)) for weight, tracked in params if tracked.grad_token)
+    return [(tracked, weakref.ref(grad)) for tracked, grad in held if grad is not None]
+
+
+def forget_freed(earlier: list[tuple[Tracked, weakref.ref[Tensor]]]) -> None:
+    """A new gradient may have taken a freed one's address, and so its token."""
+    for tracked, reference in earlier:
+        if tracked.grad_token and reference() is None:
+            tracked.grad_token = UNKNOWN
 
 
 def measure(
@@ -78,16 +95,17 @@ def snapshots(context: Context, changes: list[Change]) -> Grads:
             and type(grad) is Tensor
             and grad.dtype in _REAL
             and grad.layout is torch.strided
-            and not grad.is_meta
+            and readable(grad)
         ):
             owners.append(tracked)
             dense.append(grad)
         elif readable(grad):
             detailed.append((tracked, grad))
-        elif is_dtensor(grad) and not lacking(FSDP2) and (piece := piece_of(grad)) is not None:
+        elif (piece := _piece_of(grad)) is not None:
             pieces.append((tracked, piece))
         else:
-            context.miss("gradients", "gradients without plain values")
+            grads[tracked.id] = tracked.stats = UNREAD
+            context.miss("gradients", UNREADABLE)
     if dense:
         for tracked, grad, stats in zip(owners, dense, brief(readings, owners, dense), strict=True):
             if stats is None:
@@ -110,12 +128,17 @@ def snapshots(context: Context, changes: list[Change]) -> Grads:
     return grads
 
 
+def _piece_of(grad: Tensor) -> Piece | None:
+    sharded = is_dtensor(grad) and not lacking(FSDP2)
+    return piece_of(grad) if sharded and readable(local_part(grad)) else None
+
+
 def rescaled(context: Context, params: list[Live], factor: float) -> Grads:
     """Snapshots after a multiplication by a known factor, without a second look if steady."""
     if context.registry.any_sharded and any(tracked.read_shards for _, tracked in params):
         return measure(context, params)
     changes = changed(context, params)
-    known = all(tracked.stats is not None and tracked.stats.brief for tracked, _ in changes)
+    known = all(t.stats is not None and t.stats.brief and not t.stats.unread for t, _ in changes)
     if context.traced or not known or not 0 < factor < math.inf:
         return snapshots(context, changes)
     grads: Grads = {}
@@ -126,4 +149,4 @@ def rescaled(context: Context, params: list[Live], factor: float) -> Grads:
 
 
 def grad_of(tensor: Tensor) -> Tensor | None:
-    return tensor.grad if tensor.is_leaf else None
+    return _autograds_grad(tensor) if tensor.is_leaf else None

@@ -2,12 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from contextlib import nullcontext
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim.optimizer import (
     Optimizer,
@@ -19,7 +17,7 @@ from gradlab._capture.context import Observer
 from gradlab._capture.loops import OpenStep
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.state.registry import Held
-from gradlab._capture.torch_internals import never_compile
+from gradlab._capture.torch_internals import STEP_LINE
 from gradlab._capture.training import gradients
 from gradlab._capture.training.steps import after_update, record_update, steps_on_the_stack
 from gradlab._capture.training.user_changes import catch_up
@@ -35,16 +33,12 @@ class OptimizerObserver(Observer):
         patches.around(Optimizer, "__setstate__", self._set_state)
         patches.around(Optimizer, "zero_grad", self._zero_grad)
         patches.around(nn.Module, "zero_grad", self._zero_grad)
-        patches.on_undo(register_optimizer_step_pre_hook(self._guarded(self._begin_step)).remove)
-        patches.on_undo(register_optimizer_step_post_hook(self._guarded(self._end_step)).remove)
-
-    def _guarded(self, action: Callable[..., None]) -> Callable[..., None]:
-        def step_hook(*arguments: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self.context.guard.run(action, *arguments)
-
-        never_compile(step_hook)
-        return step_hook
+        patches.on_undo(
+            register_optimizer_step_pre_hook(self.context.guard.hook(self._begin_step)).remove
+        )
+        patches.on_undo(
+            register_optimizer_step_post_hook(self.context.guard.hook(self._end_step)).remove
+        )
 
     def _construct(self, call: PatchedCall) -> Around:
         yield
@@ -62,11 +56,14 @@ class OptimizerObserver(Observer):
 
     def _zero_grad(self, call: PatchedCall) -> Around:
         context, owner = self.context, call.args[0]
+        step = context.thread.loop.open_step
+        if step and (wrapper := step.caller()) and wrapper.f_lineno >= STEP_LINE:
+            return  # the step, or a hook after it, clears what it has applied
         event = ZeroGrad(site=context.sites.here())
         if isinstance(owner, Optimizer):
-            _, params, event.params, _ = context.registry.optimizer(owner)
+            _, params, event.params = context.registry.optimizer(owner)
         else:
-            params, event.by = context.registry.live(list(owner.parameters())), "module"
+            params, event.by = context.registry.live(list(nn.Module.parameters(owner))), "module"
             event.params = tuple(tracked.id for _, tracked in params)
         loop = context.loops.join(lambda: params, ZeroGrad)
         if loop.sampling.traced or loop.edits.seen_by_hand or loop.open_step:

@@ -22,7 +22,7 @@ def record_update(
     loop = context.thread.loop
     context.update_names()
     event.site, event.optimizer, event.params = context.sites.here(), held.key, held.ids
-    loop.counter.stop_before(held.key, event.site)
+    loop.counter.stop_before(event)
     if loop.sampling.traced:
         context.registry.settle_modes()
     update = hooks.Update(

@@ -1,18 +1,17 @@
 """Makes events of what the user's own code did to gradients and weights since the last event."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from gradlab._capture.context import Context
 from gradlab._capture.distributed.exchange import world
 from gradlab._capture.measure.fingerprints import Fingerprint, changes
-from gradlab._capture.measure.tensors import readable
 from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.state.user_edits import Access
 from gradlab._capture.training import gradients
 from gradlab._capture.training.steps import after_update, count_update, steps_on_the_stack
 from gradlab._trace.events import Edit, Read, Step, Write, ZeroGrad
 from gradlab._trace.model import Grads, ParamId, SiteId
+from gradlab._trace.record import UNREADABLE
 
 
 def catch_up(context: Context, thorough: bool = False) -> None:
@@ -30,6 +29,8 @@ def catch_up(context: Context, thorough: bool = False) -> None:
             context.record.rank, context.record.world_size = ranks
         context.update_names()
     if not traced and not edits.seen_by_hand:
+        if context.registry.freed:
+            _take_freed(context)
         if edited := gradients.changed(context, context.loops.params(loop)):
             _record_edits(context, edited, {})
         return
@@ -42,19 +43,26 @@ def catch_up(context: Context, thorough: bool = False) -> None:
         context.emit(Read(site=access.site, params=read, whole=access.whole))
     if edits.activation_read is not None:
         context.emit(Read(site=edits.activation_read.site, whole=True))
-    _record_writes(context, params)
+    _record_writes(context, params, _take_freed(context) if traced or thorough else [])
     accesses = dict(edits.grads_edited)
     _record_edits(context, gradients.changed(context, params), accesses)
     if loop.sampling.traced or thorough:
         edits.clear()
 
 
-def remember_weights(params: Iterable[Live]) -> None:
+def remember_weights(context: Context) -> None:
     """Start looking out for updates that no optimizer announces."""
-    for tensor, tracked in params:
+    for tensor, tracked in context.loops.params(context.thread.loop):
         unannounced = tracked.passes and tracked.stats and not (tracked.stepped or tracked.sharded)
-        if unannounced and tracked.weights is None and readable(tensor):
+        if unannounced and tracked.weights is None:
             tracked.weights = Fingerprint.of(tensor)
+
+
+def _take_freed(context: Context) -> list[Tracked]:
+    freed, own = context.registry.freed, (None, context.thread.loop.number)
+    taken = [tracked for tracked in freed if tracked.loop in own]
+    freed[:] = [tracked for tracked in freed if tracked.loop not in own]
+    return taken
 
 
 def _suspect_data_writes(context: Context, params: list[Live]) -> None:
@@ -84,49 +92,72 @@ def _record_edits(
             context.emit(Edit(site=access.site, replaced=access.whole, grads=grads))
 
 
-def _record_writes(context: Context, params: list[Live]) -> None:
+def _record_writes(context: Context, params: list[Live], freed: list[Tracked]) -> None:
     loop = context.thread.loop
     edits = loop.edits
     written: dict[ParamId, Access] = {}
     applied: list[Tracked] = []
-    ratios: dict[ParamId, float] = {}
     site: SiteId | None = None
-    moved = _moved([(w, t) for w, t in params if t.weights and (loop.sampling.traced or t.by_hand)])
-    for _, tracked in params if moved or edits.weights_written else ():
+    watched = [(w, t) for w, t in params if t.weights and (loop.sampling.traced or t.by_hand)]
+    now = [(tracked, Fingerprint.of(weight)) for weight, tracked in watched]
+    now += [
+        (tracked, edits.updated[tracked.id]) for tracked in freed if tracked.id in edits.updated
+    ]
+    ratios, unknown = _moved(now)
+    if not loop.sampling.traced:  # such a loop has ended, and is taken to have made its last update
+        unknown.update((tracked.id, True) for tracked in freed if tracked.by_hand)
+    candidates = [*(tracked for _, tracked in params), *freed]
+    for tracked in candidates if ratios or unknown or edits.weights_written else ():
         if tracked.engine_holds_grad and not tracked.read_shards:  # it swaps its weights in and out
             continue
         access = edits.weights_written.get(tracked.id)
         if not tracked.passes and access is not None and not loop.counter.steps:
             tracked.info.initialized = access.site
             continue
-        ratio = moved.get(tracked.id)
-        if access is None and ratio is None:
+        if access is None and tracked.id not in ratios and not unknown.get(tracked.id):
             continue
-        if not tracked.stepped and tracked.id in edits.grads_read:
+        was_read = tracked.id in edits.grads_read
+        if access is not None and unknown.get(tracked.id) is False and not was_read:
+            continue  # offloaded weights that come back
+        if not tracked.stepped and was_read:
             tracked.by_hand = edits.seen_by_hand = True
         if tracked.by_hand and tracked.stats is not None:
             applied.append(tracked)
+            tracked.applied_passes, tracked.info.transient = tracked.passes, False
             site = access.site if access is not None else site
-            if ratio is not None:
-                ratios[tracked.id] = ratio
         else:
             written[tracked.id] = access or Access(None)
     for access, changed in _by_access(written).items():
         context.emit(Write(site=access.site, params=changed))
+    if any(t.by_hand and not fingerprint.readable for t, fingerprint in now):
+        context.miss("weight_changes", UNREADABLE)
     if applied:
         held = tuple(tracked.id for tracked in applied)
-        count_update(context, Step(site=site, params=held, moved=(*ratios,), update_ratios=ratios))
+        step = Step(site=site, params=held, measured=unknown.keys().isdisjoint(held))
+        step.update_ratios = {param: ratios[param] for param in held if param in ratios}
+        step.moved = tuple(step.update_ratios)
+        count_update(context, step)
         after_update(context, by_hand=True)
 
 
-def _moved(params: list[Live]) -> dict[ParamId, float | None]:
-    """How far each has moved since its fingerprint, which is renewed."""
-    pairs = {}
-    for tensor, tracked in params:
-        if tracked.weights is not None and (tracked.read_shards or not tracked.engine_holds_grad):
-            pairs[tracked.id] = tracked.weights, (now := Fingerprint.of(tensor))
-            tracked.weights = now
-    return dict(zip(pairs, changes([*pairs.values()]), strict=True)) if pairs else {}
+def _moved(
+    now: list[tuple[Tracked, Fingerprint]],
+) -> tuple[dict[ParamId, float], dict[ParamId, bool]]:
+    """Compare each with its last fingerprint, which is renewed.
+
+    Gives the size of each change and, for weights that cannot be read, whether there was a write.
+    """
+    pairs, unknown = {}, {}
+    for tracked, fingerprint in now:
+        before = tracked.weights
+        if before is not None and (tracked.read_shards or not tracked.engine_holds_grad):
+            tracked.weights = fingerprint
+            if before.readable and fingerprint.readable:
+                pairs[tracked.id] = before, fingerprint
+            else:
+                unknown[tracked.id] = before.version != fingerprint.version
+    found = zip(pairs, changes([*pairs.values()]), strict=True)
+    return {param: ratio for param, ratio in found if ratio is not None}, unknown
 
 
 def _by_access(accesses: dict[ParamId, Access]) -> dict[Access, tuple[ParamId, ...]]:

@@ -28,6 +28,7 @@ def curves(record: Record) -> dict[str, Any] | None:
                 "name": printable(layer.name),
                 "norms": [rounded(layer.norms[index]) for index in shown],
                 "ratios": [rounded(layer.ratios[index]) for index in shown],
+                "unread": layer.unread,
                 "latest": {
                     "norms": _latest(steps, layer.norms),
                     "ratios": _latest(steps, layer.ratios),

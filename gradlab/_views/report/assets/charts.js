@@ -75,6 +75,7 @@ function showCurves({ steps, layers, healthy }) {
   function latest(layer, key) {
     const [step, value] = layer.latest[key] ?? [];
     if (step === last) return number(value);
+    if (layer.unread) return "not read";
     if (step === undefined) return "None";
     const old = `${number(value)} in step ${stepName(step)}`;
     return layer.norms.at(-1) === null ? ["None", html("small", { class: "absent" }, ` (${old})`)] : old;
