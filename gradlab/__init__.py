@@ -15,7 +15,7 @@ if _TYPE_CHECKING:
     from gradlab._api.watch import watch
     from gradlab._api.why import why
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Trace", "attribute", "graph", "load", "watch", "why"]
 
 # Imported on first use: the command line and the pytest plugin must start without torch.

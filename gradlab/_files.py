@@ -5,12 +5,14 @@ import json
 import math
 import os
 import secrets
+import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Replace the file whole, or leave it as it was."""
+    """Replace the file whole, or leave it as it was. It keeps its mode and its owner."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     if Path(path).exists() and not Path(path).is_file():
         # A pipe or a device such as /dev/stdout must not be replaced.
@@ -19,7 +21,10 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
     target = Path(path).resolve()
     draft = target.with_name(f".gradlab-{secrets.token_hex(6)}.tmp")
     try:
-        with draft.open("xb") as file:
+        # Private until it has the mode: whoever opened it earlier could read on.
+        opener = partial(os.open, mode=0o600 if target.exists() else 0o666)
+        with open(draft, "xb", opener=opener) as file:
+            copy_permissions(target, draft)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -29,6 +34,17 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def copy_permissions(source: str | Path, target: str | Path) -> None:
+    """The group, the owner and the mode, as far as this user and this file system allow."""
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):
+            status = os.stat(source)
+            os.chown(target, -1, status.st_gid)
+            os.chown(target, status.st_uid, -1)
+    with contextlib.suppress(OSError):
+        shutil.copymode(source, target)
 
 
 def working_folder() -> Path:

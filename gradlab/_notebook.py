@@ -11,7 +11,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from gradlab._api.trace import Trace
 from gradlab._capture.source.ipython import cell_name
 from gradlab._capture.state.steps import StepLimitReached
 from gradlab._check import options
+from gradlab._check.held_back import held_back
 from gradlab._check.report import report
 from gradlab._check.request import Request
 from gradlab._check.watch import checking
@@ -30,8 +32,10 @@ from gradlab._command.errors import UsageError
 from gradlab._command.outputs import require_working_folder
 from gradlab._command.parser import Parser
 from gradlab._diagnosis import selection
+from gradlab._launch.backups import Backups
 from gradlab._launch.messages import AT_LIMIT, Ending, Notice
 from gradlab._launch.tracebacks import remove_own_frames
+from gradlab._launch.writes import WriteWatcher
 from gradlab._progress import EXIT_CODE
 from gradlab._trace.record import CELL_MAGIC
 from gradlab._views.terminal import rendered
@@ -81,18 +85,22 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
         raise ipython_error.UsageError(str(mistake)) from None
     except SystemExit:  # --help has printed
         return None
-    request = Request.of(args, rules, name, CELL_MAGIC)
+    request = replace(Request.of(args, rules, name, CELL_MAGIC), arguments=tuple(sys.argv[1:]))
     hooks, trace, value, error = ExitStack(), None, None, None
+    writes = WriteWatcher(Backups.new(), request.outputs, settles=True)
+    watch = checking(request, _announce, _display, resumable=True, at_limit=writes.script_stopped)
     try:
         with _uninterrupted():
-            trace = hooks.enter_context(checking(request, _announce, _display, resumable=True))
+            if request.steps is not None:
+                writes.start()
+            trace = hooks.enter_context(watch)
         value = run()
     except BaseException as raised:
         error = raised
     finally:
-        with _uninterrupted():
+        with _uninterrupted(), closing(writes):
             hooks.close()
-
+            files = held_back(writes.settle)
     if trace is not None:
         trace._data.stopped_early = error is not None
         trace._data.note_error(error)
@@ -100,7 +108,7 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
             _keep(shell, args.variable, trace)
         if error is not None:
             remove_own_frames(error)
-        status = report(request, trace._data, _ending(error), _show, error)
+        status = report(request, trace._data, _ending(error), files, _show, error)
         if status == EXIT_CODE and not isinstance(error, KeyboardInterrupt):
             raise KeyboardInterrupt  # it came while judging, and must stop the cells that follow
     if error is None or isinstance(error, StepLimitReached):

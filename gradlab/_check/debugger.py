@@ -2,7 +2,7 @@
 
 import pdb
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from traceback import walk_tb
 from types import FrameType, TracebackType
@@ -18,12 +18,12 @@ class Quit(BaseException):
 class Debugger(pdb.Pdb):
     """It opens on the innermost frame of the user's, and has a `why` command.
 
-    While the script `runs`, it can be stepped through, and quitting ends it.
+    With `on_quit` the script still runs: it can be stepped through, and quitting ends it.
     """
 
-    def __init__(self, roots: Iterable[Path], runs: bool) -> None:
+    def __init__(self, roots: Iterable[Path], on_quit: Callable[[], None] | None = None) -> None:
         super().__init__(skip=["gradlab", "gradlab.*"], nosigint=True)
-        self._roots, self._runs = tuple(roots), runs
+        self._roots, self._on_quit = tuple(roots), on_quit
 
     def do_why(self, argument: str) -> None:
         """why expression[, loss=expression]
@@ -37,10 +37,10 @@ class Debugger(pdb.Pdb):
     def stop_in(self, frame: FrameType) -> None:
         """Unlike `set_trace`, it prompts now: a library may not return to the frame for hours."""
         self.reset()
-        for outer, _ in self.get_stack(frame, None)[0] if self._runs else ():
+        for outer, _ in self.get_stack(frame, None)[0] if self._on_quit else ():
             outer.f_trace = self.trace_dispatch
         self.interaction(frame, None)
-        if self._runs and (self.breaks or self.stoplineno != -1 or self.returnframe):
+        if self._on_quit and (self.breaks or self.stoplineno != -1 or self.returnframe):
             sys.settrace(self.trace_dispatch)
 
     def post_mortem(self, traceback: TracebackType | None) -> None:
@@ -60,7 +60,8 @@ class Debugger(pdb.Pdb):
 
     def set_quit(self) -> None:
         super().set_quit()
-        if self._runs:
+        if self._on_quit:
+            self._on_quit()
             raise Quit
 
     def _is_users(self, frame: FrameType) -> bool:

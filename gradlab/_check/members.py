@@ -9,6 +9,7 @@ from rich.text import Text
 from gradlab._diagnosis.merge import PROCESS, RANK
 from gradlab._launch.blame import Blame, blame, hand_in_problems
 from gradlab._launch.messages import Ending, Outcome
+from gradlab._secrets import masked
 from gradlab._trace import storage
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.job import Job
@@ -28,7 +29,7 @@ class Members:
     followed: bool = False  # the script started some of them
     noun: str = RANK
 
-    def job(self, traceback: str = "") -> Job:
+    def job(self, arguments: Sequence[str], traceback: str = "") -> Job:
         """`traceback` is the whole of one that Python itself has printed."""
         ending = self.cause.ending
         return Job(
@@ -39,7 +40,9 @@ class Members:
             followed=self.followed,
             ended=ending.kind,
             detail=ending.detail,
-            traceback=Text.from_ansi(traceback or ending.traceback).plain.rstrip(),
+            traceback=masked(
+                Text.from_ansi(traceback or ending.traceback).plain, arguments
+            ).rstrip(),
             culprits=self.cause.culprits,
             waiting=self.cause.waiting,
         )

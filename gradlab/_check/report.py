@@ -11,6 +11,7 @@ from rich.text import Text
 from gradlab._analysis.memo import reading
 from gradlab._api.report import summarized
 from gradlab._check.formats import in_format, sarif_text
+from gradlab._check.held_back import HeldBack
 from gradlab._check.members import Members, members
 from gradlab._check.request import Request
 from gradlab._command import file_kinds, outputs
@@ -20,6 +21,7 @@ from gradlab._files import strict_json
 from gradlab._launch.blame import Blame
 from gradlab._launch.messages import Ending, Outcome
 from gradlab._progress import EXIT_CODE, interrupted, stage, working
+from gradlab._secrets import masked
 from gradlab._stderr import conclude
 from gradlab._trace import storage
 from gradlab._trace.job import Job
@@ -38,12 +40,14 @@ def report(
     request: Request,
     record: Record,
     ending: Ending,
+    files: HeldBack | None = None,
     show: Show | None = None,
     error: BaseException | None = None,
 ) -> int:
     """`error` ended the run. Python prints it, so only the files repeat its traceback."""
     cause = Blame(ending, (0,) if ending.kind == "failed" else ())
-    return _report(request, Members([(0, record, request.base)], 1, cause), show or _show, error)
+    run = Members([(0, record, request.base)], 1, cause)
+    return _report(request, run, files or HeldBack(), show or _show, error)
 
 
 def report_ranks(
@@ -51,18 +55,23 @@ def report_ranks(
     outcomes: Sequence[Outcome],
     processes: int,
     interruption: Ending | None,
+    files: HeldBack | None = None,
     error: BaseException | None = None,
 ) -> int:
-    return _report(request, members(outcomes, processes, interruption), _show, error)
+    run = members(outcomes, processes, interruption)
+    return _report(request, run, files or HeldBack(), _show, error)
 
 
 @working()
 @reading()
-def _report(request: Request, run: Members, show: Show, error: BaseException | None) -> int:
+def _report(
+    request: Request, run: Members, files: HeldBack, show: Show, error: BaseException | None
+) -> int:
     """A mistake that shows only now is told last, and costs none of the run's other results."""
     cause, ending = run.cause, run.cause.ending
     raised = error is not None and ending.kind == "failed"
-    job = run.job("".join(traceback.format_exception(error)) if raised else "")
+    job = run.job(request.arguments, "".join(traceback.format_exception(error)) if raised else "")
+    job.held_back = tuple(masked(file, request.arguments) for file in files.files)
     # First, so that it survives whatever follows.
     unsaved = _save(request.save, job) if request.save and job.records else []
     summary, shared = summarized(job, request.rules, {n: base for n, _, base in run.traces})
@@ -70,7 +79,7 @@ def _report(request: Request, run: Members, show: Show, error: BaseException | N
     if request.save and summary.shown and summary.shown.rank != job.lead:
         job.lead = summary.shown.rank
         unsaved = _save(request.save, job)
-    problems = [*run.problems, *unsaved, *verdict.bad_comments]
+    problems = [*run.problems, *files.problems, *unsaved, *verdict.bad_comments]
     blocks = [*map(summary.text_of, shared)] if request.format == "full" else []
     answers = {}
     for name in request.why if ranks else ():
@@ -98,6 +107,7 @@ def _report(request: Request, run: Members, show: Show, error: BaseException | N
 
         page = stage("drawing the report", lambda: report_html(request.title, summary, shared))
         problems += _write(request.html, file_kinds.REPORT, page)
+    job.held_back = tuple(files.files)  # the terminal may show an argument
     if ending.traceback:
         blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
     blocks.append(summary_text(summary, routes=request.format == "full"))

@@ -11,8 +11,9 @@ class Request:
 
     rules: tuple[str, ...]
     title: str  # of the HTML report
-    command: tuple[str, ...]  # repeats the run, after `gradlab check --deep A:B --steps N`
+    command: tuple[str, ...]  # names the program, for files that people share
     base: Path  # paths are shown relative to it
+    arguments: tuple[str, ...] = field(default=(), kw_only=True)  # the script's: perhaps secrets
     # Only the command has these four.
     format: str = field(default="full", kw_only=True)
     sarif: Path | None = field(default=None, kw_only=True)
@@ -28,6 +29,10 @@ class Request:
     strict: bool
     eager: bool = False
     dump: Path | None = None
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [path for path in (self.json, self.save, self.html, self.sarif) if path]
 
     @classmethod
     def of(

@@ -6,9 +6,11 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from gradlab import _user_files
+from gradlab._check.held_back import backed_up, held_back
 from gradlab._check.live import NoticePrinter
 from gradlab._check.report import report, report_ranks
 from gradlab._check.request import Request
@@ -16,11 +18,13 @@ from gradlab._check.stops import Stops
 from gradlab._check.watch import checking
 from gradlab._check.watch_on_import import WatchOnImport
 from gradlab._launch import links
+from gradlab._launch.backups import Backups
 from gradlab._launch.children import Children
 from gradlab._launch.job import environments, started
-from gradlab._launch.messages import Ending, Message, Outcome
+from gradlab._launch.messages import AT_LIMIT, Ending, Message, Outcome
 from gradlab._launch.supervise import supervised
 from gradlab._launch.task import Announce, Task
+from gradlab._launch.writes import WriteWatcher
 from gradlab._trace import storage
 from gradlab._trace.record import CHILD_PROCESSES, Record
 
@@ -30,20 +34,25 @@ class CheckedScript(Task):
     """Runs the user's program under a watch, and follows its children. Its result is the trace."""
 
     request: Request
+    backups: Backups
+    _reached_limit = False  # not a field
 
     def prepare(self, announce: Announce, rank: int | None = None) -> None:
+        self._writes = WriteWatcher(self.backups, self.request.outputs, settles=rank is None)
         self._stops: Stops | None = None
         self._error: BaseException | None = None
         children = Children(self, announce, lambda: self._watch.record.steps)
         self._children: Children | None = children
         if self.request.pdb:
-            self._stops = Stops(self.request, self.program.roots, NoticePrinter().say)
+            self._stops = Stops(
+                self.request, self.program.roots, NoticePrinter().say, self.stopping
+            )
         self._watch = self._checking(
             self.request,
             announce,
             rank,
             stops=self._stops,
-            at_limit=children.wait_at_limit,
+            at_limit=partial(self._at_limit, children.wait_at_limit),
             children_followed=lambda: children.followed,
         )
 
@@ -52,12 +61,14 @@ class CheckedScript(Task):
     ) -> None:
         self._children = None  # the first process follows them all
         self._stops = None
+        self._writes = WriteWatcher(self.backups, self.request.outputs)
+        self._watch_writes()
         self._watch = self._checking(
             replace(self.request, save=None),
             announce,
             None,
             on_training=trains,
-            at_limit=at_limit,
+            at_limit=partial(self._at_limit, at_limit),
             children_followed=lambda: True,
         )
         self._watch.arm()
@@ -70,11 +81,28 @@ class CheckedScript(Task):
         warn, roots = NoticePrinter().say, self.program.roots
         return WatchOnImport(checking(request, announce, warn, rank, user_roots=roots, **options))
 
+    def _watch_writes(self) -> None:
+        """From the start if the run may be cut short: it would not write again what it replaced."""
+        if self.request.steps is not None or self.request.pdb:
+            self._writes.start()
+
+    def _at_limit(self, wait: Callable[[], None]) -> None:
+        self._reached_limit = True
+        self.stopping()
+        wait()
+
+    def stopping(self) -> None:
+        self._writes.script_stopped()
+
+    def settle_files(self) -> list[str]:
+        return self._writes.settle()
+
     def run(self) -> None:
         _user_files.keep_as_imported(self.program.roots)
         _user_files.versions(str(self.program.file.absolute()), imported=True)
         if self._children:
             self._children.follow(has_limit=self.request.steps is not None)
+        self._watch_writes()
         self._watch.arm()
         try:
             super().run()
@@ -100,6 +128,8 @@ class CheckedScript(Task):
         if self._children and self._children.killed_itself:
             return Ending.by_status(-signal.SIGKILL)
         quit = self._stops is not None and self._stops.was_quit(self._error)
+        if self._reached_limit and ending.kind == "finished":  # the script swallowed the stop
+            return AT_LIMIT
         return replace(ending, detail="in the debugger") if quit else ending
 
     def settle(self, ending: Ending) -> None:
@@ -119,7 +149,7 @@ class CheckedScript(Task):
 
     def record(self, ending: Ending) -> Record:
         record = self._watch.record
-        record.stopped_early = ending.kind != "finished"
+        record.stopped_early = ending.kind != "finished" or self._reached_limit
         for reason in self._children.unfollowed() if self._children else ():
             if (what := f"training in a child process ({reason})") not in record.unseen:
                 record.unseen[what] = None
@@ -137,14 +167,14 @@ class CheckedScript(Task):
 
 def check_here(task: CheckedScript) -> int:
     def conclude(ending: Ending) -> int:
-        ending = task.in_words(ending)
+        ending, files = task.in_words(ending), held_back(task.settle_files)
         error = getattr(sys, "last_value", None) if ending.kind == "failed" else None
         if not (children := task.children()):
-            return report(task.request, task.record(ending), ending, error=error)
+            return report(task.request, task.record(ending), ending, files, error=error)
         if error:
             ending = replace(ending, traceback="".join(traceback.format_exception_only(error)))
         own = Outcome(0, ending, str(task.request.base), task.result(ending), children=children)
-        return report_ranks(task.request, [own], 1, None, error)
+        return report_ranks(task.request, [own], 1, None, files, error)
 
     task.prepare(NoticePrinter().announce)
     return supervised(task, conclude)
@@ -158,15 +188,21 @@ def check_ranks(task: CheckedScript, size: int, rank: int | None) -> int:
     unwritten = replace(task.request, json=None, save=None, html=None, sarif=None)
     request = unwritten if rank else task.request
     with started(task, environments(size) if rank is None else [os.environ]) as job:
-        if rank and peers:
-            outcome, status = job.relay(peers.pop())
-            if status is not None:
-                return status
+        status = None
+        # Rank 0 puts its files back first.
+        with backed_up(replace(task.backups, oldest_wins=bool(rank)), job) as files:
+            if rank and peers:
+                outcome, status = job.relay(peers.pop())
+                outcomes = [Outcome(0, links.LOST), outcome]
+            else:
+                outcomes = job.gather(printer.announce, peers)
+        if status is not None:
+            for line in files.lines(request.base):
+                printer.say(f"gradlab: on rank {rank}, {line}")
+            return status
+        if outcomes[0].rank != (rank or 0):
             printer.say(f"gradlab: rank 0 sent no report, so rank {rank} reports alone")
-            outcomes = [Outcome(0, links.LOST), outcome]
-        else:
-            outcomes = job.gather(printer.announce, peers)
-        status = report_ranks(request, outcomes, size, job.interruption)
+        status = report_ranks(request, outcomes, size, job.interruption, files)
         for peer in peers:
             peer.send(Message(status=status))
         return status

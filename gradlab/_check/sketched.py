@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gradlab._check.held_back import backed_up
 from gradlab._check.members import members
 from gradlab._check.request import Request
 from gradlab._check.script import CheckedScript
@@ -13,6 +14,7 @@ from gradlab._check.watch_on_import import WatchOnImport
 from gradlab._command.errors import ScriptError, UsageError
 from gradlab._launch.job import environments, started
 from gradlab._launch.task import Announce
+from gradlab._stderr import say
 from gradlab._trace.record import Record
 
 
@@ -43,8 +45,16 @@ class SketchedScript(CheckedScript):
 def records_of(task: SketchedScript, label: str) -> list[Record]:
     """One for each process that trained. `label` is what an error calls the run."""
     alone = [{**os.environ, "RANK": "0"}]
-    with started(task, alone if task.processes == 1 else environments(task.processes)) as job:
+    with (
+        started(task, alone if task.processes == 1 else environments(task.processes)) as job,
+        backed_up(task.backups, job) as files,
+    ):
         outcomes = job.gather(lambda notices: None)
+    if files.problems:
+        raise UsageError("; ".join(files.problems))
+    if not task.backups.unasked:
+        for line in files.lines(task.request.base):
+            say(f"gradlab: in {label}, {line}")
     if job.interruption:
         status = job.interruption.status
         raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)

@@ -30,10 +30,17 @@ _SHARE = 0.1  # of the run's time, at most, for judging steady steps
 class Stops:
     """Opens the debugger once, at the first error or warning, and again after a crash."""
 
-    def __init__(self, request: Request, roots: Iterable[Path], say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        roots: Iterable[Path],
+        say: Callable[[str], None],
+        on_quit: Callable[[], None],
+    ) -> None:
         from gradlab._check import debugger  # now, before a `cmd.py` of the user's can shadow pdb's
 
         self._pdb, self._request, self._roots, self._say = debugger, request, roots, say
+        self._on_quit = on_quit
         self._context: Context | None = None
         self._frame: FrameType | None = None  # the user's, at the latest backward pass
         self._began, self._spent = time.monotonic(), 0.0
@@ -67,7 +74,7 @@ class Stops:
             self.done, self._frame = True, None
             steps = counted(record.steps, "step")
             self._tell(record, faults, f"stopped after {steps}; later steps may overturn it")
-            self._prompt(lambda: self._pdb.Debugger(self._roots, runs=True).stop_in(frame))
+            self._prompt(lambda: self._pdb.Debugger(self._roots, self._on_quit).stop_in(frame))
 
     def script_ended(self, record: Record, error: BaseException | None) -> None:
         """After a crash; or for a fault that shows only at the end, in the frame that trained."""
@@ -77,14 +84,12 @@ class Stops:
         faults = self._faults(record) if error or frame else []
         if error is not None:
             self._tell(record, faults, f"the script raised {type(error).__name__}")
-            self._prompt(
-                lambda: self._pdb.Debugger(self._roots, runs=False).post_mortem(error.__traceback__)
-            )
+            self._prompt(lambda: self._pdb.Debugger(self._roots).post_mortem(error.__traceback__))
         elif faults and frame:
             self._tell(
                 record, faults, "the script has ended, and its variables are as it left them"
             )
-            self._prompt(lambda: self._pdb.Debugger(self._roots, runs=False).stop_in(frame))
+            self._prompt(lambda: self._pdb.Debugger(self._roots).stop_in(frame))
 
     def was_quit(self, error: BaseException | None) -> bool:
         return isinstance(error, self._pdb.Quit)

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from gradlab._launch.inheritance import AfterImport
+from gradlab._secrets import masked
 from gradlab._trace.record import Record
 
 
@@ -36,4 +37,4 @@ class WatchOnImport:
             self.limit = (StepLimitReached,)
             self.record = self._watching.enter_context(self._watch)._data
         except Exception as error:  # the script's import must succeed all the same
-            self.record.failure = f"{type(error).__name__}: {error}"
+            self.record.failure = masked(f"{type(error).__name__}: {error}")

@@ -60,6 +60,7 @@ def execute(args: argparse.Namespace) -> int:
     from gradlab._check.request import Request
     from gradlab._command.outputs import require_working_folder
     from gradlab._diagnosis import selection
+    from gradlab._launch.backups import Backups
     from gradlab._launch.program import find
 
     require_working_folder()
@@ -80,15 +81,15 @@ def execute(args: argparse.Namespace) -> int:
     if rank == 0:  # the only one that writes
         options.require_outputs(args, program.file)
     processes = max(size, args.processes or 1)
-    command = [*(("--processes", str(processes)) if processes > 1 else ()), *args.program]
     request = replace(
-        Request.of(args, rules, program.file.name, *command),
+        Request.of(args, rules, program.file.name, *program.name),
+        arguments=program.argv[1:],
         format=args.format,
         sarif=args.sarif and args.sarif.absolute(),
         script=program.file.absolute(),
         pdb=args.pdb,
     )
-    task = script.CheckedScript(program, request)
+    task = script.CheckedScript(program, request, Backups.new())
     if processes == 1:
         return script.check_here(task)
     return script.check_ranks(task, processes, rank if size > 1 else None)

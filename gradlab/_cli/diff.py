@@ -45,6 +45,7 @@ def execute(args: argparse.Namespace) -> int:
     from gradlab._comparison.compare import investigate
     from gradlab._comparison.result import Incomparable
     from gradlab._files import strict_json
+    from gradlab._launch.backups import Backups
     from gradlab._stderr import conclude
     from gradlab._views.diff import Diff, diff_json, diff_text
     from gradlab._views.terminal import rendered, takes_colour
@@ -59,7 +60,8 @@ def execute(args: argparse.Namespace) -> int:
         request = replace(first.request, steps=step + 1, deep=(step, step + 1))
         probe = (step, perturbation) if perturbation else None
         why = "to measure its sensitivity" if probe else "to see whether it repeats itself"
-        return _run("A", replace(first, request=request, probe=probe), f" again, {why}")
+        again = replace(first, request=request, probe=probe, backups=Backups.new(unasked=True))
+        return _run("A", again, f" again, {why}")
 
     try:
         result = investigate(a, b, None if isinstance(first, list) else rerun, args.a == args.b)
@@ -75,7 +77,7 @@ def execute(args: argparse.Namespace) -> int:
         from gradlab._views.report.diff_page import diff_html
 
         outputs.require_kind(args.html, file_kinds.REPORT)
-        outputs.write({args.html: diff_html(diff, args.a, args.b)})
+        outputs.write({args.html: diff_html(diff, _name(args.a, first), _name(args.b, second))})
     return int(result.parting is not None)
 
 
@@ -87,8 +89,14 @@ def _run(label: str, source: "SketchedScript | list[Record]", why: str = "") -> 
 
     if isinstance(source, list):
         return Run(source)
-    say(f"gradlab: running {label}{why}: {printable(command_line(source.request.command))}")
+    ranks = f" on {source.processes} ranks" if source.processes > 1 else ""
+    words = command_line([*source.program.name, *source.program.argv[1:]])
+    say(f"gradlab: running {label}{ranks}{why}: {printable(words)}")
     return Run(records_of(source, label))
+
+
+def _name(text: str, source: "SketchedScript | list[Record]") -> str:
+    return text if isinstance(source, list) else " ".join(source.program.name)
 
 
 def _source(label: str, text: str, steps: int | None) -> "SketchedScript | list[Record]":
@@ -124,6 +132,7 @@ def _loaded(path: str, steps: int | None) -> "Record":
 def _script(words: list[str], steps: int | None) -> "SketchedScript":
     from gradlab._check.request import Request
     from gradlab._check.sketched import SketchedScript
+    from gradlab._launch.backups import Backups
     from gradlab._launch.program import find
 
     if os.environ.get("WORLD_SIZE", "1") != "1":
@@ -139,5 +148,5 @@ def _script(words: list[str], steps: int | None) -> "SketchedScript":
     args.steps = min(filter(None, (steps, args.steps)), default=None)
     if args.steps and args.deep == (0, 0):  # so that a late difference can be given a module
         args.deep = args.steps - 1, args.steps
-    command = [*(("--processes", str(args.processes)) if args.processes > 1 else ()), *args.program]
-    return SketchedScript(program, Request.of(args, (), "", *command), args.processes)
+    request = Request.of(args, (), "", *program.name)
+    return SketchedScript(program, request, Backups.new(), args.processes)

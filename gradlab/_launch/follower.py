@@ -24,6 +24,7 @@ from gradlab._launch.parent import is_running
 from gradlab._launch.supervise import flush, open_files
 from gradlab._launch.task import read_task
 from gradlab._launch.tracebacks import hide_own_frames, user_place
+from gradlab._secrets import masked, note_arguments
 
 FIRST_PID = "pid"  # the file that names the script's own process
 _TICK = 0.05
@@ -46,6 +47,7 @@ class Follower:
         self._trains = self._done = False
         self._lock = threading.RLock()
         hide_own_frames()
+        note_arguments(self._task.program.argv[1:])
         atexit.register(self._at_exit)
         inheritance.wrap(os, "_exit", self._exit)
         self._task.follow(
@@ -64,7 +66,7 @@ class Follower:
         stack = reversed([*traceback.walk_tb(error.__traceback__)])
         text = "".join(traceback.format_exception_only(error)).encode(errors="replace").decode()
         where = user_place(stack, self._task.program)
-        self._ending = replace(Ending.by_error(error), traceback=text, where=where)
+        self._ending = replace(Ending.by_error(error), traceback=masked(text), where=where)
 
     def finish(self, status: int = 0) -> None:
         if os.getpid() == self._pid and not self._done:

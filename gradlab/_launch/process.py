@@ -29,6 +29,7 @@ class RankProcess:
         self._temporary = _prepared_folder(task)
         self._folder = Path(self._temporary.name)
         self._kill_at = math.inf
+        self._closed = False
         self._outcome: Outcome | None = None
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         if getattr(sys.stdout, "write_through", False):
@@ -71,6 +72,9 @@ class RankProcess:
         return (self._folder / "stderr").read_bytes().decode(errors="replace")
 
     def close(self) -> None:
+        if self._closed:  # its id may be another process's by now
+            return
+        self._closed = True
         self._kill()
         with suppress(subprocess.TimeoutExpired):  # stuck in a driver, beyond even SIGKILL
             self.child.wait(STOP_SECONDS)

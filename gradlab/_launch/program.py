@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from gradlab._command.errors import UsageError
+from gradlab._secrets import note_arguments
 
 # The script's globals last until the interpreter exits, and so must those of gradlab's launcher.
 _main_modules: list[ModuleType] = []
@@ -27,6 +28,11 @@ class Program:
     folder: Path  # first on sys.path
     roots: tuple[Path, ...]  # the user's own code, even if it is installed among libraries
     module: str | None = None
+
+    @property
+    def name(self) -> tuple[str, ...]:
+        """What stands for it on a command line, without its arguments."""
+        return ("-m", self.module) if self.module else self.argv[:1]
 
     def source(self) -> str:
         """Empty if it cannot be read: running it gives Python's own message."""
@@ -45,6 +51,7 @@ class Program:
         if "__mp_main__" in sys.modules:  # multiprocessing's alias, for what workers send back
             sys.modules["__mp_main__"] = main
         sys.argv = list(self.argv)
+        note_arguments(self.argv[1:])
         _lead_path(self.folder)
         _yield_to_siblings(self.folder)
         if self.module is not None:

@@ -7,14 +7,17 @@ import io
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stderr, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
+from gradlab._launch.inheritance import wrap
 from gradlab._launch.messages import AT_LIMIT, Ending
 from gradlab._launch.task import Task
 from gradlab._launch.tracebacks import remove_own_frames, user_place
@@ -38,7 +41,39 @@ def supervised(
     """
     pid, stderr = os.getpid(), sys.stderr
     supervisor = _Supervisor(task, hold_traceback=on_failure is not None)
-    _catch_signals()
+    concluding = threading.RLock()
+
+    def conclude() -> int:
+        concluding.acquire()  # for good: a second thread that comes here waits for the exit
+        supervisor.concluded = True
+        supervisor.attempt(lambda: task.settle(supervisor.ending))
+        if threading.current_thread() is threading.main_thread():
+            _release_signals()
+        task.finish()
+        flush(sys.stdout, sys.stderr, sys.__stdout__)
+        sys.stderr = stderr  # the script may have sent its own to a log
+        return report(supervisor.ending)
+
+    def exit_with_report(leave: Callable[[int], NoReturn], status: int) -> NoReturn:
+        """Else `os._exit(0)` would pass a run that has findings."""
+        if os.getpid() == pid and not supervisor.concluded:
+            if not supervisor.cut_short:
+                supervisor.end(SystemExit(status))
+            supervisor.attempt(lambda: task.script_ended(supervisor.ending))
+            status = conclude()
+        leave(status)
+
+    def exec_as_child(execute: Callable[..., NoReturn], path: Any, args: Any, *env: Any) -> None:
+        """The new program runs as a followed child, so that there still is a report."""
+        if os.getpid() != pid or supervisor.concluded or not os.access(path, os.X_OK):
+            execute(path, args, *env)
+        variables = {**(env[0] if env else os.environ)}
+        os._exit(subprocess.call(args, executable=path, env=variables, close_fds=False))
+
+    _catch_signals(task)
+    wrap(os, "_exit", exit_with_report)
+    wrap(os, "execv", exec_as_child)
+    wrap(os, "execve", exec_as_child)
     supervisor.attempt(task.run)
     if os.getpid() != pid:  # a child that the script forked ends as it would have
         write(sys.stderr, supervisor.ending.traceback)
@@ -52,13 +87,7 @@ def supervised(
     if supervisor.cut_short:
         _stop_children()
     supervisor.attempt(atexit._run_exitfuncs)
-    supervisor.attempt(lambda: task.settle(supervisor.ending))
-    _release_signals()
-    task.finish()
-
-    flush(sys.stdout, sys.stderr, sys.__stdout__)
-    sys.stderr = stderr  # the script may have sent its own to a log
-    status = report(supervisor.ending)
+    status = conclude()
     if any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate()):
         exit_now(status)
     return status
@@ -69,6 +98,7 @@ class _Supervisor:
 
     def __init__(self, task: Task, hold_traceback: bool) -> None:
         self.ending = Ending()
+        self.concluded = False
         self._task = task
         self._hold_traceback = hold_traceback
         self._thread_hook = threading.excepthook
@@ -86,9 +116,9 @@ class _Supervisor:
         except BaseException as raised:
             error = raised
         if error is not None:  # outside `except`, so that an error in a hook is not chained to it
-            self._end(error)
+            self.end(error)
 
-    def _end(self, error: BaseException) -> None:
+    def end(self, error: BaseException) -> None:
         if isinstance(error, Terminated) and (self.ending.traceback or self.ending is AT_LIMIT):
             return  # stopped on its way out: what ended it is what matters
         if self._task.is_limit(error):
@@ -124,7 +154,7 @@ class _Supervisor:
         if (error := args.exc_value) is not None:
             if self._task.is_limit(error):
                 if not self.cut_short:  # else the main thread is already on its way out
-                    self._end(error)
+                    self.end(error)
                     terminate_main_thread()  # it may be waiting for this one's work
                 return
             remove_own_frames(error)
@@ -142,22 +172,23 @@ def _print_traceback(error: BaseException) -> None:
         sys.__excepthook__(type(error), error, error.__traceback__)
 
 
-def _catch_signals() -> None:
+def _catch_signals(task: Task) -> None:
     for number in _STOPPING:
         if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, _terminate)
+            signal.signal(number, partial(_terminate, task))
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_release_signals)
 
 
 def _release_signals() -> None:
     for number in _STOPPING:
-        if signal.getsignal(number) is _terminate:
+        if getattr(signal.getsignal(number), "func", None) is _terminate:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _terminate(number: int, frame: object) -> NoReturn:
+def _terminate(task: Task, number: int, frame: object) -> NoReturn:
     _release_signals()  # a second signal kills, even if the script swallows this one
+    task.stopping()
     raise Terminated(number)
 
 

@@ -35,6 +35,9 @@ class Task:
         """Whether the task raised this itself, to end the program at a step limit."""
         return False
 
+    def stopping(self) -> None:
+        """Called just before a signal, which would kill plain Python, is raised in the program."""
+
     def script_ended(self, ending: Ending) -> None:
         """Called when the program's main thread is done."""
 

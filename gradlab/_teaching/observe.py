@@ -8,7 +8,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradlab._api.graph import graph
 from gradlab._api.trace import Trace
-from gradlab._api.watch import watching
+from gradlab._api.watching import watching
 from gradlab._capture.context import Observer
 from gradlab._teaching.experiment import Additivity, Experiment, OptionResult, Plan
 from gradlab._teaching.script import run_script

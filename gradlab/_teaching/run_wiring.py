@@ -11,7 +11,7 @@ import msgspec
 import gradlab._cases.options as options
 from gradlab._analysis.checks import CHECKS
 from gradlab._api.report import judged
-from gradlab._command import outputs
+from gradlab._command import file_kinds, outputs
 from gradlab._files import strict_json
 from gradlab._rules.catalogue import RULES
 from gradlab._teaching import wiring_view
@@ -36,8 +36,9 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     graphs = [args.out / f"{stem}.{suffix}" for suffix in ("svg", "png", "dot")]
     figure = args.out / f"{case.name}-{shown}-checks.png"
     page = args.out / "report.html"
-    for path in (*graphs, figure, page):
+    for path in (*graphs, figure):
         outputs.require_file(path)
+    outputs.require_output(page, file_kinds.REPORT)
 
     chosen = [args.backward] if args.backward else [*options.BACKWARD]
     plan = Plan(case.script, script_args, chosen, args.steps, shown if torchviz else None)

@@ -30,6 +30,7 @@ def check_json(summary: Summary, findings: Sequence[MergedFinding]) -> dict[str,
         ],
         "not_checked": [{"rule": gap.rule, "reason": gap.reason} for gap in verdict.not_checked],
         "not_seen": summary.unseen,
+        "held_back": [short_path(file, summary.base) for file in summary.job.held_back],
         "silenced": len(verdict.silenced),
         "vitals": msgspec.to_builtins(summary.vitals),
         "dumps": [

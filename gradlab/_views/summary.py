@@ -161,6 +161,9 @@ def closing_rows(
     """Labels and their text. A `brief` list counts what it has no room to name."""
     record, verdict, ending = summary.furthest, summary.verdict, summary.ending
     rows = [("stopped", ending), ("waiting", summary.job.waiting)]
+    if files := summary.job.held_back:
+        most = _LISTED if brief else _LISTED_IN_FULL
+        rows.append(("held back", held_back_text(files, summary.base, most)))
     rows.append(("processes" if summary.followed else "ranks", _ranks(summary)))
     if verdict.trained:
         silenced = Counter(finding.rule for finding in verdict.silenced)
@@ -190,6 +193,11 @@ def closing_rows(
         advice = "let `gradlab check --processes N` start the ranks, each with RANK and WORLD_SIZE"
         rows.append(("help", f"to watch every process, {advice}"))
     return [(label, text) for label, text in rows if text]
+
+
+def held_back_text(files: Sequence[str], base: Path, most: int = _LISTED) -> str:
+    names = listing([f"`{short_path(file, base)}`" for file in files], most)
+    return f"the changes to {names}: a stopped run replaces no file that was there before it"
 
 
 def headline(summary: Summary) -> tuple[str, str]:

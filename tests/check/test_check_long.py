@@ -73,7 +73,7 @@ def start(folder, *args):
 
 
 @pytest.mark.slow
-def test_a_late_nan_prints_the_command_that_names_its_line(tmp_path):
+def test_a_late_nan_prints_the_options_that_name_its_line(tmp_path):
     script = "a training script with a name that is too long to share one line.py"
     (tmp_path / script).write_text(SETUP + LATE_NAN)
     first = run(tmp_path, "check", script, "1100", "it's  $HOME")
@@ -82,10 +82,8 @@ def test_a_late_nan_prints_the_command_that_names_its_line(tmp_path):
     assert re.search(r"1,200 steps \(\d\d traced in full\), 1,200 backward passes", first.stderr)
     assert "forward pass was not seen" not in first.stderr
 
-    [line] = [line for line in first.stderr.splitlines() if "gradlab check --deep" in line]
-    program, *args = shlex.split(line)
-    assert (program, args[-3:]) == ("gradlab", [script, "1100", "it's  $HOME"])
-    again = run(tmp_path, *args)
+    [options] = re.findall(r"add `(--deep .*?)` to your", first.stderr)
+    again = run(tmp_path, "check", *shlex.split(options), script, "1100", "it's  $HOME")
     assert "`sqrt` makes NaN" in again.stderr
     assert f"{script}:10:" in again.stderr
 
@@ -131,7 +129,7 @@ def test_ranks_tell_a_finding_once_flush_and_trace_the_steps_asked_for(tmp_path)
     assert told.count("found so far on rank") == 1
     assert told.count("warning[graph-cut]") == 2  # and once in the report
     assert flushed.stopped_early
-    assert flushed.command == ("--processes", "2", "train.py", "--lr", "1")
+    assert flushed.command == ("train.py",)
     assert not storage.load(tmp_path / "trace.json").stopped_early
     assert all(gradlab.load(tmp_path / "trace.json").moved(41).values())
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from gradlab._api.watch import watching
+from gradlab._api.watching import watching
 from gradlab._capture.state.steps import StepLimitReached
 from gradlab._comparison.compare import investigate
 from gradlab._comparison.runs import Run

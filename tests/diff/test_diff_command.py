@@ -64,7 +64,7 @@ def test_long_traces_show_where_they_part(steps, odd_step, capsys):
     assert (status, result["verdict"]) == (1, "different")
     last = result["last_step"] or result["step"]
     assert result["step"] <= odd_step <= last < result["step"] + steps / 128
-    assert f"gradlab diff --steps {last + 1} " in capsys.readouterr().err
+    assert f"`gradlab diff --steps {last + 1}`" in capsys.readouterr().err
     assert len(json.loads(Path("a.json").read_text())["trace"]["fingerprint"]) <= 256
     status, result = diff("--steps", "100", "a.json", "b.json")
     assert (status, result["verdict"]) == (0, "identical")

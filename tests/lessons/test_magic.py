@@ -295,3 +295,12 @@ def test_watch_in_a_notebook_also_names_cells(run):
     indented = "".join(f"    {line}\n" for line in STALE.splitlines())
     cell = run(f"import gradlab\nwith gradlab.watch() as trace:\n{indented}")
     assert run("f = trace.findings()[0]; f.file, f.line").value == repr((cell.name, 5))
+
+
+def test_a_stopped_cell_replaces_no_file_and_later_cells_do(run):
+    run("from torch import save; save('finished', 'last.pt'); import time; time.sleep(0.05)")
+    loop = "".join(f"    {line}\n" for line in HEALTHY.splitlines())
+    cell = run(f"%%gradlab --steps 2\ntry:\n{loop}finally:\n    save('short', 'last.pt')")
+    assert re.search(r"held back +the changes to `last.pt`", cell.report)
+    assert run("torch.load('last.pt')").value == "'finished'"
+    assert run("save('later', 'last.pt'); torch.load('last.pt')").value == "'later'"

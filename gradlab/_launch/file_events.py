@@ -1,0 +1,129 @@
+"""Which paths a call is about to change, and how, going by Python's audit event for it."""
+
+import enum
+import glob
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+
+class Change(enum.Enum):
+    """What is about to happen at a path."""
+
+    CREATE = enum.auto()  # it fails, or does nothing, if something is there
+    APPEND = enum.auto()
+    EDIT = enum.auto()
+    OVERWRITE = enum.auto()
+    MOVE = enum.auto()  # under its new name it may be written to
+    UNLINK = enum.auto()
+
+
+Changes = Iterator[tuple[Any, Change]]
+
+
+def _opened(name: Any, mode: object, flags: int) -> Changes:
+    if flags & os.O_EXCL:
+        yield name, Change.CREATE
+    elif flags & os.O_TRUNC:
+        yield name, Change.OVERWRITE
+    elif flags & os.O_APPEND:
+        yield name, Change.APPEND
+    elif flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
+        yield name, Change.EDIT
+
+
+def _renamed(source: Any, target: Any, source_folder: int, target_folder: int) -> Changes:
+    yield _within(source_folder, source), Change.MOVE
+    if not (os.path.isdir(target) and not os.path.islink(target) and os.listdir(target)):
+        yield _within(target_folder, target), Change.UNLINK
+
+
+def _removed(name: Any, folder: int | None = None) -> Changes:
+    yield _within(folder, name), Change.UNLINK
+
+
+def _within(folder: int | None, name: Any) -> Any:
+    """A name that is relative to a folder's descriptor. Only Linux says which folder that is."""
+    if folder is None or folder < 0:
+        return name
+    with suppress(OSError):
+        return os.path.join(os.readlink(f"/proc/self/fd/{folder}"), os.fsdecode(name))
+    return None
+
+
+def _one(position: int, change: Change) -> Callable[..., Changes]:
+    return lambda *args: iter([(args[position], change)])
+
+
+def _started(command: Any, folder: Any = None) -> Changes:
+    """Another program's writes cannot be seen, so go by the files that its command names."""
+    base = os.fsdecode(folder or "")
+    parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
+    words = [*map(os.fsdecode, parts)]
+    is_script = len(words) == 1 or (words[1] == "-c" and words[0].endswith("sh"))
+    for program, *arguments in _simple_commands(words[-1]) if is_script else [words]:
+        if program in (">", ">>"):
+            change = Change.OVERWRITE if program == ">" else Change.APPEND
+            yield from ((path, change) for path in _paths(arguments[:1], base))
+        else:
+            yield from _by_program(os.path.basename(program), _paths(arguments, base))
+
+
+def _simple_commands(script: str) -> Iterator[list[str]]:
+    """A shell's line, parted at its operators. A redirection counts as a command of its own."""
+    lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    command: list[str] = []
+    for word in (*lexer, ";"):
+        if word.strip(lexer.punctuation_chars):
+            command.append(word)
+            continue
+        if command:
+            yield command
+        command = [word.lstrip("&")] if word.endswith(">") else []
+
+
+def _paths(words: list[str], base: str) -> list[str]:
+    """What they would name as files, with the values of `--name=value`, and without options."""
+    values = (word.rpartition("=")[2] for word in words)
+    patterns = [os.path.expanduser(os.path.expandvars(v)) for v in values if not v.startswith("-")]
+    names = (name for p in patterns for name in glob.glob(p, root_dir=base or None) or [p])
+    return [os.path.join(base, name) for name in names]
+
+
+def _by_program(program: str, paths: list[str]) -> Changes:
+    if program in ("mv", "cp", "rsync", "ln") and paths:
+        *sources, target = paths
+        inside = [os.path.join(target, os.path.basename(source)) for source in sources]
+        if program == "mv":
+            yield from ((source, Change.MOVE) for source in sources)
+        change = Change.UNLINK if program in ("mv", "ln") else Change.OVERWRITE
+        yield from ((path, change) for path in (inside if os.path.isdir(target) else [target]))
+    else:
+        change = {"rm": Change.UNLINK, "tee": Change.OVERWRITE}.get(program, Change.EDIT)
+        yield from ((path, change) for path in paths)
+
+
+def _connected(database: Any) -> Changes:
+    name = os.fsdecode(database).removeprefix("file:").partition("?")[0]
+    return ((name + suffix, Change.APPEND) for suffix in ("", "-wal", "-shm") if name)
+
+
+EVENTS: dict[str, Callable[..., Changes]] = {
+    "open": _opened,
+    "os.rename": _renamed,
+    "os.remove": _removed,
+    "os.rmdir": _removed,
+    "shutil.rmtree": _removed,
+    "os.truncate": _one(0, Change.OVERWRITE),
+    "os.mkdir": _one(0, Change.CREATE),
+    "os.link": _one(1, Change.CREATE),
+    "os.symlink": _one(1, Change.CREATE),
+    "os.utime": _one(0, Change.APPEND),
+    "os.chmod": _one(0, Change.APPEND),
+    "sqlite3.connect": _connected,
+    "os.system": _started,
+    "subprocess.Popen": lambda program, command, folder, env: _started(command, folder),
+}

@@ -1,0 +1,209 @@
+"""Notices that this process is about to replace or delete a file, and backs that up first.
+
+Python's audit events show its own file functions, under whatever name they were imported.
+"""
+
+import errno
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from gradlab._launch.backups import Backups, Janitor, contents
+from gradlab._launch.file_events import EVENTS, Change, Changes
+from gradlab._launch.inheritance import AfterImport, wrap
+
+# Compiled code raises no audit event. By module: the function, and the place of its file's name.
+_NATIVE_WRITERS = [
+    ("torch", "PyTorchFileWriter.__init__", 1),
+    ("torch", "ScriptModule.save", 1),
+    ("safetensors", "serialize_file", 1),
+    ("safetensors.numpy", "serialize_file", 1),
+    ("safetensors.torch", "serialize_file", 1),
+    ("h5py.h5f", "create", 0),
+]
+_NO_FILES = ("/dev/", "/proc/", "/sys/")
+
+_active: list["WriteWatcher"] = []
+
+
+class WriteWatcher:
+    """Backs up, for one process, each file that was there before the run and is about to change.
+
+    Until the run is stopped it leaves edits in place alone, as those are of memory-mapped data.
+    """
+
+    def __init__(self, backups: Backups, own: Iterable[Path], settles: bool = False) -> None:
+        """`own` are gradlab's outputs. A process that `settles` the backups needs a janitor."""
+        self._backups, self._settles = backups, settles
+        self._own = {Path(os.path.realpath(path)) for path in own}
+        self._was_there: dict[Path, bool] = {}
+        self._janitor: Janitor | None = None
+        self._stopped = self._settled = False
+        self._thread = threading.local()
+        self._undo = ExitStack()
+        self._pid = os.getpid()
+
+    def start(self) -> None:
+        if self in _active:
+            return
+        _add_audit_hook()
+        _active.append(self)
+        self._undo.callback(_active.remove, self)
+        for module, name, position in _NATIVE_WRITERS:
+            waiting = AfterImport(module, partial(self._wrap, name, position))
+            self._undo.callback(waiting.cancel)
+
+    def script_stopped(self) -> None:
+        """gradlab is about to end the script, whose way out must cost no file."""
+        if not self._stopped:
+            self._stopped = True
+            # If this fails, no backup can be made either, and so no file is replaced.
+            with self._own_work(), suppress(OSError):
+                self._backups.note_stop()
+            self.start()
+
+    def settle(self) -> list[str]:
+        """As `Backups.settle`. Until `close`, a stopped script's late writes are then refused."""
+        self._stopped |= self._backups.stopped
+        self._settled = True
+        try:
+            with self._own_work():
+                return self._backups.settle(self._stopped)
+        finally:
+            if self._janitor is not None:
+                self._janitor.dismiss()
+            if not self._stopped:
+                self.close()
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def notice(self, changes: Changes) -> None:
+        """Raises OSError, and so prevents the change, if its backup cannot be made."""
+        if getattr(self._thread, "busy", False):
+            return
+        with self._own_work():
+            found = []
+            with suppress(OSError, TypeError, ValueError):  # the call will say what is wrong
+                for name, change in changes:
+                    found.append((_resolved(name, change), change))
+            for path, change in found:
+                if path is not None and path not in self._own:
+                    self._before(path, change)
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        was_busy, self._thread.busy = getattr(self._thread, "busy", False), True
+        try:
+            yield
+        finally:
+            self._thread.busy = was_busy
+
+    def _wrap(self, name: str, position: int, module: Any) -> None:
+        def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self in _active:
+                self.notice((file, Change.OVERWRITE) for file in args[position : position + 1])
+            return original(*args, **kwargs)
+
+        holder, _, attribute = name.rpartition(".")
+        with suppress(AttributeError, KeyError):  # not in this version
+            owner = attrgetter(holder)(module) if holder else module
+            self._undo.callback(setattr, owner, attribute, vars(owner)[attribute])
+            wrap(owner, attribute, write)
+
+    def _before(self, path: Path, change: Change) -> None:
+        backups = self._backups
+        if path.is_relative_to(backups.folder):
+            raise PermissionError(errno.EACCES, "gradlab keeps its backups here", str(path))
+        if not self._is_older(path) or not self._must_undo(change):
+            return
+        if self._settled:
+            raise PermissionError(errno.EACCES, "gradlab has stopped the script", str(path))
+        whole = change in (Change.MOVE, Change.UNLINK) and not path.is_symlink()
+        for file in (path, *contents(path)) if whole else (path,):
+            if file.is_dir() and not file.is_symlink():
+                wanted = whole and not self._is_recent(file)
+            else:
+                wanted = self._is_older(file) and (file.is_file() or file.is_symlink())
+            if wanted:
+                self._keep(file, in_place=change is not Change.UNLINK)
+
+    def _must_undo(self, change: Change) -> bool:
+        if change is Change.APPEND:
+            return self._backups.unasked
+        if change is Change.EDIT:
+            return self._stopped or self._backups.stopped
+        return change is not Change.CREATE
+
+    def _is_older(self, path: Path) -> bool:
+        """Whether it is from before the run, going by how it was when it was first touched."""
+        if (known := self._was_there.get(path)) is not None:
+            return known
+        if any(self._was_there.get(parent) is False for parent in path.parents):
+            return False
+        try:
+            # A folder's time is that of its last entry, so it may still hold older files.
+            older = not self._is_recent(path) or path.is_dir()
+        except OSError as error:
+            if self._backups.unasked and error.errno == errno.ENOENT:
+                self._backups.note_new(path)
+            older = False
+        return self._was_there.setdefault(path, older)
+
+    def _is_recent(self, path: Path) -> bool:
+        """Whether this run wrote it. A file server's clock may be ahead, so that is not asked."""
+        status = path.lstat()
+        is_local = status.st_dev == _local_device()
+        return is_local and self._backups.since <= status.st_mtime <= time.time()
+
+    def _keep(self, path: Path, in_place: bool) -> None:
+        if self._settles and self._janitor is None and os.getpid() == self._pid:
+            self._janitor = Janitor(self._backups)
+        try:
+            self._backups.keep(path, in_place)
+        except OSError as error:
+            if os.path.lexists(path):
+                problem = f"gradlab cannot back it up in {self._backups.folder} ({error.strerror})"
+                raise OSError(error.errno, problem, str(path)) from None
+
+
+@cache
+def _local_device() -> int | None:
+    with suppress(OSError):
+        return os.stat(tempfile.gettempdir()).st_dev
+    return None
+
+
+def _resolved(name: Any, change: Change) -> Path | None:
+    """What the change will really reach. None for a descriptor, a device or Python's caches."""
+    try:
+        text = os.fsdecode(name)
+        if os.path.abspath(text).startswith(_NO_FILES) or "__pycache__" in text or not text:
+            return None
+        folder, last = os.path.split(text)
+        if change in (Change.MOVE, Change.UNLINK, Change.CREATE) and last.strip("."):
+            return Path(os.path.realpath(folder), last)  # a link itself, and not its target
+        return Path(os.path.realpath(text))
+    except (TypeError, ValueError, OSError):
+        return None
+
+
+@cache
+def _add_audit_hook() -> None:
+    """Once, since Python cannot remove one. It is called for every `id()` too, so it is brief."""
+    events, active = EVENTS, _active
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in events:
+            for watcher in active:
+                watcher.notice(events[event](*args))
+
+    sys.addaudithook(hook)
