@@ -20,7 +20,8 @@ from nbclient import NotebookClient
 from gradlab._cli.main import main
 
 REPO = Path(__file__).parent.parent
-PAGES = [*sorted(REPO.glob("*.md")), *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", REPO / "CONTRIBUTING.md", REPO / "CHANGELOG.md"]
+PAGES += sorted((REPO / "docs").glob("*.md"))
 # tests/rules and test_recipes.py run those of the first two. The last one's are for a checkout.
 NOT_RUN_HERE = ("rules.md", "recipes.md", "CONTRIBUTING.md")
 WITH_EXAMPLES = [page for page in PAGES if page.name not in NOT_RUN_HERE]

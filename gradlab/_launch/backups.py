@@ -82,6 +82,8 @@ class Backups:
         elif not in_place and not path.is_symlink():
             with suppress(OSError):  # another file system, or one without links
                 return os.link(path, backup)
+        if before.st_nlink > 1:
+            self._inode_marker(before).touch()
         draft = self.folder / secrets.token_hex(6)
         try:
             _copy(path, draft)
@@ -101,9 +103,7 @@ class Backups:
             self._remove_new()
             for backup, path in self._backups():
                 try:
-                    if not (self.oldest_wins and _is_older(path, backup)) and _put_back(
-                        backup, path
-                    ):
+                    if self._put_back(backup, path):
                         changed.append(str(path))
                 except OSError as error:
                     failure = f"cannot put {path} back: {error.strerror}. It is in {backup}"
@@ -111,6 +111,41 @@ class Backups:
             raise OSError(failure)
         shutil.rmtree(self.folder, ignore_errors=True)
         return sorted(changed)
+
+    def _put_back(self, backup: Path, path: Path) -> bool:
+        """Whether it was gone, or held something else."""
+        if _is_folder(backup):
+            if not _is_folder(path):
+                path.unlink(missing_ok=True)
+                path.mkdir(mode=stat.S_IMODE(backup.stat().st_mode))
+            return False
+        if (
+            self.oldest_wins
+            and path.is_file()
+            and path.lstat().st_mtime_ns < backup.lstat().st_mtime_ns
+        ):
+            return False
+        present = os.path.lexists(path)
+        if present and _version(path.lstat()) == _version(backup.lstat()):
+            return False
+        both_files = all(file.is_file() and not file.is_symlink() for file in (path, backup))
+        changed = not (both_files and filecmp.cmp(backup, path, shallow=False))
+        if _is_folder(path):
+            shutil.rmtree(path)
+        elif both_files and changed and self._inode_marker(path.stat()).exists():
+            shutil.copyfile(backup, path)  # for the sake of its other names
+        try:
+            backup.replace(path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            _copy(backup, draft := path.with_name(f".gradlab-{secrets.token_hex(6)}.tmp"))
+            draft.replace(path)
+        return changed
+
+    def _inode_marker(self, status: os.stat_result) -> Path:
+        """It exists for a file that had several names when it was written to."""
+        return self.folder / f"inode-{status.st_dev}-{status.st_ino}"
 
     def _make(self) -> None:
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -162,32 +197,6 @@ def contents(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in (*folders, *files))
 
 
-def _put_back(backup: Path, path: Path) -> bool:
-    """Whether it was gone, or held something else."""
-    if _is_folder(backup):
-        if not _is_folder(path):
-            path.unlink(missing_ok=True)
-            path.mkdir(mode=stat.S_IMODE(backup.stat().st_mode))
-        return False
-    present = os.path.lexists(path)
-    if present and _version(path.lstat()) == _version(backup.lstat()):
-        return False
-    both_files = all(file.is_file() and not file.is_symlink() for file in (path, backup))
-    changed = not (both_files and filecmp.cmp(backup, path, shallow=False))
-    if _is_folder(path):
-        shutil.rmtree(path)
-    elif both_files and changed and path.stat().st_nlink > 1:
-        shutil.copyfile(backup, path)  # for the sake of its other names
-    try:
-        backup.replace(path)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        _copy(backup, draft := path.with_name(f".gradlab-{secrets.token_hex(6)}.tmp"))
-        draft.replace(path)
-    return changed
-
-
 def _copy(source: Path, target: Path) -> None:
     shutil.copy2(source, target, follow_symlinks=False)
     if not source.is_symlink():
@@ -196,10 +205,6 @@ def _copy(source: Path, target: Path) -> None:
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_mode
-
-
-def _is_older(path: Path, backup: Path) -> bool:
-    return path.is_file() and path.lstat().st_mtime_ns < backup.lstat().st_mtime_ns
 
 
 def _is_folder(path: Path) -> bool:

@@ -301,3 +301,13 @@ def test_ranks_with_backups_of_their_own_end_with_the_original(project, first, m
     for backups in ranks:
         backups.settle(stopped=True)
     assert file.read_text() == "finished"
+
+
+def test_putting_a_file_back_spares_another_that_was_linked_in_its_place(project, watcher):
+    watcher.close()
+    Path("torch.pt").write_text("the best")
+    before = state(project)
+    watcher.start()
+    os.remove("open.txt")
+    os.link("torch.pt", "open.txt")
+    assert watcher.settle() == [str(project / "open.txt")] and state(project) == before
