@@ -19,7 +19,7 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
         Path(path).write_bytes(data)
         return
     target = Path(path).resolve()
-    draft = target.with_name(f".gradlab-{secrets.token_hex(6)}.tmp")
+    draft = draft_beside(target)
     try:
         # Private until it has the mode: whoever opened it earlier could read on.
         opener = partial(os.open, mode=0o600 if target.exists() else 0o666)
@@ -34,6 +34,11 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def draft_beside(target: Path) -> Path:
+    """A fresh name on the target's own file system, from which a rename is atomic."""
+    return target.with_name(f".gradlab-{secrets.token_hex(6)}.tmp")
 
 
 def copy_permissions(source: str | Path, target: str | Path) -> None:

@@ -20,6 +20,7 @@ def lookalike(original: Any, replacement: Callable[..., Any]) -> Any:
     """A new function that calls `replacement`, except where torch.compile traces into it."""
     is_python = isinstance(original, FunctionType)
     body = "return (_original if _is_compiling() else _replacement)({})"
+    # A copy: the cached code is shared, and `never_compile` marks the code itself.
     code = _compiled(original.__code__ if is_python else _ANY_ARGUMENTS, body).replace()
     held = {
         "_is_compiling": torch.compiler.is_compiling,

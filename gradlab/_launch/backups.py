@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradlab._files import copy_permissions
+from gradlab._files import copy_permissions, draft_beside
 
 _WRITERS_SECONDS = 10.0  # that the janitor waits for a killed gradlab's ranks to end
 
@@ -72,7 +72,7 @@ class Backups:
         backup, before = self._place_of(path), path.lstat()
         self._make()
         for folder in (*reversed(path.parents), path):
-            if _is_folder(folder) and not (mirror := self._place_of(folder)).exists():
+            if is_folder(folder) and not (mirror := self._place_of(folder)).exists():
                 mirror.mkdir(folder.stat().st_mode | stat.S_IRWXU, parents=True, exist_ok=True)
         if stat.S_ISDIR(before.st_mode):
             return
@@ -114,8 +114,8 @@ class Backups:
 
     def _put_back(self, backup: Path, path: Path) -> bool:
         """Whether it was gone, or held something else."""
-        if _is_folder(backup):
-            if not _is_folder(path):
+        if is_folder(backup):
+            if not is_folder(path):
                 path.unlink(missing_ok=True)
                 path.mkdir(mode=stat.S_IMODE(backup.stat().st_mode))
             return False
@@ -130,7 +130,7 @@ class Backups:
             return False
         both_files = all(file.is_file() and not file.is_symlink() for file in (path, backup))
         changed = not (both_files and filecmp.cmp(backup, path, shallow=False))
-        if _is_folder(path):
+        if is_folder(path):
             shutil.rmtree(path)
         elif both_files and changed and self._inode_marker(path.stat()).exists():
             shutil.copyfile(backup, path)  # for the sake of its other names
@@ -139,7 +139,7 @@ class Backups:
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            _copy(backup, draft := path.with_name(f".gradlab-{secrets.token_hex(6)}.tmp"))
+            _copy(backup, draft := draft_beside(path))
             draft.replace(path)
         return changed
 
@@ -207,12 +207,12 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_mode
 
 
-def _is_folder(path: Path) -> bool:
+def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
 def _remove(path: Path) -> None:
-    if _is_folder(path):
+    if is_folder(path):
         shutil.rmtree(path)
     else:
         path.unlink()

@@ -16,7 +16,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from gradlab._launch.backups import Backups, Janitor, contents
+from gradlab._launch.backups import Backups, Janitor, contents, is_folder
 from gradlab._launch.file_events import EVENTS, Change, Changes
 from gradlab._launch.inheritance import AfterImport, wrap
 
@@ -129,7 +129,7 @@ class WriteWatcher:
             raise PermissionError(errno.EACCES, "gradlab has stopped the script", str(path))
         whole = change in (Change.MOVE, Change.UNLINK) and not path.is_symlink()
         for file in (path, *contents(path)) if whole else (path,):
-            if file.is_dir() and not file.is_symlink():
+            if is_folder(file):
                 wanted = whole and not self._is_recent(file)
             else:
                 wanted = self._is_older(file) and (file.is_file() or file.is_symlink())

@@ -71,24 +71,21 @@ class Modes(Evidence):
         running = [m for m in calling_modules() if known.get(m) is not None] if rate else []
         if not running or (key := known.get(model := unwrapped(running[-1]))) is None:
             return
-        switched = None if is_training(model) else self._switched.get(model)
-        if not is_training(model):  # the next score is this pass's
+        training = is_training(model)
+        switched = None if training else self._switched.get(model)
+        if not training:  # the next score is this pass's
             self._unscored[:] = [earlier for earlier in self._unscored if earlier.use.model != key]
-        use = ModeUse(key, call.name, context.sites.here(), is_training(model), switched)
+        use = ModeUse(key, call.name, context.sites.here(), training, switched)
         graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in([call.result]))
-        if graph and active == is_training(model):
+        if graph and active == training:
             self._models.set(model, key)
-            self._uses[context.thread.loop.number, key, is_training(model)] = use
-        if graph and is_training(model):
+            self._uses[context.thread.loop.number, key, training] = use
+        if graph and training:
             self._training_sites.add(use.site)
         elif not (graph and use.site in self._training_sites):
             # A dropout layer that was set to train in a model that was not is there to sample.
-            drops = (
-                active
-                and call.name != "batch_norm"
-                and is_training(running[0]) == is_training(model)
-            )
-            if not is_training(model) or (drops and not torch.is_grad_enabled()):
+            drops = active and call.name != "batch_norm" and is_training(running[0]) == training
+            if not training or (drops and not torch.is_grad_enabled()):
                 self._evaluated(call, use, graph, rate if drops else 0.0)
 
     def _evaluated(self, call: Call, use: ModeUse, graph: bool, rate: float) -> None:

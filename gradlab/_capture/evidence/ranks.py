@@ -128,9 +128,10 @@ class RankComparisons(Evidence):
             self.context.miss(self.name, "FSDP1's flat shards")
             return []
         copies = [(w, t) for w, t in params if t.info.trainable and not t.sharded]
-        if not all(readable(weight) for weight, _ in copies):
+        comparable = [(weight, tracked) for weight, tracked in copies if readable(weight)]
+        if len(comparable) < len(copies):
             self.context.miss(self.name, UNREADABLE)
-        return [(weight, tracked) for weight, tracked in copies if readable(weight)]
+        return comparable
 
     def _compare(self, peer: int, wait: bool) -> None:
         for entry in list(self._pending):

@@ -3,7 +3,6 @@
 import itertools
 import random
 import re
-import secrets
 import shutil
 from collections import Counter
 from collections.abc import Mapping
@@ -21,7 +20,7 @@ from gradlab._capture.guard import is_device_error
 from gradlab._capture.measure.tensors import is_in_memory
 from gradlab._capture.patches import Around
 from gradlab._capture.torch_internals import storage_of
-from gradlab._files import strict_json
+from gradlab._files import draft_beside, strict_json
 from gradlab._secrets import masked
 from gradlab._stderr import say
 from gradlab._trace.events import Backward
@@ -64,7 +63,7 @@ class Dumper:
         name = f"step-{step}" + f"-rank-{rank}" * (size > 1)
         cause = f"{event.spike.of} spike" if finite and event.spike else "non-finite gradient"
         dump = Dump(str(self._folder / name), step, cause, has_batch=bool(batch))
-        draft = self._folder / f".gradlab-{secrets.token_hex(6)}.tmp"
+        draft = draft_beside(self._folder / name)
         try:
             draft.mkdir(parents=True)
             self._write(draft, dump, event, batch)
