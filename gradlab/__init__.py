@@ -6,7 +6,7 @@ PYTEST_DONT_REWRITE: or pytest warns that this was imported first, as under `gra
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from gradlab._user_files import keep_loaded as _keep_loaded
+from gradlab._support.user_files import keep_loaded as _keep_loaded
 
 if _TYPE_CHECKING:
     from gradlab._api.attribution import attribute
@@ -33,7 +33,7 @@ _keep_loaded()  # the script may be edited long before it reaches its watch
 
 def load_ipython_extension(shell: object) -> None:
     """IPython calls this for `%load_ext gradlab`, which adds the `%%gradlab` cell magic."""
-    _import_module("gradlab._notebook").register(shell)
+    _import_module("gradlab._check.notebook").register(shell)
 
 
 def __getattr__(name: str) -> object:

@@ -2,9 +2,9 @@
 
 import itertools
 
+from gradlab._support.wording import listing
 from gradlab._trace.events import Backward, Gap, Step
 from gradlab._trace.record import CELL_MAGIC, COMPILED_REGION, Record
-from gradlab._wording import listing
 
 
 def backward_count(record: Record) -> int:

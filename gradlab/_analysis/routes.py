@@ -11,10 +11,10 @@ from gradlab._analysis.memo import once, reading
 from gradlab._analysis.reach import HIDDEN, LEFT_NOTHING, UNRECORDED, UNSEEN_USE, Reach
 from gradlab._analysis.sources import CHECKPOINT, COMPILED, Sources, source_index
 from gradlab._analysis.terms import keyed_terms, loss_name, naming_stack, stem, subtotals
+from gradlab._support.wording import listing
 from gradlab._trace.events import Backward
 from gradlab._trace.model import FROZEN_EVIDENCE, NodeId, ParamId, SiteId, TermKey
 from gradlab._trace.record import Record
-from gradlab._wording import listing
 
 
 class Routes:

@@ -15,7 +15,7 @@ from gradlab._analysis.curves import curves_of, ends, joined, length
 from gradlab._analysis.loops import by_loop
 from gradlab._analysis.memo import once
 from gradlab._analysis.terms import loss_name, named_total, naming_stack, stem, terms
-from gradlab._name_patterns import fold_names
+from gradlab._support.name_patterns import fold_names
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import NodeId, OptimizerId, ParamId, SiteId
 from gradlab._trace.progress import Curve

@@ -102,8 +102,8 @@ def attribute(
     RuntimeError with the reason.
     """
     from gradlab._api.arguments import named_losses, named_modules
-    from gradlab._attribution import direct
-    from gradlab._attribution.hazards import Declined
+    from gradlab._experiments.attribution import direct
+    from gradlab._experiments.attribution.hazards import Declined
 
     tensors = named_losses(losses)
     for name, loss in tensors.items():

@@ -17,8 +17,8 @@ from gradlab._capture.inspection import (
 from gradlab._capture.live import record_loss
 from gradlab._diagnosis.so_far import RunSoFar
 from gradlab._diagnosis.why import cut_off, grad_state, place
-from gradlab._name_patterns import fold_names
-from gradlab._wording import listing, printable
+from gradlab._support.name_patterns import fold_names
+from gradlab._support.wording import listing, printable
 
 _WATCH = (
     "Under gradlab.watch() or `gradlab check --pdb`, this names lines, and sees what was cleared."

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gradlab._diagnosis.merge import Judged, MergedFinding, merge
 from gradlab._diagnosis.selection import Names, SelectionError, choose, judge
-from gradlab._files import working_folder
+from gradlab._support.files import working_folder
 from gradlab._trace.events import Backward
 from gradlab._trace.job import Job
 from gradlab._trace.record import Record

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradlab._api.trace import Trace
-from gradlab._attribution.watched import Attributor
 from gradlab._capture.context import Observer, Options
 from gradlab._capture.recorder import Recorder
+from gradlab._experiments.attribution.watched import Attributor
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from gradlab._capture.inspection import (
 )
 from gradlab._capture.state.registry import Registry
 from gradlab._capture.torch_internals import no_function_modes
+from gradlab._support.wording import printable
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
-from gradlab._wording import printable
 
 
 def why(target: nn.Module | Tensor, /, *, loss: Tensor | None = None) -> str:

@@ -15,10 +15,10 @@ from gradlab._capture.torch_internals import (
     no_dispatch_modes,
     no_function_modes,
 )
-from gradlab._secrets import masked
-from gradlab._stderr import say
+from gradlab._support.secrets import masked
+from gradlab._support.stderr import say
+from gradlab._support.wording import printable
 from gradlab._trace.record import Record
-from gradlab._wording import printable
 
 Result = TypeVar("Result")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from gradlab._command.file_kinds import TRACE
+from gradlab._support.file_kinds import TRACE
 from gradlab._trace import storage
 from gradlab._trace.record import Record
 

@@ -8,7 +8,7 @@ from traceback import walk_tb
 from types import FrameType, TracebackType
 from typing import Any
 
-from gradlab._user_files import is_users
+from gradlab._support.user_files import is_users
 
 
 class Quit(BaseException):

@@ -10,9 +10,9 @@ import pytest
 from gradlab._check.watch_on_import import WatchOnImport
 from gradlab._diagnosis.diagnose import RULE_FAULT
 from gradlab._diagnosis.selection import SelectionError, choose, judge, rule_names
+from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.events import Backward
 from gradlab._trace.record import Record
-from gradlab._wording import counted, listing, printable
 from gradlab.testing._findings import faults_text
 
 if TYPE_CHECKING:

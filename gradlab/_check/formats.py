@@ -7,7 +7,7 @@ from rich.text import Text
 from gradlab import __version__
 from gradlab._check.request import Request
 from gradlab._diagnosis.merge import MergedFinding
-from gradlab._files import strict_json
+from gradlab._support.files import strict_json
 from gradlab._views import annotations
 from gradlab._views.summary import Summary
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gradlab._launch.backups import Backups, Janitor
 from gradlab._launch.job import Job
+from gradlab._support.wording import printable
 from gradlab._views.summary import held_back_text
-from gradlab._wording import printable
 
 
 @dataclass

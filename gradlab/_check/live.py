@@ -13,12 +13,12 @@ from gradlab._diagnosis.selection import judge
 from gradlab._launch.messages import Notice
 from gradlab._launch.task import Announce
 from gradlab._rules.finding import Finding
-from gradlab._stderr import write
+from gradlab._support.stderr import write
+from gradlab._support.wording import counted
 from gradlab._trace.record import Record
 from gradlab._views.finding import finding_text
 from gradlab._views.prose import hanging
 from gradlab._views.terminal import rendered, takes_colour
-from gradlab._wording import counted
 
 _HOLD_SECONDS = 5.0  # a run that ends within them has only its report, and is judged only once
 _SHARE = 0.004  # of the run's time, beyond the allowance

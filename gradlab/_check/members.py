@@ -9,7 +9,7 @@ from rich.text import Text
 from gradlab._diagnosis.merge import PROCESS, RANK
 from gradlab._launch.blame import Blame, blame, hand_in_problems
 from gradlab._launch.messages import Ending, Outcome
-from gradlab._secrets import masked
+from gradlab._support.secrets import masked
 from gradlab._trace import storage
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.job import Job

@@ -5,8 +5,8 @@ import os
 import sys
 from pathlib import Path
 
-from gradlab._command.errors import UsageError
-from gradlab._command.parser import positive
+from gradlab._support.errors import UsageError
+from gradlab._support.parser import positive
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +50,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def require_outputs(args: argparse.Namespace, script: Path | None = None) -> None:
-    from gradlab._command import file_kinds, outputs
+    from gradlab._support import file_kinds, outputs
 
     taken: dict[str, str] = {}
     if args.dump is not None:

@@ -14,15 +14,16 @@ from gradlab._check.formats import in_format, sarif_text
 from gradlab._check.held_back import HeldBack
 from gradlab._check.members import Members, members
 from gradlab._check.request import Request
-from gradlab._command import file_kinds, outputs
-from gradlab._command.errors import ScriptError, UsageError
 from gradlab._diagnosis.why import why
-from gradlab._files import strict_json
 from gradlab._launch.blame import Blame
 from gradlab._launch.messages import Ending, Outcome
-from gradlab._progress import EXIT_CODE, interrupted, stage, working
-from gradlab._secrets import masked
-from gradlab._stderr import conclude
+from gradlab._support import file_kinds, outputs
+from gradlab._support.errors import ScriptError, UsageError
+from gradlab._support.files import strict_json
+from gradlab._support.progress import EXIT_CODE, interrupted, stage, working
+from gradlab._support.secrets import masked
+from gradlab._support.stderr import conclude
+from gradlab._support.wording import printable
 from gradlab._trace import storage
 from gradlab._trace.job import Job
 from gradlab._trace.record import Record
@@ -30,7 +31,6 @@ from gradlab._views.check_json import check_json
 from gradlab._views.prose import hanging, stacked
 from gradlab._views.summary import headline, shortfall, summary_text
 from gradlab._views.terminal import rendered, takes_colour
-from gradlab._wording import printable
 
 Show = Callable[[list[Text], str], None]  # is given the report's blocks, and their gist
 INCOMPLETE = 4  # the exit code under --strict

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from gradlab import _user_files
 from gradlab._check.held_back import backed_up, held_back
 from gradlab._check.live import NoticePrinter
 from gradlab._check.report import report, report_ranks
@@ -25,6 +24,7 @@ from gradlab._launch.messages import AT_LIMIT, Ending, Message, Outcome
 from gradlab._launch.supervise import supervised
 from gradlab._launch.task import Announce, Task
 from gradlab._launch.writes import WriteWatcher
+from gradlab._support import user_files
 from gradlab._trace import storage
 from gradlab._trace.record import CHILD_PROCESSES, Record
 
@@ -98,8 +98,8 @@ class CheckedScript(Task):
         return self._writes.settle()
 
     def run(self) -> None:
-        _user_files.keep_as_imported(self.program.roots)
-        _user_files.versions(str(self.program.file.absolute()), imported=True)
+        user_files.keep_as_imported(self.program.roots)
+        user_files.versions(str(self.program.file.absolute()), imported=True)
         if self._children:
             self._children.follow(has_limit=self.request.steps is not None)
         self._watch_writes()

@@ -11,10 +11,10 @@ from gradlab._check.members import members
 from gradlab._check.request import Request
 from gradlab._check.script import CheckedScript
 from gradlab._check.watch_on_import import WatchOnImport
-from gradlab._command.errors import ScriptError, UsageError
 from gradlab._launch.job import environments, started
 from gradlab._launch.task import Announce
-from gradlab._stderr import say
+from gradlab._support.errors import ScriptError, UsageError
+from gradlab._support.stderr import say
 from gradlab._trace.record import Record
 
 
@@ -37,7 +37,7 @@ class SketchedScript(CheckedScript):
 
     def _observers(self) -> Iterator[type]:
         """A generator, so that torch is imported only once the script has done so."""
-        from gradlab._sketching.observer import sketcher
+        from gradlab._experiments.sketching.observer import sketcher
 
         yield sketcher(self.probe)
 

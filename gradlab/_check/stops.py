@@ -14,12 +14,12 @@ from gradlab._check.request import Request
 from gradlab._diagnosis.selection import judge
 from gradlab._launch.supervise import flush
 from gradlab._rules.finding import ENOUGH_STEPS, Finding
+from gradlab._support.wording import counted
 from gradlab._trace.events import Backward
 from gradlab._trace.record import Record
 from gradlab._views.finding import finding_text
 from gradlab._views.prose import hanging
 from gradlab._views.terminal import rendered, takes_colour
-from gradlab._wording import counted
 
 if TYPE_CHECKING:
     from gradlab._capture.context import Context, Observer

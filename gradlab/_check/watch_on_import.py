@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from gradlab._launch.inheritance import AfterImport
-from gradlab._secrets import masked
+from gradlab._support.secrets import masked
 from gradlab._trace.record import Record
 
 

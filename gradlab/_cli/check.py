@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradlab._check import options
-from gradlab._command.errors import UsageError
-from gradlab._command.parser import positive
+from gradlab._support.errors import UsageError
+from gradlab._support.parser import positive
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -58,10 +58,10 @@ def execute(args: argparse.Namespace) -> int:
         sys.path[0] = os.devnull  # `python -m gradlab` put the working folder there
     from gradlab._check import script
     from gradlab._check.request import Request
-    from gradlab._command.outputs import require_working_folder
     from gradlab._diagnosis import selection
     from gradlab._launch.backups import Backups
     from gradlab._launch.program import find
+    from gradlab._support.outputs import require_working_folder
 
     require_working_folder()
     rank, size = _place_in_job()

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 
 import gradlab._cases.requirements as requirements
-from gradlab._command.errors import UsageError
+from gradlab._support.errors import UsageError
+from gradlab._support.wording import command_line
 from gradlab._teaching import catalogue
-from gradlab._wording import command_line
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -24,7 +24,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from gradlab._command import outputs
+    from gradlab._support import outputs
     from gradlab._teaching.copies import case_files
 
     case = catalogue.find(args.name)

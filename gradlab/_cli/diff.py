@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradlab._check import options
-from gradlab._command.errors import UsageError
-from gradlab._command.parser import Parser, positive
+from gradlab._support.errors import UsageError
+from gradlab._support.parser import Parser, positive
 
 if TYPE_CHECKING:
     from gradlab._check.sketched import SketchedScript
@@ -41,12 +41,12 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from gradlab._command import file_kinds, outputs
     from gradlab._comparison.compare import investigate
     from gradlab._comparison.result import Incomparable
-    from gradlab._files import strict_json
     from gradlab._launch.backups import Backups
-    from gradlab._stderr import conclude
+    from gradlab._support import file_kinds, outputs
+    from gradlab._support.files import strict_json
+    from gradlab._support.stderr import conclude
     from gradlab._views.diff import Diff, diff_json, diff_text
     from gradlab._views.terminal import rendered, takes_colour
 
@@ -84,8 +84,8 @@ def execute(args: argparse.Namespace) -> int:
 def _run(label: str, source: "SketchedScript | list[Record]", why: str = "") -> "Run":
     from gradlab._check.sketched import records_of
     from gradlab._comparison.runs import Run
-    from gradlab._stderr import say
-    from gradlab._wording import command_line, printable
+    from gradlab._support.stderr import say
+    from gradlab._support.wording import command_line, printable
 
     if isinstance(source, list):
         return Run(source)
@@ -101,7 +101,7 @@ def _name(text: str, source: "SketchedScript | list[Record]") -> str:
 
 def _source(label: str, text: str, steps: int | None) -> "SketchedScript | list[Record]":
     """Both are found before either runs, so that a slip in B costs no run of A."""
-    from gradlab._command.file_kinds import TRACE
+    from gradlab._support.file_kinds import TRACE
 
     try:
         is_file = os.path.isfile(text)

@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from gradlab._command.errors import UsageError
+from gradlab._support.errors import UsageError
 from gradlab._teaching.catalogue import FOLDER
 
 if TYPE_CHECKING:

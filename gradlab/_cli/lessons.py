@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import gradlab._cases.requirements as requirements
-from gradlab._command.errors import UsageError
-from gradlab._wording import command_line
+from gradlab._support.errors import UsageError
+from gradlab._support.wording import command_line
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -31,7 +31,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from gradlab._command import outputs
+    from gradlab._support import outputs
     from gradlab._teaching.copies import course_files
 
     folder: Path = args.folder

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 from gradlab import __version__
 from gradlab._cli import check, copy, diff, explain, lessons, list_cases, report, run
-from gradlab._command.errors import CommandError, UsageError
-from gradlab._command.parser import Parser
-from gradlab._stderr import conclude, drop_unwritable, say, write
-from gradlab._wording import printable
+from gradlab._support.errors import CommandError, UsageError
+from gradlab._support.parser import Parser
+from gradlab._support.stderr import conclude, drop_unwritable, say, write
+from gradlab._support.wording import printable
 
 COMMANDS = (check, copy, diff, explain, lessons, list_cases, report, run)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from gradlab._command.errors import UsageError
-from gradlab._progress import EXIT_CODE, interrupted, stage, working
-from gradlab._stderr import say
-from gradlab._wording import printable
+from gradlab._support.errors import UsageError
+from gradlab._support.progress import EXIT_CODE, interrupted, stage, working
+from gradlab._support.stderr import say
+from gradlab._support.wording import printable
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -31,8 +31,8 @@ def execute(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace) -> int:
     from gradlab._api.report import judged
-    from gradlab._command import file_kinds, outputs
     from gradlab._diagnosis.selection import SelectionError
+    from gradlab._support import file_kinds, outputs
     from gradlab._trace import storage
     from gradlab._views import terminal
     from gradlab._views.summary import summary_text, traceback_text

@@ -10,8 +10,8 @@ from typing import Any
 import gradlab._cases.fashion_mnist as fashion_mnist
 import gradlab._cases.options as options
 import gradlab._cases.requirements as requirements
-from gradlab._command.errors import UsageError
-from gradlab._command.parser import Parser
+from gradlab._support.errors import UsageError
+from gradlab._support.parser import Parser
 from gradlab._teaching import catalogue
 
 _FLAGS = options.EVERY | {
@@ -84,7 +84,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from gradlab._command import file_kinds, outputs
+    from gradlab._support import file_kinds, outputs
 
     outputs.require_working_folder()
     case = catalogue.find(args.name)

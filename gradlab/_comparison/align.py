@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gradlab._comparison.result import Incomparable
 from gradlab._comparison.runs import Frame, Run
-from gradlab._wording import listing
+from gradlab._support.wording import listing
 
 Key = Callable[[Run, str], Hashable]
 

@@ -8,7 +8,7 @@ from gradlab._comparison.result import Comparison, Incomparable, Parting, share
 from gradlab._comparison.runs import Frame, Run
 from gradlab._comparison.steps import Walk
 from gradlab._comparison.tolerance import ROUNDING, overall
-from gradlab._wording import counted, listing
+from gradlab._support.wording import counted, listing
 
 # Runs A up to and including a step, with its weights perturbed by a share just before that step.
 Rerun = Callable[[int, float], Run]

@@ -5,8 +5,8 @@ import math
 from gradlab._comparison.result import Comparison, Gap, Parting, share
 from gradlab._comparison.runs import Frame, Run
 from gradlab._comparison.tolerance import furthest_first
+from gradlab._support.wording import counted
 from gradlab._trace.events import Backward, Clip, Step, Write
-from gradlab._wording import counted
 
 
 def weights(number: int, gaps: dict[str, Gap], b: Run) -> Parting:

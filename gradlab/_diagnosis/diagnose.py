@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from gradlab._analysis.coverage import backward_count, missed_evidence
 from gradlab._analysis.loops import by_loop
 from gradlab._analysis.memo import reading
-from gradlab._progress import stage
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, no_gradient
 from gradlab._rules.catalogue import RULES
+from gradlab._support.progress import stage
 from gradlab._trace.record import Record
 
 RULE_FAULT = "the rule itself failed"

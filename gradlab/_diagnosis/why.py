@@ -9,9 +9,9 @@ from gradlab._analysis.reach import LEFT_NOTHING, Reach
 from gradlab._analysis.routes import routes_of
 from gradlab._rules import DescribedRun
 from gradlab._rules.shared.cuts import describe_cut
+from gradlab._support.wording import counted, printable
 from gradlab._trace.model import NodeId, ParamId, SiteId, Stats
 from gradlab._trace.record import Record
-from gradlab._wording import counted, printable
 
 
 @reading()

@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradlab._files import copy_permissions, draft_beside
+from gradlab._support.files import copy_permissions, draft_beside
 
 _WRITERS_SECONDS = 10.0  # that the janitor waits for a killed gradlab's ranks to end
 

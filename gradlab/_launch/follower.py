@@ -24,7 +24,7 @@ from gradlab._launch.parent import is_running
 from gradlab._launch.supervise import flush, open_files
 from gradlab._launch.task import read_task
 from gradlab._launch.tracebacks import hide_own_frames, user_place
-from gradlab._secrets import masked, note_arguments
+from gradlab._support.secrets import masked, note_arguments
 
 FIRST_PID = "pid"  # the file that names the script's own process
 _TICK = 0.05

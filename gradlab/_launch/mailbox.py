@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from gradlab._files import write_atomically
 from gradlab._launch.messages import Message
+from gradlab._support.files import write_atomically
 
 TASK, STOP = "task.json", "stop"
 _SUFFIX = ".message"

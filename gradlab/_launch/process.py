@@ -13,10 +13,10 @@ from pathlib import Path
 
 import msgspec
 
-from gradlab._command.errors import UsageError
 from gradlab._launch import mailbox, rank
 from gradlab._launch.messages import Ending, Message, Outcome
 from gradlab._launch.task import Task, write_task
+from gradlab._support.errors import UsageError
 
 STOP_SECONDS = 8.0  # from the request to stop, until the rank is killed
 

@@ -3,11 +3,11 @@
 import signal
 import sys
 
-from gradlab._command.errors import ScriptError, UsageError
 from gradlab._launch.blame import Blame, blame, hand_in_problems
 from gradlab._launch.job import environments, started
 from gradlab._launch.task import Task
-from gradlab._stderr import write
+from gradlab._support.errors import ScriptError, UsageError
+from gradlab._support.stderr import write
 
 
 class RankError(ScriptError):

@@ -21,7 +21,7 @@ from gradlab._launch.inheritance import wrap
 from gradlab._launch.messages import AT_LIMIT, Ending
 from gradlab._launch.task import Task
 from gradlab._launch.tracebacks import remove_own_frames, user_place
-from gradlab._stderr import say, write
+from gradlab._support.stderr import say, write
 
 _STOPPING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)  # from torch.distributed's excepthook

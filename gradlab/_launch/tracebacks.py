@@ -13,7 +13,7 @@ from gradlab._launch.program import Program
 _PACKAGE = Path(__file__).parent.parent
 # What stands between Python and the user's code, or between that code and torch. The rest of
 # gradlab is there only if the user called it, and so would show under plain `python` too.
-_OWN = ("_capture", "_check", "_cli", "_launch", "_notebook.py", "_teaching", "_user_files.py")
+_OWN = ("_capture", "_check", "_cli", "_launch", "_teaching", "_support")
 
 
 def remove_own_frames(error: BaseException) -> None:

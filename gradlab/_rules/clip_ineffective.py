@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Literal
 
 from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._support.wording import counted
 from gradlab._trace.events import Backward, Clip, Event, Gap, Read, Step, ZeroGrad
-from gradlab._wording import counted
 
 Fate = Literal["used", "empty", "nothing new", "added to", "cleared", "open"]
 

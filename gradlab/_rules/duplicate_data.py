@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._support.wording import counted
 from gradlab._trace.events import Comparison
-from gradlab._wording import counted
 
 _ENOUGH_PASSES = 3
 _ENOUGH_ROUNDS = 2

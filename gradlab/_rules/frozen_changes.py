@@ -2,10 +2,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._support.wording import counted, listing
 from gradlab._trace.events import Edit, Step
 from gradlab._trace.model import OptimizerId
 from gradlab._trace.observations import Drift, FrozenStatistics
-from gradlab._wording import counted, listing
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:

@@ -5,9 +5,9 @@ from gradlab._analysis.graph import upstream
 from gradlab._analysis.ledger import Discard
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.between_step_passes import is_evaluation
+from gradlab._support.wording import counted
 from gradlab._trace.events import Backward
 from gradlab._trace.model import ParamId, SiteId
-from gradlab._wording import counted
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:

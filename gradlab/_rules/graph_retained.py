@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
+from gradlab._support.wording import listing
 from gradlab._trace.events import Retention
-from gradlab._wording import listing
 
 _PILE = 4  # `loss` holds the last step's graph, and a script may keep a best or a first one too
 _STEPS_TO_PILE_UP = _PILE + 1

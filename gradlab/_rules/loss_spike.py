@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from gradlab._analysis.vitals import loss_label, passes_at
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._rules.shared.spikes import batch_lines
-from gradlab._wording import listing
+from gradlab._support.wording import listing
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from gradlab._analysis.curves import LEAP, Level, joined, length
 from gradlab._analysis.vitals import loss_label, passes_at, update_ratio
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
+from gradlab._support.wording import counted
 from gradlab._trace.events import Step
 from gradlab._trace.model import SiteId
 from gradlab._trace.progress import Curve, Schedule
-from gradlab._wording import counted
 
 _DEAD = 0.9e-4  # of the highest rate; four cuts to a tenth may still be meant
 _UNMOVED = 1e-5  # an update ratio

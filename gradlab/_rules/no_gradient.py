@@ -8,9 +8,9 @@ from gradlab._analysis.terms import terms
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.idle_optimizers import steps_after_the_last_backward
 from gradlab._rules.shared.missing_gradients import crashes_on_none
+from gradlab._support.wording import counted
 from gradlab._trace.events import Step
 from gradlab._trace.model import ModuleId, ParamId
-from gradlab._wording import counted
 
 _ENOUGH_TURNS = 3
 

@@ -11,9 +11,9 @@ from gradlab._rules.shared.between_step_passes import (
     same_kind,
 )
 from gradlab._rules.shared.judged_models import TrainedJudge, trained_judges
+from gradlab._support.wording import counted
 from gradlab._trace.events import Backward, Edit, Event, Step, ZeroGrad
 from gradlab._trace.model import ParamId, SiteId
-from gradlab._wording import counted
 
 Leak = tuple[Application, Backward | None]  # an update, and the pass that it should not include
 

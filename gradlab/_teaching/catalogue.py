@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import gradlab._cases.options as options
-from gradlab._command.errors import UsageError
+from gradlab._support.errors import UsageError
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import msgspec
 
-from gradlab._command.errors import ScriptError, UsageError
 from gradlab._launch import program
 from gradlab._launch.messages import Ending
 from gradlab._launch.results import RankError, results
 from gradlab._launch.task import Task
+from gradlab._support.errors import ScriptError, UsageError
 from gradlab._teaching.experiment import Plan
 
 Result = TypeVar("Result")

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from gradlab._command import outputs
-from gradlab._files import strict_json
+from gradlab._support import outputs
+from gradlab._support.files import strict_json
 from gradlab._teaching.catalogue import Case
 from gradlab._teaching.claims_view import Report, show_report
 from gradlab._teaching.experiment import Plan

@@ -11,9 +11,9 @@ import msgspec
 import gradlab._cases.options as options
 from gradlab._analysis.checks import CHECKS
 from gradlab._api.report import judged
-from gradlab._command import file_kinds, outputs
-from gradlab._files import strict_json
 from gradlab._rules.catalogue import RULES
+from gradlab._support import file_kinds, outputs
+from gradlab._support.files import strict_json
 from gradlab._teaching import wiring_view
 from gradlab._teaching.catalogue import WiringCase
 from gradlab._teaching.experiment import Experiment, OptionResult, Plan

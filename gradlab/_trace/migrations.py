@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from gradlab._secrets import masked, masked_source
+from gradlab._support.secrets import masked, masked_source
 from gradlab._trace.events import Attribution, Backward
 from gradlab._trace.job import Job
 from gradlab._trace.model import Broadcast, NodeId

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from msgspec import field
 
-from gradlab._secrets import masked
+from gradlab._support.secrets import masked
+from gradlab._support.wording import stands_for
 from gradlab._trace.events import Event
 from gradlab._trace.model import (
     Data,
@@ -24,7 +25,6 @@ from gradlab._trace.model import (
 from gradlab._trace.observations import Observations
 from gradlab._trace.progress import Dump, Loader, Schedule, Tally
 from gradlab._trace.sketches import Milestone, Precision, StepSketch
-from gradlab._wording import stands_for
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
 CHILD_PROCESSES = "processes"  # the key of `missed` for training that went on in them unwatched

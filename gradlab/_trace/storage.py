@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import msgspec
 
-from gradlab._files import strict_json, write_atomically
+from gradlab._support.files import strict_json, write_atomically
 from gradlab._trace.integrity import broken_job
 from gradlab._trace.job import Job
 from gradlab._trace.migrations import from_format_1, mask_secrets

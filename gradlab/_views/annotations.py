@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._rules.catalogue import RULES
+from gradlab._support.wording import printable
 from gradlab._trace.model import Site
 from gradlab._views.finding import from_the_users_line
 from gradlab._views.prose import short_path
 from gradlab._views.summary import Summary, shortfall
-from gradlab._wording import printable
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

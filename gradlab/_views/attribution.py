@@ -10,11 +10,11 @@ from gradlab._analysis.balance import Balance, balance
 from gradlab._analysis.route_table import Part, split_modules
 from gradlab._analysis.shares import Pair, RunShares, Shares, Spread, reasons_declined
 from gradlab._rules import DescribedRun
+from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
 from gradlab._views.grid import MAX_LOSSES, grid
 from gradlab._views.prose import hanging, stacked
-from gradlab._wording import counted, listing, printable
 
 _MAX_PAIRS = 6
 

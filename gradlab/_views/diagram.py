@@ -11,11 +11,11 @@ from gradlab._analysis.graph import tensor_name
 from gradlab._analysis.routes import run_names
 from gradlab._analysis.sources import members
 from gradlab._analysis.terms import keyed_terms
+from gradlab._support.wording import listing
 from gradlab._trace.events import Backward
 from gradlab._trace.model import ModuleId, NodeId, TermKey
 from gradlab._trace.record import Record
 from gradlab._views.grouping import modules_of
-from gradlab._wording import listing
 
 _CUTS = {
     "detach": ".detach()",

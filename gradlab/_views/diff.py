@@ -7,11 +7,11 @@ from typing import Any
 from rich.text import Text
 
 from gradlab._comparison.result import Comparison, Parting, share
+from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.excerpt import FRAME, Mark, bar, excerpt
 from gradlab._views.prose import hanging, short_path, stacked
-from gradlab._wording import counted, listing, printable
 
 _STYLES = {"identical": "green", "rounding": "green", "scaled": "yellow", "different": "red"}
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from rich.cells import cell_len
 from rich.text import Text
 
+from gradlab._support.wording import printable
 from gradlab._trace.model import Site
 from gradlab._views.prose import hanging
 from gradlab._views.terminal import WIDTH
-from gradlab._wording import printable
 
 FRAME = "bold blue"
 _WHOLE_STATEMENT = 4  # lines; of a longer statement, only the marked line is shown

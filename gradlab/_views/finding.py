@@ -9,12 +9,12 @@ from rich.text import Text
 
 from gradlab._diagnosis.merge import RANK, rank_names
 from gradlab._rules.finding import Finding, Related
+from gradlab._support.user_files import as_imported
+from gradlab._support.wording import printable
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
-from gradlab._user_files import as_imported
 from gradlab._views.excerpt import FRAME, Mark, bar, excerpt
 from gradlab._views.prose import hanging, short_path, stacked
-from gradlab._wording import printable
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gradlab._support.wording import counted
 from gradlab._trace.record import Record
 from gradlab._views.diagram import Diagram, Vertex
-from gradlab._wording import counted
 
 OPENING_NODES = 24  # how many the first picture aims at
 _WIDEST = 32  # items in one box

@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gradlab._analysis.checks import CHECKS, grads_at
+from gradlab._support.wording import printable
 from gradlab._trace.record import Record
 from gradlab._views.history import HEALTHY_RATIO, by_layer, history
 from gradlab._views.sizes import Size, layer_sizes
-from gradlab._wording import printable
 
 _BAR = "#89CBF0"
 _WORDS = {"None": "#767676", "all zero": "#005A8C", "NaN or Inf": "#B03A00"}

@@ -6,8 +6,8 @@ from pathlib import Path
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
+from gradlab._support.wording import printable
 from gradlab._views.terminal import WIDTH
-from gradlab._wording import printable
 
 _WORD = re.compile(r"(?:`[^`]*`|\S)+")
 

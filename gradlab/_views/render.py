@@ -10,8 +10,8 @@ from typing import Any
 
 import graphviz
 
-from gradlab._files import write_atomically
-from gradlab._stderr import filtered_stderr
+from gradlab._support.files import write_atomically
+from gradlab._support.stderr import filtered_stderr
 
 # Graphviz keeps global state, and so does the redirection of stderr.
 _ONE_AT_A_TIME = threading.Lock()

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from gradlab._analysis.route_table import AT_TIMES, Cell, Loss, RouteTable, route_table
+from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 from gradlab._views import short_table
@@ -15,7 +16,6 @@ from gradlab._views.grid import block_lines, blocks
 from gradlab._views.places import brief_places, full_place, users_call
 from gradlab._views.prose import hanging, stacked
 from gradlab._views.short_table import Cells, Column, Line
-from gradlab._wording import counted, listing, printable
 
 _STYLES = {"reached": "green", "partly": "cyan", "cut": "bold yellow", "cannot tell": "magenta"}
 _MEANINGS = {

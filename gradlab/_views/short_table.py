@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from gradlab._analysis.route_table import Cell, Loss, RouteTable
-from gradlab._name_patterns import common_prefix, ranges, shared_start
+from gradlab._support.name_patterns import common_prefix, ranges, shared_start
 from gradlab._trace.record import Record
 
 _INDEX = re.compile(r"[_./#]?\d+|\[\d+\]")

@@ -13,8 +13,9 @@ from gradlab._analysis.vitals import Vitals, vitals
 from gradlab._diagnosis.diagnose import INTERRUPTED
 from gradlab._diagnosis.merge import RANK, Judged, MergedFinding, rank_names
 from gradlab._diagnosis.selection import Verdict
-from gradlab._progress import interrupted, stage
 from gradlab._rules.catalogue import RULES
+from gradlab._support.progress import interrupted, stage
+from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.job import Job
 from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Record
 from gradlab._views.attribution import attribution_text
@@ -23,7 +24,6 @@ from gradlab._views.prose import hanging, short_path, stacked
 from gradlab._views.routes import routes_text
 from gradlab._views.vitals import dumps_text, vitals_rows
 from gradlab._views.watched import watched_text
-from gradlab._wording import counted, listing, printable
 
 _LISTED, _LISTED_IN_FULL = 4, 100
 _COVERS = "gradient flow and updates; not a wrong formula or wrong labels"

@@ -6,9 +6,9 @@ from pathlib import Path
 from rich.text import Text
 
 from gradlab._analysis.vitals import Change, Clipping, Loss, Rate, Tensors, Vitals
+from gradlab._support.wording import counted, printable
 from gradlab._trace.progress import Dump
 from gradlab._views.prose import hanging, short_path, stacked
-from gradlab._wording import counted, printable
 
 _ROOM = 64  # characters beside a label
 _LINES = 3  # of one kind, in a summary

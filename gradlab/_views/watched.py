@@ -2,10 +2,10 @@
 
 from gradlab._analysis.coverage import backward_count, traced_steps
 from gradlab._analysis.loops import by_loop
+from gradlab._support.wording import counted, listing
 from gradlab._trace.events import Step
 from gradlab._trace.model import Parameter
 from gradlab._trace.record import COMPILED_REGION, Record
-from gradlab._wording import counted, listing
 
 
 def watched_text(record: Record, most: int) -> str:

@@ -35,7 +35,7 @@ def assert_additive(
     """
     __tracebackhide__ = True
     from gradlab._api.arguments import named_losses, named_modules, parameter_names
-    from gradlab._attribution.hazards import Declined
+    from gradlab._experiments.attribution.hazards import Declined
     from gradlab.testing._additivity import compare
 
     check_tolerances(rtol=rtol, atol=atol)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from gradlab._attribution.functions import copies_instead
-from gradlab._attribution.hazards import require_no_cpp_function
 from gradlab._capture.state.graph import leaves_behind, live_nodes
 from gradlab._capture.torch_internals import running_backward_id
+from gradlab._experiments.attribution.functions import copies_instead
+from gradlab._experiments.attribution.hazards import require_no_cpp_function
 from gradlab.testing._additivity_rounding import (
     DOUBLE,
     HALF,

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradlab._attribution.replay import ordered
 from gradlab._capture.state.graph import is_leaf
 from gradlab._capture.torch_internals import outputs_of
+from gradlab._experiments.attribution.replay import ordered
 
 
 class Rounding(NamedTuple):

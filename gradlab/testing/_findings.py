@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from gradlab._files import working_folder
-from gradlab._wording import counted
+from gradlab._support.files import working_folder
+from gradlab._support.wording import counted
 from gradlab.testing._arguments import checked_trace
 
 if TYPE_CHECKING:

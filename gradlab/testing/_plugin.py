@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pytest
 
 import gradlab
-from gradlab._secrets import note_arguments
+from gradlab._support.secrets import note_arguments
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -4,11 +4,11 @@ import itertools
 from collections import deque
 
 from gradlab._analysis.reach import OPAQUE, Route
-from gradlab._files import working_folder
+from gradlab._support.files import working_folder
+from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import NodeId, ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.prose import short_path
-from gradlab._wording import counted, listing, printable
 from gradlab.testing._route_question import Question
 
 _WATCH = "For source lines, run the forward pass in gradlab.watch() or with gradlab_trace."

@@ -15,7 +15,7 @@ from gradlab._capture.torch_internals import buffers_of
 from gradlab._comparison.compare import investigate
 from gradlab._comparison.result import Incomparable
 from gradlab._comparison.runs import Run
-from gradlab._sketching.observer import sketcher
+from gradlab._experiments.sketching.observer import sketcher
 from gradlab._trace.events import Backward
 from gradlab._trace.record import UNREADABLE
 from gradlab._views.diff import Diff

@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gradlab._wording import listing, stands_for
+from gradlab._support.wording import listing, stands_for
 from gradlab.testing._arguments import check_tolerances, checked_trace
 from gradlab.testing._failure import Mismatch, message, number, tolerance
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from gradlab._name_patterns import fold_names
-from gradlab._wording import counted, printable, stands_for
+from gradlab._support.name_patterns import fold_names
+from gradlab._support.wording import counted, printable, stands_for
 from gradlab.testing._arguments import checked_trace
 
 if TYPE_CHECKING:

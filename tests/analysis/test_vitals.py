@@ -12,7 +12,7 @@ from torch import nn
 import gradlab
 from gradlab._analysis.curves import Counting, joined
 from gradlab._analysis.vitals import trend, vitals
-from gradlab._name_patterns import fold_names
+from gradlab._support.name_patterns import fold_names
 from gradlab._trace.events import Backward, Gap
 from gradlab._trace.progress import Tally
 from gradlab._views.history import by_layer, history

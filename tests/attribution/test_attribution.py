@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlab
-from gradlab._attribution.direct import term_gradients
+from gradlab._experiments.attribution.direct import term_gradients
 
 
 class Reverse(torch.autograd.Function):

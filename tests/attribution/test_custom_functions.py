@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction, Function, once_differenti
 from torch.utils.checkpoint import checkpoint
 
 import gradlab
-from gradlab._attribution.hazards import is_plain, require_replayable
+from gradlab._experiments.attribution.hazards import is_plain, require_replayable
 from gradlab.testing import assert_additive
 
 CALLS, TOTAL = [], 0

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from gradlab._files import write_atomically
 from gradlab._launch import writes
 from gradlab._launch.backups import Backups
 from gradlab._launch.writes import WriteWatcher
+from gradlab._support.files import write_atomically
 
 GRADLAB = [sys.executable, "-m", "gradlab"]
 HEAD = """\

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 import gradlab
-from gradlab import _progress
 from gradlab._check.report import report
 from gradlab._check.request import Request
 from gradlab._cli.main import main
 from gradlab._launch.messages import Ending
 from gradlab._rules.catalogue import RULES
+from gradlab._support import progress
 from gradlab._views.report import page
 
 STOPPED_IN = "non-finite"
@@ -36,9 +36,9 @@ class Stream(io.StringIO):
 
 def shown(monkeypatch, terminal, quiet, action):
     monkeypatch.setattr(sys, "stderr", stream := Stream(terminal))
-    monkeypatch.setattr(_progress, "_QUIET_SECONDS", quiet)
-    with _progress.working():
-        assert _progress.stage("checking", lambda: action(stream))
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", quiet)
+    with progress.working():
+        assert progress.stage("checking", lambda: action(stream))
     return stream.getvalue()
 
 
@@ -120,9 +120,9 @@ def test_ctrl_c_while_drawing_keeps_the_whole_verdict(ctrl_c, monkeypatch, tmp_p
 
 
 def test_a_second_ctrl_c_ends_the_command(ctrl_c, monkeypatch):
-    monkeypatch.setattr(_progress, "_ECHO_SECONDS", -1)
-    with pytest.raises(KeyboardInterrupt), _progress.working():
-        assert _progress.stage("checking", press) is None
+    monkeypatch.setattr(progress, "_ECHO_SECONDS", -1)
+    with pytest.raises(KeyboardInterrupt), progress.working():
+        assert progress.stage("checking", press) is None
         press()
 
 

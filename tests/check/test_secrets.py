@@ -11,7 +11,7 @@ import torch
 
 import gradlab
 from gradlab._launch.job import environments
-from gradlab._secrets import masked
+from gradlab._support.secrets import masked
 
 MARKER = "s3cretMARKER"
 TOKEN, PASSWORD, QUERY = (f"{kind}_{MARKER}" for kind in ("hf", "pw", "sig"))

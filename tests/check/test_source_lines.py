@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gradlab
-from gradlab._user_files import is_users
+from gradlab._support.user_files import is_users
 
 MODULE = """\
 import torch

@@ -53,7 +53,7 @@ def private_names(text):
     ("text", "private"),
     [
         ("from gradlab import Trace as T, testing\ngradlab.watch()", None),
-        ("from gradlab._measure.memory import Meter", "gradlab._measure"),
+        ("from gradlab._trace.record import Record", "gradlab._trace"),
         ("from gradlab import (\n    load,\n    _trace,\n)", "gradlab._trace"),
         ("import_module('gradlab.testing._sums')", "gradlab.testing._sums"),
     ],

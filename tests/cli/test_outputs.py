@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gradlab._cli.main import main
-from gradlab._command.file_kinds import REPORT, RESULTS, TRACE
+from gradlab._support.file_kinds import REPORT, RESULTS, TRACE
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 KINDS = {"--save": TRACE, "--json": RESULTS, "--html": REPORT}

@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlab
-from gradlab._attribution.functions import undisturbed
 from gradlab._cli.main import main
+from gradlab._experiments.attribution.functions import undisturbed
 from gradlab.testing import assert_additive
 
 pytestmark = pytest.mark.gpu

@@ -7,7 +7,7 @@ from gradlab._api.watching import watching
 from gradlab._capture.state.steps import StepLimitReached
 from gradlab._comparison.compare import investigate
 from gradlab._comparison.runs import Run
-from gradlab._sketching.observer import sketcher
+from gradlab._experiments.sketching.observer import sketcher
 from gradlab._views.diff import Diff
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from gradlab._comparison.result import Incomparable
-from gradlab._sketching.projection import sketch
+from gradlab._experiments.sketching.projection import sketch
 from gradlab._views.diff import diff_json, diff_text
 from gradlab._views.report.diff_page import diff_html
 

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from gradlab._wording import command_line
+from gradlab._support.wording import command_line
 
 # A rank's script shares its process with gradlab's code, and takes away what Windows lacks.
 AS_ON_WINDOWS = """\

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from gradlab._capture.torch_internals import default_store
-from gradlab._stderr import filtered_stderr
+from gradlab._support.stderr import filtered_stderr
 
 _PATIENCE_SECONDS = 10.0
 _CHUNK = 4 << 20  # the store refuses values of 8 MB

@@ -5,7 +5,7 @@ import inspect
 from types import FunctionType
 from typing import Any
 
-from gradlab._user_files import is_users
+from gradlab._support.user_files import is_users
 
 
 def stored(owner: object, name: str, default: Any = None) -> Any:

@@ -15,7 +15,7 @@ import executing
 import psutil
 
 from gradlab._capture.source.ipython import cell_name
-from gradlab._user_files import versions
+from gradlab._support.user_files import versions
 
 _NAME = "<gradlab source>"
 _QUIET: Any = ("ignore", None, Warning, re.compile(_NAME), 0)

@@ -17,10 +17,10 @@ from gradlab._capture.source.libraries import Handovers
 from gradlab._capture.source.running import RunningSource, was_lost
 from gradlab._capture.source.stand_ins import STAND_IN
 from gradlab._capture.torch_internals import MODULE_CALL
-from gradlab._secrets import masked_source
+from gradlab._support.secrets import masked_source
+from gradlab._support.user_files import absolute, is_installed, is_users, keep_loaded
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
-from gradlab._user_files import absolute, is_installed, is_users, keep_loaded
 
 _MAX_DEPTH = 12  # of the user's frames
 _OWN_FRAMES = 4  # at least: `here`, an observer, the guard, and the patch or hook that called it

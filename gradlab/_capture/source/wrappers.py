@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from gradlab._capture.source.namespace import is_a
 from gradlab._capture.torch_internals import WRAPPED_AS, children_of, parameters_of
-from gradlab._user_files import is_installed
+from gradlab._support.user_files import is_installed
 
 _MODULE_WRAPPERS = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
 

@@ -20,7 +20,7 @@ from gradlab._capture.state.registry import Live, describe
 from gradlab._capture.torch_internals import FOLDER, RUN_BACKWARD, running_backward_id
 from gradlab._capture.training import gradients
 from gradlab._capture.training.user_changes import catch_up, remember_weights
-from gradlab._secrets import masked
+from gradlab._support.secrets import masked
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, SiteId
 

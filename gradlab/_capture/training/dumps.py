@@ -20,12 +20,12 @@ from gradlab._capture.guard import is_device_error
 from gradlab._capture.measure.tensors import is_in_memory
 from gradlab._capture.patches import Around
 from gradlab._capture.torch_internals import storage_of
-from gradlab._files import draft_beside, strict_json
-from gradlab._secrets import masked
-from gradlab._stderr import say
+from gradlab._support.files import draft_beside, strict_json
+from gradlab._support.secrets import masked
+from gradlab._support.stderr import say
+from gradlab._support.wording import printable
 from gradlab._trace.events import Backward
 from gradlab._trace.progress import Dump
-from gradlab._wording import printable
 
 _MOST = {True: 2, False: 1}  # for spikes, and for gradients that are not finite
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gradlab._rules import ENOUGH_STEPS, DescribedRun, Finding, related
+from gradlab._support.wording import counted
 from gradlab._trace.model import ParamId
-from gradlab._wording import counted
 
 _MOST_OF_THE_RUN = 2 / 3
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gradlab._analysis.facts import HALF_PRECISION
 from gradlab._rules import ENOUGH_STEPS, DescribedRun, Finding, related
-from gradlab._wording import counted
+from gradlab._support.wording import counted
 
 
 def never_moves(run: DescribedRun) -> Iterator[Finding]:

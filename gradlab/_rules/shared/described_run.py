@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from gradlab._analysis.coverage import steps_around, tracing_options
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.terms import loss_name
-from gradlab._name_patterns import fold_names
+from gradlab._support.name_patterns import fold_names
+from gradlab._support.wording import counted, listing
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ModuleId, ParamId
 from gradlab._trace.record import CELL_MAGIC
-from gradlab._wording import counted, listing
 
 _LISTED = 4  # names, beyond which `listing` would leave some out
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from gradlab._name_patterns import ranges
 from gradlab._rules.shared.described_run import DescribedRun
+from gradlab._support.name_patterns import ranges
+from gradlab._support.wording import listing
 from gradlab._trace.events import Backward
-from gradlab._wording import listing
 
 _SAMPLES = 16
 

@@ -8,8 +8,8 @@ from gradlab._analysis.routes import distinct_passes, routes_of
 from gradlab._analysis.shares import RunShares, Spread, attributed_steps, reasons_declined
 from gradlab._analysis.terms import terms
 from gradlab._rules.finding import NotChecked
+from gradlab._support.wording import counted
 from gradlab._trace.model import SiteId
-from gradlab._wording import counted
 
 
 def missing_attribution(run: Facts, rule: str) -> Iterator[NotChecked]:

@@ -12,9 +12,9 @@ from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.blocked_terms import blocked_finding, blocked_terms
 from gradlab._rules.shared.flow import PRODUCTS, downstream
 from gradlab._rules.zero_gradient.reasons import LABEL, advice, explain
+from gradlab._support.wording import counted
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
-from gradlab._wording import counted
 
 _STEPS_FROM_START = 4  # of nothing but zeros, for a parameter that never had anything else
 _STEPS_AFTER_LEARNING = 16  # the same for a model that did learn

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from gradlab._support.wording import printable
 from gradlab._trace.record import Record
 from gradlab._views.history import HEALTHY_RATIO, Layer, by_layer, history
 from gradlab._views.report.sampling import rounded, spread
-from gradlab._wording import printable
 
 _STEPS, _POINTS = 200, 30_000  # the second counts layers times steps
 

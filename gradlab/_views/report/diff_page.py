@@ -6,10 +6,10 @@ import jinja2
 from markupsafe import Markup
 
 from gradlab._comparison.result import Comparison, Gap, share
+from gradlab._support.wording import printable
 from gradlab._views.diff import Diff
 from gradlab._views.prose import short_path
 from gradlab._views.report.page import _asset, _prose
-from gradlab._wording import printable
 
 _MOST_COLUMNS = 12
 _TONES = {"identical": "note", "rounding": "note", "scaled": "warning", "different": "error"}

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from gradlab._diagnosis.merge import MergedFinding, rank_names
 from gradlab._rules.finding import Finding
+from gradlab._support.wording import printable
 from gradlab._trace.model import Site, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.finding import from_the_users_line
 from gradlab._views.places import full_place
 from gradlab._views.prose import short_path
-from gradlab._wording import printable
 
 _CONTEXT = 2  # lines on each side of a mark, where the trace has them
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from gradlab._analysis.coverage import how_to_trace, tracing_options
 from gradlab._analysis.routes import run_names
 from gradlab._diagnosis.merge import Judged, MergedFinding
+from gradlab._support.wording import listing
 from gradlab._trace.events import Backward
 from gradlab._trace.model import SiteId, TermKey
 from gradlab._trace.record import CELL_MAGIC, Record
 from gradlab._views.diagram import Diagram, build_step
 from gradlab._views.summary import Summary
-from gradlab._wording import listing
 
 _GRAPHS = 8
 _VERTICES = 60_000  # over all the graphs; one takes about 35 bytes

@@ -5,12 +5,12 @@ from typing import Any
 
 from gradlab._analysis.reach import OPAQUE
 from gradlab._diagnosis.merge import MergedFinding
+from gradlab._support.wording import listing, printable
 from gradlab._trace.events import Backward
 from gradlab._views.folding import Fold, fold
 from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.graph_choice import Drawn, GraphChoice
 from gradlab._views.summary import Summary
-from gradlab._wording import listing, printable
 
 
 def graphs(

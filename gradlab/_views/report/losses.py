@@ -7,6 +7,7 @@ from typing import Any
 
 from gradlab._analysis import route_table as routes
 from gradlab._analysis.shares import Pair, RunShares, Shares, Spread, reasons_declined
+from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.attribution import cosine_text, ranked_pairs, sampled_text, share_text
@@ -15,7 +16,6 @@ from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.rows import Branch, branches
 from gradlab._views.report.sampling import rounded, spread
 from gradlab._views.routes import weight_text
-from gradlab._wording import counted, listing, printable
 
 _PAIRS = 6  # of terms, whose cosines are shown
 _CELLS, _SAMPLED_CELLS = 12_000, 600_000  # the second counts cells times attributed steps

@@ -10,7 +10,8 @@ from markupsafe import Markup
 from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.memo import reading
 from gradlab._diagnosis.merge import MergedFinding
-from gradlab._files import strict_json
+from gradlab._support.files import strict_json
+from gradlab._support.wording import counted, printable
 from gradlab._views.report.curves import curves
 from gradlab._views.report.findings import card
 from gradlab._views.report.graph_choice import GraphChoice
@@ -20,7 +21,6 @@ from gradlab._views.report.losses import heat_map, shares_over_time
 from gradlab._views.report.steps import step_through
 from gradlab._views.summary import Summary, closing_rows, headline, shortfall
 from gradlab._views.vitals import vitals_rows
-from gradlab._wording import counted, printable
 
 _ASSETS = Path(__file__).with_name("assets")
 _VITALS = 12  # lines of one kind

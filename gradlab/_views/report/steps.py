@@ -7,13 +7,13 @@ from typing import Any
 
 from gradlab._analysis.checks import CHECKS, grads_at, updates
 from gradlab._analysis.inputs import mere_inputs
+from gradlab._support.wording import counted, printable
 from gradlab._trace.events import Backward, Clip, Edit, Event, Step, Unscale, ZeroGrad
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.sampling import rounded, spread
 from gradlab._views.sizes import layer_of, layer_sizes
-from gradlab._wording import counted, printable
 
 _STEPPED = 6  # steps in the step-through, besides those of findings
 _LINES = 4  # of source, at one check

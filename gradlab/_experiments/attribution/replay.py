@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from gradlab._attribution.functions import backward_of, copies_instead
-from gradlab._attribution.hazards import declining_on_error
 from gradlab._capture.state.graph import AutogradNode
 from gradlab._capture.torch_internals import PASS_THROUGH, WRITE_INTO_VIEW, outputs_of
+from gradlab._experiments.attribution.functions import backward_of, copies_instead
+from gradlab._experiments.attribution.hazards import declining_on_error
 
 Incoming = dict[AutogradNode, dict[int, Tensor]]  # by node, then by its forward output
 

@@ -6,20 +6,20 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from gradlab._attribution.hazards import (
+from gradlab._capture.context import Context, Options
+from gradlab._capture.distributed.dtensors import is_dtensor
+from gradlab._capture.source.namespace import is_a, variables
+from gradlab._capture.state.graph import AutogradNode, grad_fn, leaves_behind
+from gradlab._capture.torch_internals import FSDP_STATE, hooks_of, no_function_modes
+from gradlab._experiments.attribution.hazards import (
     SHARDED,
     Declined,
     has_hooks,
     require_replayable,
     require_supported,
 )
-from gradlab._attribution.products import Flat, attribution_event
-from gradlab._attribution.replay import ordered, propagate, seed
-from gradlab._capture.context import Context, Options
-from gradlab._capture.distributed.dtensors import is_dtensor
-from gradlab._capture.source.namespace import is_a, variables
-from gradlab._capture.state.graph import AutogradNode, grad_fn, leaves_behind
-from gradlab._capture.torch_internals import FSDP_STATE, hooks_of, no_function_modes
+from gradlab._experiments.attribution.products import Flat, attribution_event
+from gradlab._experiments.attribution.replay import ordered, propagate, seed
 from gradlab._trace.record import Record
 
 _HOOKED = (

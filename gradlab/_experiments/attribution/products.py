@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradlab._attribution.hazards import UNREAD, Declined
 from gradlab._capture.distributed.exchange import world
 from gradlab._capture.measure.tensors import readable, widen
+from gradlab._experiments.attribution.hazards import UNREAD, Declined
 from gradlab._trace.events import Attribution
 from gradlab._trace.model import ParamId
 

@@ -17,7 +17,7 @@ from gradlab._capture.source.namespace import is_a
 from gradlab._capture.source.wrappers import unwrapped
 from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.torch_internals import running_backward_id
-from gradlab._sketching.projection import flow, width_of
+from gradlab._experiments.sketching.projection import flow, width_of
 from gradlab._trace.model import ModuleId
 from gradlab._trace.sketches import Flow, Tap, coarsest
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 
-from gradlab._attribution.hazards import unsafe
-from gradlab._attribution.isolation import Isolation
 from gradlab._capture import torch_internals as internals
 from gradlab._capture.guard import is_device_error
 from gradlab._capture.state.graph import AutogradNode
+from gradlab._experiments.attribution.hazards import unsafe
+from gradlab._experiments.attribution.isolation import Isolation
 
 # The methods by which autograd runs a Function's backward. The second takes one list.
 _ENTRIES = {

@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any, NoReturn
 
-from gradlab._command.errors import UsageError
+from gradlab._support.errors import UsageError
 
 
 class Parser(argparse.ArgumentParser):

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import TextIO, TypeVar
 
-from gradlab._stderr import write
+from gradlab._support.stderr import write
 
 Result = TypeVar("Result")
 

@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any, NamedTuple
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = (
     _PACKAGE,
     Path(sysconfig.get_path("stdlib")),

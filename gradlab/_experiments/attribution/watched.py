@@ -6,17 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from gradlab._analysis.terms import keyed_terms
-from gradlab._attribution.hazards import SHARDED, Declined
-from gradlab._attribution.products import Flat, attribution_event
-from gradlab._attribution.replay import Incoming, seed
-from gradlab._attribution.split import LeafGrads, Split, hidden_route
 from gradlab._capture.context import Observer
 from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.patches import Around
 from gradlab._capture.state.graph import live_nodes
 from gradlab._capture.state.registry import Tracked
 from gradlab._capture.torch_internals import compiles_backward
-from gradlab._secrets import masked
+from gradlab._experiments.attribution.hazards import SHARDED, Declined
+from gradlab._experiments.attribution.products import Flat, attribution_event
+from gradlab._experiments.attribution.replay import Incoming, seed
+from gradlab._experiments.attribution.split import LeafGrads, Split, hidden_route
+from gradlab._support.secrets import masked
 from gradlab._trace.events import Attribution, Backward
 from gradlab._trace.model import ParamId, SiteId, TermKey
 

@@ -28,15 +28,15 @@ from gradlab._check.held_back import held_back
 from gradlab._check.report import report
 from gradlab._check.request import Request
 from gradlab._check.watch import checking
-from gradlab._command.errors import UsageError
-from gradlab._command.outputs import require_working_folder
-from gradlab._command.parser import Parser
 from gradlab._diagnosis import selection
 from gradlab._launch.backups import Backups
 from gradlab._launch.messages import AT_LIMIT, Ending, Notice
 from gradlab._launch.tracebacks import remove_own_frames
 from gradlab._launch.writes import WriteWatcher
-from gradlab._progress import EXIT_CODE
+from gradlab._support.errors import UsageError
+from gradlab._support.outputs import require_working_folder
+from gradlab._support.parser import Parser
+from gradlab._support.progress import EXIT_CODE
 from gradlab._trace.record import CELL_MAGIC
 from gradlab._views.terminal import rendered
 

@@ -16,8 +16,8 @@ from gradlab._capture.patches import Around
 from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.torch_internals import CALL_IMPL
 from gradlab._capture.training.gradients import grad_of
-from gradlab._sketching.projection import checksum, perturb, sketch
-from gradlab._sketching.taps import Taps
+from gradlab._experiments.sketching.projection import checksum, perturb, sketch
+from gradlab._experiments.sketching.taps import Taps
 from gradlab._trace.record import UNREADABLE
 from gradlab._trace.sketches import ParamSketch, StepSketch
 

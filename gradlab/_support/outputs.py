@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from gradlab._command.errors import UsageError
-from gradlab._command.file_kinds import Kind
-from gradlab._files import write_atomically
+from gradlab._support.errors import UsageError
+from gradlab._support.file_kinds import Kind
+from gradlab._support.files import write_atomically
 
 
 def require_working_folder() -> None:

@@ -14,20 +14,26 @@ from functools import partial
 from torch import Tensor
 
 from gradlab._analysis.reach import OPAQUE
-from gradlab._attribution.functions import function_names
-from gradlab._attribution.hazards import (
+from gradlab._capture.distributed.exchange import world
+from gradlab._capture.guard import Guard
+from gradlab._capture.state.graph import AutogradNode, is_leaf, live_nodes
+from gradlab._capture.torch_internals import accumulation_hooks_of
+from gradlab._experiments.attribution.functions import function_names
+from gradlab._experiments.attribution.hazards import (
     Declined,
     declining_on_error,
     is_plain,
     require_replayable,
     require_supported,
 )
-from gradlab._attribution.products import Flat
-from gradlab._attribution.replay import Incoming, leading_to, ordered, propagate, sent_by
-from gradlab._capture.distributed.exchange import world
-from gradlab._capture.guard import Guard
-from gradlab._capture.state.graph import AutogradNode, is_leaf, live_nodes
-from gradlab._capture.torch_internals import accumulation_hooks_of
+from gradlab._experiments.attribution.products import Flat
+from gradlab._experiments.attribution.replay import (
+    Incoming,
+    leading_to,
+    ordered,
+    propagate,
+    sent_by,
+)
 
 # A remainder is kept while it is at least this part of what was subtracted from the total.
 _SMALLEST_REMAINDER = 0.02

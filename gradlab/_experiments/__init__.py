@@ -1,0 +1,1 @@
+"""Measurements that need more than watching: extra backward passes, and sketches of tensors."""
