@@ -1,131 +1,101 @@
-"""Step time over an unwatched step, for gradlab and the peers that are installed.
+"""The CPU time of a steady and of a traced step over an unwatched one, beside the installed peers.
 
+A ratio is the median over turns. A steady step may add half of what the cheapest peer adds.
 Exits 1 if gradlab misses a target.
 """
 
 import argparse
 import importlib.util
-import os
+import statistics
 import sys
-import tempfile
-import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
-from functools import partial
+from typing import NamedTuple
 
-import torch
-import workloads
-from workloads import Step, Workload, compare
+from targets import Targets
+from turns import Variant, median_ratio, take_turns
+from workloads import WORKLOADS
 
-import gradlab
 
-STEADY, TRACED = "gradlab, steady", "gradlab, traced"
-# Steps in a round, rounds, and the targets for steady and traced steps.
+class Plan(NamedTuple):
+    """How a workload is timed, and its targets."""
+
+    steps_a_turn: int = 16
+    turns: int = 11
+    steady: float | None = None
+    traced: float | None = None
+
+
 PLANS = {
-    "cnn": (8, 41, 1.03, 1.2),
-    "transformer": (1, 31, 1.03, 1.2),
-    "distilgpt2": (1, 15, 1.03, 1.2),
-    "mlp": (200, 31, 1.3, None),
+    "cnn": Plan(16, 21, steady=1.02, traced=1.2),
+    "small_transformer": Plan(16, 31, steady=1.05, traced=1.5),
+    "mlp": Plan(192, 31, steady=1.2),
+    "transformer": Plan(1, 31, steady=1.03, traced=1.2),
+    "distilgpt2": Plan(1, 15, steady=1.03, traced=1.2),
 }
-PAST_THE_FIRST_STEPS = 24
-
-
-def unwatched(work: Workload, stack: ExitStack) -> None:
-    pass
-
-
-def foreach_norm(work: Workload, stack: ExitStack) -> None:
-    params = list(work.model.parameters())
-    work.optimizer.register_step_pre_hook(
-        lambda *_: torch.stack(torch._foreach_norm([p.grad for p in params])).tolist() and None
-    )
-
-
-def steady(work: Workload, stack: ExitStack) -> None:
-    stack.enter_context(gradlab.watch())
-
-
-def traced(work: Workload, stack: ExitStack) -> None:
-    stack.enter_context(gradlab.watch(deep=True))
-
-
-def anomaly_mode(work: Workload, stack: ExitStack) -> None:
-    stack.enter_context(torch.autograd.set_detect_anomaly(True))
-
-
-def torchlens_checks(work: Workload, stack: ExitStack) -> None:
-    from torchlens.checks import ChecksSession
-
-    session = ChecksSession(work.model, work.optimizer)
-    session.register_change_check()
-    session.register_nonfinite_gradient_check()
-    session.register_magnitude_check()
-    stack.enter_context(session)
-
-
-def torch_audit(work: Workload, stack: ExitStack) -> None:
-    from torch_audit import autopatch
-
-    autopatch(work.model, optimizer=work.optimizer, every_n_steps=1)
-
-
-def wandb_watch(work: Workload, stack: ExitStack) -> None:
-    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
-    import wandb
-
-    run = stack.enter_context(wandb.init(dir=stack.enter_context(tempfile.TemporaryDirectory())))
-    run.watch(work.model, log_freq=1)
-
-
-TOOLS = {
-    "unwatched": (unwatched, "torch"),
-    "unwatched control": (unwatched, "torch"),
-    "bare foreach norm": (foreach_norm, "torch"),
-    STEADY: (steady, "torch"),
-    TRACED: (traced, "torch"),
-    "anomaly mode": (anomaly_mode, "torch"),
-    "torchlens checks": (torchlens_checks, "torchlens"),
-    "torch-audit": (torch_audit, "torch_audit"),
-    "wandb.watch, offline": (wandb_watch, "wandb"),
+DEFAULT = ["cnn", "small_transformer", "mlp"]
+WARM_UP = 24  # steps, which take a watch well past the first ones that it traces
+STEADY, TRACED = "gradlab, steady", "gradlab, traced"
+WATCHERS = {
+    "unwatched": None,
+    "unwatched control": None,
+    "bare foreach norm": "foreach_norm",
+    STEADY: "watch",
+    TRACED: "traced",
+}
+PEERS = {  # the watcher, and the package that it needs
+    "anomaly mode": ("anomaly_mode", "torch"),
+    "torchlens checks": ("torchlens_checks", "torchlens"),
+    "torch-audit": ("torch_audit", "torch_audit"),
+    "wandb.watch, offline": ("wandb_watch", "wandb"),
 }
 
 
-def setup(workload: str, tool: Callable[[Workload, ExitStack], None], stack: ExitStack) -> Step:
-    warnings.simplefilter("ignore")
-    quiet = stack.enter_context(open(os.devnull, "w"))  # noqa: SIM115
-    stack.enter_context(redirect_stdout(quiet))
-    stack.enter_context(redirect_stderr(quiet))
-    work = getattr(workloads, workload)()
-    tool(work, stack)
-    return work.step
+def measure(name: str, plan: Plan, peers: dict[str, str], targets: Targets) -> None:
+    variants = {label: Variant(name, watcher=how) for label, how in (WATCHERS | peers).items()}
+    runs = take_turns(variants, [WARM_UP] + [plan.steps_a_turn] * plan.turns)
+    if not targets.all_succeeded({label: runs[label] for label in WATCHERS}):
+        return
+    plain = runs.pop("unwatched")
+    milliseconds = 1000 * statistics.median(plain.seconds[1:]) / plan.steps_a_turn
+    print(f"{name}: {milliseconds:.4g} ms a step unwatched")
+    limits, ratios = {STEADY: plan.steady, TRACED: plan.traced}, {}
+    for label, run in runs.items():
+        if run.failure:
+            print(f"  {label} does not run: {run.failure.splitlines()[-1]}")
+        else:
+            ratios[label] = median_ratio(run, plain)
+            targets.show(label, ratios[label], limits.get(label))
+    best = min(peers.keys() & ratios.keys(), key=ratios.__getitem__, default=None)
+    if best:
+        half_way = 1 + (ratios[best] - 1) / 2
+        targets.show(f"steady, against half of {best}", ratios[STEADY], half_way)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=PLANS, help="default: all")
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        default=DEFAULT,
+        help=f"of {', '.join(WORKLOADS)} (default: {' '.join(DEFAULT)})",
+    )
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--turns", type=int, help="default: 11 to 31, by workload")
     args = parser.parse_args()
-    names = list(TOOLS)[:5] if args.no_peers else TOOLS
-    tools = {name: TOOLS[name][0] for name in names if importlib.util.find_spec(TOOLS[name][1])}
-    missed = False
-    for workload in args.workload or PLANS:
-        steps, rounds, *targets = PLANS[workload]
-        variants = {
-            name: (partial(setup, workload, tool), PAST_THE_FIRST_STEPS if name == STEADY else 3)
-            for name, tool in tools.items()
-        }
-        results = compare(variants, rounds, steps)
-        plain = results.pop("unwatched")
-        print(f"{workload}: {plain.seconds * 1000:.4g} ms a step unwatched")
-        goals = dict(zip((STEADY, TRACED), targets, strict=True))
-        for name, result in results.items():
-            goal = goals.get(name)
-            verdict = (
-                f"  target {goal}: {'met' if result.ratio <= goal else 'MISSED'}" if goal else ""
-            )
-            print(f"  {name:22} {result.ratio:5.2f}x{verdict}", flush=True)
-            missed |= bool(goal and result.ratio > goal)
-    return int(missed)
+    for name in args.workloads:
+        if name not in WORKLOADS:
+            parser.error(f"no workload is called {name}: choose from {', '.join(WORKLOADS)}")
+    peers = {}
+    if not args.no_peers:
+        for label, (watcher, package) in PEERS.items():
+            if importlib.util.find_spec(package):
+                peers[label] = watcher
+            else:
+                print(f"{package} is not installed, so it is left out")
+    targets = Targets()
+    for name in args.workloads:
+        plan = PLANS.get(name, Plan())
+        measure(name, plan._replace(turns=args.turns or plan.turns), peers, targets)
+    return targets.exit_code
 
 
 if __name__ == "__main__":

@@ -5,14 +5,12 @@ Exits 1 if a figure misses its target. Needs transformers.
 """
 
 import argparse
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
+from commands import median_seconds
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import gradlab
@@ -45,12 +43,6 @@ def shown(item: Fold | int) -> int:
     return sum(map(shown, item.items)) if isinstance(item, Fold) and item.open else 1
 
 
-def seconds(*arguments: str | Path) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - start
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
@@ -59,18 +51,14 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         trace, page = Path(folder, "trace.json"), Path(folder, "report.html")
         train(args.steps, trace)
-        # Interleaved, so that drift hits both alike.
-        rounds = [
-            (
-                seconds("-c", "import torch"),
-                seconds("-m", "gradlab", "report", trace, "--html", page),
-            )
-            for _ in range(args.repeats)
-        ]
+        commands = {
+            "importing": ["-c", "import torch"],
+            "writing": ["-m", "gradlab", "report", str(trace), "--html", str(page)],
+        }
+        importing, writing = median_seconds(commands, args.repeats).values()
         megabytes, record = page.stat().st_size / 1e6, storage.load(trace)
     picture = build_step(record, 0)
     nodes = shown(fold(record, picture))
-    importing, writing = map(statistics.median, zip(*rounds, strict=True))
     ratio = writing / importing
     print(f"opens at {nodes} of {len(picture.vertices)} nodes (target: at most {NODES})")
     print(f"{megabytes:.2f} MB (target: under {MEGABYTES})")

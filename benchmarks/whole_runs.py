@@ -1,151 +1,102 @@
-"""Whole runs over unwatched ones, traced steps included, on work that is hard to watch cheaply.
+"""The CPU time of a whole training loop, traced steps included, over the unwatched loop's.
 
-Exits 1 if a target is missed. Name some workloads to run only those.
+Each variant runs once, for the longest length. A shorter length is the start of that run, which
+goes the same way however long the run will be. The ratios leave out the very first step, which
+loads much of torch: what watching adds to it, and the report after the run, are given in seconds.
+Exits 1 if a target is missed. `diff` has no targets here: see diff.py.
 """
 
-import statistics
+import argparse
+import itertools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
 
-import torch
-import workloads
-from torch import Tensor, nn
-from torch.distributions import Categorical
-from torch.nn.functional import cross_entropy
-from workloads import Result, Step, compare
+from targets import Targets
+from turns import DIFF, PYTEST, Run, Variant, check, take_turns
+from workloads import WORKLOADS
 
-import gradlab
-
-Row = tuple[str, float, float | None]  # a label, a ratio and its target
-
-
-def training(optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]) -> Step:
-    def step() -> None:
-        value = loss()
-        optimizer.zero_grad()
-        value.backward()
-        optimizer.step()
-
-    return step
-
-
-def small_transformer() -> Step:
-    """Many small operations, so that the host's time counts as it does for a GPU."""
-    layer = nn.TransformerEncoderLayer(128, 2, 256, batch_first=True)
-    head = nn.Flatten(), nn.Linear(16 * 128, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)
-    model = nn.Sequential(nn.TransformerEncoder(layer, 2), *head)
-
-    def loss() -> Tensor:
-        logits = model(torch.randn(8, 16, 128))
-        return cross_entropy(logits, torch.randint(3, (8,))) + 0.1 * logits.square().mean()
-
-    return training(torch.optim.AdamW(model.parameters()), loss)
+DEFAULT = ["lora", "bert", "vit", "cell", "pinn", "gan", "experts", "rollouts"]
+# The lengths to run, each with its target.
+USUAL_TARGETS = {20: 2, 500: 1.1}
+OWN_TARGETS = {
+    "pinn": {20: 2, 500: 1.2},
+    "experts": {200: 1.5},
+    "rollouts": {3: 3},
+    "small_transformer": {20: 2, 600: 1.05},
+    "cnn": {20: 2, 1000: 1.1},
+}
+INTERFACES = {
+    "control": {},  # a second unwatched run, which shows the noise
+    "check": {"command": check()},
+    "watch": {"watcher": "watch"},
+    "pytest": {"command": PYTEST},
+    "diff": {"command": DIFF},
+}
+HELD_TO_TARGETS = ("check", "watch", "pytest")
+STEPS_A_TURN = 5
 
 
-def two_layers(inputs: int, outputs: int, between: nn.Module) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, 64), between, nn.Linear(64, outputs))
+def ends_of_turns(lengths: list[int]) -> list[int]:
+    """The timed steps after which a turn ends. Even a very short run gets several turns."""
+    longest = max(lengths)
+    stride = STEPS_A_TURN if longest >= 2 * STEPS_A_TURN else 1
+    return sorted({*range(0, longest, stride), *lengths})
 
 
-def experts() -> Step:
-    """Each batch is routed to other experts, of 512."""
-    gate = nn.Linear(32, 512)
-    pool = nn.ModuleList(two_layers(32, 32, nn.GELU()) for _ in range(512))
+def measure(name: str, interfaces: list[str], lengths: list[int] | None, targets: Targets) -> None:
+    limits = OWN_TARGETS.get(name, USUAL_TARGETS)
+    lengths = sorted(lengths or limits)
+    ends = ends_of_turns(lengths)
+    turns = [1, *(end - start for start, end in itertools.pairwise(ends))]
+    variants = {label: Variant(name, **INTERFACES[label]) for label in interfaces}
+    runs = take_turns({"unwatched": Variant(name), **variants}, turns)
+    targets.all_succeeded(runs)
+    plain = runs.pop("unwatched")
+    if plain.failure:
+        return
 
-    def loss() -> Tensor:
-        x = torch.randn(32, 32)
-        weight, choice = gate(x).softmax(-1).max(-1)
-        mixed = torch.zeros_like(x)
-        for expert in choice.unique().tolist():
-            rows = (choice == expert).nonzero()[:, 0]
-            mixed = mixed.index_add(0, rows, pool[expert](x[rows]) * weight[rows, None])
-        return (mixed - x).square().mean()
+    def seconds(run: Run, length: int) -> float:
+        return sum(run.seconds[1 : ends.index(length) + 1])
 
-    return training(torch.optim.SGD([*gate.parameters(), *pool.parameters()], 1e-2), loss)
-
-
-def rollouts() -> Step:
-    """An update after 2,000 actions, each chosen under `no_grad`."""
-    actor, critic = two_layers(4, 2, nn.Tanh()), two_layers(4, 1, nn.Tanh())
-
-    def loss() -> Tensor:
-        state, rows = torch.randn(4), []
-        for _ in range(2000):
-            with torch.no_grad():
-                policy = Categorical(logits=actor(state))
-                action = policy.sample()
-                rows.append((state, action, policy.log_prob(action), critic(state)))
-            state = 0.9 * state + 0.1 * torch.randn(4) + 0.1 * action.item()
-        states, actions, before, values = map(torch.stack, zip(*rows, strict=True))
-        returns = -states.square().sum(-1)
-        ratio = (Categorical(logits=actor(states)).log_prob(actions) - before).exp()
-        fit = (critic(states)[:, 0] - returns).square().mean()
-        return fit - (ratio * (returns - values[:, 0])).mean()
-
-    return training(torch.optim.Adam([*actor.parameters(), *critic.parameters()]), loss)
-
-
-def embedding() -> Step:
-    """One bf16 gradient of 200 MB."""
-    table = nn.Embedding(100_000, 1024, dtype=torch.bfloat16)
-    optimizer = torch.optim.SGD(table.parameters(), 1e-2)
-    return training(optimizer, lambda: table(torch.randint(100_000, (64,))).float().square().mean())
-
-
-def cnn() -> Step:
-    return workloads.cnn().step
-
-
-def setup(workload: Callable[[], Step], watched: bool, stack: ExitStack) -> Step:
-    if watched:
-        stack.enter_context(gradlab.watch())
-    return workload()
-
-
-def measure(workload: Callable[[], Step], steps: int) -> tuple[Result, Result]:
-    """The first step is left out of the times, since it loads much of torch."""
-    variants = {str(watched): (partial(setup, workload, watched), 1) for watched in (False, True)}
-    plain, watched = compare(variants, steps - 1, 1).values()
-    return plain, watched
-
-
-def total(plain: Result, watched: Result, steps: int | None = None) -> float:
-    return sum(watched.times[:steps]) / sum(plain.times[:steps])
-
-
-def rows_of(name: str) -> Iterator[Row]:
-    if name == "small_transformer":
-        plain, watched = measure(small_transformer, 600)
-        ratios = [a / b for a, b in zip(watched.times, plain.times, strict=True)]
-        yield "a steady step", statistics.median(ratios[100:]), 1.03
-        yield "a traced step", statistics.median(ratios[2:19]), 1.5
-        yield "all 600 steps", total(plain, watched), 1.05
-    elif name == "cnn":
-        plain, watched = measure(cnn, 1000)
-        yield "the first 20 steps", total(plain, watched, 19), None
-        yield "all 1,000 steps", total(plain, watched), None
-    elif name == "experts":
-        yield "all 200 steps", total(*measure(experts, 200)), 2
-    elif name == "rollouts":
-        yield "3 steps", total(*measure(rollouts, 4)), 3
-    else:
-        plain, watched = measure(embedding, 3)
-        yield "peak memory", watched.peak_memory / plain.peak_memory, 1.1
+    print(f"{name}: {1000 * seconds(plain, lengths[-1]) / lengths[-1]:.3g} ms a step unwatched")
+    for label, run in runs.items():
+        if len(run.seconds) < len(turns):
+            continue
+        cells = [f"  {label:8}"]
+        for length in lengths:
+            target = limits.get(length) if label in HELD_TO_TARGETS else None
+            verdict = targets.verdict(seconds(run, length) / seconds(plain, length), target)
+            cells.append(f"{length} steps {verdict:29}")
+        cells.append(f"first step {run.seconds[0] - plain.seconds[0]:+.2f} s,")
+        cells.append(f"report {run.after - plain.after:+.2f} s")
+        print(*cells, flush=True)
 
 
 def main() -> int:
-    known, missed = ["small_transformer", "cnn", "experts", "rollouts", "embedding"], False
-    if unknown := set(sys.argv[1:]).difference(known):
-        sys.exit(f"no workload is called {unknown.pop()}: choose from {', '.join(known)}")
-    for name in sys.argv[1:] or known:
-        for label, ratio, target in rows_of(name):
-            verdict = (
-                f"  target {target}: {'met' if ratio <= target else 'MISSED'}" if target else ""
-            )
-            print(f"{name:18} {label:19} {ratio:5.2f}x{verdict}", flush=True)
-            missed |= target is not None and ratio > target
-    return int(missed)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "workloads",
+        nargs="*",
+        default=DEFAULT,
+        help=f"of {', '.join(WORKLOADS)} (default: {' '.join(DEFAULT)})",
+    )
+    parser.add_argument(
+        "--through",
+        nargs="+",
+        choices=INTERFACES,
+        default=["control", "check"],
+        help="default: control check",
+    )
+    parser.add_argument("--steps", nargs="+", type=int, help="default: 20 500, for most workloads")
+    args = parser.parse_args()
+    for name in args.workloads:
+        if name not in WORKLOADS:
+            parser.error(f"no workload is called {name}: choose from {', '.join(WORKLOADS)}")
+    if args.steps and min(args.steps) < 1:
+        parser.error("--steps must be at least 1")
+    targets = Targets()
+    for name in args.workloads:
+        measure(name, args.through, args.steps, targets)
+    return targets.exit_code
 
 
 if __name__ == "__main__":

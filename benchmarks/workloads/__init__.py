@@ -1,0 +1,10 @@
+"""The models that the benchmarks train. All are built from their sizes: nothing is downloaded.
+
+To add one, write a function in one of these modules, decorate it with `@workload`, and give its
+name to `whole_runs.py` or `overhead.py`.
+"""
+
+from workloads import growing, narrow, standard, two_losses  # noqa: F401 (they fill WORKLOADS)
+from workloads.base import WORKLOADS, Workload
+
+__all__ = ["WORKLOADS", "Workload"]
