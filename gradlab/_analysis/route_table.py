@@ -1,7 +1,7 @@
 """Every loss against every part of the model: reached, cut, frozen or unused."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -9,15 +9,13 @@ from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.memo import once
 from gradlab._analysis.reach import Reach, Route, Status
 from gradlab._analysis.routes import few_names, reach_of_run
+from gradlab._analysis.row_tree import Part, choose_rows, module_tree
 from gradlab._trace.events import Backward, Edit
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
 
-Part = tuple[str, tuple[ParamId, ...]]
-
 AT_TIMES = "cut in some steps"  # the reason of a cell that is reached only in the others
-_MAX_ROWS = 24
-_ORDER: tuple[Status, ...] = get_args(Status)  # of several parameters, the first speaks for all
+_ORDER: tuple[Status, ...] = get_args(Status)  # a row shows the first that a parameter has
 
 
 @dataclass(frozen=True)
@@ -42,11 +40,9 @@ class Cell:
 class Row:
     """A part of the model, with a cell for each loss."""
 
-    module: str
-    params: tuple[ParamId, ...]
+    part: Part
     cells: list[Cell]
     frozen: bool = False  # none of its parameters was ever trainable
-    members: tuple[str, ...] = ()  # the like siblings, if it stands for several
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ class RouteTable:
             {
                 "loss": loss.name,
                 "weight": loss.weight,
-                "module": row.module,
+                "module": row.part.name,
                 "status": cell.status,
                 "frozen": row.frozen or cell.status == "frozen",
                 "reason": cell.reason or None,
@@ -88,19 +84,19 @@ def route_table(record: Record) -> RouteTable:
         )
     statuses = _statuses(record, reaches)
 
-    def pattern(params: Iterable[ParamId]) -> frozenset[Hashable]:
-        params = list(params)
-        names = record.by_name(_trainable(record, params))
+    def likeness(part: Part) -> frozenset[Hashable]:
+        names = record.by_name(_trainable(record, part.params))
         if not names:  # a frozen model stays whole, even if some of its layers go unused
-            return frozenset({("frozen", *(reach.frozen.isdisjoint(params) for reach in reaches))})
+            return frozenset({("frozen", *(r.frozen.isdisjoint(part.params) for r in reaches))})
         return frozenset(statuses.get(name, ()) for name in names)
 
-    def mixed(params: tuple[ParamId, ...], parts: list[Part]) -> bool:
-        frozen = {not _trainable(record, held) for _, held in parts}
-        return len(pattern(params)) > 1 or len(frozen) > 1
+    def is_mixed(part: Part) -> bool:
+        frozen = {not _trainable(record, inner.params) for inner in part.split()}
+        return len(likeness(part)) > 1 or len(frozen) > 1
 
-    parts = split_modules(record, mixed, pattern, without=assigned)
-    rows = [_row(record, reaches, name, params) for name, params in parts]
+    hidden = mere_inputs(record) | assigned
+    root = module_tree(record, (param for param in record.params if param not in hidden))
+    rows = [route_row(record, reaches, part) for part in choose_rows(root, is_mixed, likeness)]
     caveats += dict.fromkeys(
         cell.reason for row in rows for cell in row.cells if cell.status == "cannot tell"
     )
@@ -108,98 +104,14 @@ def route_table(record: Record) -> RouteTable:
     return RouteTable(losses, rows, caveats, reaches)
 
 
-def inner_rows(record: Record, table: RouteTable, row: Row, room: int) -> list[Row] | None:
-    """The row's parts, or None if they exceed `room`. A layer that fares alike has no parts."""
-    paths = {param: _path(record, param) for param in row.params}
-    levels = enumerate(zip(*paths.values(), strict=False))
-    depth = next((depth for depth, names in levels if len(set(names)) > 1), -1)
-    parts = defaultdict(list)
-    for param, path in paths.items():
-        parts[path[depth]].append(param)
-    layer = not row.members and all(len(path) == depth + 1 for path in paths.values())
-    if not layer and len(parts) > max(1, room):  # before a cell is made for each part and loss
-        return None
-    rows = [_row(record, table.reaches, name, tuple(held)) for name, held in parts.items()]
-    alike = all(part.cells == row.cells for part in rows)
-    if len(rows) < 2 or (layer and alike):
-        return []
-    return rows if len(rows) <= room else None
-
-
-def _row(record: Record, reaches: list[Reach], name: str, params: tuple[ParamId, ...]) -> Row:
-    places = {param: place for place, param in enumerate(params)}
-    trainable = set(record.by_name(_trainable(record, params)))
+def route_row(record: Record, reaches: list[Reach], part: Part) -> Row:
+    places = {param: place for place, param in enumerate(part.params)}
+    trainable = set(record.by_name(_trainable(record, part.params)))
     cells = []
     for reach in reaches:
         used = sorted(places.keys() & reach.params, key=places.__getitem__)
         cells.append(_cell(record, reach, used, trainable))
-    paths = [_path(record, param) for param in params]
-    members: tuple[str, ...] = ()
-    if name not in paths[0]:
-        depth = next(i for i, level in enumerate(zip(*paths, strict=False)) if len(set(level)) > 1)
-        members = tuple(dict.fromkeys(path[depth] for path in paths))
-    return Row(name, params, cells, not _trainable(record, params), members)
-
-
-def split_modules(
-    record: Record,
-    wanted: Callable[[tuple[ParamId, ...], list[Part]], bool],
-    pattern: Callable[[Iterable[ParamId]], Hashable],
-    without: Container[ParamId] = (),
-) -> list[Part]:
-    """The module tree, opened from the top wherever that is `wanted` and there is room.
-
-    Where there is too little, the most siblings that share a `pattern` become one part.
-    """
-    inputs = mere_inputs(record)
-    shown = (key for key in record.params if not (key in inputs or key in without))
-    paths = {key: _path(record, key) for key in shown}
-    pending = deque([("", tuple(paths), 0)])
-    done: list[Part] = []
-    while pending:
-        name, params, depth = pending.popleft()
-        groups = defaultdict(list)
-        for param in params:
-            groups[paths[param][min(depth, len(paths[param]) - 1)]].append(param)
-        parts = [(child, tuple(held)) for child, held in groups.items()]
-        if depth and len(parts) == 1 and depth < len(paths[params[0]]) - 1:
-            pending.appendleft((name, params, depth + 1))
-            continue
-        room = _MAX_ROWS - len(done) - len(pending)
-        opens = not depth or (len(parts) > 1 and wanted(params, parts))
-        folded: list[Part] = []
-        if opens and len(parts) > room:
-            parts, folded = _fold(parts, pattern, room)
-        if opens and (not depth or 1 < len(parts) + len(folded) <= room):
-            pending += [(child, held, depth + 1) for child, held in parts]
-            done += folded
-        else:
-            done.append((name, params))
-    return sorted(done, key=lambda part: part[1])
-
-
-def _fold(
-    parts: list[Part], pattern: Callable[[Iterable[ParamId]], Hashable], room: int
-) -> tuple[list[Part], list[Part]]:
-    """The parts that stay apart, and those that now stand for several."""
-    groups = defaultdict(list)
-    for part in parts:
-        groups[pattern(part[1])].append(part)
-    apart = dict(parts)
-    folded: list[Part] = []
-    for alike in sorted(groups.values(), key=len, reverse=True):
-        if len(alike) == 1 or len(apart) + len(folded) <= room:
-            break
-        params = tuple(param for name, _ in alike for param in apart.pop(name))
-        folded.append((f"{alike[0][0]} and {len(alike) - 1} more", params))
-    return [*apart.items()], folded
-
-
-def _path(record: Record, param: ParamId) -> list[str]:
-    """The names of its modules, outermost first, and then its own."""
-    info = record.params[param]
-    modules = (record.modules[key] for key in record.lineage(info.module))
-    return [*(module.name or module.type for module in modules), info.name]
+    return Row(part, cells, frozen=not trainable)
 
 
 def _trainable(record: Record, params: Iterable[ParamId]) -> list[ParamId]:

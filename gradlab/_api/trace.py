@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 from gradlab._analysis import checks
 from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.memo import reading
-from gradlab._analysis.timeline import timeline
 from gradlab._api.answer import Answer
 from gradlab._api.snapshot import Snapshot, snapshot_of
 from gradlab._trace import storage
 from gradlab._trace.job import Job
-from gradlab._trace.model import OptimizerId
 from gradlab._trace.record import UNREADABLE, Record
+from gradlab._views.history import history, timeline
 from gradlab._views.scalars import Scalars
 
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ class Trace:
         Raises LookupError if the run did not get that far, or the step was not kept.
         """
         record, index = self._record, self._index(step)
-        grads = checks.grads_at(record, check, index, self._optimizer(optimizer))
+        grads = checks.grads_at(record, check, index, optimizer)
         return {record.params[p].name: snapshot_of(grads[p], index) for p in sorted(grads)}
 
     def moved(self, step: int = 0) -> dict[str, bool]:
@@ -73,9 +72,9 @@ class Trace:
 
         Raises LookupError unless the step was traced in full.
         """
-        index = self._index(step)
-        known = checks.grads_at(self._record, 4, index)
-        updates = checks.updates(self._data, index)
+        record, index = self._record, self._index(step)
+        with reading():
+            known, updates = checks.grads_at(record, 4, index), checks.updates(record, index)
         if not all(update.measured for update in updates):
             if UNREADABLE in self._data.missed.get("weight_changes", ()):
                 raise LookupError(
@@ -101,9 +100,7 @@ class Trace:
         Each record also has the step's `loss/NAME` and, if attributed, each `share/TERM`.
         A value is None where there was no gradient, or no such measurement.
         """
-        from gradlab._views.history import history_records
-
-        return history_records(self._record)
+        return history(self._record)
 
     def scalars(self, depth: int = 2) -> dict[str, float]:
         """The latest step's losses, and its gradient norms and counts at Check3, for a logger.
@@ -201,14 +198,6 @@ class Trace:
 
     def _index(self, step: int) -> int:
         return step + self.steps if -self.steps <= step < 0 else step
-
-    def _optimizer(self, name: str | None) -> OptimizerId | None:
-        if name is None:
-            return None
-        known = {info.name: key for key, info in self._record.optimizers.items()}
-        if name not in known:
-            raise LookupError(f"no optimizer is called {name!r}; the trace has {sorted(known)}")
-        return known[name]
 
 
 def load(path: str | os.PathLike[str]) -> Trace:

@@ -8,9 +8,11 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
+from gradlab._analysis.loops import by_loop
+from gradlab._analysis.replay import StepState, replay
 from gradlab._comparison.result import Incomparable
-from gradlab._trace.events import Backward, Gap, Step
-from gradlab._trace.model import Grads, ParamId, SiteId, Stats
+from gradlab._trace.events import Step
+from gradlab._trace.model import ParamId, SiteId, Stats
 from gradlab._trace.record import Record
 from gradlab._trace.sketches import BUCKETS, Flow, ParamSketch, Sketch, StepSketch, Tap
 
@@ -65,27 +67,9 @@ class Run:
     @cached_property
     def normed(self) -> dict[int, Frame]:
         """The steps that the record kept, with each gradient's norm and sum for its sketch."""
-        record, frames, frame = self.record, dict[int, Frame](), Frame()
-        grads: Grads = {}
-        for event in (event for event in record.events if not event.loop):
-            if isinstance(event, Gap):
-                frame = Frame()
-            elif isinstance(event, Backward) and event.accumulates:
-                frame.backward = event.site
-                if event.value is not None and record.world_size == 1:
-                    frame.loss = (frame.loss or 0.0) + event.value
-            elif isinstance(event, Step) and event.effective:
-                step, frame = frames.setdefault(event.step, frame), Frame()
-                step.update = event.site
-                for param in event.params:
-                    info = record.params[param]
-                    if (stats := grads.get(param)) is not None and stats.unread:
-                        raise Incomparable(f"the gradient of `{info.name}` could not be read")
-                    step.grads[info.name] = _summary(stats, math.prod(info.shape))
-                    if event.measured and record.world_size == 1:
-                        step.ratios[info.name] = event.update_ratios.get(param, 0.0)
-            grads.update(event.grads)
-        return frames
+        record = by_loop(self.record)[0]
+        states = replay(record).values()
+        return {state.step: _frame_of_norms(record, state) for state in states if state.updates}
 
     def count(self, kind: type, step: int) -> int:
         return sum(type(e) is kind and e.step == step for e in self.record.events)
@@ -98,6 +82,25 @@ def _lasting(record: Record) -> list[ParamId]:
     if sketched := {param for step in record.sketches.values() for param in step.params}:
         return sorted(stepped | sketched)  # nor those that sharding replaced
     return [key for key, info in params if info.owned or not info.plain or key in stepped]
+
+
+def _frame_of_norms(record: Record, state: StepState) -> Frame:
+    """The gradients are those that the updates applied, after any clipping."""
+    frame, is_alone = Frame(update=state.updates[-1].site), record.world_size == 1
+    for backward in state.passes:
+        if backward.id < state.updates[0].id:
+            frame.backward = backward.site
+            if backward.value is not None and is_alone:
+                frame.loss = (frame.loss or 0.0) + backward.value
+    for update in state.updates:
+        for param in update.params:
+            info, stats = record.params[param], state.index.grad_before(update.id, param)
+            if stats is not None and stats.unread:
+                raise Incomparable(f"the gradient of `{info.name}` could not be read")
+            frame.grads[info.name] = _summary(stats, math.prod(info.shape))
+            if update.measured and is_alone:
+                frame.ratios[info.name] = update.update_ratios.get(param, 0.0)
+    return frame
 
 
 def _summary(stats: Stats | None, size: int) -> Vector:

@@ -21,6 +21,11 @@ def listing(items: list[str], most: int = 3) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
+def quoted(names: Iterable[str], most: int = 3) -> str:
+    """A `listing` of the user's names, each in backticks."""
+    return listing([f"`{name}`" for name in names], most)
+
+
 def stands_for(glob: str, name: str) -> bool:
     """Whether the glob matches the parameter's name, or that of a module which holds it.
 

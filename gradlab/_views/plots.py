@@ -8,10 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from gradlab._analysis.checks import CHECKS, grads_at
+from gradlab._analysis.memo import reading
+from gradlab._analysis.replay import replay
 from gradlab._support.wording import printable
 from gradlab._trace.record import Record
-from gradlab._views.history import HEALTHY_RATIO, by_layer, history
-from gradlab._views.sizes import Size, layer_sizes
+from gradlab._views.layers import HEALTHY_RATIO, Size, by_layer, layer_sizes
 
 _BAR = "#89CBF0"
 _WORDS = {"None": "#767676", "all zero": "#005A8C", "NaN or Inf": "#B03A00"}
@@ -29,6 +30,7 @@ class _InlineFigure(Figure):
         return buffer.getvalue()
 
 
+@reading()
 def checks_figure(record: Record, step: int = 0) -> Figure:
     """Each layer's gradient norm at Check1-4. Raises LookupError if the step never began."""
     columns = {check: layer_sizes(record, grads_at(record, check, step)) for check in (1, 2, 3)}
@@ -78,12 +80,13 @@ def _panel(axes: Axes, layers: list[str], sizes: dict[str, Size], low: int, high
         axes.set_xticks(ticks, [f"1e{power}" for power in ticks], fontsize=8)
 
 
+@reading()
 def history_figure(record: Record) -> Figure:
     """Each layer's gradient norm and update ratio by step. Raises LookupError if there is none."""
-    moments = history(record)
-    if not moments:
+    steps = [*replay(record)]
+    if not steps:
         raise LookupError("the trace holds no backward pass")
-    layers = by_layer(record, moments)
+    layers = by_layer(record)
     figure = _InlineFigure(figsize=(10, 3.8))
     figure.subplots_adjust(0.07, 0.14, 0.8, 0.9, wspace=0.22)
     norms, ratios = figure.subplots(1, 2, subplot_kw={"yscale": "log", "xlabel": "step"})
@@ -92,7 +95,6 @@ def history_figure(record: Record) -> Figure:
     norms.set_title("Gradient norm at Check3")
     ratios.set_title("Update-to-weight ratio")
     ratios.axhline(HEALTHY_RATIO, color="#767676", linestyle="--", linewidth=1)
-    steps = [moment.step for moment in moments]
     for depth, layer in enumerate(layers):
         colour = colormaps["viridis"](0.9 * depth / max(1, len(layers) - 1))
         for axes, values in ((norms, layer.norms), (ratios, layer.ratios)):

@@ -4,12 +4,16 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
+from gradlab._analysis.replay import StepState, replay
+from gradlab._analysis.row_tree import Part, name_tree
 from gradlab._analysis.shares import Shares
 from gradlab._analysis.vitals import loss_label, typical_ratio
 from gradlab._trace.events import Attribution, Backward, Event, Gap
-from gradlab._trace.model import Grads, ParamId, SiteId, joint_norm
+from gradlab._trace.model import Grads, SiteId, joint_norm
 from gradlab._trace.record import Record
-from gradlab._views.history import Moment, replay
+from gradlab._views.history import mean_losses
 
 
 class Scalars:
@@ -23,29 +27,28 @@ class Scalars:
 
     def latest(self, record: Record, depth: int) -> dict[str, float]:
         unread = self._unread(record.events)
-        if (moment := self._last_moment(record, unread)) is None:
+        if (state := self._last_state(record, unread)) is None:
             return {}
         self._label_losses(record, unread)
-        grads = moment.grads
-        kept = {key for key, info in record.params.items() if info.trainable and not info.transient}
-        # An older namesake still has the gradient that it was dropped with.
-        params = record.by_name(kept) | record.by_name(kept & grads.keys())
-        present = {key: stats for key in params.values() if (stats := grads.get(key))}
+        lasting = {k for k, info in record.params.items() if info.trainable and not info.transient}
+        params = {name: key for name, key in state.params.items() if key in lasting}
+        present = {key: stats for key in params.values() if (stats := state.grads[key])}
         found: dict[str, float | None] = {
             "grad/norm": joint_norm(present.values()),
             "grad/parameters": float(len(params)),
             "grad/none": float(len(params) - len(present)),
             "grad/zero": float(sum(stats.zero for stats in present.values())),
             "grad/non_finite": float(sum(not stats.finite for stats in present.values())),
-            **moment.losses(self._labels),
-            "update/ratio": typical_ratio(record, moment.ratios),
+            **mean_losses(state, self._labels),
+            "update/ratio": typical_ratio(record, state.ratios),
         }
-        split = (e for e in unread if isinstance(e, Attribution) and e.step == moment.step)
-        shares = Shares(moment.step, [event for event in split if event.declined is None])
-        for module, members in _modules(params, depth).items():
+        split = (e for e in state.events if isinstance(e, Attribution))
+        shares = Shares(state.step, [event for event in split if event.declined is None])
+        for part in _modules(name_tree(params), depth):
+            module, members = part.name, part.params
             if own := [present[key] for key in members if key in present]:
                 found[f"grad_norm/{module}"] = joint_norm(own)
-            if ratios := {key: moment.ratios[key] for key in members if key in moment.ratios}:
+            if ratios := {key: state.ratios[key] for key in members if key in state.ratios}:
                 found[f"update_ratio/{module}"] = typical_ratio(record, ratios)
             for term in shares.terms:
                 found[f"share/{term}/{module}"] = shares.share(term, members)
@@ -54,10 +57,10 @@ class Scalars:
     def _unread(self, events: list[Event]) -> list[Event]:
         start = bisect_right(events, self._up_to, key=lambda event: event.id)
         if start and isinstance(events[start - 1], Gap):
-            start -= 1  # thinning may have folded unread events into it
+            start -= 1  # thinning may have replaced unread events by it
         return events[start:]
 
-    def _last_moment(self, record: Record, unread: list[Event]) -> Moment | None:
+    def _last_state(self, record: Record, unread: list[Event]) -> StepState | None:
         if (last := next(_passes(reversed(unread)), None)) is None:
             return None
         done = 0
@@ -68,10 +71,11 @@ class Scalars:
             done += 1
         if record.folded:
             self._grads = {key: stats for key, stats in self._grads.items() if key in record.params}
-        return next(m for m in replay(record, unread[done:], self._grads) if m.step == last.step)
+        earlier = Gap(id=-1, step=-1, loop=last.loop, grads=self._grads)
+        return replay(replace(record, events=[earlier, *unread[done:]], steps=0)).get(last.step)
 
     def _label_losses(self, record: Record, unread: list[Event]) -> None:
-        """By the first traced pass on each line and the latest, which may be rescaled unalike."""
+        """Name each line's loss by its first and latest traced pass, whose scales may differ."""
         news = {}
         for backward in _passes(unread):
             traced = self._traced[backward.site]
@@ -89,21 +93,17 @@ def _passes(events: Iterable[Event]) -> Iterator[Backward]:
     return (event for event in events if isinstance(event, Backward) and event.accumulates)
 
 
-def _modules(params: dict[str, ParamId], depth: int) -> dict[str, list[ParamId]]:
-    """Those down to `depth` levels, and those that are if a wrapper of one child is no level."""
-    paths = {key: name.split(".") for name, key in params.items()}
-    children = defaultdict(set)
-    for path in paths.values():
-        for end in range(1, len(path)):
-            children[*path[:end]].add(path[end])
-    modules = defaultdict(list)
-    for key, path in paths.items():
-        level = 0
-        for end in range(1, max(2, len(path))):
-            branches = end == 1 or len(children[*path[: end - 1]]) > 1
-            level += branches
-            if level > depth:
-                break
-            if branches or end <= depth:
-                modules[".".join(path[:end])].append(key)
-    return modules
+def _modules(parent: Part, depth: int, level: int = 0, nesting: int = 0) -> Iterator[Part]:
+    """The modules down to `depth` levels, and the parameters that belong to none.
+
+    A wrapper of one child counts as no level, and is itself given only within `depth` of the top.
+    """
+    branches = not nesting or len(parent.children) > 1
+    if branches:
+        level += 1
+    if level > depth:
+        return
+    for part in parent.children:
+        if not nesting or (part.children and (branches or nesting < depth)):
+            yield part
+        yield from _modules(part, depth, level, nesting + 1)

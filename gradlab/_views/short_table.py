@@ -109,10 +109,10 @@ def lines(record: Record, table: RouteTable, columns: list[Column], room: int) -
     lists = {m.name for m in record.modules.values() if m.collection and m.parent is not None}
     found = []
     for index, row in enumerate(table.rows):
-        partly = not row.frozen and not all(record.params[p].trainable for p in row.params)
-        name = f"{row.module}.*" if row.module in lists else row.module
+        partly = not row.frozen and not all(record.params[p].trainable for p in row.part.params)
+        name = f"{row.part.name}.*" if row.part.name in lists else row.part.name
         cells = tuple(column.cells[index] for column in columns)
-        found.append(Line(row.members or (name,), cells, partly_frozen=partly))
+        found.append(Line(row.part.members or (name,), cells, partly_frozen=partly))
     for scope in (_parent, lambda name: name.partition(".")[0], lambda name: ""):
         if len(found) > room:
             found = _folded(found, scope)

@@ -17,10 +17,9 @@ from gradlab._trace.events import Attribution
 from gradlab._trace.job import Job
 from gradlab._views.attribution import attribution_json, attribution_text
 from gradlab._views.diagram import build_step
-from gradlab._views.history import by_layer, history
+from gradlab._views.layers import by_layer, layer_sizes
 from gradlab._views.report.losses import heat_map
 from gradlab._views.routes import routes_text
-from gradlab._views.sizes import layer_sizes
 from gradlab._views.summary import closing_text
 
 X = torch.ones(3, 2)
@@ -32,7 +31,7 @@ def layers(*names):
 
 
 def statuses(record):
-    return {row.module: [cell.status for cell in row.cells] for row in route_table(record).rows}
+    return {row.part.name: [cell.status for cell in row.cells] for row in route_table(record).rows}
 
 
 @pytest.fixture
@@ -136,7 +135,7 @@ def test_models_built_one_after_another_count_as_one():
     scalars = trace.scalars()
     assert scalars["grad/parameters"] == 4
     assert scalars["grad_norm/model.b"] == pytest.approx(norms[-1])
-    assert by_layer(record, history(record))[1].norms[-1] == pytest.approx(norms[-1])
+    assert by_layer(record)[1].norms[-1] == pytest.approx(norms[-1])
     last = grads_at(record, 3, record.steps - 1)
     assert layer_sizes(record, last)["model.b"].norm == pytest.approx(norms[-1])
 

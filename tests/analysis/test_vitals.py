@@ -15,7 +15,7 @@ from gradlab._analysis.vitals import trend, vitals
 from gradlab._support.name_patterns import fold_names
 from gradlab._trace.events import Backward, Gap
 from gradlab._trace.progress import Tally
-from gradlab._views.history import by_layer, history
+from gradlab._views.layers import by_layer
 from gradlab._views.vitals import vitals_rows
 
 
@@ -185,4 +185,4 @@ def test_a_layer_that_an_update_is_too_small_to_move_has_a_ratio_of_zero():
         model(torch.ones(4)).sum().backward()
         optimizer.step()
     assert model.weight.eq(1).all()
-    assert by_layer(trace._record, history(trace._record))[0].ratios == [0.0]
+    assert by_layer(trace._record)[0].ratios == [0.0]

@@ -129,3 +129,30 @@ def test_losses_ratios_and_shares_are_in_the_scalars_and_the_history():
     assert scalars["loss/loss"] == record["loss/loss"] == loss.item()
     assert scalars["update/ratio"] == scalars["update_ratio/weight"] == pytest.approx(0.5)
     assert scalars["share/fit/weight"] == record["share/fit"] == pytest.approx(0.75)
+
+
+def test_check3_is_the_same_in_grads_history_and_scalars():
+    critic, actor = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    optimizers = [torch.optim.SGD([param], lr=0) for param in (critic, actor)]
+    with gradlab.watch(critic=critic, actor=actor) as trace:
+        (3 * critic).sum().backward()
+        nn.utils.clip_grad_norm_([critic], 1.0)
+        (4 * actor).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert trace.grads(check=3)["critic"].norm == trace.scalars()["grad_norm/critic"] == 3
+    assert {row["parameter"]: row["norm"] for row in trace.history()} == {"critic": 3, "actor": 4}
+
+
+def test_an_optimizer_that_sits_a_step_out_gives_that_steps_gradients():
+    often, seldom = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    fast, slow = torch.optim.SGD([often], lr=0), torch.optim.SGD([seldom], lr=0)
+    with gradlab.watch(often=often, seldom=seldom, fast=fast, slow=slow) as trace:
+        for step in range(4):
+            often.grad = seldom.grad = None
+            ((step + 1) * (often + seldom)).sum().backward()
+            fast.step()
+            if step % 2:
+                slow.step()
+    norms = [trace.grads(step=step, optimizer="slow")["seldom"].norm for step in range(4)]
+    assert norms == [1, 2, 3, 4]

@@ -3,20 +3,19 @@
 import math
 from typing import Any
 
+from gradlab._analysis.replay import replay
 from gradlab._support.wording import printable
 from gradlab._trace.record import Record
-from gradlab._views.history import HEALTHY_RATIO, Layer, by_layer, history
+from gradlab._views.layers import HEALTHY_RATIO, Layer, by_layer
 from gradlab._views.report.sampling import rounded, spread
 
 _STEPS, _POINTS = 200, 30_000  # the second counts layers times steps
 
 
 def curves(record: Record) -> dict[str, Any] | None:
-    moments = history(record)
-    layers = by_layer(record, moments)
-    if not moments or not layers:
+    steps, layers = [*replay(record)], by_layer(record)
+    if not steps or not layers:
         return None
-    steps = [moment.step for moment in moments]
     shown = _chosen(layers, max(4, min(_STEPS, _POINTS // len(layers))))
     return {
         "steps": [steps[index] for index in shown],
@@ -40,7 +39,7 @@ def curves(record: Record) -> dict[str, Any] | None:
 
 
 def _chosen(layers: list[Layer], room: int) -> list[int]:
-    """Evenly spaced moments, and those either side of where a gradient stops, starts or breaks."""
+    """Evenly spaced steps, and those either side of where a gradient stops, starts or breaks."""
     count = len(layers[0].norms)
     if count <= room:
         return [*range(count)]

@@ -1,32 +1,38 @@
 """The loss by module heat map, and the attribution over time."""
 
 import math
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradlab._analysis import route_table as routes
-from gradlab._analysis.shares import Pair, RunShares, Shares, Spread, reasons_declined
+from gradlab._analysis.route_table import AT_TIMES, Cell, RouteTable, Row, route_row
+from gradlab._analysis.shares import Pair, RunShares, Shares, Spread
 from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
-from gradlab._views.attribution import cosine_text, ranked_pairs, sampled_text, share_text
+from gradlab._views.attribution import (
+    MAX_PAIRS,
+    AttributionTable,
+    attribution_table,
+    cosine_text,
+    share_text,
+)
 from gradlab._views.places import users_call
 from gradlab._views.report.findings import code_at, place
-from gradlab._views.report.rows import Branch, branches
 from gradlab._views.report.sampling import rounded, spread
 from gradlab._views.routes import weight_text
 
-_PAIRS = 6  # of terms, whose cosines are shown
+_OPENING_ROWS = 24
 _CELLS, _SAMPLED_CELLS = 12_000, 600_000  # the second counts cells times attributed steps
 _STEPS, _POINTS = 100, 30_000  # over time; the second counts modules, series and steps
 _FEWEST_STEPS = 30  # over time, for which modules are left out instead
-_WORDS = {"partly": "partly reached"}
 
 
 @dataclass(frozen=True)
-class Cell:
-    """What one loss does to one module, or how two losses lie to each other there."""
+class HeatCell:
+    """What one loss does to one module, or the cosine of two losses there."""
 
     status: str  # a route's, or "share", "agree" or "against" for a figure
     text: str
@@ -35,56 +41,89 @@ class Cell:
     strength: float = 0.0
 
 
-@dataclass(frozen=True)
-class Row:
-    """One module's cell for each loss, and then for each pair of losses."""
+@dataclass(eq=False)
+class HeatRow:
+    """A row of the routes, with the rows that it opens into."""
 
-    branch: Branch
-    cells: list[Cell]
+    routes: Row
+    depth: int = 0
+    hidden: bool = False  # a row above it is closed
+    open: bool = False
+    inside: list["HeatRow"] = field(default_factory=list)
+    cells: list[HeatCell] = field(default_factory=list)  # for each loss, and then for each pair
 
 
 @dataclass(frozen=True)
 class HeatMap:
-    """The report's table of losses against modules."""
+    """The report's table of losses against modules, whose rows open down to single layers."""
 
     losses: dict[str, str]  # each one's weight
     pairs: list[Pair]
-    rows: list[Row]
-    overall: list[Cell]  # each pair's cosine, wherever both push
-    run: RunShares
-    sampled: str  # which steps the figures stand for; empty if there are none
-    declined: list[str]
+    rows: list[HeatRow]
+    overall: list[HeatCell]  # each pair's cosine, wherever both push
+    attribution: AttributionTable
     caveats: list[str]
     left_out: list[str]
 
 
-def heat_map(record: Record, table: routes.RouteTable, base: Path) -> HeatMap:
-    run = RunShares(record)
+def heat_map(record: Record, table: RouteTable, base: Path) -> HeatMap:
+    attribution = attribution_table(record)
+    run, ranked = attribution.run, [item.pair for item in attribution.pairs]
     losses = {loss.name: weight_text((loss,)) for loss in table.losses}
     losses |= {term: "unknown" for term in run.terms if term not in losses}
-    ranked = [pair for _, _, pair in ranked_pairs(record, run)]
-    pairs, rest = ranked[:_PAIRS], [f"`{p.first}` with `{p.second}`" for p in ranked[_PAIRS:]]
+    pairs = ranked[:MAX_PAIRS]
     cells = min(_CELLS, _SAMPLED_CELLS // max(1, len(run.samples)))
-    tree, shut = branches(record, table, cells // max(1, len(losses) + len(pairs)), bool(pairs))
-    rows = []
-    for branch in tree:
-        params = branch.row.params
-        known = {loss.name: cell for loss, cell in zip(table.losses, branch.row.cells, strict=True)}
-        own = [_cell(record, run, name, params, known.get(name), base) for name in losses]
-        own += [_cosine(run.cosine(pair.first, pair.second, params)) for pair in pairs]
-        rows.append(Row(branch, own))
+    rows, shut = _rows(record, table, cells // max(1, len(losses) + len(pairs)), bool(pairs))
+    for row in rows:
+        params = row.routes.part.params
+        known = {loss.name: cell for loss, cell in zip(table.losses, row.routes.cells, strict=True)}
+        row.cells = [_cell(record, run, name, params, known.get(name), base) for name in losses]
+        row.cells += [_cosine(run.cosine(pair.first, pair.second, params)) for pair in pairs]
 
     left_out = []
-    if rest:
+    if rest := [f"`{pair.first}` with `{pair.second}`" for pair in ranked[MAX_PAIRS:]]:
         left_out.append(f"{counted(len(rest), 'less opposed pair')}: {listing(rest, 10)}")
     if shut:
         left_out.append(f"the parts of {counted(shut, 'row')}, for lack of room")
     if broken := sum(not _is_finite(record, shares) for shares in run.samples):
         left_out.append(f"the NaN or Inf figures of {counted(broken, 'attributed step')}")
     overall = [_cosine(pair.cosine) for pair in pairs]
-    sampled = sampled_text(record, run) if run.samples else ""
-    declined = reasons_declined(record)
-    return HeatMap(losses, pairs, rows, overall, run, sampled, declined, table.caveats, left_out)
+    return HeatMap(losses, pairs, rows, overall, attribution, table.caveats, left_out)
+
+
+def _rows(record: Record, table: RouteTable, room: int, opened: bool) -> tuple[list[HeatRow], int]:
+    """About `room` rows in their order, and how many of them have parts that did not fit.
+
+    `opened` opens the outer modules, for figures that differ within a row whose routes do not.
+    """
+    top = [HeatRow(row) for row in table.rows]
+    pending, count, visible, shut = deque(top), len(top), len(top), 0
+    while pending:
+        row = pending.popleft()
+        parts = row.routes.part.split()
+        is_layer = not row.routes.part.members and not any(part.children for part in parts)
+        if is_layer and all(
+            route_row(record, table.reaches, part).cells == row.routes.cells for part in parts
+        ):
+            continue  # its weight and bias would only repeat its cells
+        if count + len(parts) > room:
+            shut += 1
+            continue
+        count += len(parts)
+        is_block = row.routes.part.name.rpartition(".")[2].isdecimal()
+        if opened and visible + len(parts) <= _OPENING_ROWS and not (row.hidden or is_block):
+            row.open = True
+            visible += len(parts)
+        inner = [route_row(record, table.reaches, part) for part in parts]
+        row.inside = [HeatRow(routes, row.depth + 1, hidden=not row.open) for routes in inner]
+        pending += row.inside
+    return [*_in_order(top)], shut
+
+
+def _in_order(level: list[HeatRow]) -> Iterator[HeatRow]:
+    for row in level:
+        yield row
+        yield from _in_order(row.inside)
 
 
 def _is_finite(record: Record, shares: Shares) -> bool:
@@ -97,11 +136,11 @@ def _cell(
     run: RunShares,
     loss: str,
     params: tuple[ParamId, ...],
-    route: routes.Cell | None,
+    route: Cell | None,
     base: Path,
-) -> Cell:
+) -> HeatCell:
     pushes = any(loss in run.reach.get(param, ()) for param in params)
-    route = route or routes.Cell("reached" if pushes else "unused")
+    route = route or Cell("reached" if pushes else "unused")
     status, notes, code = str(route.status), [], code_at(record, route.site)
     if route.site is not None:
         lead = {"cut": "at", "reached": "at times cut at"}.get(status, "part cut at")
@@ -111,27 +150,22 @@ def _cell(
     share, norm = run.share(loss, params), run.norm(loss, params)
     if share and norm:
         median, _, extent = share_text(share).partition(" ")
-        notes = [
-            extent,
-            f"norm {norm.median:.3g}",
-            *([] if status == "reached" else [status]),
-            *notes,
-        ]
-        return Cell("share", median, tuple(filter(None, notes)), code, share.median)
+        notes = [extent, f"norm {norm.median:.3g}", "" if status == "reached" else status, *notes]
+        return HeatCell("share", median, tuple(filter(None, notes)), code, share.median)
     if pushes:
         notes.append("NaN or Inf")
     elif run.samples and status in ("reached", "partly"):
         notes.append("but applied in no measured step")
-    kind = "lapsed" if route.reason == routes.AT_TIMES else status
-    return Cell(kind, _WORDS.get(status, status), tuple(notes), code)
+    kind = "lapsed" if route.reason == AT_TIMES else status
+    return HeatCell(kind, "partly reached" if status == "partly" else status, tuple(notes), code)
 
 
-def _cosine(cosine: Spread | None) -> Cell:
+def _cosine(cosine: Spread | None) -> HeatCell:
     if cosine is None:
-        return Cell("unused", "none")
+        return HeatCell("unused", "none")
     median, _, extent = cosine_text(cosine).partition(" ")
     status = "against" if cosine.median < 0 else "agree"
-    return Cell(status, median, (extent,) * bool(extent), strength=abs(cosine.median))
+    return HeatCell(status, median, (extent,) if extent else (), strength=abs(cosine.median))
 
 
 def _place(record: Record, site: SiteId, base: Path) -> str:
@@ -142,27 +176,21 @@ def _place(record: Record, site: SiteId, base: Path) -> str:
 
 
 def shares_over_time(record: Record, heat: HeatMap) -> dict[str, Any] | None:
-    samples, terms, pairs = heat.run.samples, heat.run.terms, heat.pairs
+    samples, terms, pairs = heat.attribution.run.samples, heat.attribution.run.terms, heat.pairs
     if len(samples) < 2 or not terms:
         return None
     room = _POINTS // (len(terms) + len(pairs))
-    tree = [row.branch for row in heat.rows]
     most = max(1, room // min(len(samples), _FEWEST_STEPS))
-    outermost = set(sorted(tree, key=lambda branch: branch.depth)[:most])
+    outermost = set(sorted(heat.rows, key=lambda row: row.depth)[:most])
     modules = {"all parameters": tuple(record.params)}
-    modules |= {branch.row.module: branch.row.params for branch in tree if branch in outermost}
+    parts = (row.routes.part for row in heat.rows if row in outermost)
+    modules |= {part.name: part.params for part in parts}
     shown = spread(samples, max(2, min(_STEPS, room // len(modules))))
-    left_out = [
-        counted(count, noun)
-        for count, noun in (
-            (len(samples) - len(shown), "attributed step"),
-            (len(tree) - len(outermost), "inner module"),
-        )
-        if count
-    ]
+    steps_out, modules_out = len(samples) - len(shown), len(heat.rows) - len(outermost)
+    omitted = {"attributed step": steps_out, "inner module": modules_out}
     return {
         "steps": [shares.step for shares in shown],
-        "left_out": listing(left_out),
+        "left_out": listing([counted(count, noun) for noun, count in omitted.items() if count]),
         "terms": [*map(printable, terms)],
         "pairs": [printable(f"{pair.first} with {pair.second}") for pair in pairs],
         "modules": [

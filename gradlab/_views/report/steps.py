@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gradlab._analysis.checks import CHECKS, grads_at, updates
+from gradlab._analysis.checks import CHECKS, grads_at
 from gradlab._analysis.inputs import mere_inputs
+from gradlab._analysis.replay import StepState, replay
 from gradlab._support.wording import counted, printable
 from gradlab._trace.events import Backward, Clip, Edit, Event, Step, Unscale, ZeroGrad
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
+from gradlab._views.layers import layer_of, layer_sizes
 from gradlab._views.report.findings import code_at, place
 from gradlab._views.report.sampling import rounded, spread
-from gradlab._views.sizes import layer_of, layer_sizes
 
 _STEPPED = 6  # steps in the step-through, besides those of findings
 _LINES = 4  # of source, at one check
@@ -23,31 +24,24 @@ def step_through(
     record: Record, base: Path, wanted: Iterable[int], script: str | None = None
 ) -> list[dict[str, Any]]:
     """A few traced steps, and some `wanted` ones. Lines are those of `script`, where it has any."""
-    passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
-    whole = {e.step for e in record.events if isinstance(e, Step) and e.effective}
-    kept = {e.step: e.traced for e in passes if e.step in whole or e.step >= record.steps}
-    steps = sorted(step for step, traced in kept.items() if traced)
+    states = {step: state for step, state in replay(record).items() if state.passes}
+    traced = [step for step, state in states.items() if state.passes[-1].traced]
     # The second step is the first to show what the one before it left behind.
-    chosen = {*steps[:1], *spread(steps[1:], _STEPPED - 1)}
-    chosen.update([step for step in dict.fromkeys(wanted) if step in kept][:_STEPPED])
-    return [_step(record, step, base, script) for step in sorted(chosen)]
+    chosen = {*traced[:1], *spread(traced[1:], _STEPPED - 1)}
+    chosen.update([step for step in dict.fromkeys(wanted) if step in states][:_STEPPED])
+    return [_step(record, states[step], base, script) for step in sorted(chosen)]
 
 
-def _step(record: Record, step: int, base: Path, script: str | None) -> dict[str, Any]:
-    done = updates(record, step)
-    checks = [check for check in CHECKS if done or check != 4]
-    inputs = mere_inputs(record)
-    columns = [
-        layer_sizes(
-            record, {p: g for p, g in grads_at(record, check, step).items() if p not in inputs}
-        )
-        for check in checks
-    ]
-    measured = {layer_of(record, p) for update in done if update.measured for p in update.params}
-    unmeasured = {layer_of(record, p) for update in done for p in update.params} - measured
-    moved = {layer_of(record, param) for update in done for param in update.moved}
-    events = [event for event in record.events if event.step == step]
-    events = [event for event in events if not isinstance(event, Backward) or event.accumulates]
+def _step(record: Record, state: StepState, base: Path, script: str | None) -> dict[str, Any]:
+    columns, inputs = [], mere_inputs(record)
+    for check in CHECKS:
+        if state.updates or check != 4:
+            grads = grads_at(record, check, state.step)
+            columns.append(layer_sizes(record, {p: grads[p] for p in grads.keys() - inputs}))
+    held = {layer_of(record, param) for update in state.updates for param in update.params}
+    unmeasured = held - {layer_of(record, param) for param in state.measured}
+    moved = {layer_of(record, param) for update in state.updates for param in update.moved}
+    events = [e for e in state.events if not isinstance(e, Backward) or e.accumulates]
 
     def line(key: SiteId | None) -> tuple[str, str]:
         own = next((site for site in record.stack(key) if record.sites[site].file == script), key)
@@ -56,14 +50,15 @@ def _step(record: Record, step: int, base: Path, script: str | None) -> dict[str
     def lines(kind: type[Event]) -> list[tuple[str, str]]:
         sites = (e.site for e in events if isinstance(e, kind) and e.site is not None)
         found = list(dict(map(line, sites)).items())
-        rest = found[_LINES:]
-        return found[:_LINES] + [(f"and {counted(len(rest), 'more line')}", "")] * bool(rest)
+        if rest := found[_LINES:]:
+            found[_LINES:] = [(f"and {counted(len(rest), 'more line')}", "")]
+        return found
 
     return {
-        "step": step,
+        "step": state.step,
         "lines": [lines(ZeroGrad), [], lines(Backward), lines(Step)],
         "changes": [(_change(event), *line(event.site)) for event in _before_updates(events)],
-        "finished": bool(done),
+        "finished": bool(state.updates),
         "layers": [
             {
                 "name": printable(layer),

@@ -1,0 +1,154 @@
+"""Replays a record's events into a state for each step. Check1-4 are defined here."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
+
+from gradlab._analysis.loops import by_loop, params_of
+from gradlab._analysis.memo import once
+from gradlab._trace.events import Backward, Event, Gap, Step, ZeroGrad
+from gradlab._trace.model import Grads, ParamId, Stats
+from gradlab._trace.record import Record
+
+_TIME = attrgetter("id")
+
+
+class EventIndex:
+    """The events by the parameter that they concern, to look back from any moment."""
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self._changes: dict[ParamId, list[Event]] = defaultdict(list)
+        # Calls are the backward passes, clears and updates that took effect.
+        self._calls: dict[ParamId, list[Event]] = defaultdict(list)
+        self._calls_in_loop: dict[int, list[Event]] = defaultdict(list)
+        self._gaps_in_loop: dict[int, list[Event]] = defaultdict(list)
+        for event in events:
+            for param in event.grads:
+                self._changes[param].append(event)
+            if isinstance(event, Gap):
+                self._gaps_in_loop[event.loop].append(event)
+            elif isinstance(event, Backward) and event.accumulates:
+                self._add_call(event, event.reached)
+            elif isinstance(event, Step | ZeroGrad) and event.effective:
+                self._add_call(event, event.params)
+
+    def grad_before(self, time: int, param: ParamId) -> Stats | None:
+        """An event stores only the gradients that it changed, so this may be from long ago."""
+        changes = self._changes.get(param, [])
+        count = bisect_left(changes, time, key=_TIME)
+        return changes[count - 1].grads[param] if count else None
+
+    def check_time(self, check: int, update: Step, whole_loop: bool = False) -> int:
+        """The clock time just before which a check of this update reads the gradients.
+
+        It is placed by the calls on the update's parameters, or by all the calls of its loop.
+        """
+        in_loop = [self._calls_in_loop[update.loop]]
+        own = in_loop if whole_loop else [self._calls[param] for param in update.params]
+        calls = self._leading_to(update, own)
+        passes = [call.id for call in calls if isinstance(call, Backward)]
+        if not passes:
+            passes = [c.id for c in self._leading_to(update, in_loop) if isinstance(c, Backward)]
+        last = passes[-1] if passes else update.id
+        clears = [call.id for call in calls if isinstance(call, ZeroGrad) and call.id < last]
+        first = next((time for time in passes if not clears or time > clears[-1]), last)
+        return {
+            1: clears[-1] + 1 if clears else first,
+            2: first,
+            3: last + 1 if passes else last,
+            4: update.id + 1,
+        }[check]
+
+    def _add_call(self, call: Event, params: Iterable[ParamId]) -> None:
+        self._calls_in_loop[call.loop].append(call)
+        for param in params:
+            self._calls[param].append(call)
+
+    def _leading_to(self, update: Step, sequences: list[list[Event]]) -> list[Event]:
+        """Their calls since the last update of an earlier step, or since events were dropped."""
+        gaps = self._gaps_in_loop[update.loop]
+        count = bisect_left(gaps, update.id, key=_TIME)
+        start, found = gaps[count - 1].id if count else -1, {}
+        for calls in sequences:
+            for place in reversed(range(bisect_left(calls, update.id, key=_TIME))):
+                call = calls[place]
+                if isinstance(call, Step) and call.step < update.step:
+                    start = max(start, call.id)
+                if call.id <= start:
+                    break
+                found[call.id] = call
+        return [found[time] for time in sorted(found) if time > start]
+
+
+@dataclass
+class StepState:
+    """One training step. Where several loops ran at once, it is the step of this number in each."""
+
+    step: int
+    index: EventIndex
+    events: list[Event] = field(default_factory=list)
+    passes: list[Backward] = field(default_factory=list)  # those that add to `.grad`
+    updates: list[Step] = field(default_factory=list)  # none if the run ended first
+    # For each loop, a made-up update of all its parameters at the step's end.
+    ends: list[Step] = field(default_factory=list)
+    # By name. A model that is built anew takes over the old one's names once it trains.
+    params: dict[str, ParamId] = field(default_factory=dict)
+
+    def check_times(self, check: int, updates: list[Step]) -> dict[ParamId, int]:
+        """Each parameter goes by the first of these updates that holds it, or else by its loop."""
+        times: dict[ParamId, int] = {}
+        for end in self.ends:
+            if end.effective or check != 4:
+                times |= dict.fromkeys(end.params, self.index.check_time(check, end, True))
+        for update in reversed(updates):
+            times |= dict.fromkeys(update.params, self.index.check_time(check, update))
+        return times
+
+    @cached_property
+    def grads(self) -> Grads:
+        """Those of `params` at Check3."""
+        times = self.check_times(3, self.updates)
+        return {p: self.index.grad_before(times[p], p) for p in self.params.values()}
+
+    @cached_property
+    def ratios(self) -> dict[ParamId, float]:
+        """|change| / |weight| of the parameters that were seen to move."""
+        return {p: ratio for update in self.updates for p, ratio in update.update_ratios.items()}
+
+    @cached_property
+    def measured(self) -> set[ParamId]:
+        """The parameters that were compared before and after their update."""
+        return {param for update in self.updates if update.measured for param in update.params}
+
+
+@once
+def replay(record: Record) -> dict[int, StepState]:
+    """The state of each step that the record kept, in order."""
+    index, loops = EventIndex(record.events), by_loop(record)
+    states: dict[int, StepState] = {}
+    for loop in loops:
+        params = tuple(params_of(loop) if len(loops) > 1 else record.params)
+        names, by_step = record.by_name(params), defaultdict(list)
+        for event in loop.events:
+            by_step[event.step].append(event)
+        for step, events in by_step.items():
+            if len(names) < len(params):
+                given = {p for event in events for p, stats in event.grads.items() if stats}
+                names |= record.by_name(given.intersection(params))
+            passes = [e for e in events if isinstance(e, Backward) and e.accumulates]
+            updates = [e for e in events if isinstance(e, Step) and e.effective]
+            if not updates and (not passes or step < loop.steps):
+                continue
+            time = updates[-1].id if updates else events[-1].id + 1
+            end = Step(id=time, step=step, loop=events[0].loop, params=params)
+            end.effective = bool(updates)
+            state = states.setdefault(step, StepState(step, index))
+            state.events += events
+            state.passes += passes
+            state.updates += updates
+            state.params |= names
+            state.ends.append(end)
+    return dict(sorted(states.items()))
