@@ -11,17 +11,17 @@ class Targets:
     def __init__(self) -> None:
         self.exit_code = 0
 
-    def verdict(self, ratio: float, target: float | None) -> str:
+    def verdict(self, figure: float, target: float | None, unit: str = "x") -> str:
         """Such as ` 1.04x (target 1.02: MISSED)`."""
         if target is None:
-            return f"{ratio:5.2f}x"
-        if ratio <= target:
-            return f"{ratio:5.2f}x (target {target:.3g}: met)"
+            return f"{figure:5.2f}{unit}"
+        if figure <= target:
+            return f"{figure:5.2f}{unit} (target {target:.3g}: met)"
         self.exit_code = 1
-        return f"{ratio:5.2f}x (target {target:.3g}: MISSED)"
+        return f"{figure:5.2f}{unit} (target {target:.3g}: MISSED)"
 
-    def show(self, label: str, ratio: float, target: float | None = None) -> None:
-        print(f"  {label:48}{self.verdict(ratio, target)}", flush=True)
+    def show(self, label: str, figure: float, target: float | None = None, unit: str = "x") -> None:
+        print(f"  {label:48}{self.verdict(figure, target, unit)}", flush=True)
 
     def all_succeeded(self, runs: dict[str, Run]) -> bool:
         """Print the output of each run that crashed or drew a warning."""

@@ -131,7 +131,7 @@ def take_turns(variants: dict[str, Variant], turns: Sequence[int]) -> dict[str, 
     return {name: process.run for name, process in processes.items()}
 
 
-def median_ratio(run: Run, unwatched: Run) -> float:
-    """The median over the turns, without the first, which is for warming up."""
-    pairs = zip(run.seconds[1:], unwatched.seconds[1:], strict=True)
+def median_ratio(run: Run, unwatched: Run, skip: int = 1) -> float:
+    """The median over the turns, without the first `skip`, which are for warming up."""
+    pairs = zip(run.seconds[skip:], unwatched.seconds[skip:], strict=True)
     return statistics.median(seconds / plain for seconds, plain in pairs)

@@ -4,7 +4,7 @@ To add one, write a function in one of these modules, decorate it with `@workloa
 name to `whole_runs.py` or `overhead.py`.
 """
 
-from workloads import growing, narrow, standard, two_losses  # noqa: F401 (they fill WORKLOADS)
+from workloads import growing, large, narrow, standard, two_losses  # noqa: F401 (fill WORKLOADS)
 from workloads.base import WORKLOADS, Workload
 
 __all__ = ["WORKLOADS", "Workload"]
