@@ -17,7 +17,7 @@ from gradlab._analysis.memo import once
 from gradlab._analysis.terms import loss_name, named_total, naming_stack, stem, terms
 from gradlab._support.name_patterns import fold_names
 from gradlab._trace.events import Backward, Step
-from gradlab._trace.model import NodeId, OptimizerId, ParamId, SiteId
+from gradlab._trace.model import NodeId, OptimizerId, Parameter, ParamId, SiteId
 from gradlab._trace.progress import Curve
 from gradlab._trace.record import Record
 
@@ -30,7 +30,7 @@ _FLAT = 0.01  # of the loss's size
 
 
 @dataclass(frozen=True)
-class Change:
+class FirstAndLast:
     """A quantity in the first and the last step in which it was measured."""
 
     name: str
@@ -41,14 +41,14 @@ class Change:
 
 
 @dataclass(frozen=True)
-class TermChange(Change):
+class TermVitals(FirstAndLast):
     """One term of a loss, unweighted."""
 
     averaged: bool  # over its repeats in a pass, such as time steps
 
 
 @dataclass(frozen=True)
-class Loss:
+class LossVitals:
     """All the passes on one line. `start` and `end` are means over a tenth of the finite ones."""
 
     name: str
@@ -59,7 +59,7 @@ class Loss:
     trend: Trend | None  # None if the run is too short to tell
     passes: int
     non_finite: int
-    terms: list[TermChange]  # from traced steps
+    terms: list[TermVitals]  # from traced steps
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class Rate:
 
 
 @dataclass(frozen=True)
-class Clipping:
-    """The calls on one line."""
+class ClipCounts:
+    """The clipping calls on one line, and how many of them shrank the gradient (`bites`)."""
 
     calls: int
     bites: int
-    kept: float | None  # the mean factor of those that bit
+    kept: float | None  # the mean factor of those that shrank the gradient
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,12 @@ class Tensors:
 
 @dataclass(frozen=True)
 class Vitals:
-    """A run at a glance. The field names are JSON keys."""
+    """The figures of one run. The field names are JSON keys."""
 
-    losses: list[Loss]
+    losses: list[LossVitals]
     learning_rates: list[Rate]
-    update_ratios: list[Change]  # by optimizer; see `update_ratio`
-    clipping: list[Clipping]
+    update_ratios: list[FirstAndLast]  # by optimizer; see `update_ratio`
+    clipping: list[ClipCounts]
     trains: list[Tensors]  # they had a gradient, and an update at a rate above zero
     idle: list[Tensors]  # they require grad, and lack one or the other
     frozen: list[Tensors]
@@ -110,20 +110,22 @@ def vitals(record: Record) -> Vitals:
     found = Vitals([], [], [], [], *_parameters(record))
     for loop in by_loop(record):
         updates = [event for event in loop.events if isinstance(event, Step) and event.effective]
-        by_optimizer = defaultdict(list)
+        groups: dict[OptimizerId | None, int] = {}
         for update in updates:
-            by_optimizer[update.optimizer].append(update)
+            count = len(update.evidence.get("learning_rates", ()))
+            groups[update.optimizer] = max(count, groups.get(update.optimizer, 0))
         found.losses.extend(_losses(loop))
         for curve in curves_of(loop):
             if curve.kind == "clip":
                 found.clipping.append(_clipping(curve))
-            elif curve.kind != "loss" and curve.optimizer is not None and curve.spans:
-                own = by_optimizer[curve.optimizer]
-                found.learning_rates.append(_rate(loop, curve, curve.optimizer, own))
+            elif curve.kind == "rate" and curve.optimizer is not None and curve.spans:
+                name, whole = record.optimizers[curve.optimizer].name, joined(curve.spans)
+                rates = curve.first, curve.last, whole.low, whole.high
+                found.learning_rates.append(Rate(name, *rates, groups.get(curve.optimizer, 1)))
         for key, ratios in update_ratios(loop, updates).items():
             (first_step, first), (last_step, last) = ratios[0], ratios[-1]
             name = "by hand" if key is None else record.optimizers[key].name
-            found.update_ratios.append(Change(name, first, last, first_step, last_step))
+            found.update_ratios.append(FirstAndLast(name, first, last, first_step, last_step))
     return found
 
 
@@ -137,7 +139,7 @@ def trend(curve: Curve) -> Trend | None:
 
 
 def _direction(curve: Curve) -> Trend | None:
-    # A spike is loss-spike's to tell, and would drown any trend in its noise.
+    # A few spikes are left out, as they would hide any trend. The rule loss-spike reports them.
     usual = _SPIKE * statistics.median(abs(span.total / span.count) for span in curve.spans)
     limit = max(usual, _SPIKE * abs(curve.first))
     calm = [span for span in curve.spans if span.high <= limit]
@@ -214,21 +216,19 @@ def passes_at(record: Record, site: SiteId | None) -> list[Backward]:
     ]
 
 
-def _losses(record: Record) -> Iterator[Loss]:
+def _losses(record: Record) -> Iterator[LossVitals]:
     """Namesakes are told apart by the lines that compute them, as in the routes."""
-    found = [(c.site, _loss(record, c)) for c in curves_of(record) if c.kind == "loss"]
-    stacks = [tuple(_computed_at(record, site, loss.name)) for site, loss in found]
-    namesakes: dict[str, dict[tuple[SiteId, ...], None]] = defaultdict(dict)
-    for (_, loss), stack in zip(found, stacks, strict=True):
-        namesakes[loss.name][stack] = None
-    marks = {
-        (name, stack): mark
-        for name, own in namesakes.items()
-        if len(own) > 1
-        for stack, mark in zip(own, telling_marks(record, [*own]), strict=True)
-    }
-    for (_, loss), stack in zip(found, stacks, strict=True):
-        yield dataclasses.replace(loss, name=loss.name + marks.get((loss.name, stack), ""))
+    curves = [curve for curve in curves_of(record) if curve.kind == "loss"]
+    losses = [_loss(record, curve) for curve in curves]
+    namesakes: dict[str, list[list[SiteId]]] = defaultdict(list)
+    stacks = [_computed_at(record, c.site, x.name) for c, x in zip(curves, losses, strict=True)]
+    for loss, stack in zip(losses, stacks, strict=True):
+        if stack not in namesakes[loss.name]:
+            namesakes[loss.name].append(stack)
+    marks = {name: telling_marks(record, own) for name, own in namesakes.items() if len(own) > 1}
+    for loss, stack in zip(losses, stacks, strict=True):
+        mark = marks[loss.name][namesakes[loss.name].index(stack)] if loss.name in marks else ""
+        yield dataclasses.replace(loss, name=loss.name + mark)
 
 
 def _computed_at(record: Record, site: SiteId | None, name: str) -> list[SiteId]:
@@ -238,7 +238,7 @@ def _computed_at(record: Record, site: SiteId | None, name: str) -> list[SiteId]
     return made or record.stack(site)
 
 
-def _loss(record: Record, curve: Curve) -> Loss:
+def _loss(record: Record, curve: Curve) -> LossVitals:
     passes = passes_at(record, curve.site)
     name, factor = loss_label(record, passes)
     start, end = (level.mean * factor for level in ends(curve, 10)) if curve.spans else (None, None)
@@ -247,67 +247,73 @@ def _loss(record: Record, curve: Curve) -> Loss:
         direction = "climbs" if direction == "falls" else "falls"
     first, last = curve.first * factor, curve.last * factor
     parts = _terms(record, [backward for backward in passes if backward.roots])
-    return Loss(name, first, last, start, end, direction, length(curve), curve.non_finite, parts)
+    return LossVitals(
+        name, first, last, start, end, direction, length(curve), curve.non_finite, parts
+    )
 
 
-def _terms(record: Record, traced: list[Backward]) -> list[TermChange]:
+def _terms(record: Record, traced: list[Backward]) -> list[TermVitals]:
     """Those that the first and the last traced pass share, if the loss has several.
 
     The repeats of one, such as the entries of a long list of time steps, are averaged.
     """
-    outer = [terms(record, backward) for backward in traced[:1] + traced[-1:]]
-    entries = Counter(map(stem, {term.name for own in outer for term in own}))
-    values: list[dict[str, list[float]]] = []
-    for own in outer:
-        repeats: dict[str, list[float]] = defaultdict(list)
-        values.append(repeats)
+    if not traced:
+        return []
+    ends_of_run = [terms(record, traced[0]), terms(record, traced[-1])]
+    entries = Counter(map(stem, {term.name for own in ends_of_run for term in own}))
+    first: dict[str, list[float]] = defaultdict(list)
+    last: dict[str, list[float]] = defaultdict(list)
+    for own, values in zip(ends_of_run, (first, last), strict=True):
         for term in own:
             if (value := _value(record, term.node)) is not None:
                 listed = stem(term.name)
-                repeats[listed if entries[listed] > _ENTRIES_APART else term.name].append(value)
-    if not values or len(values[1]) < 2:
+                values[listed if entries[listed] > _ENTRIES_APART else term.name].append(value)
+    if len(last) < 2:
         return []
-    (first, last), steps = values, (traced[0].step, traced[-1].step)
+    steps = traced[0].step, traced[-1].step
     shared = {name: (first[name], last[name]) for name in first if name in last}
     return [
-        TermChange(name, sum(a) / len(a), sum(b) / len(b), *steps, len(a) > 1 or len(b) > 1)
+        TermVitals(name, sum(a) / len(a), sum(b) / len(b), *steps, len(a) > 1 or len(b) > 1)
         for name, (a, b) in shared.items()
     ]
 
 
-def _rate(record: Record, curve: Curve, key: OptimizerId, own: list[Step]) -> Rate:
-    whole = joined(curve.spans)
-    groups = max((len(step.evidence.get("learning_rates", ())) for step in own), default=1)
-    return Rate(record.optimizers[key].name, curve.first, curve.last, whole.low, whole.high, groups)
-
-
-def _clipping(curve: Curve) -> Clipping:
+def _clipping(curve: Curve) -> ClipCounts:
     calls, total = length(curve), sum(span.total for span in curve.spans)
     kept = max(0.0, total - (calls - curve.bites)) / curve.bites if curve.bites else None
-    return Clipping(calls, curve.bites, kept)
+    return ClipCounts(calls, curve.bites, kept)
+
+
+def model_parameters(record: Record) -> dict[str, Parameter]:
+    """By name. A tensor of no module counts only if it is stepped, or a trainable `Parameter`."""
+    stepped = record.by_name(set().union(*(e.params for e in record.events if isinstance(e, Step))))
+    known = record.by_name(key for key, info in record.params.items() if not info.transient)
+    infos = {name: record.params[key] for name, key in known.items()}
+    return {
+        name: info
+        for name, info in infos.items()
+        if info.module is not None or name in stepped or (info.trainable and not info.plain)
+    }
 
 
 def _parameters(record: Record) -> tuple[list[Tensors], list[Tensors], list[Tensors]]:
-    """A tensor of no module counts only if it is stepped, or is a trainable `Parameter`."""
-    steps = [e for e in record.events if isinstance(e, Step) and e.effective]
-    live = (s for s in steps if set(s.evidence.get("learning_rates", ())) != {0})
-    held = {record.params[key].name for key in set().union(*(step.params for step in steps))}
-    updated = {record.params[key].name for key in set().union(*(step.params for step in live))}
-    given = {key for event in record.events for key, stats in event.grads.items() if stats}
-    fed = {record.params[key].name for key in given}
-    known = record.by_name(key for key, info in record.params.items() if not info.transient)
-    infos = {name: record.params[key] for name, key in known.items()}
-    kinds: tuple[list[str], list[str], list[str]] = [], [], []
-    for name, info in infos.items():
-        if info.module is not None or name in held or (info.trainable and not info.plain):
-            kinds[2 if not info.trainable else 0 if name in updated and name in fed else 1].append(
-                name
-            )
-    trains, idle, frozen = (
-        [
-            Tensors(pattern, len(names), sum(math.prod(infos[name].shape) for name in names))
-            for pattern, names in fold_names(kind, infos).items()
+    """Those that train, those that are idle, and those that are frozen."""
+    steps = (event for event in record.events if isinstance(event, Step) and event.effective)
+    at_a_rate = (s.params for s in steps if set(s.evidence.get("learning_rates", ())) != {0})
+    updated = record.by_name(set().union(*at_a_rate))
+    fed = record.by_name({p for event in record.events for p, grad in event.grads.items() if grad})
+    infos = model_parameters(record)
+    every_name = [info.name for info in record.params.values() if not info.transient]
+
+    def patterns(names: Iterable[str]) -> list[Tensors]:
+        return [
+            Tensors(pattern, len(own), sum(math.prod(infos[name].shape) for name in own))
+            for pattern, own in fold_names(names, every_name).items()
         ]
-        for kind in kinds
+
+    trainable = [name for name, info in infos.items() if info.trainable]
+    return (
+        patterns(name for name in trainable if name in updated and name in fed),
+        patterns(name for name in trainable if name not in updated or name not in fed),
+        patterns(name for name, info in infos.items() if not info.trainable),
     )
-    return trains, idle, frozen

@@ -27,7 +27,7 @@ def concise_line(merged: MergedFinding, script: Path) -> str:
     """`file:line:col: rule message`. A finding with no line gets the script's first."""
     finding, site = merged.finding, _site(merged, script)
     place = f"{short_path(site.file, merged.source.base)}:{site.line}:{site.column + 1}"
-    note = " (note)" * (finding.severity == "note")
+    note = " (note)" if finding.severity == "note" else ""
     return printable(f"{place}: {finding.rule} {finding.message}{note}")
 
 

@@ -68,7 +68,7 @@ class Diagram:
 
 def build(record: Record, losses: dict[str, list[NodeId]], since: int = -1) -> Diagram:
     """Everything that the losses came from. Behind a cut, nodes older than `since` are left out."""
-    inputs = _walk(record, [root for roots in losses.values() for root in roots], since)
+    inputs = _inputs_first(record, [root for roots in losses.values() for root in roots], since)
     position = {node: index for index, node in enumerate(inputs)}
     reach = _reach(record, losses, inputs)
     named = defaultdict(list)
@@ -159,8 +159,8 @@ def _labelled(
     return dict(losses)
 
 
-def _walk(record: Record, roots: list[NodeId], since: int) -> dict[NodeId, list[NodeId]]:
-    """Each drawn node's drawn inputs, in an order that depends on the wiring and not on the ids."""
+def _inputs_first(record: Record, roots: list[NodeId], since: int) -> dict[NodeId, list[NodeId]]:
+    """Each drawn node after its drawn inputs, in an order that the wiring sets and not the ids."""
     done: dict[NodeId, list[NodeId]] = {}
     pending, ends = roots[::-1], set(roots)
     while pending:

@@ -7,11 +7,12 @@ from typing import Any
 from rich.text import Text
 
 from gradlab._comparison.result import Comparison, Parting, share
-from gradlab._support.wording import counted, listing, printable
-from gradlab._trace.model import Site, SiteId
+from gradlab._support.wording import counted, listing
+from gradlab._trace.model import Site
 from gradlab._trace.record import Record
-from gradlab._views.excerpt import FRAME, Mark, bar, excerpt
-from gradlab._views.prose import hanging, short_path, stacked
+from gradlab._views.excerpt import Excerpt, Mark, diagnostic_text, excerpts
+from gradlab._views.places import users_call
+from gradlab._views.prose import short_path
 
 _STYLES = {"identical": "green", "rounding": "green", "scaled": "yellow", "different": "red"}
 
@@ -32,7 +33,9 @@ class Diff:
             when = f"step {parting.step}"
             if parting.last_step is not None:
                 when = f"steps {parting.step} to {parting.last_step}"
-            return f"{parting.message} ({when}{f', {parting.stage}' if parting.stage else ''})"
+            if parting.stage:
+                when += f", {parting.stage}"
+            return f"{parting.message} ({when})"
         steps = counted(result.steps, "step")
         if not result.exact:
             return f"the runs differ by no more than {result.precision} rounding in {steps}"
@@ -42,23 +45,25 @@ class Diff:
     @property
     def site(self) -> Site | None:
         parting = self.result.parting
-        return None if parting is None else _users_site(self.b, parting.site)
+        if parting is None or parting.site is None:
+            return None
+        return self.b.sites[users_call(self.b, parting.site)]
 
-    def excerpts(self) -> list[tuple[str, Site, str, Record]]:
-        """The run's letter, the place, its label and its record."""
-        if (parting := self.result.parting) is None:
-            return []
-        places = [
-            ("B", self.site, parting.label, self.b),
-            ("A", _users_site(self.a, parting.site_in_a), "B has no such cut", self.a),
-        ]
-        return [(run, site, label, record) for run, site, label, record in places if site]
+    def excerpts(self) -> list[Excerpt]:
+        """The place in B where the runs part, and a cut that only A makes."""
+        parting, files = self.result.parting, []
+        if parting and self.site:
+            files += excerpts(self.b, [Mark(self.site, parting.label)], self.base, " in B")
+        if parting and parting.site_in_a is not None:
+            cut = self.a.sites[users_call(self.a, parting.site_in_a)]
+            files += excerpts(self.a, [Mark(cut, "B has no such cut")], self.base, " in A")
+        return files
 
     def paragraphs(self) -> list[tuple[str, str]]:
         result, parting = self.result, self.result.parting
         rows = [("seen:", line) for line in (parting.seen if parting else self._gaps())]
         if parting is not None:
-            earlier = [counted(parting.step, "earlier step")] * bool(parting.step)
+            earlier = [counted(parting.step, "earlier step")] if parting.step else []
             rows += [("agrees:", listing([*earlier, *parting.agrees], 9)), ("help:", parting.help)]
             rows.append(("next:", self._closer_look(parting)))
         rows += [("not checked:", note) for note in result.notes]
@@ -74,7 +79,9 @@ class Diff:
             f"in step {first} the gradient is off by {share(gaps[first].seen)}, where rounding"
             f" explains {share(gaps[first].allowed)}{how}"
         )
-        return [line + (f"; in step {last}, by {share(gaps[last].seen)}" if last > first else "")]
+        if last > first:
+            line += f"; in step {last}, by {share(gaps[last].seen)}"
+        return [line]
 
     def _closer_look(self, parting: Parting) -> str:
         """How to find the step, the stage and the module, if they are not known."""
@@ -91,27 +98,10 @@ class Diff:
         return advice
 
 
-def _users_site(record: Record, site: SiteId | None) -> Site | None:
-    """People seldom edit an installed library."""
-    stack = [record.sites[key] for key in record.stack(site)]
-    return next((info for info in stack if not info.library), stack[0] if stack else None)
-
-
 def diff_text(diff: Diff) -> Text:
-    style = f"bold {_STYLES[diff.result.verdict]}"
-    places = diff.excerpts()
-    gutter = len(str(max((max(site.line, site.lines[1]) for _, site, _, _ in places), default=0)))
-    title = Text.assemble((diff.result.verdict, style), ": ")
-    rows = [hanging(title, diff.headline, "bold", indent=gutter + 3)]
-    for run, site, label, record in places:
-        place = f"{short_path(site.file, diff.base)}:{site.line}:{site.column + 1}"
-        rows.append(Text.assemble((f"{'':{gutter}}--> ", FRAME), printable(place), f" in {run}"))
-        lines = excerpt(record.sources.get(site.file, {}), [Mark(site, label, "^", style)], gutter)
-        rows += [bar(gutter), *lines, bar(gutter)]
-    for heading, text in diff.paragraphs():
-        lead = Text.assemble((f"{'':{gutter}} = ", FRAME), (heading, "bold"), " ")
-        rows.append(hanging(lead, text))
-    return stacked(rows)
+    verdict = diff.result.verdict
+    style = f"bold {_STYLES[verdict]}"
+    return diagnostic_text(verdict, style, diff.headline, diff.excerpts(), diff.paragraphs())
 
 
 def diff_json(diff: Diff) -> dict[str, Any]:

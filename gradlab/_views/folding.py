@@ -186,7 +186,7 @@ def _fold_ranges(picture: Diagram, box: Fold) -> None:
     weights = [item for item in box.items if is_weights(item)]
     losses = [i for i in box.items if isinstance(i, int) and picture.vertices[i].is_loss]
     choices: list[list[Fold | int]] = [[*dict.fromkeys(weights + losses)], weights, [*losses], []]
-    kept = next(landmarks for landmarks in choices if len(landmarks) <= _WIDEST // 2)
+    kept = next(choice for choice in choices if len(choice) <= _WIDEST // 2)
     level = [item for item in box.items if item not in kept]
     counts = [1 if isinstance(item, int) else sum(1 for _ in item.vertices()) for item in level]
     while len(level) > _WIDEST // 2:

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterable
 
+from gradlab._analysis.graph import is_reshape
 from gradlab._trace.model import ModuleId, NodeId
 from gradlab._trace.record import Record
-
-# A weight that passes through one of these is still that weight: Linear transposes, autocast casts.
-_REARRANGES = ("TBackward", "TransposeBackward", "PermuteBackward", "ToCopyBackward")
 
 _Path = tuple[ModuleId, ...]
 
@@ -17,7 +15,7 @@ def modules_of(record: Record, inputs: dict[NodeId, list[NodeId]]) -> dict[NodeI
     A node made outside `watch` has no recorded module. It goes with the parameters that it
     consumes, or else in the smallest module that holds the layers on both sides of it.
     """
-    known = _anchors(record, inputs)
+    known = _known_modules(record, inputs)
     before: dict[NodeId, _Path] = {}
     for node, sources in inputs.items():
         before[node] = known[node] if node in known else _shared(before[s] for s in sources)
@@ -32,7 +30,7 @@ def modules_of(record: Record, inputs: dict[NodeId, list[NodeId]]) -> dict[NodeI
     return homes
 
 
-def _anchors(record: Record, inputs: dict[NodeId, list[NodeId]]) -> dict[NodeId, _Path]:
+def _known_modules(record: Record, inputs: dict[NodeId, list[NodeId]]) -> dict[NodeId, _Path]:
     known: dict[NodeId, _Path] = {}
     weights: set[NodeId] = set()
     for node, sources in inputs.items():
@@ -46,7 +44,7 @@ def _anchors(record: Record, inputs: dict[NodeId, list[NodeId]]) -> dict[NodeId,
             known[node] = record.lineage(info.module)
         elif consumed:
             known[node] = _shared(consumed)
-            if info.op.startswith(_REARRANGES):
+            if is_reshape(info):  # it is still that weight: Linear transposes, autocast casts
                 weights.add(node)
     return known
 

@@ -1,8 +1,9 @@
-"""Names the lines of a table's cuts, as briefly as leaves no doubt."""
+"""How views name a place in the source: its file and line, its code, and the user's call."""
 
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
+from gradlab._support.wording import printable
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 from gradlab._views.prose import short_path
@@ -25,16 +26,25 @@ def brief_places(record: Record, sites: Iterable[SiteId]) -> dict[SiteId, str]:
     return {key: f"{names[site.file]}:{site.line}" for key, site in found.items()}
 
 
-def full_place(record: Record, key: SiteId, base: Path) -> str:
-    """A library's file is given from its package down."""
+def full_place(record: Record, key: SiteId | None, base: Path) -> str:
+    """`file:line`. A library's file is given from its package down."""
+    if key is None:
+        return ""
     site = record.sites[key]
     parts = PureWindowsPath(site.file).parts
     roots = [i for i, part in enumerate(parts) if part in _INSTALLED and site.library]
     file = "/".join(parts[roots[-1] + 1 :]) if roots else short_path(site.file, base)
-    return f"{file}:{site.line}"
+    return printable(f"{file}:{site.line}")
 
 
-def users_call(record: Record, key: SiteId) -> SiteId | None:
-    """For a line in a library, the user's call that led there."""
-    own = next((site for site in record.stack(key) if not record.sites[site].library), key)
-    return None if own == key else own
+def code_at(record: Record, key: SiteId | None) -> str:
+    """The site's whole line."""
+    if key is None:
+        return ""
+    site = record.sites[key]
+    return printable(record.sources.get(site.file, {}).get(site.line, site.code).strip())
+
+
+def users_call(record: Record, key: SiteId) -> SiteId:
+    """For a line in a library, the user's call that led there. Otherwise the site itself."""
+    return next((site for site in record.stack(key) if not record.sites[site].library), key)

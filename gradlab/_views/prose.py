@@ -1,4 +1,4 @@
-"""Text that holds the user's names and code, made safe and folded to a terminal's width."""
+"""Text that holds the user's names and code, made safe and wrapped to a terminal's width."""
 
 import re
 from pathlib import Path
@@ -19,7 +19,7 @@ def hanging(lead: str | Text, text: str, style: str = "", indent: int | None = N
     indent = start if indent is None else indent
     lines: list[str] = []
     for paragraph in text.split("\n"):
-        lines += _fold(printable(paragraph), WIDTH - (indent if lines else start), WIDTH - indent)
+        lines += _wrap(printable(paragraph), WIDTH - (indent if lines else start), WIDTH - indent)
     return result.append(("\n" + " " * indent).join(lines), style)
 
 
@@ -32,7 +32,7 @@ def short_path(file: str, base: Path) -> str:
     return str(path.relative_to(base)) if path.is_relative_to(base) else file
 
 
-def _fold(text: str, first_room: int, room: int) -> list[str]:
+def _wrap(text: str, first_room: int, room: int) -> list[str]:
     """Code in backticks stays on one line where it can, so that it can be copied."""
     if cell_len(text) <= first_room:
         return [text]

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from gradlab._analysis.route_table import AT_TIMES, Cell, Loss, RouteTable, route_table
+from gradlab._support.name_patterns import common_prefix
 from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
@@ -15,7 +16,7 @@ from gradlab._views import short_table
 from gradlab._views.grid import block_lines, blocks
 from gradlab._views.places import brief_places, full_place, users_call
 from gradlab._views.prose import hanging, stacked
-from gradlab._views.short_table import Cells, Column, Line
+from gradlab._views.short_table import Cells, Column, ShortRow
 
 _STYLES = {"reached": "green", "partly": "cyan", "cut": "bold yellow", "cannot tell": "magenta"}
 _MEANINGS = {
@@ -23,8 +24,8 @@ _MEANINGS = {
     "cut": "cut: the module shapes the loss's value, but gets no gradient from it",
 }
 _MAX_NOTES = 4
-_ROWS = 10  # beyond which like rows are folded
-_BLOCKS = 3  # of columns, beyond which columns are folded
+_ROWS = 10  # beyond which like rows are joined
+_BLOCKS = 3  # of columns, beyond which columns are joined
 _ROWS_IN_BLOCKS = 8
 _HEIGHT = 22  # beyond which no further block of columns is begun
 _LONG_LABEL = 24  # beyond which a model's rows go under their common prefix
@@ -43,7 +44,7 @@ def routes_text(record: Record, base: Path, table: RouteTable | None = None) -> 
             break
         drawn, count = [*drawn, Text(), *more], count + len(block)
     shown = [cells for line in lines for cells in line.cells[:count]]
-    notes = [*_legend(record, shown, base), *_folds(columns[:count], shown)]
+    notes = [*_legend(record, shown, base), *_column_notes(columns[:count], shown)]
     if left_out := [loss.name for column in columns[count:] for loss in column.losses]:
         cuts = _cuts([cells for line in lines for cells in line.cells[count:]])
         among = f", with {counted(len(cuts), 'cut')}" if cuts else ""
@@ -60,23 +61,24 @@ def routes_text(record: Record, base: Path, table: RouteTable | None = None) -> 
     )
 
 
-def _fitted(record: Record, table: RouteTable) -> tuple[list[Column], list[Line], list[list[Text]]]:
-    """The least folded form that fits, or else the most folded."""
+def _fitted(
+    record: Record, table: RouteTable
+) -> tuple[list[Column], list[ShortRow], list[list[Text]]]:
+    """The fullest form that fits a screen, or else the shortest."""
     apart = short_table.all_columns(table)
     families = short_table.by_family(apart)
     for columns in (apart, families, short_table.by_cells(families)):
-        lines = short_table.lines(record, table, columns, _ROWS)
-        rows = _texts(record, columns, lines)
-        if len(blocks(rows)) > 1:  # each block repeats the rows
-            lines = short_table.lines(record, table, columns, _ROWS_IN_BLOCKS)
+        for room in (_ROWS, _ROWS_IN_BLOCKS):  # each block repeats the rows
+            lines = short_table.lines(record, table, columns, room)
             rows = _texts(record, columns, lines)
-        count = len(blocks(rows))
-        if count == 1 or (count <= _BLOCKS and count * (len(rows) + 1) <= _HEIGHT):
+            if (count := len(blocks(rows))) == 1:
+                return columns, lines, rows
+        if count <= _BLOCKS and count * (len(rows) + 1) <= _HEIGHT:
             break
     return columns, lines, rows
 
 
-def _texts(record: Record, columns: list[Column], lines: list[Line]) -> list[list[Text]]:
+def _texts(record: Record, columns: list[Column], lines: list[ShortRow]) -> list[list[Text]]:
     rows = [[Text(""), *(Text(printable(column.title), "bold") for column in columns)]]
     weights = [weight_text(column.losses) for column in columns]
     if set(weights) != {"1"}:
@@ -87,16 +89,19 @@ def _texts(record: Record, columns: list[Column], lines: list[Line]) -> list[lis
         models[line.names[0].partition(".")[0]].append(line)
     headings = {}
     for model, own in models.items():
-        prefix = short_table.common_prefix([name for line in own for name in line.names])
+        prefix = common_prefix([name for line in own for name in line.names])
         if prefix and own[1:] and max(cell_len(line.label) for line in own) > _LONG_LABEL:
             headings[model] = prefix
-    for line in [line for own in models.values() for line in own] if headings else lines:
+    if headings:  # each model's rows go together
+        lines = [line for own in models.values() for line in own]
+    for line in lines:
         model, label = line.names[0].partition(".")[0], line.label
         if prefix := headings.get(model, ""):
             if line is models[model][0]:
                 rows.append([Text(printable(prefix), "dim"), *(Text() for _ in columns)])
             label = "  " + label.removeprefix(prefix)
-        label += " (part frozen)" * line.partly_frozen
+        if line.partly_frozen:
+            label += " (part frozen)"
         rows.append([Text(printable(label)), *(_cell(cells, places) for cells in line.cells)])
     return rows
 
@@ -106,7 +111,7 @@ def weight_text(losses: tuple[Loss, ...]) -> str:
         return "unknown"
     low, high = (f"{end(loss.weight for loss in losses):.3g}" for end in (min, max))
     span = low if low == high else f"{low} to {high}"
-    return span + " (varies)" * any(loss.varies for loss in losses)
+    return f"{span} (varies)" if any(loss.varies for loss in losses) else span
 
 
 def _cell(cells: Cells, places: dict[SiteId, str]) -> Text:
@@ -118,7 +123,7 @@ def _cell(cells: Cells, places: dict[SiteId, str]) -> Text:
         text += ", at times cut" + (f" at {cuts[0]}" if len(cuts) == 1 else "")
         return Text(printable(text), _STYLES["cut"])
     if len(cuts) == 1 and statuses in (["cut"], ["partly"]):
-        text += f"{', cut' * (statuses != ['cut'])} at {cuts[0]}"
+        text = f"cut at {cuts[0]}" if text == "cut" else f"partly, cut at {cuts[0]}"
     return Text(printable(text), _STYLES.get(statuses[0], "dim"))
 
 
@@ -136,13 +141,12 @@ def _legend(record: Record, shown: list[Cells], base: Path) -> list[str]:
     cells: set[Cell] = set().union(*shown)
     statuses = {cell.status for cell in cells} | {"cut" for c in cells if c.site is not None}
     notes = [meaning for status, meaning in _MEANINGS.items() if status in statuses]
-    places: dict[str, SiteId | None] = {}
+    places: dict[str, SiteId] = {}
     for key in _cuts(shown):
-        place = f"  {full_place(record, key, base)}  {record.sites[key].code}"
-        places.setdefault(place, users_call(record, key))
-    for place, call in list(places.items())[:_MAX_NOTES]:
+        places.setdefault(f"  {full_place(record, key, base)}  {record.sites[key].code}", key)
+    for place, key in list(places.items())[:_MAX_NOTES]:
         notes.append(place)
-        if call is not None:
+        if (call := users_call(record, key)) != key:
             notes.append(f"    from {full_place(record, call, base)}  {record.sites[call].code}")
     if len(places) > _MAX_NOTES:
         notes.append(f"  and {counted(len(places) - _MAX_NOTES, 'more line')}")
@@ -150,7 +154,7 @@ def _legend(record: Record, shown: list[Cells], base: Path) -> list[str]:
     return notes + [f"not reached: {reason}" for reason in sorted(reasons)]
 
 
-def _folds(columns: list[Column], shown: list[Cells]) -> list[str]:
+def _column_notes(columns: list[Column], shown: list[Cells]) -> list[str]:
     """Says what each shared column stands for."""
     notes = [
         f"{column.title}: {listing([loss.name for loss in column.losses], 2)}"

@@ -1,4 +1,4 @@
-"""Folds the like rows and columns of a routes table, as far as it takes to fit a screen."""
+"""Joins the like rows and columns of a routes table, as far as it takes to fit a screen."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,7 +10,7 @@ from gradlab._support.name_patterns import common_prefix, ranges, shared_start
 from gradlab._trace.record import Record
 
 _INDEX = re.compile(r"[_./#]?\d+|\[\d+\]")
-_LISTED = 30  # the width of names that a folded row still spells out
+_LISTED = 30  # the width of names that a shared row still spells out
 _TITLE = 24  # and a shared column
 _FAMILY = 4
 
@@ -26,8 +26,8 @@ class Column:
     cells: tuple[Cells, ...]  # one for each row of the whole table
 
 
-@dataclass(frozen=True)
-class Line:
+@dataclass
+class ShortRow:
     """One row, or several with the same cells."""
 
     names: tuple[str, ...]
@@ -74,7 +74,7 @@ def by_family(columns: list[Column]) -> list[Column]:
         end = shared_start([t.removeprefix(start)[::-1] for t in titles])[::-1]
         return f"{start}*{end.lstrip('0123456789]')}"
 
-    return _joined(columns, family, title)
+    return _joined_columns(columns, family, title)
 
 
 def by_cells(columns: list[Column]) -> list[Column]:
@@ -85,10 +85,10 @@ def by_cells(columns: list[Column]) -> list[Column]:
         first, others = group[0].losses[0].name, sum(len(column.losses) for column in group) - 1
         return listed if len(listed) <= _TITLE else f"{first} +{others}"
 
-    return _joined(columns, lambda column: column.cells, title)
+    return _joined_columns(columns, lambda column: column.cells, title)
 
 
-def _joined(
+def _joined_columns(
     columns: list[Column], key: Callable[[Column], Hashable], title: Callable[[list[Column]], str]
 ) -> list[Column]:
     groups = defaultdict(list)
@@ -104,7 +104,7 @@ def _joined(
     ]
 
 
-def lines(record: Record, table: RouteTable, columns: list[Column], room: int) -> list[Line]:
+def lines(record: Record, table: RouteTable, columns: list[Column], room: int) -> list[ShortRow]:
     """Where there are more rows than `room`, like siblings share one, and then any like rows."""
     lists = {m.name for m in record.modules.values() if m.collection and m.parent is not None}
     found = []
@@ -112,34 +112,30 @@ def lines(record: Record, table: RouteTable, columns: list[Column], room: int) -
         partly = not row.frozen and not all(record.params[p].trainable for p in row.part.params)
         name = f"{row.part.name}.*" if row.part.name in lists else row.part.name
         cells = tuple(column.cells[index] for column in columns)
-        found.append(Line(row.part.members or (name,), cells, partly_frozen=partly))
+        found.append(ShortRow(row.part.members or (name,), cells, partly_frozen=partly))
     for scope in (_parent, lambda name: name.partition(".")[0], lambda name: ""):
         if len(found) > room:
-            found = _folded(found, scope)
+            found = _joined_rows(found, scope)
     children = Counter(prefix for line in found for prefix in _prefixes(line))
-    return [
-        Line(
-            line.names,
-            line.cells,
-            len({*map(_parent, line.names)}) == 1 == children[_parent(line.names[0])],
-            line.partly_frozen,
-        )
-        for line in found
-    ]
-
-
-def _folded(found: list[Line], scope: Callable[[str], str]) -> list[Line]:
-    groups: dict[tuple[str, tuple[Cells, ...], bool], list[str]] = defaultdict(list)
     for line in found:
-        groups[scope(line.names[0]), line.cells, line.partly_frozen] += line.names
-    return [
-        Line(tuple(names), cells, False, partly) for (_, cells, partly), names in groups.items()
-    ]
+        parents = {_parent(name) for name in line.names}
+        line.whole = len(parents) == 1 and children[parents.pop()] == 1
+    return found
+
+
+def _joined_rows(found: list[ShortRow], scope: Callable[[str], str]) -> list[ShortRow]:
+    """Rows in one `scope`, such as their parent, become one if they have the same cells."""
+    joined: dict[Hashable, ShortRow] = {}
+    for line in found:
+        first = joined.setdefault((scope(line.names[0]), line.cells, line.partly_frozen), line)
+        if first is not line:
+            first.names += line.names
+    return list(joined.values())
 
 
 def _parent(name: str) -> str:
     return name.removesuffix(".*").rpartition(".")[0]
 
 
-def _prefixes(line: Line) -> set[str]:
+def _prefixes(line: ShortRow) -> set[str]:
     return {name[:i] for name in line.names for i, char in enumerate(name) if char == "."}

@@ -9,21 +9,20 @@ from pathlib import Path
 from rich.text import Text
 
 from gradlab._analysis.route_table import RouteTable, route_table
-from gradlab._analysis.vitals import Vitals, vitals
+from gradlab._analysis.vitals import vitals
 from gradlab._diagnosis.diagnose import INTERRUPTED
 from gradlab._diagnosis.merge import RANK, Judged, MergedFinding, rank_names
 from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES
 from gradlab._support.progress import interrupted, stage
-from gradlab._support.wording import counted, listing, printable
+from gradlab._support.wording import counted, listing, printable, quoted
 from gradlab._trace.job import Job
 from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Record
 from gradlab._views.attribution import attribution_text
 from gradlab._views.finding import STYLES, finding_text
 from gradlab._views.prose import hanging, short_path, stacked
 from gradlab._views.routes import routes_text
-from gradlab._views.vitals import dumps_text, vitals_rows
-from gradlab._views.watched import watched_text
+from gradlab._views.vitals import dumps_text, vitals_rows, watched_text
 
 _LISTED, _LISTED_IN_FULL = 4, 100
 _COVERS = "gradient flow and updates; not a wrong formula or wrong labels"
@@ -38,28 +37,16 @@ class Summary:
     verdict: Verdict  # on all of them
     job: Job = field(default_factory=lambda: Job(whole=False))
 
-    @property
-    def processes(self) -> int:
-        return self.job.processes
-
-    @property
-    def followed(self) -> bool:
-        return self.job.followed
-
-    @property
-    def noun(self) -> str:
-        return self.job.noun
-
     def names(self, numbers: Iterable[int]) -> str:
-        return rank_names(numbers, self.noun)
+        return rank_names(numbers, self.job.noun)
 
     def text_of(self, shared: MergedFinding) -> Text:
-        source, ranks = shared.source, shared.ranks if self.processes > 1 else ()
-        return finding_text(source.record, shared.finding, source.base, ranks, self.noun)
+        source, ranks = shared.source, shared.ranks if self.job.processes > 1 else ()
+        return finding_text(source.record, shared.finding, source.base, ranks, self.job.noun)
 
     @property
     def explanation(self) -> str:
-        """The rule whose error explains a failure. A bystander's does not explain another's."""
+        """The rule whose error explains a failure. Only the ranks that failed count."""
         errors = (f.rule for v in self._suspects for f in v.findings if f.severity == "error")
         return next(errors, "")
 
@@ -90,7 +77,8 @@ class Summary:
     @functools.cached_property
     def shown(self) -> Judged | None:
         """The rank that the tables are of: the lowest with the first finding, or the furthest."""
-        for first in self.verdict.findings[:1]:
+        if self.verdict.findings:
+            first = self.verdict.findings[0]
             return next(r for r in self.ranks if any(f is first for f in r.verdict.findings))
         return max(self.ranks, key=lambda rank: rank.record.steps, default=None)
 
@@ -106,17 +94,13 @@ class Summary:
     def record(self) -> Record:
         return self.shown.record if self.shown else Record()
 
-    @functools.cached_property
-    def vitals(self) -> Vitals:
-        return vitals(self.record)
-
     @property
     def world_size(self) -> int:
-        return max((rank.record.world_size for rank in self.ranks), default=self.processes)
+        return max((rank.record.world_size for rank in self.ranks), default=self.job.processes)
 
     @property
     def missing(self) -> list[int]:
-        expected = range(self.processes if self.job.whole else 0)
+        expected = range(self.job.processes if self.job.whole else 0)
         return sorted(set(expected) - {rank.rank for rank in self.ranks})
 
     @property
@@ -139,14 +123,13 @@ def summary_text(summary: Summary, routes: bool = True) -> Text:
     """The tables of routes and attribution, and then the closing lines."""
     record, base = summary.record, summary.base
     table = stage("following the routes", lambda: summary.routes) if routes else None
-    tables = [
+    blocks = [
         routes_text(record, base, table) if table else None,
         stage("adding up the attribution", lambda: attribution_text(record)),
+        dumps_text([dump for rank in summary.ranks for dump in rank.record.dumps], base),
+        closing_text(summary, brief=True),
     ]
-    tables.append(dumps_text([dump for rank in summary.ranks for dump in rank.record.dumps], base))
-    return Text("\n\n").join(
-        block for block in (*tables, closing_text(summary, brief=True)) if block
-    )
+    return Text("\n\n").join(block for block in blocks if block)
 
 
 def closing_text(summary: Summary, brief: bool = False) -> Text:
@@ -161,18 +144,19 @@ def closing_rows(
     """Labels and their text. A `brief` list counts what it has no room to name."""
     record, verdict, ending = summary.furthest, summary.verdict, summary.ending
     rows = [("stopped", ending), ("waiting", summary.job.waiting)]
+    most = _LISTED if brief else _LISTED_IN_FULL
     if files := summary.job.held_back:
-        most = _LISTED if brief else _LISTED_IN_FULL
         rows.append(("held back", held_back_text(files, summary.base, most)))
-    rows.append(("processes" if summary.followed else "ranks", _ranks(summary)))
+    rows.append(("processes" if summary.job.followed else "ranks", _ranks(summary)))
     if verdict.trained:
         silenced = Counter(finding.rule for finding in verdict.silenced)
+        rows.append(("watched", watched_text(record, most)))
+        if with_vitals:
+            rows += vitals_rows(vitals(summary.record))
         rows += [
-            ("watched", watched_text(record, _LISTED if brief else _LISTED_IN_FULL)),
-            *(vitals_rows(summary.vitals) if with_vitals else ()),
             ("checked", _checked(verdict)),
             ("covers", _COVERS if not (verdict.faults or shortfall(summary)) else ""),
-            ("not checked", "\n".join(_gaps(verdict, brief))),
+            ("not checked", "\n".join(_not_checked(verdict, brief))),
             ("not seen", "\n".join(summary.unseen)),
             ("silenced", ", ".join(f"{count} {rule}" for rule, count in silenced.items())),
         ]
@@ -187,7 +171,7 @@ def closing_rows(
         rows.append(("help", f"gradlab judges gradients, so {advice}"))
     if (
         _unwatched(summary)
-        and not (summary.missing or summary.followed or _one_of_several(summary))
+        and not (summary.missing or summary.job.followed or _one_of_several(summary))
         and record.command != (CELL_MAGIC,)
     ):
         advice = "let `gradlab check --processes N` start the ranks, each with RANK and WORLD_SIZE"
@@ -196,7 +180,7 @@ def closing_rows(
 
 
 def held_back_text(files: Sequence[str], base: Path, most: int = _LISTED) -> str:
-    names = listing([f"`{short_path(file, base)}`" for file in files], most)
+    names = quoted((short_path(file, base) for file in files), most)
     return f"the changes to {names}: a stopped run replaces no file that was there before it"
 
 
@@ -212,10 +196,8 @@ def headline(summary: Summary) -> tuple[str, str]:
         return no_verdict, STYLES["warning"]
     partial = summary.missing or any(record.stopped_early for record in records)
     clear = "no gradient faults found" + (" so far" if partial else "")
-    if _ungrouped(summary):
-        return ", ".join([clear, *found, "but the ranks never formed a group"]), STYLES["warning"]
-    if unwatched := _unwatched(summary):
-        return ", ".join([clear, *found, f"but {unwatched}"]), STYLES["warning"]
+    if doubt := "the ranks never formed a group" if _ungrouped(summary) else _unwatched(summary):
+        return ", ".join([clear, *found, f"but {doubt}"]), STYLES["warning"]
     return ", ".join([clear, *found]), "bold green"
 
 
@@ -229,13 +211,13 @@ def _failure(summary: Summary) -> str:
     if not failed:
         cut_short = any(gap.reason.startswith(INTERRUPTED) for gap in summary.verdict.not_checked)
         return INTERRUPTED if cut_short else ""
-    where = f" {summary.names(rank.rank for rank in failed)}" if summary.processes > 1 else ""
+    where = f" {summary.names(rank.rank for rank in failed)}" if summary.job.processes > 1 else ""
     return f"stopped watching{where} after {failed[0].record.stop_cause}"
 
 
 def _nothing_checked(summary: Summary) -> str:
     if not summary.ranks:
-        return f"nothing was checked, because no {summary.noun} left a trace"
+        return f"nothing was checked, because no {summary.job.noun} left a trace"
     if not summary.verdict.trained:
         where = " in a watched process" if _unwatched(summary) else ""
         return f"nothing was checked, because no backward pass ran{where}"
@@ -251,8 +233,8 @@ def _unwatched(summary: Summary) -> str:
         return f"{summary.names(summary.job.culprits)} failed"
     if _one_of_several(summary):
         return f"the trace holds only rank {summary.record.rank} of {summary.world_size} ranks"
-    if summary.world_size > summary.processes:
-        return f"it watched only {summary.processes} of {summary.world_size} ranks"
+    if summary.world_size > summary.job.processes:
+        return f"it watched only {summary.job.processes} of {summary.world_size} ranks"
     if any(CHILD_PROCESSES in rank.record.missed for rank in summary.ranks):
         return "child processes were not watched"
     return ""
@@ -265,16 +247,16 @@ def _one_of_several(summary: Summary) -> bool:
 
 def _ungrouped(summary: Summary) -> bool:
     """Processes that the script starts itself may well be meant to train apart."""
-    apart = summary.processes > 1 and summary.world_size == 1
-    return apart and summary.verdict.trained and not summary.followed
+    apart = summary.job.processes > 1 and summary.world_size == 1
+    return apart and summary.verdict.trained and not summary.job.followed
 
 
 def _ranks(summary: Summary) -> str:
-    if summary.processes == 1 and not summary.followed:
+    if summary.job.processes == 1 and not summary.job.followed:
         return ""
-    lines = [counted(summary.processes, "process")]
-    if summary.followed:
-        group = ", the ranks of one group" if summary.noun == RANK else ""
+    lines = [counted(summary.job.processes, "process")]
+    if summary.job.followed:
+        group = ", the ranks of one group" if summary.job.noun == RANK else ""
         lines[0] = f"followed the script into {lines[0]}{group}"
     if _ungrouped(summary):
         lines[0] += (
@@ -303,7 +285,7 @@ def _checked(verdict: Verdict) -> str:
     return f"{share} {len(RULES)} rules (`gradlab explain` lists them)"
 
 
-def _gaps(verdict: Verdict, brief: bool) -> list[str]:
+def _not_checked(verdict: Verdict, brief: bool) -> list[str]:
     """A line for each reason. A brief list gives the commonest, and counts the rest."""
     by_reason: dict[str, list[str]] = {}
     for gap in verdict.not_checked:

@@ -22,7 +22,7 @@ def console() -> Console:
 
 
 def rendered(text: Text, colour: bool) -> str:
-    """Text that has been folded already, with ANSI colours or none."""
+    """Text that has been wrapped already, with ANSI colours or none."""
     buffer = io.StringIO()
     console = Console(file=buffer, color_system="standard" if colour else None, force_jupyter=False)
     console.print(text, end="", soft_wrap=True)
@@ -57,7 +57,7 @@ def quote(console: Console, text: str) -> None:
 
 
 def table(console: Console, columns: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
-    """Labels on the left, values on the right. A narrow terminal folds a cell, never cuts it."""
+    """Labels on the left, values on the right. A narrow terminal wraps a cell, never cuts it."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for index, title in enumerate(columns):
         grid.add_column(Text(title), justify="right" if index else "left", overflow="fold")

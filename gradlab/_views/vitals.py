@@ -1,13 +1,26 @@
-"""The vitals in a few labelled lines, for the summary and the report, and the dumps."""
+"""What was watched, the vitals and the dumps, in labelled lines for the summary and the report."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.text import Text
 
-from gradlab._analysis.vitals import Change, Clipping, Loss, Rate, Tensors, Vitals
-from gradlab._support.wording import counted, printable
+from gradlab._analysis.coverage import backward_count, traced_steps
+from gradlab._analysis.loops import by_loop
+from gradlab._analysis.vitals import (
+    ClipCounts,
+    FirstAndLast,
+    LossVitals,
+    Rate,
+    Tensors,
+    Vitals,
+    model_parameters,
+)
+from gradlab._support.wording import counted, listing, printable
+from gradlab._trace.events import Step
+from gradlab._trace.model import Parameter
 from gradlab._trace.progress import Dump
+from gradlab._trace.record import COMPILED_REGION, Record
 from gradlab._views.prose import hanging, short_path, stacked
 
 _ROOM = 64  # characters beside a label
@@ -38,7 +51,7 @@ def _some(items: list[str], most: int) -> list[str]:
     return items if len(items) <= most + 1 else [*items[:most], f"and {len(items) - most:,} more"]
 
 
-def _loss(loss: Loss, most: int) -> str:
+def _loss(loss: LossVitals, most: int) -> str:
     if loss.passes == 1:
         return f"`{loss.name}` {loss.first:.4g}"
     text = f"`{loss.name}` {loss.first:.4g} -> {loss.last:.4g}"
@@ -49,8 +62,8 @@ def _loss(loss: Loss, most: int) -> str:
         text += f"; {word} (first tenth {loss.start:.3g}, last {loss.end:.3g})"
     if loss.terms:
         parts = [
-            f"`{term.name}` {term.first:.3g} -> {term.last:.3g}" + " on average" * term.averaged
-            for term in loss.terms
+            f"`{t.name}` {t.first:.3g} -> {t.last:.3g}{' on average' if t.averaged else ''}"
+            for t in loss.terms
         ]
         text += f"\nits terms, to step {loss.terms[0].last_step:,}: {', '.join(_some(parts, most))}"
     return text
@@ -63,22 +76,23 @@ def _rate(rate: Rate, named: bool) -> str:
     elif rate.low < min(points):
         points.insert(1, rate.low)
     text = " -> ".join(f"{point:.3g}" for point in points)
-    groups = f", the highest of {rate.groups} groups" * (rate.groups > 1)
-    return f"`{rate.optimizer}` " * named + text + groups
+    if rate.groups > 1:
+        text += f", the highest of {rate.groups} groups"
+    return f"`{rate.optimizer}` {text}" if named else text
 
 
-def _update(ratio: Change, named: bool) -> str:
+def _update(ratio: FirstAndLast, named: bool) -> str:
     text = f"{_ratio(ratio.first)} of the weights in step {ratio.first_step:,}"
     if ratio.last_step != ratio.first_step:
         text += f", {_ratio(ratio.last)} in step {ratio.last_step:,}"
-    return f"`{ratio.name}` " * named + text
+    return f"`{ratio.name}` {text}" if named else text
 
 
 def _ratio(ratio: float) -> str:
     return f"{ratio:.1e}" if ratio else "0"
 
 
-def _clipping(clip: Clipping) -> str:
+def _clipping(clip: ClipCounts) -> str:
     kept = "" if clip.kept is None else f", by a mean factor of {clip.kept:.2g}"
     return f"bit in {clip.bites:,} of {counted(clip.calls, 'call')}{kept}"
 
@@ -90,25 +104,21 @@ def _tensors(groups: list[Tensors], most: int) -> list[str]:
         groups = sorted(groups, key=lambda group: -group.elements)
         groups, rest = groups[:most], groups[most:]
     lines = [f"`{group.pattern}`: {counted(group.tensors, 'tensor')}" for group in groups]
-    return lines + [f"and {sum(group.tensors for group in rest):,} more tensors"] * bool(rest)
+    if rest:
+        lines.append(f"and {sum(group.tensors for group in rest):,} more tensors")
+    return lines
 
 
 def dumps_text(dumps: Sequence[Dump], base: Path) -> Text:
-    """Where each dump is, and code that loads the first. Code is never folded, to stay code."""
-    lines = [
-        hanging(
-            "dump: ",
-            f"step {dump.step}, with its {dump.cause}, "
-            + (
-                f"could not be saved: {dump.error}"
-                if dump.error
-                else f"is in {short_path(dump.folder, base)}"
-            ),
-        )
-        for dump in dumps
-    ]
-    for dump in [dump for dump in dumps if not dump.error][:1]:
-        lines += [Text(f"  {printable(line)}") for line in loading_code(dump, base)]
+    """Where each dump is, and code that loads the first. Code is never wrapped, to stay code."""
+    lines = []
+    for dump in dumps:
+        outcome = f"is in {short_path(dump.folder, base)}"
+        if dump.error:
+            outcome = f"could not be saved: {dump.error}"
+        lines.append(hanging("dump: ", f"step {dump.step}, with its {dump.cause}, {outcome}"))
+    if saved := [dump for dump in dumps if not dump.error]:
+        lines += [Text(f"  {printable(line)}") for line in loading_code(saved[0], base)]
     return stacked(lines)
 
 
@@ -116,13 +126,55 @@ def loading_code(dump: Dump, base: Path) -> list[str]:
     def load(file: str) -> str:
         return f"load_file({short_path(str(Path(dump.folder, file)), base)!r})"
 
+    weights = [
+        f"{name}.load_state_dict({load(file)})" if name else f"parameters = {load(file)}"
+        for name, file in dump.models.items()
+    ]
     return [
         "from safetensors.torch import load_file",
-        *(
-            f"{name}.load_state_dict({load(file)})" if name else f"parameters = {load(file)}"
-            for name, file in dump.models.items()
-        ),
-        *["# The weights are sharded, and were not saved."] * (not dump.models),
+        *(weights or ["# The weights are sharded, and were not saved."]),
         f"batch = {load('batch.safetensors')}" if dump.has_batch else "# No batch was seen.",
         f"torch.set_rng_state({load('rng.safetensors')}['cpu'])",
     ]
+
+
+def watched_text(record: Record, most: int) -> str:
+    """The steps, the models and what updates them. Past `most` names, the rest are counted."""
+    steps = counted(record.steps, "step")
+    passes = counted(backward_count(record), "backward pass")
+    if (loops := sum(backward_count(loop) > 0 for loop in by_loop(record))) > 1:
+        text = f"{loops} loops in threads, of up to {steps}; {passes}"
+    elif (traced := traced_steps(record)) is not None and record.steps:
+        text = f"{steps} ({traced:,} traced in full), {passes}"
+    else:
+        text = f"{steps}, {passes}"
+    if record.eager and COMPILED_REGION not in record.unseen:
+        text += ", with nothing compiled"
+    return "\n".join(filter(None, [text, _models(record, most)]))
+
+
+def _models(record: Record, most: int) -> str:
+    owners: dict[str, list[Parameter]] = {}
+    for name, param in model_parameters(record).items():
+        modules = record.lineage(param.module)
+        owners.setdefault(record.modules[modules[0]].name if modules else name, []).append(param)
+    trained = {name: own for name, own in owners.items() if any(p.trainable for p in own)}
+    text = listing([_model(name, params) for name, params in trained.items()], most)
+    updates = [event for event in record.events if isinstance(event, Step)]
+    if trained and updates:
+        held = {record.params[key].name for update in updates for key in update.params}
+        whole = all(p.name in held for own in trained.values() for p in own if p.trainable)
+        keys = (update.optimizer for update in updates)
+        names = ("hand" if key is None else f"`{record.optimizers[key].name}`" for key in keys)
+        text += f", updated {'by' if whole else 'in part by'} "
+        text += listing([*dict.fromkeys(names)], most)
+    return text
+
+
+def _model(name: str, params: list[Parameter]) -> str:
+    if params[0].module is None:
+        return f"`{name}`"
+    size = counted(len(params), "parameter")
+    if frozen := sum(not param.trainable for param in params):
+        size += f", {frozen:,} frozen"
+    return f"`{name}` ({size})"

@@ -2,14 +2,9 @@
 
 import math
 
-import jinja2
-from markupsafe import Markup
-
 from gradlab._comparison.result import Comparison, Gap, share
-from gradlab._support.wording import printable
 from gradlab._views.diff import Diff
-from gradlab._views.prose import short_path
-from gradlab._views.report.page import _asset, _prose
+from gradlab._views.report.template import filled
 
 _MOST_COLUMNS = 12
 _TONES = {"identical": "note", "rounding": "note", "scaled": "warning", "different": "error"}
@@ -20,28 +15,15 @@ def diff_html(diff: Diff, a: str, b: str) -> str:
     result = diff.result
     steps = sorted(result.gaps)
     steps = sorted({*steps[:: math.ceil(len(steps) / _MOST_COLUMNS) or 1], *steps[-2:]})
-    places = [
-        {
-            "where": f"{short_path(site.file, diff.base)}:{site.line} in {run}",
-            "site": site,
-            "text": record.sources.get(site.file, {}).get(site.line, ""),
-            "label": label,
-        }
-        for run, site, label, record in diff.excerpts()
-    ]
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(prose=_prose, printable=printable, share=share)
-    return environment.from_string(_asset("diff.html")).render(
+    return filled(
+        "diff.html",
         diff=diff,
         runs={"A": a, "B": b},
         tone=_TONES[result.verdict],
-        places=places,
         steps=steps,
         all_steps=len(result.gaps),
         layers=_layers(result, steps),
-        style=Markup(_asset("page.css")),
+        share=share,
     )
 
 

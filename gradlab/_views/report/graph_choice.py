@@ -7,7 +7,7 @@ from gradlab._analysis.routes import run_names
 from gradlab._diagnosis.merge import Judged, MergedFinding
 from gradlab._support.wording import listing
 from gradlab._trace.events import Backward
-from gradlab._trace.model import SiteId, TermKey
+from gradlab._trace.model import SiteId
 from gradlab._trace.record import CELL_MAGIC, Record
 from gradlab._views.diagram import Diagram, build_step
 from gradlab._views.summary import Summary
@@ -39,16 +39,12 @@ class GraphChoice:
 
     def __init__(self, summary: Summary, findings: list[MergedFinding]) -> None:
         self._drawn: dict[tuple[int, int], Drawn] = {}
-        self._unfit: dict[tuple[int, int], str] = {}
-        self._names: dict[int, dict[TermKey, str]] = {}
+        self._why_not: dict[tuple[int, int], str] = {}
         self._kinds = {rank.rank: _kinds(rank.record) for rank in summary.ranks}
-        shown = summary.shown
-        if shown:
-            self._names[shown.rank] = {k: r.name for r in summary.routes.reaches for k in r.keys}
         self.spots = [*map(self._spot, findings)]
         wanted = {spot.graph for spot in self.spots}
         self._drawn = {key: graph for key, graph in self._drawn.items() if graph in wanted}
-        self.left_out = self._draw_each_kind(shown) if shown else []
+        self.left_out = self._draw_each_kind(summary.shown) if summary.shown else []
         self.graphs = [self._drawn[key] for key in sorted(self._drawn)]
 
     def _draw_each_kind(self, rank: Judged) -> list[str]:
@@ -58,30 +54,28 @@ class GraphChoice:
         omitted: dict[str, list[str]] = {}
         for step, kind in kinds.items():
             if kind not in seen and not self._draw(rank, step):
-                omitted.setdefault(self._unfit[rank.rank, step], []).append(f"{step:,}")
+                omitted.setdefault(self._why_not[rank.rank, step], []).append(f"{step:,}")
             seen.add(kind)
         return [
-            f"Not drawn: step{'s' * bool(steps[1:])} {listing(steps, 8)}, as {reason}."
+            f"Not drawn: {'steps' if len(steps) > 1 else 'step'} {listing(steps, 8)}, as {reason}."
             for reason, steps in omitted.items()
         ]
 
     def _draw(self, rank: Judged, step: int) -> Drawn | None:
         key = rank.rank, step
-        if key in self._drawn or key in self._unfit:
+        if key in self._drawn or key in self._why_not:
             return self._drawn.get(key)
         if len(self._drawn) >= _GRAPHS:
-            self._unfit[key] = f"the page holds at most {_GRAPHS} graphs"
+            self._why_not[key] = f"the page holds at most {_GRAPHS} graphs"
             return None
-        if rank.rank not in self._names:
-            self._names[rank.rank] = run_names(rank.record)
         try:
-            picture = build_step(rank.record, step, self._names[rank.rank])
+            picture = build_step(rank.record, step, run_names(rank.record))
         except LookupError as error:
-            self._unfit[key] = str(error)
+            self._why_not[key] = str(error)
             return None
         held = sum(len(graph.picture.vertices) for graph in self._drawn.values())
         if held + len(picture.vertices) > _VERTICES:
-            self._unfit[key] = f"the page holds at most {_VERTICES:,} nodes"
+            self._why_not[key] = f"the page holds at most {_VERTICES:,} nodes"
             return None
         self._drawn[key] = Drawn(rank, step, picture)
         return self._drawn[key]
@@ -96,17 +90,16 @@ class GraphChoice:
             found = _vertices(shared, graph.picture) if graph else []
             if graph and found and graph.picture.vertices[found[0]].kind == "cut":
                 return Spot(graph, found, f"step {later:,}'s, which has the same cut: {untraced}")
-            return Spot(
-                note=f"none, as {untraced}; {_how_to_draw(rank.record, step)}" if kinds else ""
-            )
+            advice = _how_to_draw(rank.record, step)
+            return Spot(note=f"none, as {untraced}; {advice}" if kinds else "")
         firsts = {kind: other for other, kind in reversed(kinds.items()) if other > step}
         firsts.pop(kinds[step], None)
         for other in (step, *sorted(firsts.values())):
             if not (graph := self._draw(rank, other)):
-                return Spot(note=f"none, as {self._unfit[rank.rank, other]}")
+                return Spot(note=f"none, as {self._why_not[rank.rank, other]}")
             if found := _vertices(shared, graph.picture):
                 note = f"step {other:,}'s, as that of step {step:,} does not hold it"
-                return Spot(graph, found, note * (other != step))
+                return Spot(graph, found, "" if other == step else note)
         return Spot()
 
 
@@ -122,7 +115,8 @@ def _kinds(record: Record) -> dict[int, frozenset[object]]:
     traced = set()
     for event in record.events:
         if isinstance(event, Backward):
-            traced.update([event.step] if event.roots else [])
+            if event.roots:
+                traced.add(event.step)
             reached = frozenset(record.by_name(p for p in event.reached if record.params[p].owned))
             passes.setdefault(event.step, set()).add((event.site, reached, event.outline))
     return {step: frozenset(passes[step]) for step in sorted(traced)}

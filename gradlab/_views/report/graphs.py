@@ -8,7 +8,7 @@ from gradlab._diagnosis.merge import MergedFinding
 from gradlab._support.wording import listing, printable
 from gradlab._trace.events import Backward
 from gradlab._views.folding import Fold, fold
-from gradlab._views.report.findings import code_at, place
+from gradlab._views.places import code_at, full_place
 from gradlab._views.report.graph_choice import Drawn, GraphChoice
 from gradlab._views.summary import Summary
 
@@ -30,14 +30,17 @@ def graphs(
 
 
 def _label(summary: Summary, graph: Drawn) -> str:
-    rank = f"{summary.names([graph.source.rank])}, " * (len(summary.ranks) > 1)
+    label = f"step {graph.step:,}"
+    if len(summary.ranks) > 1:
+        label = f"{summary.names([graph.source.rank])}, {label}"
     passes = (e for e in graph.source.record.events if isinstance(e, Backward))
-    part = " (in part)" * any(e.step == graph.step and not e.roots for e in passes)
-    return printable(f"{rank}step {graph.step:,}{part}: {listing([*graph.picture.losses], 3)}")
+    if any(backward.step == graph.step and not backward.roots for backward in passes):
+        label += " (in part)"
+    return printable(f"{label}: {listing([*graph.picture.losses], 3)}")
 
 
 def _encode(graph: Drawn) -> dict[str, Any]:
-    """Items are the vertices and then the folds. An unrolled graph repeats a few looks."""
+    """Items are the vertices and then the folds. Vertices that look the same share one look."""
     record, picture, base = graph.source.record, graph.picture, graph.source.base
     count = len(picture.vertices)
     parents = [-1] * count
@@ -71,7 +74,7 @@ def _encode(graph: Drawn) -> dict[str, Any]:
                 printable(title),
                 printable(detail),
                 by,
-                place(record, s, base),
+                full_place(record, s, base),
                 code_at(record, s),
                 [*map(printable, aliases)],
             )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gradlab._trace.events import Backward
 from gradlab._trace.model import SiteId
-from gradlab._views.report.findings import Line, excerpts
+from gradlab._views.excerpt import Excerpt, Mark, excerpts
 from gradlab._views.summary import Summary
 
 
@@ -19,7 +19,7 @@ class Lesson:
     script: str  # the case's own file, as opposed to the helpers that it calls
     results: str
 
-    def source(self, summary: Summary) -> dict[str, list[Line]]:
+    def source(self, summary: Summary) -> list[Excerpt]:
         """The script's cuts, losses and calls of backward."""
         record, table = summary.record, summary.routes
         places: list[tuple[SiteId | None, str, bool]] = [
@@ -28,7 +28,7 @@ class Lesson:
         places += [(site, "", False) for reach in table.reaches for site in reach.stack[:1]]
         places += [(e.site, "", False) for e in record.events if isinstance(e, Backward)]
         marks = [
-            (key, label, primary)
+            Mark(record.sites[key], label, primary)
             for site, label, primary in dict.fromkeys(places)
             for key in record.stack(site)
             if record.sites[key].file == self.script

@@ -5,12 +5,11 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from gradlab._analysis.route_table import AT_TIMES, Cell, RouteTable, Row, route_row
 from gradlab._analysis.shares import Pair, RunShares, Shares, Spread
-from gradlab._support.wording import counted, listing, printable
-from gradlab._trace.model import ParamId, SiteId
+from gradlab._support.wording import counted, listing
+from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
 from gradlab._views.attribution import (
     MAX_PAIRS,
@@ -19,15 +18,11 @@ from gradlab._views.attribution import (
     cosine_text,
     share_text,
 )
-from gradlab._views.places import users_call
-from gradlab._views.report.findings import code_at, place
-from gradlab._views.report.sampling import rounded, spread
+from gradlab._views.places import code_at, full_place, users_call
 from gradlab._views.routes import weight_text
 
 _OPENING_ROWS = 24
 _CELLS, _SAMPLED_CELLS = 12_000, 600_000  # the second counts cells times attributed steps
-_STEPS, _POINTS = 100, 30_000  # over time; the second counts modules, series and steps
-_FEWEST_STEPS = 30  # over time, for which modules are left out instead
 
 
 @dataclass(frozen=True)
@@ -144,7 +139,8 @@ def _cell(
     status, notes, code = str(route.status), [], code_at(record, route.site)
     if route.site is not None:
         lead = {"cut": "at", "reached": "at times cut at"}.get(status, "part cut at")
-        notes.append(f"{lead} {_place(record, route.site, base)}")
+        places = dict.fromkeys([route.site, users_call(record, route.site)])
+        notes.append(f"{lead} {', from '.join(full_place(record, key, base) for key in places)}")
     if status == "not reached":
         notes.append(route.reason)
     share, norm = run.share(loss, params), run.norm(loss, params)
@@ -166,42 +162,3 @@ def _cosine(cosine: Spread | None) -> HeatCell:
     median, _, extent = cosine_text(cosine).partition(" ")
     status = "against" if cosine.median < 0 else "agree"
     return HeatCell(status, median, (extent,) if extent else (), strength=abs(cosine.median))
-
-
-def _place(record: Record, site: SiteId, base: Path) -> str:
-    call = users_call(record, site)
-    return place(record, site, base) + (
-        "" if call is None else f", from {place(record, call, base)}"
-    )
-
-
-def shares_over_time(record: Record, heat: HeatMap) -> dict[str, Any] | None:
-    samples, terms, pairs = heat.attribution.run.samples, heat.attribution.run.terms, heat.pairs
-    if len(samples) < 2 or not terms:
-        return None
-    room = _POINTS // (len(terms) + len(pairs))
-    most = max(1, room // min(len(samples), _FEWEST_STEPS))
-    outermost = set(sorted(heat.rows, key=lambda row: row.depth)[:most])
-    modules = {"all parameters": tuple(record.params)}
-    parts = (row.routes.part for row in heat.rows if row in outermost)
-    modules |= {part.name: part.params for part in parts}
-    shown = spread(samples, max(2, min(_STEPS, room // len(modules))))
-    steps_out, modules_out = len(samples) - len(shown), len(heat.rows) - len(outermost)
-    omitted = {"attributed step": steps_out, "inner module": modules_out}
-    return {
-        "steps": [shares.step for shares in shown],
-        "left_out": listing([counted(count, noun) for noun, count in omitted.items() if count]),
-        "terms": [*map(printable, terms)],
-        "pairs": [printable(f"{pair.first} with {pair.second}") for pair in pairs],
-        "modules": [
-            {
-                "name": printable(name),
-                "norms": [[rounded(s.norm(term, params)) for s in shown] for term in terms],
-                "cosines": [
-                    [rounded(s.cosine(pair.first, pair.second, params)) for s in shown]
-                    for pair in pairs
-                ],
-            }
-            for name, params in modules.items()
-        ],
-    }

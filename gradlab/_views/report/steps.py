@@ -13,8 +13,8 @@ from gradlab._trace.events import Backward, Clip, Edit, Event, Step, Unscale, Ze
 from gradlab._trace.model import ParamId, SiteId
 from gradlab._trace.record import Record
 from gradlab._views.layers import layer_of, layer_sizes
-from gradlab._views.report.findings import code_at, place
-from gradlab._views.report.sampling import rounded, spread
+from gradlab._views.places import code_at, full_place
+from gradlab._views.report.charts import rounded, spread
 
 _STEPPED = 6  # steps in the step-through, besides those of findings
 _LINES = 4  # of source, at one check
@@ -45,7 +45,7 @@ def _step(record: Record, state: StepState, base: Path, script: str | None) -> d
 
     def line(key: SiteId | None) -> tuple[str, str]:
         own = next((site for site in record.stack(key) if record.sites[site].file == script), key)
-        return place(record, own, base), code_at(record, own)
+        return full_place(record, own, base), code_at(record, own)
 
     def lines(kind: type[Event]) -> list[tuple[str, str]]:
         sites = (e.site for e in events if isinstance(e, kind) and e.site is not None)
