@@ -1,6 +1,5 @@
 """Reads `[tool.gradlab]` from the nearest pyproject.toml, within limits of size and depth."""
 
-import codecs
 import os
 import re
 import tomllib
@@ -33,8 +32,10 @@ def gradlab_table(path: Path) -> object:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES / 2**20:g} MiB")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"it is not UTF-8 (see byte {error.start}): save it as UTF-8") from None
     if "gradlab" not in text:
         return {}  # even if it is damaged: that is for the tools which it configures
     if _nesting(text) > MAX_NESTING:

@@ -1,6 +1,5 @@
 """Saves a record or a whole job as versioned JSON, and loads one back without trusting it."""
 
-import codecs
 import os
 import re
 from array import array
@@ -84,11 +83,15 @@ def _job_in(data: bytes, name: str) -> Job:
     if len(data) > MAX_BYTES:
         raise TraceError(f"{name} is {_too_large()}")
     try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            data = data.decode("utf-16").encode()  # as PowerShell's `>` writes it
+        text = data.decode("utf-8-sig")
         if _too_deep(data):
             raise ValueError(f"it nests deeper than the limit of {MAX_NESTING} levels")
-        envelope = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Envelope)
+        envelope = msgspec.json.decode(text, type=_Envelope)
+    except UnicodeDecodeError as error:
+        raise TraceError(
+            f"{name} is not a gradlab trace in UTF-8 ({error.reason} at byte {error.start}):"
+            " if an editor or a shell saved it in another encoding, save it as UTF-8"
+        ) from None
     except msgspec.ValidationError:
         raise TraceError(f"{name} is JSON, but not a gradlab trace") from None
     except (ValueError, msgspec.DecodeError, RecursionError) as error:

@@ -106,7 +106,7 @@ def test_notes_never_fail():
     assert_no_findings(trace)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp949"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_settings_come_from_the_nearest_pyproject(tmp_path, encoding):
     (tmp_path / "app/src").mkdir(parents=True)
     (tmp_path / "pyproject.toml").write_text("[tool.gradlab]\nselect = ['graph-freed']")
@@ -117,6 +117,13 @@ def test_settings_come_from_the_nearest_pyproject(tmp_path, encoding):
     assert choose(tmp_path, None, None) == ("graph-freed",)
     assert RULES.keys() - choose(folder, None, ["non-finite"]) == {"graph-cut", "non-finite"}
     assert choose(folder, "graph-cut", None) == ("graph-cut",)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp949"])
+def test_settings_in_another_encoding_are_refused_with_the_cause(tmp_path, encoding):
+    (tmp_path / "pyproject.toml").write_text("# 설정\n[tool.gradlab]\nignore = []\n", encoding)
+    with pytest.raises(SelectionError, match=r"pyproject\.toml: it is not UTF-8.*save it as UTF-8"):
+        choose(tmp_path, None, None)
 
 
 @pytest.mark.parametrize(

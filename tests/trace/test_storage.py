@@ -34,11 +34,18 @@ def test_round_trip_is_whole_and_strict_json(saved):
     assert path.with_name("again.json").read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_trace_resaved_on_windows_opens(saved, encoding):
     trace, path = saved
     path.write_text(json.dumps(json.loads(path.read_text()), indent=1), encoding, newline="\r\n")
     assert gradlab.load(path).grads() == trace.grads()
+
+
+def test_a_trace_resaved_as_utf_16_is_refused_with_the_cause(saved):
+    _, path = saved
+    path.write_text(path.read_text(), "utf-16")
+    with pytest.raises(ValueError, match=r"not a gradlab trace in UTF-8.*save it as UTF-8"):
+        gradlab.load(path)
 
 
 @pytest.mark.parametrize(
