@@ -1,14 +1,19 @@
 """Compares two runs, and runs A again where only that can settle a difference."""
 
+import itertools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
-from gradlab._comparison import long_runs
-from gradlab._comparison.result import Comparison, Incomparable, Parting, share
+from msgspec.structs import astuple
+
+from gradlab._comparison.result import DiffResult, Incomparable, Parting, share
 from gradlab._comparison.runs import Frame, Run
-from gradlab._comparison.steps import Walk
+from gradlab._comparison.steps import StepComparer
 from gradlab._comparison.tolerance import ROUNDING, overall
-from gradlab._support.wording import counted, listing
+from gradlab._support.wording import counted, quoted
+from gradlab._trace.record import Record
+from gradlab._trace.sketches import Milestone
 
 # Runs A up to and including a step, with its weights perturbed by a share just before that step.
 Rerun = Callable[[int, float], Run]
@@ -17,7 +22,16 @@ _CHAOS = 0.5  # a probe that moves the gradient this far leaves nothing to compa
 _LOOSE = 0.1
 
 
-def investigate(a: Run, b: Run, rerun: Rerun | None, always_repeat: bool = False) -> Comparison:
+class Stretch(NamedTuple):
+    """Steps `first` to `last`, and whether the runs were the same in them."""
+
+    first: int
+    last: int
+    exact: bool
+    gap: float  # between their mean losses or gradient norms, as a share
+
+
+def investigate(a: Run, b: Run, rerun: Rerun | None, always_repeat: bool = False) -> DiffResult:
     """`compare`, which blames B only after A has been seen to repeat itself and to be stable."""
     probes: dict[int, Frame] = {}
     result = compare(a, b, probes)
@@ -66,26 +80,25 @@ def _require_repeatable(a: Run, again: Run) -> None:
     )
 
 
-def compare(a: Run, b: Run, probes: dict[int, Frame]) -> Comparison:
+def compare(a: Run, b: Run, probes: dict[int, Frame]) -> DiffResult:
     """`probes` has, by step, what A did with its weights perturbed."""
     for label, run in (("A", a), ("B", b)):
         if cause := run.record.stop_cause:
             raise Incomparable(f"gradlab stopped watching {label} after {cause}")
         if not (run.record.steps or run.record.sketches):
             raise Incomparable(f"{label} made no training step")
-    walk = Walk(a, b, probes)
-    result, steps = walk.result, max(1, min(a.record.steps, b.record.steps))
+    comparer = StepComparer(a, b, probes)
+    result, steps = comparer.result, max(1, min(a.record.steps, b.record.steps))
     kept = [run.normed if result.by_norms else run.sketched for run in (a, b)]
-    spans = long_runs.spans(a.record, b.record)
-    parted = next((span for span in spans if not span.exact), None)
+    stretches = _stretches(a.record, b.record)
+    parted = next((stretch for stretch in stretches if not stretch.exact), None)
     for step in sorted(kept[0].keys() & kept[1].keys()):
-        frames = walk.frames(step, result.by_norms)
-        assert frames is not None
+        frames = comparer.aligned(kept[0][step], kept[1][step])
         same_so_far = result.exact and result.by_norms and not (parted and parted.first < step)
-        if step > result.steps and not (walk.resumes_at(*frames) or same_so_far):
+        if step > result.steps and not (comparer.resumes_at(*frames) or same_so_far):
             break
-        unseen = result.steps if step > result.steps and not spans else step
-        if parting := walk.step(step, *frames):
+        unseen = result.steps if step > result.steps and not stretches else step
+        if parting := comparer.step(step, *frames):
             if unseen < step:
                 parting.step, parting.last_step, parting.stage = unseen, step, None
             result.parting = parting
@@ -93,36 +106,36 @@ def compare(a: Run, b: Run, probes: dict[int, Frame]) -> Comparison:
     if not result.steps and result.parting is None:
         raise Incomparable("the runs have no step in common that both recorded")
     if result.parting is None and result.exact and result.steps < steps:
-        _by_fingerprint(result, spans)
-    _add_notes(result, a, b, steps, bool(spans))
+        _by_fingerprint(result, stretches)
+    _add_notes(result, a, b, steps, bool(stretches))
     return result
 
 
-def _by_fingerprint(result: Comparison, spans: list[long_runs.Span]) -> None:
-    for span in (span for span in spans if span.last >= result.steps):
-        first, result.steps = max(span.first, result.steps), span.last + 1
-        if span.exact:
+def _by_fingerprint(result: DiffResult, stretches: list[Stretch]) -> None:
+    for stretch in (stretch for stretch in stretches if stretch.last >= result.steps):
+        first, result.steps = max(stretch.first, result.steps), stretch.last + 1
+        if stretch.exact:
             continue
         result.exact = False
-        if span.gap > ROUNDING[result.precision].value / (span.last + 1 - span.first):
+        if stretch.gap > ROUNDING[result.precision].value / (stretch.last + 1 - stretch.first):
             parting = result.parting = Parting(first, None, "runs that were identical part")
-            parting.last_step = span.last if span.last > first else None
-            parting.seen = [f"their loss or gradient norm is off by {share(span.gap)} there"]
+            parting.last_step = stretch.last if stretch.last > first else None
+            parting.seen = [f"their loss or gradient norm is off by {share(stretch.gap)} there"]
             if parting.last_step is not None:
                 result.notes.append("whether it began as rounding, somewhere in that range")
         else:
             result.notes.append(
-                f"what made the last digits differ in steps {first} to {span.last}:"
-                f" `gradlab diff --steps {span.last + 1}` on the two commands tells"
+                f"what made the last digits differ in steps {first} to {stretch.last}:"
+                f" `gradlab diff --steps {stretch.last + 1}` on the two commands tells"
             )
         return
 
 
-def _add_notes(result: Comparison, a: Run, b: Run, steps: int, has_spans: bool) -> None:
-    notes, agreed = result.notes, result.parting is None
+def _add_notes(result: DiffResult, a: Run, b: Run, steps: int, has_stretches: bool) -> None:
+    notes = result.notes
     for label, names in (("A", result.only_in_a), ("B", result.only_in_b)):
         if names:
-            notes.append(f"{listing([f'`{name}`' for name in names])}, which only {label} has")
+            notes.append(f"{quoted(names)}, which only {label} has")
     if result.by_norms:
         engine = any("sketches" in run.record.missed for run in (a, b))
         why = "some parameters could not be read" if engine else "a saved trace has no more"
@@ -135,21 +148,51 @@ def _add_notes(result: Comparison, a: Run, b: Run, steps: int, has_spans: bool) 
             )
         if any(event.loop for event in run.record.events):
             notes.append(f"{label}'s training loops in other threads")
-    if agreed and result.by_norms and not has_spans and len(result.gaps) < result.steps:
-        notes.append(
-            f"{counted(result.steps - len(result.gaps), 'step')} that a trace did not keep"
-        )
-    if agreed and result.steps < steps:
+    if result.parting is not None:
+        return
+    if result.by_norms and not has_stretches and len(result.gaps) < result.steps:
+        dropped = counted(result.steps - len(result.gaps), "step")
+        notes.append(f"{dropped} that a trace did not keep")
+    if result.steps < steps:
         why = "" if result.exact else ": rounding had begun, and only a fingerprint of them is left"
         notes.append(f"steps {result.steps} to {steps - 1}{why}")
-    if agreed and a.record.steps != b.record.steps:
+    if a.record.steps != b.record.steps:
         notes.append(f"the longer run's end: A made {a.record.steps} steps, and B {b.record.steps}")
     loose = [(n, gap) for n, gap in result.overall.items() if _LOOSE < gap.allowed < math.inf]
-    for step, gap in loose[: int(agreed)]:
+    if loose:
+        step, gap = loose[0]
         notes.append(
             f"from step {step} on, a fault in the gradient below {share(gap.allowed)} or so, which"
             " rounding could also cause"
         )
-    blind = [step for step, gap in result.overall.items() if gap.allowed == math.inf]
-    for step in blind[: int(agreed)]:
-        notes.append(f"from step {step} on, anything but the data: rounding has grown too large")
+    if blind := [step for step, gap in result.overall.items() if gap.allowed == math.inf]:
+        why = "rounding has grown too large"
+        notes.append(f"from step {blind[0]} on, anything but the data: {why}")
+
+
+def _stretches(a: Record, b: Record) -> list[Stretch]:
+    """Steps that the records did not keep are compared by the milestones that both have."""
+    theirs = {mark.steps: mark for mark in b.fingerprint}
+    shared = [(mark, theirs[mark.steps]) for mark in a.fingerprint if mark.steps in theirs]
+    pairs = itertools.pairwise([(Milestone(), Milestone()), *shared])
+    # Losses that differ from the start, as by a constant, say nothing of later steps.
+    losses = all(ours.loss_digest == other.loss_digest for ours, other in shared[:1])
+    return [
+        _stretch(_since(a0, a1), _since(b0, b1), a0.steps, losses) for (a0, b0), (a1, b1) in pairs
+    ]
+
+
+def _since(old: Milestone, new: Milestone) -> Milestone:
+    return Milestone(*(now - then for then, now in zip(astuple(old), astuple(new), strict=True)))
+
+
+def _stretch(a: Milestone, b: Milestone, first: int, losses: bool) -> Stretch:
+    same_norms = a.norm_digest == b.norm_digest or a.depth_digest != b.depth_digest
+    same_losses = a.loss_digest == b.loss_digest or not losses
+    gap = max(_gap(a.norm, b.norm), _gap(a.loss, b.loss) if losses else 0.0)
+    return Stretch(first, first + a.steps - 1, same_losses and same_norms, gap)
+
+
+def _gap(ours: float, theirs: float) -> float:
+    whole = max(abs(ours), abs(theirs))
+    return abs(ours - theirs) / whole if 0 < whole < math.inf else 0.0

@@ -2,14 +2,14 @@
 
 import math
 
-from gradlab._comparison.result import Comparison, Gap, Parting, share
+from gradlab._comparison.result import Difference, DiffResult, Parting, share
 from gradlab._comparison.runs import Frame, Run
 from gradlab._comparison.tolerance import furthest_first
 from gradlab._support.wording import counted
-from gradlab._trace.events import Backward, Clip, Step, Write
+from gradlab._trace.events import Clip, Step, Write
 
 
-def weights(number: int, gaps: dict[str, Gap], b: Run) -> Parting:
+def weights(number: int, gaps: dict[str, Difference], b: Run) -> Parting:
     """On entering this step."""
     names = furthest_first(gaps.items())
     first = next(name for name in gaps if name in names)
@@ -31,7 +31,7 @@ def weights(number: int, gaps: dict[str, Gap], b: Run) -> Parting:
 
 
 def update(
-    number: int, gaps: dict[str, Gap], factor: float | None, frame: Frame, b: Run
+    number: int, gaps: dict[str, Difference], factor: float | None, frame: Frame, b: Run
 ) -> Parting:
     parting = Parting(number, "update", "the same gradients give different weights")
     parting.parameters, parting.seen = furthest_first(gaps.items()), [_spread("update", gaps)]
@@ -47,7 +47,7 @@ def update(
     return parting
 
 
-def gradients(parting: Parting, a: Run, b: Run, result: Comparison) -> None:
+def gradients(parting: Parting, a: Run, b: Run, result: DiffResult) -> None:
     """Complete what the locator found."""
     step = parting.step
     if parting.factor is not None:
@@ -61,18 +61,18 @@ def gradients(parting: Parting, a: Run, b: Run, result: Comparison) -> None:
     for label, run in (("A", a), ("B", b)):
         events = [event for event in run.record.events if event.step <= step]
         if skipped := sum(isinstance(e, Step) and e.skipped == "overflow" for e in events):
-            parting.seen.append(
-                f"{label}'s scaler had skipped {counted(skipped, 'update')} by then"
-            )
+            updates = counted(skipped, "update")
+            parting.seen.append(f"{label}'s scaler had skipped {updates} by then")
 
 
-def _spread(what: str, gaps: dict[str, Gap]) -> str:
+def _spread(what: str, gaps: dict[str, Difference]) -> str:
     names = furthest_first(gaps.items())
     worst = gaps[names[0]]
     amount = f"off by {share(worst.seen)}" if worst.seen < math.inf else "finite in one run only"
+    verb = "differs" if len(names) == 1 else "differ"
     return (
-        f"{len(names)} of {counted(len(gaps), 'parameter')} differ{'s' * (len(names) == 1)} in the"
-        f" {what}; `{names[0]}` is {amount}, where rounding explains {share(worst.allowed)}"
+        f"{len(names)} of {counted(len(gaps), 'parameter')} {verb} in the {what};"
+        f" `{names[0]}` is {amount}, where rounding explains {share(worst.allowed)}"
     )
 
 
@@ -80,7 +80,7 @@ def _cause_of_factor(factor: float, a: Run, b: Run, step: int) -> str:
     def near(number: float) -> bool:
         return number != 1 and math.isclose(factor, number, rel_tol=0.02)
 
-    passes = [run.count(Backward, step) or 1 for run in (a, b)]
+    passes = [run.passes_in(step) or 1 for run in (a, b)]
     ranks = [run.record.world_size for run in (a, b)]
     for counts, noun, many, few in (
         (passes, "backward passes a step", "is not divided by", "is divided once too often by"),

@@ -1,9 +1,8 @@
 """Finds the stage, the module and the line at which two runs' gradients come to differ."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
+from gradlab._analysis.graph import is_reshape, ops, walk
 from gradlab._comparison.result import Parting, share
 from gradlab._comparison.runs import Frame, Run, TapKey
 from gradlab._comparison.tolerance import MARGIN, Tolerance, flow_gap, ratio
@@ -12,8 +11,6 @@ from gradlab._trace.model import ModuleId, Node, NodeId, SiteId
 from gradlab._trace.record import Record
 from gradlab._trace.sketches import Tap
 
-_BUILT_IN = re.compile(r"Backward\d+$|^Copy|^torch::")
-_RESHAPING = ("View", "UnsafeView", "TBackward", "Transpose", "ToCopy", "Reshape", "Clone")
 _MOST_NODES = 400
 
 
@@ -36,7 +33,7 @@ class Locator:
         return next((key for key in keys if self._gap(key, "value") > limit), None)
 
     def outputs_differ(self) -> bool:
-        """Also if it cannot be told."""
+        """True also where no outputs could be compared."""
         keys = [k for k, (_, b) in self._pairs.items() if b.side == "out" and b.caller is None]
         keys = keys or [key for key, (_, b) in self._pairs.items() if b.side == "out"][-1:]
         return not keys or any(self._differs(key, "value") for key in keys)
@@ -45,7 +42,10 @@ class Locator:
         parting = Parting(step, None, factor=factor, parameters=differing)
         inner = [key for key, (_, b) in self._pairs.items() if not b.is_data]
         forward = [key for key in inner if self._differs(key, "value")]
-        if (data := self.data()) and self.outputs_differ():
+        data = self.data()
+        if inner and not data and any(b.is_data for _, b in self._pairs.values()):
+            parting.agrees.append("the data")
+        if data and self.outputs_differ():
             self._in_data(parting, data)
         elif forward and self.outputs_differ():
             self._in_forward(parting, forward[0])
@@ -87,7 +87,7 @@ class Locator:
 
     def _in_forward(self, parting: Parting, key: TapKey) -> None:
         tap = self._pairs[key][1]
-        parting.stage, parting.agrees = "forward", ["the data"] * self._has_data()
+        parting.stage = "forward"
         parting.module = self._name(tap.module if tap.side == "out" else tap.caller)
         node = self._culprit(parting, [key], downstream=False)
         parting.site = tap.site if node is None else self._site(node)
@@ -96,7 +96,8 @@ class Locator:
         parting.message, parting.label = f"the forward passes part{where}", "first differs here"
         parting.seen.append(f"{what} is off by {share(self._gap(key, 'value'))}")
         before = [k for k in [*self._pairs][: [*self._pairs].index(key)] if k[2] == "out"]
-        parting.agrees += [f"every output up to that of `{k[0]}`" for k in before[-1:]]
+        if before:
+            parting.agrees.append(f"every output up to that of `{before[-1][0]}`")
         call = "" if node is None else node.call or ""
         if "dropout" in call or "Dropout" in self._b.modules[tap.module].type:
             parting.help = (
@@ -108,7 +109,7 @@ class Locator:
 
     def _after_forward(self, parting: Parting, inner: list[TapKey]) -> None:
         parting.stage = "backward"
-        parting.agrees = [*["the data"] * self._has_data(), "the model's outputs"]
+        parting.agrees.append("the model's outputs")
 
         def arrival(key: TapKey) -> float:
             a, b = self._pairs[key]
@@ -121,7 +122,8 @@ class Locator:
         elif wrong:
             self._in_backward(parting, [key for key in wrong if arrival(key) == arrival(wrong[0])])
             right = [k for k in ordered if arrival(k) < arrival(wrong[0]) and k[2] == "out"]
-            parting.agrees += [f"the gradient back to the output of `{k[0]}`" for k in right[-1:]]
+            if right:
+                parting.agrees.append(f"the gradient back to the output of `{right[-1][0]}`")
         else:
             self._in_parameters(parting)
 
@@ -152,17 +154,12 @@ class Locator:
     def _in_parameters(self, parting: Parting) -> None:
         name = parting.parameters[0] if parting.parameters else ""
         parting.agrees.append("the gradient at each module's output")
-        parting.message, parting.site = (
-            "the gradients differ only in `.grad`",
-            self._theirs.backward,
-        )
+        parting.message = "the gradients differ only in `.grad`"
+        parting.site = self._theirs.backward
         if parting.factor is not None:
             return
-        leaves = {
-            key
-            for key, node in self._b.nodes.items()
-            if node.param is not None and self._b.params[node.param].name == name
-        }
+        params = {key for key, info in self._b.params.items() if info.name == name}
+        leaves = {key for key, node in self._b.nodes.items() if node.param in params}
         user = next((n for n in self._b.nodes.values() if leaves.intersection(n.inputs)), None)
         if len(parting.parameters) < len(self._theirs.grads):
             parting.module = name.rpartition(".")[0] or None
@@ -204,75 +201,63 @@ class Locator:
         limit = self._allowed.rounding.value / 10 + min(self._allowed.drift, 0.01)
         return not ratio(abs(ours - theirs), abs(ours)) <= limit
 
-    def _has_data(self) -> bool:
-        return any(b.is_data for _, b in self._pairs.values()) and not self.data()
-
     def _name(self, module: ModuleId | None) -> str | None:
         return None if module is None else self._b.modules[module].name
 
     def _site(self, node: Node) -> SiteId | None:
         """A custom Function's node has the last line of its `forward`, and is shown at its call."""
         stack = [self._b.sites[site] for site in self._b.stack(node.site)]
-        if node.kind == "op" and node.call is None and not _BUILT_IN.search(node.op):
+        if node.call is None and ops.kind(node) == ops.CUSTOM:
             calls = (site.caller for site in stack if site.function == "forward")
             return next(calls, None) or node.site
         return node.site
 
     def _culprit(self, parting: Parting, keys: list[TapKey], downstream: bool) -> Node | None:
         """Of B's nodes between these taps and the next, the one that is least like A's."""
-        ours, theirs = (
-            _between(
-                record,
-                [self._pairs[key][side].node for key in keys],
-                {pair[side].node for pair in self._pairs.values()},
-                downstream,
-            )
-            for side, record in enumerate((self._a, self._b))
-        )
+        nodes = []
+        for side, record in enumerate((self._a, self._b)):
+            taps = {key: pair[side].node for key, pair in self._pairs.items()}
+            starts = [taps[key] for key in keys]
+            nodes.append(_between(record, starts, set(taps.values()), downstream))
+        ours, theirs = nodes
         surplus = Counter(n.op for n in theirs) - Counter(n.op for n in ours)
         lacking = Counter(n.op for n in ours) - Counter(n.op for n in theirs)
         if downstream:
             cuts = (node.site for node in ours if node.kind == "cut" and lacking[node.op])
             parting.site_in_a = next(cuts, None)
-        ops = [n for n in theirs if n.kind == "op" and not n.op.startswith(_RESHAPING)]
-        tests: list[Callable[[Node], object]] = [
-            lambda node: not _BUILT_IN.search(node.op) and surplus[node.op],
-            lambda node: not _BUILT_IN.search(node.op),
-            lambda node: surplus[node.op],
-            lambda node: True,
-        ]
-        cut = [n for n in theirs if downstream and n.kind == "cut" and surplus[n.op]]
-        return next(iter([*cut, *(node for test in tests for node in ops if test(node))]), None)
+            if cut := next((n for n in theirs if n.kind == "cut" and surplus[n.op]), None):
+                return cut
+        # A custom Function is the likeliest, and then an operation that A has fewer of.
+        operations = (node for node in theirs if node.kind == "op" and not is_reshape(node))
+        return max(
+            operations, key=lambda n: (ops.kind(n) == ops.CUSTOM, n.op in surplus), default=None
+        )
 
 
 def _between(
     record: Record, starts: list[int | None], taps: set[int | None], downstream: bool
 ) -> list[Node]:
     """The nodes from some taps to the next ones, nearest first. A node makes its tap's tensor."""
-    known = [
-        NodeId(key) for key in dict.fromkeys(starts) if key in record.nodes and key is not None
-    ]
-    links: dict[NodeId, list[NodeId]] = defaultdict(list)
-    for key, node in record.nodes.items():
+    nodes = record.nodes
+    roots = [NodeId(key) for key in starts if key is not None and key in nodes]
+    consumers = defaultdict(list)
+    for key, node in nodes.items():
         for source in node.inputs:
-            links[source if downstream else key].append(key if downstream else source)
-    found = [] if downstream else known[:]
+            consumers[source].append(key)
+
+    def onward(key: NodeId) -> list[NodeId]:
+        if key not in roots and (key in taps or nodes[key].kind != "op"):
+            return []
+        return consumers[key] if downstream else [s for s in nodes[key].inputs if s not in taps]
+
+    def counts(key: NodeId) -> bool:
+        if nodes[key].kind != "cut":
+            return not (downstream and key in roots)
+        # A Function's forward runs without grad, and leaves what looks like a cut.
+        is_used = any(nodes[consumer].kind != "cut" for consumer in consumers[key])
+        return is_used and nodes[key].op != "checkpoint"
+
     # A tap without a graph follows a cut.
-    found += [c for k in known if record.nodes[k].kind == "value" for c in record.nodes[k].inputs]
-    pending = known[:]
-    for key in pending:
-        for other in links[key] if len(found) < _MOST_NODES else ():
-            if other not in found and (downstream or other not in taps):
-                found.append(other)
-                if other not in taps and record.nodes[other].kind == "op":
-                    pending.append(other)
-    # A Function's forward runs without grad, and leaves what looks like a cut.
-    used = {
-        source for node in record.nodes.values() if node.kind != "cut" for source in node.inputs
-    }
-    nodes = [(key, record.nodes[key]) for key in found]
-    return [
-        node
-        for key, node in nodes
-        if node.kind != "cut" or (key in used and node.op != "checkpoint")
-    ]
+    cuts = [cut for key in roots if nodes[key].kind == "value" for cut in nodes[key].inputs]
+    found = dict.fromkeys([*cuts, *walk(roots, through=onward)])
+    return [nodes[key] for key in found if counts(key)][:_MOST_NODES]

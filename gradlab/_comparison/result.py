@@ -7,7 +7,6 @@ from typing import Literal
 from gradlab._trace.model import SiteId
 from gradlab._trace.sketches import Precision
 
-Verdict = Literal["identical", "rounding", "scaled", "different"]
 Stage = Literal["weights", "data", "forward", "backward", "update"]
 
 
@@ -16,7 +15,7 @@ class Incomparable(Exception):
 
 
 @dataclass(frozen=True)
-class Gap:
+class Difference:
     """How far apart the runs are in one thing, and how far rounding could take them, as shares."""
 
     seen: float
@@ -48,15 +47,15 @@ class Parting:
 
 
 @dataclass
-class Comparison:
+class DiffResult:
     """The verdict on two runs, with the gradients' gaps by step and by B's parameter names."""
 
     steps: int = 0  # that were compared
     precision: Precision = "float32"
     exact: bool = True  # no difference was seen at all
     parting: Parting | None = None
-    gaps: dict[int, dict[str, Gap]] = field(default_factory=dict)
-    overall: dict[int, Gap] = field(default_factory=dict)  # of the whole gradient
+    gaps: dict[int, dict[str, Difference]] = field(default_factory=dict)
+    overall: dict[int, Difference] = field(default_factory=dict)  # of the whole gradient
     drift: float = 0.0  # of the weights, on entering the last step that was compared
     probed: bool = False  # the model's sensitivity was measured
     by_norms: bool = False
@@ -65,7 +64,7 @@ class Comparison:
     notes: list[str] = field(default_factory=list)  # what was not checked
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Literal["identical", "rounding", "scaled", "different"]:
         if self.parting is None:
             return "identical" if self.exact else "rounding"
         return "different" if self.parting.factor is None else "scaled"

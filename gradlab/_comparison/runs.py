@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gradlab._analysis.loops import by_loop
 from gradlab._analysis.replay import StepState, replay
 from gradlab._comparison.result import Incomparable
-from gradlab._trace.events import Step
+from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ParamId, SiteId, Stats
 from gradlab._trace.record import Record
 from gradlab._trace.sketches import BUCKETS, Flow, ParamSketch, Sketch, StepSketch, Tap
@@ -71,8 +71,8 @@ class Run:
         states = replay(record).values()
         return {state.step: _frame_of_norms(record, state) for state in states if state.updates}
 
-    def count(self, kind: type, step: int) -> int:
-        return sum(type(e) is kind and e.step == step for e in self.record.events)
+    def passes_in(self, step: int) -> int:
+        return sum(isinstance(e, Backward) and e.step == step for e in self.record.events)
 
 
 def _lasting(record: Record) -> list[ParamId]:

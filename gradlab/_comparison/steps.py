@@ -1,4 +1,4 @@
-"""Walks two runs step by step, until they part by more than rounding explains."""
+"""Compares two runs step by step, until they part by more than rounding explains."""
 
 import math
 from dataclasses import replace
@@ -8,7 +8,7 @@ import numpy as np
 from gradlab._comparison import explain, tolerance
 from gradlab._comparison.align import Alignment
 from gradlab._comparison.locate import Locator
-from gradlab._comparison.result import Comparison, Gap, Parting
+from gradlab._comparison.result import Difference, DiffResult, Parting
 from gradlab._comparison.runs import Frame, Run, Vectors
 from gradlab._comparison.tolerance import ROUNDING, Probe, Tolerance, distance, overall, size
 from gradlab._trace.sketches import coarsest
@@ -18,7 +18,7 @@ _LOOSE = 0.5  # with this much drift, only the whole gradient is judged
 _GROSS = 20  # times what rounding does at kinks, which grows with its square root
 
 
-class Walk:
+class StepComparer:
     """One comparison in progress. It fills in `result`, and remembers the rounding so far.
 
     Weights, gradients and updates decide the verdict. Activations only say where: two runs may
@@ -44,16 +44,12 @@ class Walk:
         self._worst_by_name: dict[str, float] = {}
         self._data_agreed = False
         self._previous: tuple[Frame, Frame] | None = None
-        self.result = Comparison(0, precision, probed=bool(probes), by_norms=by_norms)
+        self.result = DiffResult(precision=precision, probed=bool(probes), by_norms=by_norms)
         self.result.only_in_a = self._alignment.only_in_a
         self.result.only_in_b = self._alignment.only_in_b
 
-    def frames(self, step: int, by_norms: bool) -> tuple[Frame, Frame] | None:
-        ours, theirs = (
-            (r.normed if by_norms else r.sketched).get(step) for r in (self._a, self._b)
-        )
-        if ours is None or theirs is None:
-            return None
+    def aligned(self, ours: Frame, theirs: Frame) -> tuple[Frame, Frame]:
+        """One step of A and of B, with the same parameters under B's names."""
         ours = self._alignment.renamed(ours)
         grads = {name: grad for name, grad in theirs.grads.items() if name in self._shared}
         for one, other in ((ours.grads, grads), (grads, ours.grads)):  # trained in one run only
@@ -61,7 +57,7 @@ class Walk:
         return ours, replace(theirs, grads=grads)
 
     def resumes_at(self, a: Frame, b: Frame) -> bool:
-        """Whether the walk can go on here, after steps that it did not see."""
+        """Whether the comparison can go on here, after steps that it did not see."""
         self._previous = None
         return self.result.exact and bool(a.weights) and _equal(a, b, "weights", _WEIGHTS)
 
@@ -76,9 +72,11 @@ class Walk:
         allowed = replace(self._base, probes=probes, drift=self._drift(number))
         gaps = allowed.gaps(a.grads, b.grads, "grads", {})
         blind = allowed.drift >= 1  # the runs are by now two different models
-        whole = Gap(overall(a.grads, b.grads), math.inf if blind else allowed.whole())
+        whole = Difference(overall(a.grads, b.grads), math.inf if blind else allowed.whole())
         if allowed.drift > _LOOSE and not whole.differs:  # one layer can drift far ahead
-            gaps = {n: Gap(gap.seen, math.inf) if gap.differs else gap for n, gap in gaps.items()}
+            gaps = {
+                n: Difference(gap.seen, math.inf) if gap.differs else gap for n, gap in gaps.items()
+            }
         result.gaps[number], result.overall[number] = gaps, whole
         locator = Locator(self._a, self._b, a, b, allowed)
         differing = tolerance.furthest_first(gaps.items())
@@ -105,15 +103,15 @@ class Walk:
 
     def _drift(self, number: int) -> float:
         """Once the weights have parted, the gradients are those of slightly different models."""
-        if self.result.exact:
+        if self.result.exact or not number:
             return 0.0
         grown = tolerance.GROWTH * self._worst + tolerance.AMPLIFICATION * self.result.drift
-        return (grown + tolerance.KINK * self._kinks) if number else 0.0
+        return grown + tolerance.KINK if self._kinks else grown
 
     def _entering(self, number: int, a: Frame, b: Frame) -> Parting | None:
         """The first weights, and later what changed them outside an optimizer."""
         if not number:
-            return self._weights(0, a.weights, b.weights, {}, b)
+            return self._weights(0, a.weights, b.weights, {})
         if self._previous is None:
             return None
         ours, theirs = self._previous
@@ -123,21 +121,21 @@ class Walk:
         left = {
             n: 2 * distance(w, theirs.after[n]) for n, w in ours.after.items() if n in theirs.after
         }
-        return self._weights(
-            number, {n: a.weights[n] for n in left if n in a.weights}, b.weights, left, b
-        )
+        stepped = {name: a.weights[name] for name in left if name in a.weights}
+        return self._weights(number, stepped, b.weights, left)
 
     def _weights(
-        self, number: int, a: Vectors, b: Vectors, already: dict[str, float], frame: Frame
+        self, number: int, a: Vectors, b: Vectors, already: dict[str, float]
     ) -> Parting | None:
+        """`already` is how far apart the last update may have left each parameter."""
         gaps = {}
         for name in (name for name in a if name in b):
             whole = max(size(a[name]), size(b[name])) or 1.0
             allowed = already.get(name, 0.0) / whole + tolerance.MARGIN * self._storage
-            gaps[name] = Gap(distance(a[name], b[name]) / whole, allowed)
-        if not any(gap.differs for gap in gaps.values()):
-            return None
-        return explain.weights(number, gaps, self._b)
+            gaps[name] = Difference(distance(a[name], b[name]) / whole, allowed)
+        if any(gap.differs for gap in gaps.values()):
+            return explain.weights(number, gaps, self._b)
+        return None
 
     def _update(
         self, number: int, a: Frame, b: Frame, ours: Vectors, theirs: Vectors, allowed: Tolerance
@@ -150,12 +148,12 @@ class Walk:
         moves = [{n: new[n] - f.weights[n] for n in names} for f, new in ((a, ours), (b, theirs))]
         stored = {name: self._storage / 2 * size(a.weights[name]) for name in names}
         pushed = [] if exact else [name for name in names if name in a.pushes and name in b.pushes]
-        if not exact:  # an optimizer such as Adam blows up what rounding did to small gradients
+        if not exact:  # an optimizer such as Adam amplifies what rounding did to small gradients
             for name in names:
-                blown_up = 4 * math.sqrt(self._worst_by_name.get(name, 0.0)) + 1.5 * (
-                    self._worst > 0
-                )
-                stored[name] += blown_up * size(moves[0][name])
+                amplified = 4 * math.sqrt(self._worst_by_name.get(name, 0.0))
+                if self._worst > 0:
+                    amplified += 1.5
+                stored[name] += amplified * size(moves[0][name])
         gaps = allowed.gaps(moves[0], moves[1], "after", stored) if names else {}
         slack = {
             name: self._storage * size(a.products[name])

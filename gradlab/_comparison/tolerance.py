@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradlab._comparison.result import Gap
+from gradlab._comparison.result import Difference
 from gradlab._comparison.runs import Frame, Vector, Vectors
 from gradlab._trace.record import Record
 from gradlab._trace.sketches import Flow, Precision
@@ -44,7 +44,7 @@ _KINKED = (
 
 
 def has_kinks(record: Record) -> bool:
-    """Whether the gradient can jump when the weights move by a hair."""
+    """Whether the gradient can jump when the weights change only slightly."""
     nodes = record.nodes.values()
     return any(n.op.startswith(_KINKED) or n.op in ("checkpoint", "integer") for n in nodes)
 
@@ -95,7 +95,7 @@ class Probe:
 
     def shares(self, field: str) -> dict[str, float]:
         a, b = getattr(self.plain, field), getattr(self.perturbed, field)
-        least = overall(a, b)  # one parameter may have been lucky
+        least = overall(a, b)  # by chance, one parameter may have hardly moved
         found = {name: ratio(distance(a[name], b[name]), size(a[name])) for name in a if name in b}
         return {name: max(least, share) for name, share in found.items() if share < math.inf}
 
@@ -113,7 +113,9 @@ class Tolerance:
     def relative(self) -> float:
         return self.rounding.relative + self.drift
 
-    def gaps(self, a: Vectors, b: Vectors, field: str, extra: dict[str, float]) -> dict[str, Gap]:
+    def gaps(
+        self, a: Vectors, b: Vectors, field: str, extra: dict[str, float]
+    ) -> dict[str, Difference]:
         """By parameter. `extra` is an allowance in the vectors' own units."""
         probed = [probe.shares(field) for probe in self.probes]
         sizes = {name: size(vector) for name, vector in a.items() if name in b}
@@ -127,7 +129,7 @@ class Tolerance:
             sensitivity = moved * (margin if moved < NOISE else NOISE_MARGIN)
             allowed = own * (self.relative + sensitivity) + noise + extra.get(name, 0.0)
             whole = own or size(b[name]) or 1.0
-            found[name] = Gap(distance(a[name], b[name]) / whole, allowed / whole)
+            found[name] = Difference(distance(a[name], b[name]) / whole, allowed / whole)
         return found
 
     def whole(self) -> float:
@@ -136,7 +138,7 @@ class Tolerance:
         return self.relative + MARGIN * max(probed, default=0.0)
 
 
-def furthest_first(gaps: Iterable[tuple[str, Gap]]) -> list[str]:
+def furthest_first(gaps: Iterable[tuple[str, Difference]]) -> list[str]:
     """The names of those that differ."""
     differing = [(name, gap) for name, gap in gaps if gap.differs]
     return [name for name, gap in sorted(differing, key=lambda pair: -pair[1].seen)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from gradlab._comparison.result import Comparison, Parting, share
+from gradlab._comparison.result import DiffResult, Parting, share
 from gradlab._support.wording import counted, listing
 from gradlab._trace.model import Site
 from gradlab._trace.record import Record
@@ -21,7 +21,7 @@ _STYLES = {"identical": "green", "rounding": "green", "scaled": "yellow", "diffe
 class Diff:
     """A comparison, with the records that its sites are in. Paths are shown relative to `base`."""
 
-    result: Comparison
+    result: DiffResult
     a: Record
     b: Record
     base: Path

@@ -2,7 +2,7 @@
 
 import math
 
-from gradlab._comparison.result import Comparison, Gap, share
+from gradlab._comparison.result import Difference, DiffResult, share
 from gradlab._views.diff import Diff
 from gradlab._views.report.template import filled
 
@@ -27,9 +27,9 @@ def diff_html(diff: Diff, a: str, b: str) -> str:
     )
 
 
-def _layers(result: Comparison, steps: list[int]) -> dict[str, dict[int, Gap]]:
+def _layers(result: DiffResult, steps: list[int]) -> dict[str, dict[int, Difference]]:
     """A layer is as far apart as its parameter that comes nearest to its allowance."""
-    layers: dict[str, dict[int, Gap]] = {}
+    layers: dict[str, dict[int, Difference]] = {}
     for step in steps:
         for name, gap in result.gaps[step].items():
             cells = layers.setdefault(name.rpartition(".")[0] or name, {})
