@@ -37,9 +37,10 @@ class Counting:
         elif type(event) is Clip and event.params and event.limit < math.inf:
             if any(stats and stats.unread for stats in event.grads.values()):
                 return
-            bites = math.inf > event.measured > event.limit >= 0
-            if curve := self._add("clip", event, event.limit / event.measured if bites else 1.0):
-                curve.bites += bites
+            shrinks = math.inf > event.measured > event.limit >= 0
+            curve = self._add("clip", event, event.limit / event.measured if shrinks else 1.0)
+            if curve and shrinks:
+                curve.bites += 1
 
     def _add(
         self, kind: CurveKind, event: Event, value: float, optimizer: OptimizerId | None = None

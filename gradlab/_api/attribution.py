@@ -66,12 +66,11 @@ class Attribution:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        rows = (
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for index, row in enumerate(self._rows())
-            for tag in ["td" if index else "th"]
-        )
-        return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+        lines = []
+        for index, row in enumerate(self._rows()):
+            tag = "td" if index else "th"
+            lines.append("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row))
+        return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
     def _rows(self) -> list[list[str]]:
         rows: dict[object, list[str]] = {}

@@ -1,14 +1,17 @@
-"""Judges a job, whether it has just run or was saved, so that all its reports agree."""
+"""Judges a job, whether it has just run or was saved, and gives the findings that users hold."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradlab._diagnosis.merge import Judged, MergedFinding, merge
 from gradlab._diagnosis.selection import Names, SelectionError, choose, judge
+from gradlab._rules.finding import Severity
 from gradlab._support.files import working_folder
 from gradlab._trace.events import Backward
 from gradlab._trace.job import Job
 from gradlab._trace.record import Record
+from gradlab._views.finding import finding_json
 from gradlab._views.summary import Summary
 
 
@@ -47,3 +50,42 @@ def _project_folder(record: Record) -> Path:
                 return script.resolve().parent
             break
     return working_folder()
+
+
+@dataclass(frozen=True)
+class Related:
+    """Another line that takes part in a fault."""
+
+    file: str
+    line: int
+    label: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. `file` and `line` are the place to change; `str()` gives the whole report."""
+
+    rule: str
+    severity: Severity
+    message: str
+    help: str = field(repr=False)
+    file: str | None
+    line: int | None
+    parameters: tuple[str, ...] = field(repr=False)
+    related: tuple[Related, ...] = field(repr=False)
+    evidence: tuple[str, ...] = field(repr=False)
+    step: int = field(repr=False)
+    _text: str = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def public_findings(summary: Summary, merged: Sequence[MergedFinding]) -> list[Finding]:
+    findings = []
+    for shared in merged:
+        fields = finding_json(shared.source.record, shared.finding, shared.source.base)
+        fields["related"] = [Related(**related) for related in fields["related"]]
+        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+        findings.append(Finding(**fields, _text=summary.text_of(shared).plain))
+    return findings

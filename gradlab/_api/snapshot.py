@@ -4,29 +4,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gradlab._analysis.coverage import how_to_trace
-from gradlab._trace.model import RawTensor, Stats
+from gradlab._trace.model import Stats
 from gradlab._trace.record import UNREADABLE
 
 if TYPE_CHECKING:
     import torch
-
-
-@dataclass(frozen=True)
-class _Detail:
-    """What only a traced step measures of a gradient."""
-
-    sum: float | complex
-    absmax: float
-    head: tuple[float | complex, ...]
-
-
-@dataclass(frozen=True)
-class _Size:
-    """What every step measures of a gradient."""
-
-    norm: float
-    zero: bool
-    finite: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,9 +19,7 @@ class Snapshot:
     does if the gradient could not be read, as when it was offloaded.
     """
 
-    _size: _Size | None
-    _detail: _Detail | None
-    _raw: RawTensor | None
+    _stats: Stats | None = field(hash=False)  # None if it could not be read
     _step: int = field(compare=False)
 
     @property
@@ -56,7 +36,8 @@ class Snapshot:
 
     @property
     def sum(self) -> float | complex:
-        return self._measured("sum").sum
+        stats = self._measured("sum")
+        return stats.sum if stats.imag_sum is None else complex(stats.sum, stats.imag_sum)
 
     @property
     def absmax(self) -> float:
@@ -64,48 +45,42 @@ class Snapshot:
 
     @property
     def head(self) -> tuple[float | complex, ...]:
-        return self._measured("head").head
+        stats = self._measured("head")
+        if stats.imag_sum is None:
+            return stats.head
+        return tuple(map(complex, stats.head, stats.imag_head))
 
     @property
     def tensor(self) -> "torch.Tensor":
         """The whole gradient, dense and on the CPU. Needs `watch(tensors=True)`."""
-        self._read()
-        if self._raw is None:
+        if (raw := self._read().raw) is None:
             raise ValueError("whole gradients were not kept: use gradlab.watch(tensors=True)")
         from gradlab._capture.measure.tensors import from_raw
 
-        return from_raw(self._raw)
+        return from_raw(raw)
 
     def __repr__(self) -> str:
-        if self._size is None:
+        if self._stats is None:
             return "Snapshot(not read)"
-        names = ("sum", "norm", "absmax", "head") if self._detail else ("norm",)
+        names = ("norm",) if self._stats.brief else ("sum", "norm", "absmax", "head")
         fields = (f"{name}={getattr(self, name)!r}" for name in (*names, "zero", "finite"))
         return f"Snapshot({', '.join(fields)})"
 
-    def _read(self) -> _Size:
-        if self._size is None:
+    def _read(self) -> Stats:
+        if self._stats is None:
             raise ValueError(f"this gradient is set, but gradlab cannot read {UNREADABLE}")
-        return self._size
+        return self._stats
 
-    def _measured(self, name: str) -> _Detail:
-        self._read()
-        if self._detail is None:
+    def _measured(self, name: str) -> Stats:
+        if self._read().brief:
             raise ValueError(
                 f"only the norm of this gradient was measured in step {self._step}, not its"
                 f" `{name}`; {how_to_trace(self._step)}"
             )
-        return self._detail
+        return self._read()
 
 
 def snapshot_of(stats: Stats | None, step: int) -> Snapshot | None:
     if stats is None:
         return None
-    total: float | complex = stats.sum
-    head: tuple[float | complex, ...] = stats.head
-    if stats.imag_sum is not None:
-        total = complex(stats.sum, stats.imag_sum)
-        head = tuple(map(complex, stats.head, stats.imag_head))
-    detail = None if stats.brief else _Detail(total, stats.absmax, head)
-    size = None if stats.unread else _Size(stats.norm, stats.zero, stats.finite)
-    return Snapshot(size, detail, stats.raw, step)
+    return Snapshot(None if stats.unread else stats, step)

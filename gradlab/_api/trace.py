@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from gradlab._analysis import checks
 from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.memo import reading
-from gradlab._api.answer import Answer
 from gradlab._api.snapshot import Snapshot, snapshot_of
 from gradlab._trace import storage
 from gradlab._trace.job import Job
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from gradlab._api.attribution import Attribution
-    from gradlab._api.findings import Finding
+    from gradlab._api.report import Finding
     from gradlab._capture.state.registry import Registry
 
 
@@ -139,8 +138,7 @@ class Trace:
         `select` and `ignore` take rule names, as the command's options do; ignore comments and
         pyproject.toml apply too. Raises ValueError for an unknown rule.
         """
-        from gradlab._api.findings import public_findings
-        from gradlab._api.report import judged
+        from gradlab._api.report import judged, public_findings
 
         return public_findings(*judged(self._job, select, ignore))
 
@@ -153,10 +151,10 @@ class Trace:
 
         record = self._record
         if isinstance(name, str):
-            return Answer(why(record, name))
+            return why(record, name)
         from gradlab._api.why import params_in
 
-        return Answer(why(record, params_in(record, self._registry, name)))
+        return why(record, params_in(record, self._registry, name))
 
     def graph(self, step: int = 0) -> "graphviz.Digraph":
         """The step's autograd graph, coloured by the losses that reach each node."""

@@ -23,7 +23,9 @@ def watching(
 ) -> Iterator[Trace]:
     """`watch`, with the further observers and `Options` that only gradlab's own commands use."""
     names = names or {}
-    recorder = Recorder(Options(**options), names, [*observers, *[Attributor] * attribute])
+    if attribute:
+        observers = [*observers, Attributor]
+    recorder = Recorder(Options(**options), names, [*observers])
     recorder.start([*unnamed, *names.values()])
     del unnamed, names  # the block may want to free them
     try:

@@ -56,7 +56,10 @@ def judge(record: Record, rules: tuple[str, ...]) -> Verdict:
     silenced: list[Finding] = []
     for finding in diagnosis.findings:
         ignored = any(finding.rule in comments.get(at, ()) for at in _lines_of(record, finding))
-        (silenced if ignored or finding.rule not in rules else findings).append(finding)
+        if ignored or finding.rule not in rules:
+            silenced.append(finding)
+        else:
+            findings.append(finding)
     not_checked = [item for item in diagnosis.not_checked if item.rule in rules]
     trained = any(isinstance(event, Backward) for event in record.events)
     return Verdict(rules, trained, findings, silenced, not_checked, bad_comments)
