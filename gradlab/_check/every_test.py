@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
-from gradlab._check.watch_on_import import WatchOnImport
+from gradlab._check.watch import WatchOnImport
 from gradlab._diagnosis.diagnose import RULE_FAULT
 from gradlab._diagnosis.selection import SelectionError, choose, judge, rule_names
+from gradlab._support.files import working_folder
 from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.events import Backward
 from gradlab._trace.record import Record
-from gradlab.testing._findings import faults_text
+from gradlab._views.finding import finding_text
 
 if TYPE_CHECKING:
     from gradlab._api.trace import Trace
@@ -100,7 +101,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     terminalreporter.write_line(line)
     for gap, count in Counter(result["gap"] for _, result in watched if result["gap"]).items():
         first = next(test for test, result in watched if result["gap"] == gap)
-        tests = first + f" and {count - 1:,} more" * (count > 1)
+        tests = f"{first} and {count - 1:,} more" if count > 1 else first
         terminalreporter.write_line(printable(f"  not checked in full: {tests}: {gap}"))
 
 
@@ -124,5 +125,8 @@ def _judged(record: Record, rules: tuple[str, ...]) -> _Result | None:
         gap = f"{broken[0].rule}: {broken[0].reason}"
     elif record.unseen:
         gap = f"could not see {listing(list(record.unseen))}"
-    problems = [faults_text(record, verdict.faults), *verdict.bad_comments]
-    return _Result("\n\n".join(filter(None, problems)), gap)
+    problems = [finding_text(record, fault, working_folder()).plain for fault in verdict.faults]
+    if problems:
+        broken_rules = ", ".join(dict.fromkeys(fault.rule for fault in verdict.faults))
+        problems.insert(0, f"{counted(len(problems), 'gradient fault')}: {broken_rules}")
+    return _Result("\n\n".join([*problems, *verdict.bad_comments]), gap)

@@ -30,7 +30,7 @@ class Members:
     noun: str = RANK
 
     def job(self, arguments: Sequence[str], traceback: str = "") -> Job:
-        """`traceback` is the whole of one that Python itself has printed."""
+        """The run as the views take it. `traceback` is one that Python itself has printed."""
         ending = self.cause.ending
         return Job(
             records={number: record for number, record, _ in self.traces},
@@ -66,8 +66,11 @@ def members(outcomes: Sequence[Outcome], processes: int, interruption: Ending | 
     loaded = [(outcome, record) for outcome, record in own if record is None or _trained(record)]
     loaded, noun = _numbered([*loaded, *children])
     traces = _traces(loaded)
-    if traces:
-        _carry_over_unfollowed([record for _, record in own if record], traces[0][1])
+    # A parent that did not train is left out, but not what it knows of unwatched children.
+    for _, parent in own:
+        if parent and traces:
+            for what in tuple(parent.missed.get(CHILD_PROCESSES, ())):
+                note_unwatched(traces[0][1], what)
     count = loaded[-1][0].rank + 1
     among = blame([outcome for outcome, _ in loaded], None, noun)
     if cause.ending.kind == "finished" and among.ending.kind == "failed":
@@ -99,7 +102,7 @@ def _trained(record: Record) -> bool:
 
 
 def _numbered(loaded: list[_Loaded]) -> tuple[list[_Loaded], str]:
-    """By their ranks if they formed one group, and otherwise in the order of their starts."""
+    """Number processes by rank if they formed one group, and otherwise in starting order."""
     sizes = {record.world_size for _, record in loaded if record and _trained(record)}
     numbers = [r.rank if r and r.world_size > 1 else outcome.rank for outcome, r in loaded]
     grouped = len(sizes) == 1 and sizes != {1} and len({*numbers}) == len(numbers)
@@ -108,9 +111,8 @@ def _numbered(loaded: list[_Loaded]) -> tuple[list[_Loaded], str]:
     return sorted(numbered, key=lambda pair: pair[0].rank), RANK if grouped else PROCESS
 
 
-def _carry_over_unfollowed(parents: Sequence[Record], record: Record) -> None:
-    """A parent that did not train is left out, but not what it knows of unwatched children."""
-    for what in [what for parent in parents for what in parent.missed.get(CHILD_PROCESSES, ())]:
-        if what not in record.unseen:
-            record.unseen[what] = None
-            record.missed.setdefault(CHILD_PROCESSES, []).append(what)
+def note_unwatched(record: Record, what: str) -> None:
+    """Add to a record that some child process trained without a watch."""
+    if what not in record.unseen:
+        record.unseen[what] = None
+        record.missed.setdefault(CHILD_PROCESSES, []).append(what)

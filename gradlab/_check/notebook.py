@@ -23,19 +23,16 @@ from rich.text import Text
 from gradlab._api.trace import Trace
 from gradlab._capture.source.ipython import cell_name
 from gradlab._capture.state.steps import StepLimitReached
-from gradlab._check import options
-from gradlab._check.held_back import held_back
 from gradlab._check.report import report
-from gradlab._check.request import Request
+from gradlab._check.request import Request, add_options, require_outputs
 from gradlab._check.watch import checking
 from gradlab._diagnosis import selection
 from gradlab._launch.backups import Backups
 from gradlab._launch.messages import AT_LIMIT, Ending, Notice
 from gradlab._launch.tracebacks import remove_own_frames
 from gradlab._launch.writes import WriteWatcher
-from gradlab._support.errors import UsageError
+from gradlab._support.commands import Parser, UsageError
 from gradlab._support.outputs import require_working_folder
-from gradlab._support.parser import Parser
 from gradlab._support.progress import EXIT_CODE
 from gradlab._trace.record import CELL_MAGIC
 from gradlab._views.terminal import rendered
@@ -62,7 +59,7 @@ def _parser() -> Parser:
         metavar="NAME",
         help="keep the trace in this variable",
     )
-    options.add_options(parser)
+    add_options(parser)
     return parser
 
 
@@ -78,7 +75,7 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
         args = _parser().parse_args(_words(line))
         require_working_folder()
         rules = selection.choose(Path.cwd(), args.select, args.ignore)
-        options.require_outputs(args)
+        require_outputs(args)
         _require_free(shell, args.variable)
         name, run = _compile(shell, cell)
     except (UsageError, selection.SelectionError) as mistake:
@@ -100,7 +97,7 @@ def _check_cell(shell: Any, line: str, cell: str) -> object:
     finally:
         with _uninterrupted(), closing(writes):
             hooks.close()
-            files = held_back(writes.settle)
+            files = writes.settle()
     if trace is not None:
         trace._data.stopped_early = error is not None
         trace._data.note_error(error)

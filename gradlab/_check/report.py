@@ -10,15 +10,15 @@ from rich.text import Text
 
 from gradlab._analysis.memo import reading
 from gradlab._api.report import summarized
-from gradlab._check.formats import in_format, sarif_text
-from gradlab._check.held_back import HeldBack
 from gradlab._check.members import Members, members
 from gradlab._check.request import Request
+from gradlab._diagnosis.merge import MergedFinding
 from gradlab._diagnosis.why import why
+from gradlab._launch.backups import HeldBack
 from gradlab._launch.blame import Blame
 from gradlab._launch.messages import Ending, Outcome
-from gradlab._support import file_kinds, outputs
-from gradlab._support.errors import ScriptError, UsageError
+from gradlab._support import outputs
+from gradlab._support.commands import ScriptError, UsageError
 from gradlab._support.files import strict_json
 from gradlab._support.progress import EXIT_CODE, interrupted, stage, working
 from gradlab._support.secrets import masked
@@ -27,9 +27,10 @@ from gradlab._support.wording import printable
 from gradlab._trace import storage
 from gradlab._trace.job import Job
 from gradlab._trace.record import Record
+from gradlab._views import annotations
 from gradlab._views.check_json import check_json
 from gradlab._views.prose import hanging, stacked
-from gradlab._views.summary import headline, shortfall, summary_text
+from gradlab._views.summary import headline, held_back_text, shortfall, summary_text
 from gradlab._views.terminal import rendered, takes_colour
 
 Show = Callable[[list[Text], str], None]  # is given the report's blocks, and their gist
@@ -44,7 +45,7 @@ def report(
     show: Show | None = None,
     error: BaseException | None = None,
 ) -> int:
-    """`error` ended the run. Python prints it, so only the files repeat its traceback."""
+    """Report on one process. Python has printed the `error`, so only the files repeat it."""
     cause = Blame(ending, (0,) if ending.kind == "failed" else ())
     run = Members([(0, record, request.base)], 1, cause)
     return _report(request, run, files or HeldBack(), show or _show, error)
@@ -58,6 +59,7 @@ def report_ranks(
     files: HeldBack | None = None,
     error: BaseException | None = None,
 ) -> int:
+    """Report on several processes, from what each handed in."""
     run = members(outcomes, processes, interruption)
     return _report(request, run, files or HeldBack(), _show, error)
 
@@ -67,7 +69,7 @@ def report_ranks(
 def _report(
     request: Request, run: Members, files: HeldBack, show: Show, error: BaseException | None
 ) -> int:
-    """A mistake that shows only now is told last, and costs none of the run's other results."""
+    """Returns the exit code. A problem with one output is told last, and costs no other."""
     cause, ending = run.cause, run.cause.ending
     raised = error is not None and ending.kind == "failed"
     job = run.job(request.arguments, "".join(traceback.format_exception(error)) if raised else "")
@@ -82,9 +84,9 @@ def _report(
     problems = [*run.problems, *files.problems, *unsaved, *verdict.bad_comments]
     blocks = [*map(summary.text_of, shared)] if request.format == "full" else []
     answers = {}
-    for name in request.why if ranks else ():
+    for name in request.why:
         try:
-            if answer := stage("answering --why", partial(why, summary.furthest, name)):
+            if ranks and (answer := stage("answering --why", partial(why, summary.furthest, name))):
                 answers[name] = answer
                 blocks.append(_answer_text(answer))
         except LookupError as unknown:
@@ -95,18 +97,21 @@ def _report(
         content |= {"ended": ending.kind, "failed_ranks": cause.culprits, "why": answers}
         content["stopped"] = summary.ending or None
         content["incomplete"] = shortfall(summary) or None
-        return strict_json(content, indent=2)
+        return outputs.results_json(content)
+
+    def sarif() -> str:
+        log = annotations.sarif(summary, shared, request.script, request.base, request.version)
+        return strict_json(log, indent=2)
 
     if request.json:
-        problems += _write(request.json, file_kinds.RESULTS, stage("writing the JSON", results))
+        problems += _write(request.json, outputs.RESULTS, stage("writing the JSON", results))
     if request.sarif:
-        sarif = stage("writing the SARIF", lambda: sarif_text(request, summary, shared))
-        problems += _write(request.sarif, file_kinds.SARIF, sarif)
+        problems += _write(request.sarif, outputs.SARIF, stage("writing the SARIF", sarif))
     if request.html:
         from gradlab._views.report.page import report_html
 
         page = stage("drawing the report", lambda: report_html(request.title, summary, shared))
-        problems += _write(request.html, file_kinds.REPORT, page)
+        problems += _write(request.html, outputs.REPORT, page)
     job.held_back = tuple(files.files)  # the terminal may show an argument
     if ending.traceback:
         blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
@@ -124,10 +129,28 @@ def _report(
         status = INCOMPLETE
         blocks.append(Text(f"gradlab: the check is incomplete, so --strict exits with {status}"))
     gist = "; ".join(filter(None, [headline(summary)[0], summary.ending, *problems]))
-    show(
-        blocks if request.format == "full" else in_format(request, shared, blocks), printable(gist)
-    )
+    if request.format != "full":
+        blocks = _one_line_each(request, shared, blocks)
+    show(blocks, printable(gist))
     return status
+
+
+def held_back_lines(files: HeldBack, base: Path) -> list[str]:
+    """What to say of the files that were put back, for a run that has no summary of its own."""
+    held = [f"held back {held_back_text(files.files, base)}"] if files.files else []
+    return [printable(line) for line in (*held, *files.problems)]
+
+
+def _one_line_each(
+    request: Request, findings: Sequence[MergedFinding], blocks: list[Text]
+) -> list[Text]:
+    """`--format`: a line for each finding, and then the report's other blocks."""
+    line = annotations.concise_line
+    if request.format == "github":
+        line = annotations.github_line
+        blocks = [Text(annotations.without_commands(block.plain)) for block in blocks]
+    lines = "\n".join(line(finding, request.script) for finding in findings)
+    return [Text(lines), *blocks] if lines else blocks
 
 
 def _answer_text(answer: str) -> Text:
@@ -141,7 +164,7 @@ def _answer_text(answer: str) -> Text:
 def _save(path: Path, job: Job) -> list[str]:
     """If the records of all the ranks are too large together, the leading one is saved alone."""
     try:
-        return _write(path, file_kinds.TRACE, storage.loadable(job, str(path)))
+        return _write(path, outputs.TRACE, storage.loadable(job, str(path)))
     except storage.TraceError as error:
         if len(job.records) == 1:
             return [str(error)]
@@ -149,12 +172,11 @@ def _save(path: Path, job: Job) -> list[str]:
     return _save(path, Job.of(job.record)) or [alone]
 
 
-def _write(path: Path, kind: file_kinds.Kind, content: str | None) -> list[str]:
+def _write(path: Path, kind: outputs.OutputKind, content: str | None) -> list[str]:
     if content is None:
         return [f"{path} was not written, as gradlab was interrupted"]
     try:
-        outputs.require_kind(path, kind)
-        outputs.write({path: content})
+        outputs.write_output(path, kind, content)
     except UsageError as error:
         return [str(error)]
     return []

@@ -7,26 +7,27 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gradlab._check.held_back import backed_up, held_back
 from gradlab._check.live import NoticePrinter
-from gradlab._check.report import report, report_ranks
+from gradlab._check.members import note_unwatched
+from gradlab._check.report import held_back_lines, report, report_ranks
 from gradlab._check.request import Request
-from gradlab._check.stops import Stops
-from gradlab._check.watch import checking
-from gradlab._check.watch_on_import import WatchOnImport
+from gradlab._check.watch import WatchOnImport, checking
 from gradlab._launch import links
 from gradlab._launch.backups import Backups
-from gradlab._launch.children import Children
+from gradlab._launch.children import ScriptChildren
+from gradlab._launch.in_process import run_to_exit
 from gradlab._launch.job import environments, started
 from gradlab._launch.messages import AT_LIMIT, Ending, Message, Outcome
-from gradlab._launch.supervise import supervised
 from gradlab._launch.task import Announce, Task
 from gradlab._launch.writes import WriteWatcher
 from gradlab._support import user_files
 from gradlab._trace import storage
-from gradlab._trace.record import CHILD_PROCESSES, Record
+from gradlab._trace.record import Record
+
+if TYPE_CHECKING:
+    from gradlab._check.debugger import DebuggerStops
 
 
 @dataclass
@@ -35,43 +36,46 @@ class CheckedScript(Task):
 
     request: Request
     backups: Backups
-    _reached_limit = False  # not a field
+    _is_child = False  # of the script; not a field
+
+    def _set_up(self, announce: Announce, settles: bool) -> None:
+        self.writes = WriteWatcher(self.backups, self.request.outputs, settles)
+        self._children = ScriptChildren(self, announce, lambda: self._watch.record.steps)
+        self._stops: DebuggerStops | None = None
+        self._error: BaseException | None = None  # kept only for the debugger
+        self._reached_limit = False
 
     def prepare(self, announce: Announce, rank: int | None = None) -> None:
-        self._writes = WriteWatcher(self.backups, self.request.outputs, settles=rank is None)
-        self._stops: Stops | None = None
-        self._error: BaseException | None = None
-        children = Children(self, announce, lambda: self._watch.record.steps)
-        self._children: Children | None = children
+        self._set_up(announce, settles=rank is None)
         if self.request.pdb:
-            self._stops = Stops(
-                self.request, self.program.roots, NoticePrinter().say, self.stopping
-            )
+            # Imported now, before a `cmd.py` of the user's can shadow the one that pdb needs.
+            from gradlab._check.debugger import DebuggerStops
+
+            say = NoticePrinter().say
+            self._stops = DebuggerStops(self.request, self.program.roots, say, self.stopping)
         self._watch = self._checking(
             self.request,
             announce,
             rank,
             stops=self._stops,
-            at_limit=partial(self._at_limit, children.wait_at_limit),
-            children_followed=lambda: children.followed,
+            at_limit=partial(self._at_limit, self._children.wait_at_limit),
+            children_followed=lambda: self._children.followed,
         )
 
     def follow(
         self, announce: Announce, trains: Callable[[int], None], at_limit: Callable[[], None]
     ) -> None:
-        self._children = None  # the first process follows them all
-        self._stops = None
-        self._writes = WriteWatcher(self.backups, self.request.outputs)
-        self._watch_writes()
+        self._is_child = True
+        self._set_up(announce, settles=False)
         self._watch = self._checking(
             replace(self.request, save=None),
             announce,
             None,
             on_training=trains,
             at_limit=partial(self._at_limit, at_limit),
-            children_followed=lambda: True,
+            children_followed=lambda: True,  # by the script's own process
         )
-        self._watch.arm()
+        self._start_watching()
         if failure := self._watch.record.failure:
             raise RuntimeError(failure)
 
@@ -81,10 +85,11 @@ class CheckedScript(Task):
         warn, roots = NoticePrinter().say, self.program.roots
         return WatchOnImport(checking(request, announce, warn, rank, user_roots=roots, **options))
 
-    def _watch_writes(self) -> None:
-        """From the start if the run may be cut short: it would not write again what it replaced."""
+    def _start_watching(self) -> None:
+        # A run that may be cut short would not write again what it replaced before the stop.
         if self.request.steps is not None or self.request.pdb:
-            self._writes.start()
+            self.writes.start()
+        self._watch.arm()
 
     def _at_limit(self, wait: Callable[[], None]) -> None:
         self._reached_limit = True
@@ -92,18 +97,13 @@ class CheckedScript(Task):
         wait()
 
     def stopping(self) -> None:
-        self._writes.script_stopped()
-
-    def settle_files(self) -> list[str]:
-        return self._writes.settle()
+        self.writes.script_stopped()
 
     def run(self) -> None:
         user_files.keep_as_imported(self.program.roots)
         user_files.versions(str(self.program.file.absolute()), imported=True)
-        if self._children:
-            self._children.follow(has_limit=self.request.steps is not None)
-        self._watch_writes()
-        self._watch.arm()
+        self._children.follow(has_limit=self.request.steps is not None)
+        self._start_watching()
         try:
             super().run()
         except BaseException as error:
@@ -112,53 +112,48 @@ class CheckedScript(Task):
             raise
 
     def is_limit(self, error: BaseException | None) -> bool:
-        stopping = self._children is not None and self._children.stopping
         quit = self._stops is not None and self._stops.was_quit(error)
-        return stopping or quit or isinstance(error, self._watch.limit)
+        return self._children.stopping or quit or isinstance(error, self._watch.limit)
 
     def script_ended(self, ending: Ending) -> None:
-        if self._children:
-            self._children.script_ended(ending)
+        self._children.script_ended(ending)
         if self._stops and ending.kind != "signal":
             crash = self._error if isinstance(self._error, Exception) else None
             self._stops.script_ended(self.record(ending), crash)
 
-    def in_words(self, ending: Ending) -> Ending:
-        """Quitting the debugger ends a run as its step limit would. A put-off kill is a kill."""
-        if self._children and self._children.killed_itself:
+    def true_ending(self, ending: Ending) -> Ending:
+        """Correct an ending that only gradlab's way of stopping the script has brought about."""
+        if self._children.killed_itself:
             return Ending.by_status(-signal.SIGKILL)
-        quit = self._stops is not None and self._stops.was_quit(self._error)
         if self._reached_limit and ending.kind == "finished":  # the script swallowed the stop
             return AT_LIMIT
-        return replace(ending, detail="in the debugger") if quit else ending
+        if self._stops and self._stops.was_quit(self._error):
+            return replace(ending, detail="in the debugger")
+        return ending
 
     def settle(self, ending: Ending) -> None:
-        if self._children:
-            self._children.settle(ending)
+        self._children.settle(ending)
 
     def finish(self) -> None:
         self._watch.stop()
-        if self._children:
-            self._children.close()
+        self._children.close()
 
     def meant_to_train(self) -> bool:
         return bool(self._watch.record.optimizers)
 
     def children(self) -> tuple[Outcome, ...]:
-        return self._children.outcomes() if self._children else ()
+        return self._children.outcomes()
 
     def record(self, ending: Ending) -> Record:
         record = self._watch.record
         record.stopped_early = ending.kind != "finished" or self._reached_limit
-        for reason in self._children.unfollowed() if self._children else ():
-            if (what := f"training in a child process ({reason})") not in record.unseen:
-                record.unseen[what] = None
-                record.missed.setdefault(CHILD_PROCESSES, []).append(what)
+        for reason in self._children.unfollowed():
+            note_unwatched(record, f"training in a child process ({reason})")
         return record
 
     def result(self, ending: Ending) -> bytes:
         record = self.record(ending)
-        if self._children:
+        if not self._is_child:
             return storage.dumps(record).encode()
         from gradlab._capture.recorder import between_events
 
@@ -166,8 +161,10 @@ class CheckedScript(Task):
 
 
 def check_here(task: CheckedScript) -> int:
+    """Run the script in this process, and report. Returns the exit code."""
+
     def conclude(ending: Ending) -> int:
-        ending, files = task.in_words(ending), held_back(task.settle_files)
+        ending, files = task.true_ending(ending), task.writes.settle()
         error = getattr(sys, "last_value", None) if ending.kind == "failed" else None
         if not (children := task.children()):
             return report(task.request, task.record(ending), ending, files, error=error)
@@ -177,32 +174,31 @@ def check_here(task: CheckedScript) -> int:
         return report_ranks(task.request, [own], 1, None, files, error)
 
     task.prepare(NoticePrinter().announce)
-    return supervised(task, conclude)
+    return run_to_exit(task, conclude)
 
 
 def check_ranks(task: CheckedScript, size: int, rank: int | None) -> int:
     """Start all ranks, or only `rank` under the user's launcher. Each returns the report's code."""
-    printer = NoticePrinter()
-    peers = [] if rank is None else links.meet(rank, size, printer.say)
-    # The files are rank 0's to write, and the disk may be shared.
-    unwritten = replace(task.request, json=None, save=None, html=None, sarif=None)
-    request = unwritten if rank else task.request
-    with started(task, environments(size) if rank is None else [os.environ]) as job:
-        status = None
+    printer, request = NoticePrinter(), task.request
+    peers = [] if rank is None else links.meet(rank, size, printer.announce, printer.say)
+    lead = peers.pop() if rank and peers else None  # the link to rank 0, which reports
+    if rank:  # the files are rank 0's to write, and the disk may be shared
+        request = replace(request, json=None, save=None, html=None, sarif=None)
+    envs = environments(size) if rank is None else [dict(os.environ)]
+    with started(task, envs, lead.announce if lead else printer.announce) as launcher:
         # Rank 0 puts its files back first.
-        with backed_up(replace(task.backups, oldest_wins=bool(rank)), job) as files:
-            if rank and peers:
-                outcome, status = job.relay(peers.pop())
-                outcomes = [Outcome(0, links.LOST), outcome]
+        with launcher.settling(replace(task.backups, oldest_wins=bool(rank))) as files:
+            if lead:
+                outcomes = [Outcome(0, links.LOST), launcher.relay(lead)]
             else:
-                outcomes = job.gather(printer.announce, peers)
-        if status is not None:
-            for line in files.lines(request.base):
+                outcomes = launcher.gather(peers)
+        if lead and lead.exit_code is not None:
+            for line in held_back_lines(files, request.base):
                 printer.say(f"gradlab: on rank {rank}, {line}")
-            return status
-        if outcomes[0].rank != (rank or 0):
+            return lead.exit_code
+        if lead:
             printer.say(f"gradlab: rank 0 sent no report, so rank {rank} reports alone")
-        status = report_ranks(request, outcomes, size, job.interruption, files)
+        status = report_ranks(request, outcomes, size, launcher.interruption, files)
         for peer in peers:
-            peer.send(Message(status=status))
+            peer.send(Message(exit_code=status))
         return status

@@ -1,1 +1,1 @@
-"""The `gradlab` command, one file a subcommand."""
+"""The `gradlab` command and its subcommands."""

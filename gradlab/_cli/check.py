@@ -4,11 +4,10 @@ import argparse
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 
-from gradlab._check import options
-from gradlab._support.errors import UsageError
-from gradlab._support.parser import positive
+from gradlab import __version__
+from gradlab._check.request import Request, add_options, require_outputs
+from gradlab._support.commands import UsageError, file_path, positive
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -23,7 +22,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         epilog="Exit code: 0 no error or warning, 1 findings, 2 wrong usage or input, 3 the script"
         " failed and no rule explains why, 4 with --strict, the check was incomplete.",
     )
-    options.add_options(parser)
+    add_options(parser)
     parser.add_argument(
         "--processes", type=positive, metavar="N", help="run as N local ranks, like torchrun"
     )
@@ -45,11 +44,9 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="concise gives file:line:col for editors, and github annotations for GitHub Actions",
     )
     parser.add_argument(
-        "--sarif",
-        type=lambda text: Path(os.path.expanduser(text)),
-        metavar="FILE",
-        help="also write the findings as SARIF 2.1.0",
+        "--sarif", type=file_path, metavar="FILE", help="also write the findings as SARIF 2.1.0"
     )
+    parser.set_defaults(execute=execute)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -57,7 +54,6 @@ def execute(args: argparse.Namespace) -> int:
     if not sys.flags.safe_path:
         sys.path[0] = os.devnull  # `python -m gradlab` put the working folder there
     from gradlab._check import script
-    from gradlab._check.request import Request
     from gradlab._diagnosis import selection
     from gradlab._launch.backups import Backups
     from gradlab._launch.program import find
@@ -79,15 +75,13 @@ def execute(args: argparse.Namespace) -> int:
     except selection.SelectionError as error:
         raise UsageError(str(error)) from None
     if rank == 0:  # the only one that writes
-        options.require_outputs(args, program.file)
+        require_outputs(args, program.file)
     processes = max(size, args.processes or 1)
     request = replace(
         Request.of(args, rules, program.file.name, *program.name),
         arguments=program.argv[1:],
-        format=args.format,
-        sarif=args.sarif and args.sarif.absolute(),
         script=program.file.absolute(),
-        pdb=args.pdb,
+        version=__version__,
     )
     task = script.CheckedScript(program, request, Backups.new())
     if processes == 1:

@@ -1,6 +1,6 @@
 """The `gradlab` command.
 
-A command is a module with `register(commands)`, which adds one parser, and `execute(args)`. All
+Each module's `register(commands)` adds its parsers, whose default `execute` runs the command. All
 are imported for `--help`, so each puts off its slow imports until it runs.
 """
 
@@ -11,13 +11,11 @@ import sys
 from collections.abc import Sequence
 
 from gradlab import __version__
-from gradlab._cli import check, copy, diff, explain, lessons, list_cases, report, run
-from gradlab._support.errors import CommandError, UsageError
-from gradlab._support.parser import Parser
+from gradlab._cli import check, course, diff, report, run
+from gradlab._support.commands import CommandError, Parser, UsageError
 from gradlab._support.stderr import conclude, drop_unwritable, say, write
 from gradlab._support.wording import printable
 
-COMMANDS = (check, copy, diff, explain, lessons, list_cases, report, run)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -36,19 +34,18 @@ def _run(argv: Sequence[str] | None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"gradlab {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
-    for command in COMMANDS:
-        command.register(commands)
+    for module in (check, diff, report, run, course):
+        module.register(commands)
     try:
         args = parser.parse_args(argv)
         if args.command is None:
             parser.print_help()
             return 0
-        command = dict(zip(commands.choices, COMMANDS, strict=True))[args.command]
-        if command is check:  # stdout is the user's script's
+        if args.command == "check":  # stdout is the user's script's
             return check.execute(args)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit the encoding
-        status: int = command.execute(args)
+        status: int = args.execute(args)
         sys.stdout.flush()
         return status
     except CommandError as error:

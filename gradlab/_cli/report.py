@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from gradlab._support.errors import UsageError
+from gradlab._support.commands import UsageError
 from gradlab._support.progress import EXIT_CODE, interrupted, stage, working
 from gradlab._support.stderr import say
 from gradlab._support.wording import printable
@@ -19,6 +19,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("trace", type=Path, metavar="TRACE", help="the saved trace")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as HTML")
+    parser.set_defaults(execute=execute)
 
 
 def execute(args: argparse.Namespace) -> int:
@@ -32,7 +33,7 @@ def execute(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> int:
     from gradlab._api.report import judged
     from gradlab._diagnosis.selection import SelectionError
-    from gradlab._support import file_kinds, outputs
+    from gradlab._support import outputs
     from gradlab._trace import storage
     from gradlab._views import terminal
     from gradlab._views.summary import summary_text, traceback_text
@@ -50,7 +51,7 @@ def _report(args: argparse.Namespace) -> int:
     if args.html:
         from gradlab._views.report.page import report_html
 
-        outputs.require_output(args.html, file_kinds.REPORT, args.trace)
+        outputs.require_output(args.html, outputs.REPORT, args.trace)
         page = stage("drawing the report", lambda: report_html(args.trace.name, summary, findings))
         if page is None:
             say(f"gradlab: {printable(str(args.html))} was not written, as gradlab was interrupted")

@@ -10,8 +10,7 @@ from typing import Any
 import gradlab._cases.fashion_mnist as fashion_mnist
 import gradlab._cases.options as options
 import gradlab._cases.requirements as requirements
-from gradlab._support.errors import UsageError
-from gradlab._support.parser import Parser
+from gradlab._support.commands import Parser, UsageError
 from gradlab._teaching import catalogue
 
 _FLAGS = options.EVERY | {
@@ -50,6 +49,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="a case or a lab from `gradlab list`, such as case-c",
     )
     _add_options(parser)
+    parser.set_defaults(execute=execute)
 
 
 class _ReadRest(argparse.Action):
@@ -84,7 +84,7 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from gradlab._support import file_kinds, outputs
+    from gradlab._support import outputs
 
     outputs.require_working_folder()
     case = catalogue.find(args.name)
@@ -98,7 +98,7 @@ def execute(args: argparse.Namespace) -> int:
         return _show_help(case)
     outputs.require_folder(args.out)
     if args.json:
-        outputs.require_output(args.json, file_kinds.RESULTS)
+        outputs.require_output(args.json, outputs.RESULTS)
         if args.out.resolve().is_relative_to(args.json.resolve()):
             raise UsageError(f"cannot write to {args.json}: --out needs it as a folder")
 

@@ -1,7 +1,7 @@
 """The files that a run has replaced, as they were before it, and their putting back.
 
 The run writes to the real files, so it reads back what it wrote, as under plain Python. Run as a
-script, this is the janitor, which puts them back if gradlab is killed first.
+script, this is the `Restorer`, which puts them back if gradlab is killed first.
 """
 
 import errno
@@ -16,12 +16,20 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gradlab._support.files import copy_permissions, draft_beside
 
-_WRITERS_SECONDS = 10.0  # that the janitor waits for a killed gradlab's ranks to end
+_WRITERS_SECONDS = 10.0  # that the restorer waits for a killed gradlab's ranks to end
+
+
+@dataclass
+class HeldBack:
+    """The files that a stopped run had changed and that were put back, and why any were not."""
+
+    files: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,7 @@ class Backups:
 
     @classmethod
     def new(cls, unasked: bool = False) -> "Backups":
-        """On the working folder's file system if it can be, where a backup may be a mere link."""
+        """Its folder is on the working folder's file system if possible, so that links work."""
         home = Path.cwd()
         with suppress(OSError):
             temporary = Path(tempfile.gettempdir())
@@ -92,28 +100,27 @@ class Backups:
         finally:
             draft.unlink(missing_ok=True)
 
-    def settle(self, stopped: bool = False) -> list[str]:
-        """Put the files back if the run was stopped, and name those that it had changed.
-
-        If one cannot be, the folder stays, and the OSError says where it is.
-        """
-        changed: list[str] = []
-        failure = None
+    def settle(self, stopped: bool = False) -> HeldBack:
+        """Put the files back if the run was stopped. The folder goes, unless that fails for one."""
+        held = HeldBack()
         if stopped or self.stopped:
-            self._remove_new()
+            try:
+                self._remove_new()
+            except OSError as error:
+                held.problems = [f"cannot remove the run's new files: {error}"]
             for backup, path in self._backups():
                 try:
                     if self._put_back(backup, path):
-                        changed.append(str(path))
+                        held.files.append(str(path))
                 except OSError as error:
-                    failure = f"cannot put {path} back: {error.strerror}. It is in {backup}"
-        if failure:
-            raise OSError(failure)
-        shutil.rmtree(self.folder, ignore_errors=True)
-        return sorted(changed)
+                    held.problems = [f"cannot put {path} back: {error.strerror}. It is in {backup}"]
+        if not held.problems:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        held.files.sort()
+        return held
 
     def _put_back(self, backup: Path, path: Path) -> bool:
-        """Whether it was gone, or held something else."""
+        """Returns whether the run had removed the file, or changed its content."""
         if is_folder(backup):
             if not is_folder(path):
                 path.unlink(missing_ok=True)
@@ -154,7 +161,7 @@ class Backups:
         return self.folder.joinpath("files", path.drive.replace(":", ""), *path.parts[1:])
 
     def _remove_new(self) -> None:
-        """Also their backups, which a process may have made of another's new file."""
+        """Remove the run's new files, and any backup that one process made of another's."""
         if (listed := self.folder / "new").exists():
             for name in filter(None, listed.read_bytes().split(b"\0")):
                 for path in (new := Path(os.fsdecode(name)), self._place_of(new)):
@@ -163,14 +170,14 @@ class Backups:
             listed.unlink()
 
     def _backups(self) -> Iterator[tuple[Path, Path]]:
-        """Each with its place, and a folder before its contents."""
+        """Each backup with the path that it came from. A folder comes before its contents."""
         root = self.folder / "files"
         for backup in sorted(contents(root)):
             first, *rest = backup.relative_to(root).parts
             yield backup, Path(f"{first}:/" if sys.platform == "win32" else f"/{first}", *rest)
 
 
-class Janitor:
+class Restorer:
     """A process that settles the backups once this one is gone, unless this one has done so."""
 
     def __init__(self, backups: Backups, writers: Iterable[int] = ()) -> None:
@@ -218,25 +225,20 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _stand_by(folder: str, unasked: str, *writers: str) -> None:
+def _settle_after_parent(folder: str, unasked: str, *writers: str) -> None:
     if hasattr(os, "fork") and os.fork():
         os._exit(0)  # so that the script finds no child that it did not start
     sys.stdin.buffer.read()
     deadline = time.monotonic() + _WRITERS_SECONDS
-    while any(map(_runs, writers)) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    Backups(Path(folder), 0.0, unasked == "1").settle()
+    if writers:
+        from gradlab._launch.supervisor import find_process, is_running  # slow, so only if needed
 
-
-def _runs(pid: str) -> bool:
-    import psutil
-
-    from gradlab._launch.parent import is_running
-
-    with suppress(psutil.Error):
-        return is_running(psutil.Process(int(pid)))
-    return False
+        processes = [find_process(int(pid)) for pid in writers]
+        while any(map(is_running, processes)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    if problems := Backups(Path(folder), 0.0, unasked == "1").settle().problems:
+        sys.exit(f"gradlab: error: {problems[0]}")
 
 
 if __name__ == "__main__":
-    _stand_by(*sys.argv[1:])
+    _settle_after_parent(*sys.argv[1:])

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 
-class Change(enum.Enum):
+class FileChange(enum.Enum):
     """What is about to happen at a path."""
 
     CREATE = enum.auto()  # it fails, or does nothing, if something is there
@@ -20,28 +20,28 @@ class Change(enum.Enum):
     UNLINK = enum.auto()
 
 
-Changes = Iterator[tuple[Any, Change]]
+FileChanges = Iterator[tuple[Any, FileChange]]
 
 
-def _opened(name: Any, mode: object, flags: int) -> Changes:
+def _opened(name: Any, mode: object, flags: int) -> FileChanges:
     if flags & os.O_EXCL:
-        yield name, Change.CREATE
+        yield name, FileChange.CREATE
     elif flags & os.O_TRUNC:
-        yield name, Change.OVERWRITE
+        yield name, FileChange.OVERWRITE
     elif flags & os.O_APPEND:
-        yield name, Change.APPEND
+        yield name, FileChange.APPEND
     elif flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
-        yield name, Change.EDIT
+        yield name, FileChange.EDIT
 
 
-def _renamed(source: Any, target: Any, source_folder: int, target_folder: int) -> Changes:
-    yield _within(source_folder, source), Change.MOVE
+def _renamed(source: Any, target: Any, source_folder: int, target_folder: int) -> FileChanges:
+    yield _within(source_folder, source), FileChange.MOVE
     if not (os.path.isdir(target) and not os.path.islink(target) and os.listdir(target)):
-        yield _within(target_folder, target), Change.UNLINK
+        yield _within(target_folder, target), FileChange.UNLINK
 
 
-def _removed(name: Any, folder: int | None = None) -> Changes:
-    yield _within(folder, name), Change.UNLINK
+def _removed(name: Any, folder: int | None = None) -> FileChanges:
+    yield _within(folder, name), FileChange.UNLINK
 
 
 def _within(folder: int | None, name: Any) -> Any:
@@ -53,11 +53,11 @@ def _within(folder: int | None, name: Any) -> Any:
     return None
 
 
-def _one(position: int, change: Change) -> Callable[..., Changes]:
+def _one(position: int, change: FileChange) -> Callable[..., FileChanges]:
     return lambda *args: iter([(args[position], change)])
 
 
-def _started(command: Any, folder: Any = None) -> Changes:
+def _started(command: Any, folder: Any = None) -> FileChanges:
     """Another program's writes cannot be seen, so go by the files that its command names."""
     base = os.fsdecode(folder or "")
     parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
@@ -65,7 +65,7 @@ def _started(command: Any, folder: Any = None) -> Changes:
     is_script = len(words) == 1 or (words[1] == "-c" and words[0].endswith("sh"))
     for program, *arguments in _simple_commands(words[-1]) if is_script else [words]:
         if program in (">", ">>"):
-            change = Change.OVERWRITE if program == ">" else Change.APPEND
+            change = FileChange.OVERWRITE if program == ">" else FileChange.APPEND
             yield from ((path, change) for path in _paths(arguments[:1], base))
         else:
             yield from _by_program(os.path.basename(program), _paths(arguments, base))
@@ -93,36 +93,36 @@ def _paths(words: list[str], base: str) -> list[str]:
     return [os.path.join(base, name) for name in names]
 
 
-def _by_program(program: str, paths: list[str]) -> Changes:
+def _by_program(program: str, paths: list[str]) -> FileChanges:
     if program in ("mv", "cp", "rsync", "ln") and paths:
         *sources, target = paths
         inside = [os.path.join(target, os.path.basename(source)) for source in sources]
         if program == "mv":
-            yield from ((source, Change.MOVE) for source in sources)
-        change = Change.UNLINK if program in ("mv", "ln") else Change.OVERWRITE
+            yield from ((source, FileChange.MOVE) for source in sources)
+        change = FileChange.UNLINK if program in ("mv", "ln") else FileChange.OVERWRITE
         yield from ((path, change) for path in (inside if os.path.isdir(target) else [target]))
     else:
-        change = {"rm": Change.UNLINK, "tee": Change.OVERWRITE}.get(program, Change.EDIT)
-        yield from ((path, change) for path in paths)
+        known = {"rm": FileChange.UNLINK, "tee": FileChange.OVERWRITE}
+        yield from ((path, known.get(program, FileChange.EDIT)) for path in paths)
 
 
-def _connected(database: Any) -> Changes:
+def _connected(database: Any) -> FileChanges:
     name = os.fsdecode(database).removeprefix("file:").partition("?")[0]
-    return ((name + suffix, Change.APPEND) for suffix in ("", "-wal", "-shm") if name)
+    return ((name + suffix, FileChange.APPEND) for suffix in ("", "-wal", "-shm") if name)
 
 
-EVENTS: dict[str, Callable[..., Changes]] = {
+EVENTS: dict[str, Callable[..., FileChanges]] = {
     "open": _opened,
     "os.rename": _renamed,
     "os.remove": _removed,
     "os.rmdir": _removed,
     "shutil.rmtree": _removed,
-    "os.truncate": _one(0, Change.OVERWRITE),
-    "os.mkdir": _one(0, Change.CREATE),
-    "os.link": _one(1, Change.CREATE),
-    "os.symlink": _one(1, Change.CREATE),
-    "os.utime": _one(0, Change.APPEND),
-    "os.chmod": _one(0, Change.APPEND),
+    "os.truncate": _one(0, FileChange.OVERWRITE),
+    "os.mkdir": _one(0, FileChange.CREATE),
+    "os.link": _one(1, FileChange.CREATE),
+    "os.symlink": _one(1, FileChange.CREATE),
+    "os.utime": _one(0, FileChange.APPEND),
+    "os.chmod": _one(0, FileChange.APPEND),
     "sqlite3.connect": _connected,
     "os.system": _started,
     "subprocess.Popen": lambda program, command, folder, env: _started(command, folder),

@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 # In a child's own folder: it trains and has yet to end; it is asked for its result; its exit code.
@@ -20,8 +19,7 @@ TRAINS, ASKED, STATUS = "trains", "asked", "status"
 UNFOLLOWED = ".unfollowed"  # the suffix of a file that says why a process trained unwatched
 
 _VARIABLE = "GRADLAB_FOLLOW"  # names the folder that all the processes share
-_HERE = os.path.dirname(os.path.abspath(__file__))
-_STARTUP = os.path.join(_HERE, "startup")
+_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _ANSWER_SECONDS = 5.0
 
 
@@ -85,8 +83,8 @@ def ask(child: str) -> None:
         time.sleep(0.01)
 
 
-class _Heir:
-    """This process's part in passing the task on. It owns the wrappers, and its own follower."""
+class _ProcessHooks:
+    """Wraps the functions that start and end processes, and starts this process's follower."""
 
     def __init__(self) -> None:
         self.folder = ""
@@ -94,12 +92,13 @@ class _Heir:
         self.wanted = False  # whether to follow this process
         self.forked = False
         self.follower: Any = None
-        self._installed = False
+        self._make_follower: Any = None
 
-    def install(self) -> None:
-        if self._installed:
+    def install(self, make_follower: Callable[[str, bool], Any]) -> None:
+        """`make_follower` takes the shared folder, and whether the process is a fork."""
+        if self._make_follower is not None:
             return
-        self._installed = True
+        self._make_follower = make_follower
         wrap(os, "fork", self._fork)
         wrap(os, "system", self._launch)
         wrap(os, "kill", self._kill)
@@ -117,7 +116,7 @@ class _Heir:
                 wrap(module.BaseProcess, name, self._terminate)
 
     def _variables(self, given: Any) -> dict[str, str]:
-        """What a child needs beyond the variables that it is given."""
+        """The environment variables to add to the `given` ones, so that a child is followed."""
         if not self.folder and self.make_folder is not None:
             self.folder = self.make_folder()
         path = os.pathsep.join(filter(None, [_STARTUP, os.fsdecode(given.get("PYTHONPATH", ""))]))
@@ -145,7 +144,7 @@ class _Heir:
         return pid
 
     def _bootstrap(self, bootstrap: Callable[..., int], process: Any, *args: Any, **kw: Any) -> int:
-        """The life of a multiprocessing child, of any start method."""
+        """Wraps all that a multiprocessing child runs, whatever its start method."""
         home = getattr(getattr(process, "_target", None), "__module__", None)
         self.wanted = not str(home).startswith("torch.utils.data")
         if not self.wanted:
@@ -171,10 +170,7 @@ class _Heir:
         if not ready or not os.path.isdir(self.folder):
             return
         try:
-            if not os.path.samefile(import_module("gradlab").__path__[0], os.path.dirname(_HERE)):
-                raise ImportError("it has another copy of gradlab")
-            # By name, as that module imports this one.
-            self.follower = import_module("gradlab._launch.follower").Follower(self.folder)
+            self.follower = self._make_follower(self.folder, self.forked)
         except Exception as error:  # the process must run all the same
             self.wanted = False
             self._tell_if_it_trains(f"{sys.executable}: {error}")
@@ -212,7 +208,7 @@ class _Heir:
         self._kill(lambda *_: terminate(process), process.pid, 15)
 
     def _wait(self, wait: Callable[[int, int], tuple[int, int]], *args: int) -> tuple[int, int]:
-        """Only a child's own parent learns its exit code."""
+        """Note a child's exit code in its folder, since only its own parent learns it."""
         pid, status = wait(*args)
         for child in self._folders_of(pid) if pid and status else ():
             with suppress(OSError, ValueError, AttributeError):  # such as one that only paused
@@ -222,28 +218,24 @@ class _Heir:
         return pid, status
 
 
-_heir = _Heir()
+_hooks = _ProcessHooks()
 
 
-def pass_on(make_folder: Callable[[], str]) -> None:
+def pass_on(make_folder: Callable[[], str], make_follower: Callable[[str, bool], Any]) -> None:
     """Have this process's children followed. The folder is made when the first one starts."""
-    _heir.folder, _heir.make_folder, _heir.wanted = "", make_folder, False
-    _heir.install()
+    _hooks.folder, _hooks.make_folder, _hooks.wanted = "", make_folder, False
+    _hooks.install(make_follower)
 
 
-def forked() -> bool:
-    return _heir.forked
-
-
-def take_up() -> None:
-    """Begin in a new Python, and leave its variables as they would be without gradlab."""
-    _heir.folder = os.environ.pop(_VARIABLE, "")
+def start_in_new_python(make_follower: Callable[[str, bool], Any]) -> None:
+    """Take the task from the environment, and leave that as it would be without gradlab."""
+    _hooks.folder = os.environ.pop(_VARIABLE, "")
     entries = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
     if own := [entry for entry in entries if entry != _STARTUP]:
         os.environ["PYTHONPATH"] = os.pathsep.join(own)
     # One that multiprocessing started waits for `_bootstrap`, which knows what it is there for.
-    _heir.wanted = not any(
+    _hooks.wanted = not any(
         word.startswith(("from multiprocessing.", "import sys; from multiprocessing."))
         for word in getattr(sys, "orig_argv", ())
     )
-    _heir.install()
+    _hooks.install(make_follower)

@@ -5,19 +5,19 @@ Plain sockets, which close when a peer dies and carry traces of any size. A line
 
 import ipaddress
 import os
-import queue
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import msgspec
 
-from gradlab._launch.messages import Ending, Message, Outcome
+from gradlab._launch.messages import Ending, Message, Notice, Outcome
+from gradlab._launch.task import Announce
 
 LOST = Ending("failed", "gradlab's process was killed or cut off")
 _MEET_SECONDS = 120.0
@@ -35,12 +35,15 @@ class _Hello(msgspec.Struct):
 
 
 class Link:
-    """The connection to gradlab's process for another rank. It owns a socket and its reader."""
+    """The connection to gradlab's process for another rank, and what that has said so far."""
 
-    def __init__(self, rank: int, connection: socket.socket) -> None:
+    def __init__(self, rank: int, connection: socket.socket, announce: Announce) -> None:
         self.rank = rank
+        self.outcome: Outcome | None = None
+        self.signal = 0  # the one that its launcher sent it
+        self.wants_stop = self.lost = False
+        self.exit_code: int | None = None
         self._socket = connection
-        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         connection.settimeout(None)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in (
@@ -51,40 +54,35 @@ class Link:
         ):
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-
-    @property
-    def lost(self) -> bool:
-        """The peer is gone, and all that it sent has been taken."""
-        return not self._reader.is_alive() and self._inbox.empty()
+        threading.Thread(target=self._read, args=[announce], daemon=True).start()
 
     def send(self, message: Message) -> None:
         with suppress(OSError):  # `lost` tells of it
             _send(self._socket, message)
 
-    def take(self) -> Message:
-        """The next message. Once the peer is lost, that is its outcome."""
-        if self.lost:
-            return Message(Outcome(self.rank, LOST))
-        return Message() if self._inbox.empty() else self._inbox.get()
+    def announce(self, notices: Sequence[Notice]) -> None:
+        self.send(Message(notices=tuple(notices)))
 
-    def stop(self) -> None:
-        self.send(Message(stop=True))
-
-    def _read(self) -> None:
+    def _read(self, announce: Announce) -> None:
         with suppress(OSError, msgspec.DecodeError), self._socket.makefile("rb") as lines:
             for line in lines:
-                self._inbox.put(msgspec.json.decode(line, type=Message))
+                message = msgspec.json.decode(line, type=Message)
+                announce(message.notices)
+                self.signal = self.signal or message.interrupted
+                self.wants_stop |= message.stop
+                self.outcome = self.outcome or message.outcome
+                self.exit_code = message.exit_code
+        self.outcome = self.outcome or Outcome(self.rank, LOST)
+        self.lost = True
 
 
-def meet(rank: int, size: int, tell: Callable[[str], None]) -> list[Link]:
+def meet(rank: int, size: int, announce: Announce, tell: Callable[[str], None]) -> list[Link]:
     """Rank 0's links to all others, or another's link to rank 0. Empty if they cannot meet."""
     waiting = f"gradlab: rank {rank} is waiting for the others, as WORLD_SIZE is {size}"
     notice = threading.Timer(_QUIET_SECONDS, tell, [waiting])
     notice.start()
     try:
-        return _connect(rank, size)
+        return [Link(*peer, announce) for peer in sorted(_connect(rank, size).items())]
     except (OSError, RuntimeError, ImportError) as error:  # the last two are torch's
         reason = str(error).partition("\n")[0]
         tell(f"gradlab: rank {rank} could not meet the others ({reason}), so it will report alone")
@@ -93,8 +91,8 @@ def meet(rank: int, size: int, tell: Callable[[str], None]) -> list[Link]:
         notice.cancel()
 
 
-def _connect(rank: int, size: int) -> list[Link]:
-    """Make the links, or raise.
+def _connect(rank: int, size: int) -> dict[int, socket.socket]:
+    """The connections, by the rank at their other end.
 
     torchrun's agent holds MASTER_PORT, so rank 0 takes a free port and posts it in the agent's
     store. Under other launchers MASTER_PORT is free until the script starts, and is borrowed.
@@ -108,17 +106,18 @@ def _connect(rank: int, size: int) -> list[Link]:
     local = _is_loopback(host) or os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     if rank:
         port, token = store.get(key).decode().split() if store else (port, "gradlab")
-        return [_join(("127.0.0.1" if local else host, int(port)), _Hello(rank, token), deadline)]
+        address = "127.0.0.1" if local else host, int(port)
+        return {0: _join(address, _Hello(rank, token), deadline)}
     token = secrets.token_hex(16) if store else "gradlab"
     with _listen(local, 0 if store else int(port), size) as server:
         if store:
             store.set(key, f"{server.getsockname()[1]} {token}")
-        guests = _admit(server, token, size, deadline)
+        peers = _accept(server, token, size, deadline)
     if store:
         store.delete_key(key)
-    for guest in guests.values():
-        _send(guest, Message())  # only now, when the port is free for the script
-    return [Link(number, guests[number]) for number in sorted(guests)]
+    for peer in peers.values():
+        _send(peer, Message())  # only now, when the port is free for the script
+    return peers
 
 
 def _agent_store(host: str, port: int) -> Any:
@@ -146,16 +145,16 @@ def _listen(local: bool, port: int, size: int) -> socket.socket:
     )
 
 
-def _admit(
+def _accept(
     server: socket.socket, token: str, size: int, deadline: float
 ) -> dict[int, socket.socket]:
-    guests: dict[int, socket.socket] = {}
+    peers: dict[int, socket.socket] = {}
     server.settimeout(1)
-    while len(guests) < size - 1:
+    while len(peers) < size - 1:
         if time.monotonic() > deadline:
-            for guest in guests.values():
-                guest.close()
-            raise TimeoutError(f"{len(guests) + 1} of {size} came in {_MEET_SECONDS:.0f} seconds")
+            for peer in peers.values():
+                peer.close()
+            raise TimeoutError(f"{len(peers) + 1} of {size} came in {_MEET_SECONDS:.0f} seconds")
         with suppress(OSError, msgspec.DecodeError), server.accept()[0] as caller:
             caller.settimeout(_HELLO_SECONDS)
             hello = msgspec.json.decode(_first_line(caller), type=_Hello)
@@ -163,11 +162,11 @@ def _admit(
                 secrets.compare_digest(hello.token.encode(), token.encode())
                 and 0 < hello.rank < size
             ):
-                guests.setdefault(hello.rank, caller.dup())
-    return guests
+                peers.setdefault(hello.rank, caller.dup())
+    return peers
 
 
-def _join(address: tuple[str, int], hello: _Hello, deadline: float) -> Link:
+def _join(address: tuple[str, int], hello: _Hello, deadline: float) -> socket.socket:
     while True:
         try:
             connection = socket.create_connection(address, _HELLO_SECONDS)
@@ -180,7 +179,7 @@ def _join(address: tuple[str, int], hello: _Hello, deadline: float) -> Link:
         connection.settimeout(_MEET_SECONDS)
         _send(connection, hello)
         _first_line(connection)
-        return Link(0, connection.dup())
+        return connection.dup()
 
 
 def _send(connection: socket.socket, message: Message | _Hello) -> None:

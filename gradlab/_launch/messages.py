@@ -16,6 +16,11 @@ class Ending:
     traceback: str = ""  # a rank's is held back, until it is known whose error came first
     where: str = ""  # the user's file and line, for a rank that failed or was stopped
 
+    @property
+    def cuts_short(self) -> bool:
+        """If so, the script never told its threads and children to end, and they may not."""
+        return self.kind in ("limit", "signal")
+
     @classmethod
     def by_signal(cls, number: int) -> "Ending":
         name = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
@@ -52,7 +57,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one rank."""
+    """What became of one rank, or of one child of the script."""
 
     rank: int
     ending: Ending
@@ -64,11 +69,11 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Message:
-    """What a rank writes to its folder, and what a link relays. An empty one means no news."""
+    """What a supervised process writes to its folder, and what a link relays."""
 
     outcome: Outcome | None = None
     notices: tuple[Notice, ...] = ()
     # The rest passes only between the gradlab processes of a user's launcher.
     interrupted: int = 0  # to rank 0: the signal that the sender's launcher sent
     stop: bool = False  # from rank 0
-    status: int | None = None  # from rank 0: the report is out, and this is the exit code
+    exit_code: int | None = None  # from rank 0, once the report is out

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-from gradlab._support.errors import UsageError
+from gradlab._support.commands import UsageError
 from gradlab._support.secrets import note_arguments
 
 # The script's globals last until the interpreter exits, and so must those of gradlab's launcher.

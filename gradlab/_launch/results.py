@@ -1,12 +1,11 @@
 """Runs a task on local ranks for a caller that needs every result, or else one error."""
 
-import signal
 import sys
 
 from gradlab._launch.blame import Blame, blame, hand_in_problems
 from gradlab._launch.job import environments, started
 from gradlab._launch.task import Task
-from gradlab._support.errors import ScriptError, UsageError
+from gradlab._support.commands import ScriptError, UsageError
 from gradlab._support.stderr import write
 
 
@@ -25,13 +24,11 @@ def results(task: Task, processes: int) -> list[bytes | None]:
     The ranks share this process's stdout. Their stderr is held back, so that a failure shows only
     its cause; after a success, rank 0's is passed on.
     """
-    with started(task, environments(processes), hold_stderr=True) as job:
-        outcomes = job.gather(lambda notices: None)
-        cause = blame(outcomes, job.interruption)
-        stderr = job.processes[min(cause.culprits, default=0)].held_stderr()
-    if job.interruption:
-        status = job.interruption.status
-        raise KeyboardInterrupt if status == 128 + signal.SIGINT else SystemExit(status)
+    with started(task, environments(processes), hold_stderr=True) as launcher:
+        outcomes = launcher.gather()
+        launcher.raise_if_interrupted()
+        cause = blame(outcomes, None)
+        stderr = launcher.ranks[min(cause.culprits, default=0)].held_stderr()
     if cause.ending.kind != "finished":
         raise RankError(cause, stderr)
     if problems := hand_in_problems(outcomes):

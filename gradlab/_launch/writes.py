@@ -16,8 +16,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from gradlab._launch.backups import Backups, Janitor, contents, is_folder
-from gradlab._launch.file_events import EVENTS, Change, Changes
+from gradlab._launch.backups import Backups, HeldBack, Restorer, contents, is_folder
+from gradlab._launch.file_events import EVENTS, FileChange, FileChanges
 from gradlab._launch.inheritance import AfterImport, wrap
 
 # Compiled code raises no audit event. By module: the function, and the place of its file's name.
@@ -41,11 +41,11 @@ class WriteWatcher:
     """
 
     def __init__(self, backups: Backups, own: Iterable[Path], settles: bool = False) -> None:
-        """`own` are gradlab's outputs. A process that `settles` the backups needs a janitor."""
+        """`own` are gradlab's outputs. A process that `settles` the backups needs a restorer."""
         self._backups, self._settles = backups, settles
         self._own = {Path(os.path.realpath(path)) for path in own}
         self._was_there: dict[Path, bool] = {}
-        self._janitor: Janitor | None = None
+        self._restorer: Restorer | None = None
         self._stopped = self._settled = False
         self._thread = threading.local()
         self._undo = ExitStack()
@@ -70,7 +70,7 @@ class WriteWatcher:
                 self._backups.note_stop()
             self.start()
 
-    def settle(self) -> list[str]:
+    def settle(self) -> HeldBack:
         """As `Backups.settle`. Until `close`, a stopped script's late writes are then refused."""
         self._stopped |= self._backups.stopped
         self._settled = True
@@ -78,15 +78,15 @@ class WriteWatcher:
             with self._own_work():
                 return self._backups.settle(self._stopped)
         finally:
-            if self._janitor is not None:
-                self._janitor.dismiss()
+            if self._restorer is not None:
+                self._restorer.dismiss()
             if not self._stopped:
                 self.close()
 
     def close(self) -> None:
         self._undo.close()
 
-    def notice(self, changes: Changes) -> None:
+    def notice(self, changes: FileChanges) -> None:
         """Raises OSError, and so prevents the change, if its backup cannot be made."""
         if getattr(self._thread, "busy", False):
             return
@@ -110,7 +110,7 @@ class WriteWatcher:
     def _wrap(self, name: str, position: int, module: Any) -> None:
         def write(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if self in _active:
-                self.notice((file, Change.OVERWRITE) for file in args[position : position + 1])
+                self.notice((file, FileChange.OVERWRITE) for file in args[position : position + 1])
             return original(*args, **kwargs)
 
         holder, _, attribute = name.rpartition(".")
@@ -119,7 +119,7 @@ class WriteWatcher:
             self._undo.callback(setattr, owner, attribute, vars(owner)[attribute])
             wrap(owner, attribute, write)
 
-    def _before(self, path: Path, change: Change) -> None:
+    def _before(self, path: Path, change: FileChange) -> None:
         backups = self._backups
         if path.is_relative_to(backups.folder):
             raise PermissionError(errno.EACCES, "gradlab keeps its backups here", str(path))
@@ -127,21 +127,21 @@ class WriteWatcher:
             return
         if self._settled:
             raise PermissionError(errno.EACCES, "gradlab has stopped the script", str(path))
-        whole = change in (Change.MOVE, Change.UNLINK) and not path.is_symlink()
+        whole = change in (FileChange.MOVE, FileChange.UNLINK) and not path.is_symlink()
         for file in (path, *contents(path)) if whole else (path,):
             if is_folder(file):
                 wanted = whole and not self._is_recent(file)
             else:
                 wanted = self._is_older(file) and (file.is_file() or file.is_symlink())
             if wanted:
-                self._keep(file, in_place=change is not Change.UNLINK)
+                self._keep(file, in_place=change is not FileChange.UNLINK)
 
-    def _must_undo(self, change: Change) -> bool:
-        if change is Change.APPEND:
+    def _must_undo(self, change: FileChange) -> bool:
+        if change is FileChange.APPEND:
             return self._backups.unasked
-        if change is Change.EDIT:
+        if change is FileChange.EDIT:
             return self._stopped or self._backups.stopped
-        return change is not Change.CREATE
+        return change is not FileChange.CREATE
 
     def _is_older(self, path: Path) -> bool:
         """Whether it is from before the run, going by how it was when it was first touched."""
@@ -165,8 +165,8 @@ class WriteWatcher:
         return is_local and self._backups.since <= status.st_mtime <= time.time()
 
     def _keep(self, path: Path, in_place: bool) -> None:
-        if self._settles and self._janitor is None and os.getpid() == self._pid:
-            self._janitor = Janitor(self._backups)
+        if self._settles and self._restorer is None and os.getpid() == self._pid:
+            self._restorer = Restorer(self._backups)
         try:
             self._backups.keep(path, in_place)
         except OSError as error:
@@ -182,14 +182,14 @@ def _local_device() -> int | None:
     return None
 
 
-def _resolved(name: Any, change: Change) -> Path | None:
+def _resolved(name: Any, change: FileChange) -> Path | None:
     """What the change will really reach. None for a descriptor, a device or Python's caches."""
     try:
         text = os.fsdecode(name)
         if os.path.abspath(text).startswith(_NO_FILES) or "__pycache__" in text or not text:
             return None
         folder, last = os.path.split(text)
-        if change in (Change.MOVE, Change.UNLINK, Change.CREATE) and last.strip("."):
+        if change in (FileChange.MOVE, FileChange.UNLINK, FileChange.CREATE) and last.strip("."):
             return Path(os.path.realpath(folder), last)  # a link itself, and not its target
         return Path(os.path.realpath(text))
     except (TypeError, ValueError, OSError):

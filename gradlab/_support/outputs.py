@@ -1,4 +1,7 @@
-"""Checks before a run that its files can be written, and writes them after it."""
+"""Checks before a run that its files can be written, and writes them after it.
+
+Each output has a marker near its start, and only a file with the same marker is replaced.
+"""
 
 import errno
 import os
@@ -6,10 +9,45 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from gradlab._support.errors import UsageError
-from gradlab._support.file_kinds import Kind
-from gradlab._support.files import write_atomically
+from gradlab._support.commands import UsageError
+from gradlab._support.files import strict_json, write_atomically
+
+_HEAD_BYTES = 2**14
+
+
+class OutputKind(NamedTuple):
+    """What one output option writes."""
+
+    name: str
+    suffix: str  # with its article
+    # How such a file starts, and what tells it from others that start so. Without white space.
+    start: str
+    marker: str = ""
+
+    def may_replace(self, path: Path) -> bool:
+        """Whether writing there loses nothing of the user's. A pipe or a device is not read."""
+        if not path.is_file():
+            return True
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        text = "".join(head.decode("utf-8-sig", errors="replace").split())
+        is_empty = not text and len(head) < _HEAD_BYTES
+        return is_empty or (text.startswith(self.start) and self.marker in text)
+
+
+TRACE = OutputKind("a gradlab trace", "a .json", '{"format":"gradlab-trace"')
+RESULTS = OutputKind("the output of gradlab's --json", "a .json", '{"format":"gradlab-results"')
+REPORT = OutputKind("a gradlab HTML report", "an .html", "<!doctypehtml>", "·gradlab</title>")
+SARIF = OutputKind(
+    "a SARIF log of gradlab's", "a .sarif", '{"$schema":', '"driver":{"name":"gradlab"'
+)
+
+
+def results_json(content: Mapping[str, Any]) -> str:
+    """The text of any command's `--json` file."""
+    return strict_json({"format": "gradlab-results", **content}, indent=2)
 
 
 def require_working_folder() -> None:
@@ -39,7 +77,7 @@ def require_file(path: Path) -> None:
             require_folder(path.parent)
 
 
-def require_output(path: Path, kind: Kind, source: Path | None = None) -> None:
+def require_output(path: Path, kind: OutputKind, source: Path | None = None) -> None:
     """`require_file`, which also refuses code, the command's input and a file of another kind.
 
     `--json train.py config.py` is a forgotten file name, not a wish to lose train.py.
@@ -49,15 +87,15 @@ def require_output(path: Path, kind: Kind, source: Path | None = None) -> None:
     if code or (source and path.exists() and path.samefile(source)):
         what = code or "the input"
         raise UsageError(f"will not write over {path}, {what}: name {kind.suffix} file")
-    require_kind(path, kind)
+    _require_kind(path, kind)
 
 
-def require_kind(path: Path, kind: Kind) -> None:
-    """Worth asking again just before writing: the script may have made the file meanwhile."""
+def _require_kind(path: Path, kind: OutputKind) -> None:
     with _explained(path):
         if not kind.may_replace(path):
             raise UsageError(
-                f"will not write over {path}, which is not {kind.name}: name another file"
+                f"will not write over {path}, which is not {kind.name}: name another file,"
+                " or delete it"
             )
 
 
@@ -73,6 +111,12 @@ def write(files: Mapping[Path, str | bytes]) -> None:
         with _explained(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, content)
+
+
+def write_output(path: Path, kind: OutputKind, content: str) -> None:
+    """It checks the file's kind again, as the script may have made the file since the start."""
+    _require_kind(path, kind)
+    write({path: content})
 
 
 @contextmanager

@@ -1,12 +1,14 @@
-"""The cases that `gradlab list` shows and `gradlab run` runs. A new case is one entry here."""
+"""The cases and labs, and the files that a copy of one needs. A new case is one entry here."""
 
 import difflib
 from dataclasses import dataclass
+from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import ClassVar
 
 import gradlab._cases.options as options
-from gradlab._support.errors import UsageError
+import gradlab._notebooks as notebooks
+from gradlab._support.commands import UsageError
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Lab(Case):
 
 
 FOLDER = Path(options.__file__).parent
+_NOT_COPIED = ("__pycache__", "gradlab-out", "bugs")
 
 _DETACHED = """\
 images --> model --+--> loss1
@@ -151,3 +154,29 @@ def find(name: str) -> Case:
     raise UsageError(
         f"there is no case {name!r}. Did you mean {nearest[0]}? `gradlab list` shows them all."
     )
+
+
+def case_files(script: Path, target: Path) -> dict[Path, bytes]:
+    """The script, every module of cases/ that it imports at any remove, and their data."""
+    finder = ModuleFinder([str(script.parent), str(FOLDER)])
+    finder.run_script(str(script))  # which only reads it
+    paths = [Path(file) for module in finder.modules.values() if (file := vars(module)["__file__"])]
+    files = {target / path.name: path.read_bytes() for path in paths}
+    if "fashion_mnist" in finder.modules:
+        files |= _tree(FOLDER / "data", target / "data")
+    return files
+
+
+def course_files(target: Path) -> dict[Path, bytes]:
+    """The lessons, their helpers, and the cases that they run."""
+    return _tree(Path(notebooks.__file__).parent, target) | _tree(FOLDER, target / "cases")
+
+
+def _tree(source: Path, target: Path) -> dict[Path, bytes]:
+    names = (path.relative_to(source) for path in sorted(source.rglob("*")) if path.is_file())
+    return {
+        target / name: (source / name).read_bytes()
+        for name in names
+        if name != Path("__init__.py")
+        and not any(part in _NOT_COPIED or part.startswith(".") for part in name.parts)
+    }

@@ -40,7 +40,7 @@ class OptionResult(Data):
 class Additivity(Data):
     """How far grad(sum) is from grad(loss1) + grad(loss2)."""
 
-    gap: float  # the worst parameter's |difference| / (|grad(loss1)| + |grad(loss2)|)
+    gap: float  # the worst difference, over its parameter's largest |grad(loss1)| + |grad(loss2)|
     tolerance: float
     values: int
 

@@ -10,8 +10,10 @@ from gradlab._api.graph import graph
 from gradlab._api.trace import Trace
 from gradlab._api.watching import watching
 from gradlab._capture.context import Observer
+from gradlab._comparison.tolerance import ROUNDING
 from gradlab._teaching.experiment import Additivity, Experiment, OptionResult, Plan
 from gradlab._teaching.script import run_script
+from gradlab.testing._additive import GradientSum
 
 _LOSSES = ["loss1", "loss2"]  # variables of every wiring case
 
@@ -82,19 +84,15 @@ def _run(plan: Plan, option: str, steps: int, variables: dict[str, Any]) -> None
 
 
 def _additivity(loss1: Trace, loss2: Trace, total: Trace) -> Additivity:
-    """Compare grad(sum) with grad(loss1) + grad(loss2), element by element."""
-    # The fixture's 1,000-term float32 sums may each round by up to 6e-5.
-    gaps, values, tolerance = [], 0, 1e-4
-    parts = [loss1.grads(), loss2.grads()]
-    for name, snapshot in total.grads().items():
-        terms = [grad.tensor.double() for part in parts if (grad := part[name]) is not None]
-        scale = sum(float(term.norm()) for term in terms)
-        if snapshot is not None:
-            whole = snapshot.tensor
-            terms.append(-whole.double())
-            values += whole.numel()
-            tolerance = max(tolerance, 4 * torch.finfo(whole.dtype).eps)
-        if terms:
-            gap = float(sum(terms[1:], terms[0]).norm())
-            gaps.append(gap / scale if scale else gap)
-    return Additivity(float(torch.tensor(gaps).max()), tolerance, values)  # this max keeps a NaN
+    """Compare grad(sum) with grad(loss1) + grad(loss2), as `assert_additive` does in one run."""
+    parts = GradientSum()
+    parts.add("loss1", _tensors(loss1))
+    parts.add("loss2", _tensors(loss2))
+    whole = _tensors(total)
+    precision: Any = str(next(iter(whole.values())).dtype).removeprefix("torch.")
+    values = sum(grad.numel() for grad in whole.values())
+    return Additivity(parts.worst_gap(whole), ROUNDING[precision].value, values)
+
+
+def _tensors(trace: Trace) -> dict[str, torch.Tensor]:
+    return {name: grad.tensor for name, grad in trace.grads().items() if grad is not None}

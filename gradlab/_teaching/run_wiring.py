@@ -12,12 +12,11 @@ import gradlab._cases.options as options
 from gradlab._analysis.checks import CHECKS
 from gradlab._api.report import judged
 from gradlab._rules.catalogue import RULES
-from gradlab._support import file_kinds, outputs
-from gradlab._support.files import strict_json
+from gradlab._support import outputs
 from gradlab._teaching import wiring_view
 from gradlab._teaching.catalogue import WiringCase
 from gradlab._teaching.experiment import Experiment, OptionResult, Plan
-from gradlab._teaching.measure import measure
+from gradlab._teaching.script import measure
 from gradlab._trace.job import Job
 from gradlab._trace.model import Stats
 from gradlab._trace.record import Record
@@ -38,7 +37,7 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     page = args.out / "report.html"
     for path in (*graphs, figure):
         outputs.require_file(path)
-    outputs.require_output(page, file_kinds.REPORT)
+    outputs.require_output(page, outputs.REPORT)
 
     chosen = [args.backward] if args.backward else [*options.BACKWARD]
     plan = Plan(case.script, script_args, chosen, args.steps, shown if torchviz else None)
@@ -55,7 +54,7 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
     lesson = Lesson(case.summary, setting, case.wiring, case.lesson, str(case.script), printed)
     files[page] = report_html(f"{case.name} --backward {shown}", summary, findings, lesson)
     if args.json:
-        files[args.json] = strict_json(_document(case, args, experiment), indent=2)
+        files[args.json] = outputs.results_json(_document(case, args, experiment))
     outputs.write(files)
 
     console = terminal.console()

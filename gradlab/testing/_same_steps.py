@@ -1,4 +1,4 @@
-"""Runs two steps on one model from the same state, and compares them as `gradlab diff` does."""
+"""`assert_same_grads`: runs two steps from one state, and compares them as `gradlab diff` does."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -18,9 +18,27 @@ from gradlab._comparison.runs import Run
 from gradlab._experiments.sketching.observer import sketcher
 from gradlab._trace.events import Backward
 from gradlab._trace.record import UNREADABLE
-from gradlab._views.diff import Diff
+from gradlab._views.diff import Diff, diff_text
 
 Step = Callable[[], object]
+
+
+def assert_same_grads(old_step: Step, new_step: Step, model: nn.Module) -> str:
+    """Assert that two ways to write a step give the model the same gradients.
+
+    Each step is called without arguments, and runs a forward and a backward pass. Both start from
+    the same weights, buffers and random state, with no `.grad`, and the model is left as it was.
+
+    It returns "identical" or "rounding". For "scaled" and "different" it fails with the
+    explanation of `gradlab diff`, in which A is `old_step` and B is `new_step`. There is no
+    tolerance to choose: in doubt, `old_step` runs again with its weights slightly perturbed. Steps
+    that cannot be compared, such as one that does not repeat itself, raise RuntimeError.
+    """
+    __tracebackhide__ = True
+    diff = compare_steps(old_step, new_step, model)
+    if diff.result.parting is not None:
+        raise AssertionError(f"{diff_text(diff).plain}\nA is old_step, and B is new_step.")
+    return diff.result.verdict
 
 
 def compare_steps(old_step: Step, new_step: Step, model: nn.Module) -> Diff:
@@ -56,7 +74,7 @@ def compare_steps(old_step: Step, new_step: Step, model: nn.Module) -> Diff:
 
 @contextmanager
 def _restored(model: nn.Module) -> Iterator[None]:
-    """The copies are kept on the CPU. Writing through `.data` spoils no graph that is alive."""
+    """Put the model and the random state back after the block, from copies on the CPU."""
     params = [(param, param.grad, param.requires_grad) for param in model.parameters()]
     modules = [(module, module.training, dict(buffers_of(module))) for module in model.modules()]
     tensors = [*model.parameters(), *model.buffers()]
@@ -78,6 +96,6 @@ def _restored(model: nn.Module) -> Iterator[None]:
             module.training = training
             buffers_of(module).update(buffers)
         for tensor, value in values:
-            tensor.data.copy_(value)
+            tensor.data.copy_(value)  # through `.data`, which spoils no graph that is alive
         for param, grad, requires_grad in params:
             param.requires_grad_(requires_grad).grad = grad

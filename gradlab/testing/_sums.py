@@ -3,21 +3,25 @@
 import cmath
 import difflib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gradlab._api.snapshot import Snapshot
+from gradlab._api.trace import Trace
 from gradlab._support.wording import listing, stands_for
-from gradlab.testing._arguments import check_tolerances, checked_trace
-from gradlab.testing._failure import Mismatch, message, number, tolerance
+from gradlab.testing._shared import (
+    Failure,
+    check_tolerances,
+    checked_trace,
+    message,
+    number,
+    tolerance,
+)
 
-if TYPE_CHECKING:
-    from gradlab._api.snapshot import Snapshot
-    from gradlab._api.trace import Trace
-
-_Grads = dict[str, "Snapshot | None"]
+_Grads = dict[str, Snapshot | None]
 
 
 def assert_grad_sums(
-    trace: "Trace",
+    trace: Trace,
     expected: Mapping[str, complex | None],
     *,
     check: int = 3,
@@ -81,7 +85,7 @@ def _select(grads: _Grads, name: str) -> _Grads:
 
 def _compare(
     name: str, expected: complex | None, grads: _Grads, rtol: float, atol: float
-) -> Mismatch | None:
+) -> Failure | None:
     present = {key: grad for key, grad in grads.items() if grad is not None}
     label = name if name in grads else f"{name} (module, {len(grads)} parameter(s))"
 
@@ -94,7 +98,7 @@ def _compare(
             shown = number(sum(grad.sum for grad in present.values()))
         except ValueError:  # only norms were measured, which is enough to tell
             shown = "a gradient"
-        return Mismatch(label, "None", shown, "exact", note)
+        return Failure(label, "None", shown, "exact", note)
 
     observed = sum(grad.sum for grad in present.values()) if present else None
     allowed = atol + rtol * abs(expected)
@@ -110,4 +114,4 @@ def _compare(
         note = "rtol allows nothing around zero: pass atol"
     else:
         note = f"off by {abs(observed - expected):.3g}"
-    return Mismatch(label, number(expected), number(observed), tolerance(allowed, rtol, atol), note)
+    return Failure(label, number(expected), number(observed), tolerance(allowed, rtol, atol), note)

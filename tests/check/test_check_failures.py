@@ -51,19 +51,8 @@ def record():
 
 
 def strict(folder, rules=tuple(RULES)):
-    files = {"json": folder / "out.json", "save": None, "html": folder / "out.html"}
-    return Request(
-        rules,
-        "t",
-        (),
-        folder,
-        **files,
-        why=[],
-        steps=None,
-        deep=(0, 0),
-        attribute=False,
-        strict=True,
-    )
+    files = {"json": folder / "out.json", "html": folder / "out.html"}
+    return Request(rules, "t", (), folder, **files, strict=True)
 
 
 def test_strict_passes_a_whole_check_also_at_the_step_limit(tmp_path, record):

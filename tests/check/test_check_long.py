@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import gradlab
-from gradlab._check import autosave, live
+from gradlab._check import live
 from gradlab._cli.main import main
 from gradlab._rules.catalogue import RULES
 from gradlab._trace import storage
@@ -158,7 +158,6 @@ for _ in range(99):
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(autosave, "time", clock)
     monkeypatch.setattr(live, "time", clock)
     return clock
 
@@ -172,7 +171,7 @@ def test_flushes_keep_to_their_share_of_the_run_and_outlast_failures(tmp_path, c
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(storage, "save", slow_and_full)
-    save = autosave.Autosave(tmp_path / "trace.json", warnings.append)
+    save = live.Autosave(tmp_path / "trace.json", warnings.append)
     for second in range(10_000):
         clock.now += 1
         save(Record(), second % 20 == 19)

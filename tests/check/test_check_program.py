@@ -116,7 +116,7 @@ def test_an_unknown_why_name_costs_no_other_result(tmp_path):
 def test_bad_input_is_refused_before_the_script_runs(tmp_path, monkeypatch, capsys, args, says):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
-    monkeypatch.setattr("gradlab._check.script.supervised", lambda *_: pytest.fail("it ran"))
+    monkeypatch.setattr("gradlab._check.script.run_to_exit", lambda *_: pytest.fail("it ran"))
     Path("train").write_text("print('ran')")
     Path("typo.py").write_text("'# gradlab: ignore[quoted]'\nx = 1  # gradlab: ignore[stale]")
     assert main(["check", *args.split()]) == 2

@@ -8,8 +8,7 @@ from torch import nn
 
 import gradlab
 from gradlab._analysis.coverage import missed_evidence
-from gradlab._check import options
-from gradlab._check.request import Request
+from gradlab._check.request import Request, add_options
 from gradlab._check.watch import checking
 from gradlab._rules.catalogue import RULES
 from gradlab._trace.record import CELL_MAGIC
@@ -58,7 +57,7 @@ def train(prepare, cut=False):
 
 def checked(*words):
     parser = argparse.ArgumentParser()
-    options.add_options(parser)
+    add_options(parser)
     return checking(Request.of(parser.parse_args(words), tuple(RULES), "t", "t.py"), print, print)
 
 

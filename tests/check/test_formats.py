@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 import gradlab
-from gradlab._check import options
 from gradlab._check.report import report
-from gradlab._check.request import Request
+from gradlab._check.request import Request, add_options
 from gradlab._cli.main import main
 from gradlab._launch.messages import Ending
 from gradlab._rules.catalogue import RULES
@@ -42,7 +41,7 @@ def checked(tmp_path, capsys, monkeypatch):
     model = nn.Linear(4, 1)
     with gradlab.watch(**{NAME: model}) as trace:
         exec(compile(SOURCE, script, "exec"), {"torch": torch, "model": model})
-    options.add_options(parser := argparse.ArgumentParser())
+    add_options(parser := argparse.ArgumentParser())
     request = Request.of(parser.parse_args([]), tuple(RULES), FILE)
 
     def run(record=trace._record, **fields):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from gradlab._launch import writes
-from gradlab._launch.backups import Backups
+from gradlab._launch.backups import Backups, HeldBack
 from gradlab._launch.writes import WriteWatcher
 from gradlab._support.files import write_atomically
 
@@ -215,7 +215,7 @@ def test_a_rotation_links_and_a_swapped_folder_are_undone(project, watcher):
     os.removedirs("trash/inner")
     Path("tree").write_text("no longer a folder")
     held = ["latest", "open.txt", "path.txt", "torch.pt", "tree/inner/old.txt"]
-    assert watcher.settle() == [str(project / name) for name in held]
+    assert watcher.settle() == HeldBack([str(project / name) for name in held])
     assert state(project) == before and os.readlink("latest") == "torch.pt"
 
 
@@ -226,7 +226,7 @@ def test_a_file_that_cannot_be_backed_up_is_not_replaced(project, watcher, monke
     monkeypatch.setattr("shutil.copy2", full)
     with pytest.raises(OSError, match=r"cannot back it up.*No space left.*open\.txt"):
         Path("open.txt").write_text("lost")
-    assert watcher.settle() == [] and Path("open.txt").read_text() == "finished"
+    assert watcher.settle() == HeldBack([]) and Path("open.txt").read_text() == "finished"
 
 
 def test_backups_on_another_file_system_are_copies(project, watcher, monkeypatch):
@@ -239,7 +239,7 @@ def test_backups_on_another_file_system_are_copies(project, watcher, monkeypatch
     monkeypatch.setattr(os, "link", lambda source, target: elsewhere(target, source))
     monkeypatch.setattr(os, "replace", elsewhere)
     os.remove("open.txt")
-    assert watcher.settle() == [str(project / "open.txt")] and state(project) == before
+    assert watcher.settle() == HeldBack([str(project / "open.txt")]) and state(project) == before
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o755])
@@ -277,7 +277,7 @@ def test_a_shell_command_has_only_its_targets_backed_up(project, command, change
         subprocess.run(["sh", "-c", command], check=True)
         kept = [path.name for path in backups.folder.rglob("*") if path.is_file()]
         watcher.script_stopped()
-        assert watcher.settle() == [str(project / name) for name in changed]
+        assert watcher.settle() == HeldBack([str(project / name) for name in changed])
     assert sorted(kept) == sorted(Path(name).name for name in changed)
 
 
@@ -287,7 +287,7 @@ def test_another_machines_clock_does_not_make_a_file_the_runs_own(project, watch
     Path("open.txt").write_text("stamped by a server that is ahead")
     watcher.start()
     Path("open.txt").write_text("lost")
-    assert watcher.settle() == [str(project / "open.txt")]
+    assert watcher.settle() == HeldBack([str(project / "open.txt")])
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -310,4 +310,4 @@ def test_putting_a_file_back_spares_another_that_was_linked_in_its_place(project
     watcher.start()
     os.remove("open.txt")
     os.link("torch.pt", "open.txt")
-    assert watcher.settle() == [str(project / "open.txt")] and state(project) == before
+    assert watcher.settle() == HeldBack([str(project / "open.txt")]) and state(project) == before

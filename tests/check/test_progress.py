@@ -88,9 +88,7 @@ def while_judging(ctrl_c, monkeypatch):
 
 
 def checked(trace, html, save=None):
-    request = Request(
-        tuple(RULES), "train.py", (), Path.cwd(), None, save, html, [], None, (0, 0), False, False
-    )
+    request = Request(tuple(RULES), "train.py", (), Path.cwd(), save=save, html=html)
     return report(request, trace._record, Ending())
 
 

@@ -80,7 +80,7 @@ def contents(folder):
 )
 def test_bad_input_gets_one_line_and_changes_nothing(args, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    Path("kept.json").write_text('{"case": "case-a", "world_size": 1, "runs": {}}')
+    Path("kept.json").write_text('{"format": "gradlab-results", "case": "case-a"}')
     Path("taken/case-c-sum.svg").mkdir(parents=True)
     Path("cut").mkdir()
     Path("cut/train-images-idx3-ubyte").write_bytes(bytes([0, 0, 8, 3, 0]))

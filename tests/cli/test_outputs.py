@@ -9,13 +9,16 @@ from pathlib import Path
 import pytest
 
 from gradlab._cli.main import main
-from gradlab._support.file_kinds import REPORT, RESULTS, TRACE
+from gradlab._support.outputs import REPORT, RESULTS, SARIF, TRACE
 
 SAMPLES = Path(__file__).parent.parent / "samples"
-KINDS = {"--save": TRACE, "--json": RESULTS, "--html": REPORT}
+KINDS = {"--save": TRACE, "--json": RESULTS, "--html": REPORT, "--sarif": SARIF}
 USERS = {
     "model.pt": b"PK\x03\x04\x00\x00\x08\x08\xff\xfe",
     "config.json": b'{"steps": 100, "world_size": 2, "log": {"format": "gradlab-trace"}}',
+    "metrics.json": b'{"steps": 1, "world_size": 1, "findings": [], "not_checked": []}',
+    "other.sarif": b'{"$schema": "sarif", "runs": [{"tool": {"driver": {"name": "ruff"}}}]}',
+    "utf-16.json": '{"lr": 0.1}'.encode("utf-16"),
     "rows.json": b'{"a": 1}\n{"a": 2}\n',
     "index.html": b"<!doctype html><title>Notes on gradlab</title>",
     "padded": b" " * 100_000 + b"x",
@@ -39,7 +42,7 @@ def check(folder, *args):
 def test_a_users_file_is_refused_before_anything_runs(tmp_path, monkeypatch, capsys, command, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path[:])
-    monkeypatch.setattr("gradlab._check.script.supervised", lambda *_: pytest.fail("it ran"))
+    monkeypatch.setattr("gradlab._check.script.run_to_exit", lambda *_: pytest.fail("it ran"))
     Path("train.py").touch()
     Path("trace.json").write_bytes((SAMPLES / "format-2.json").read_bytes())
     Path(name).write_bytes(USERS[name])
@@ -58,10 +61,12 @@ def test_its_own_output_is_replaced_only_by_the_same_option(tmp_path):
     for flag, kind in KINDS.items():
         path = tmp_path / flag[2:]
         text = path.read_text("utf-8")
-        tidied = text if kind is REPORT else json.dumps(json.loads(text), indent=4, sort_keys=True)
-        for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        tidied = text if kind is REPORT else json.dumps(json.loads(text), indent=4)
+        for encoding in ("utf-8", "utf-8-sig"):
             path.write_text(tidied, encoding, newline="\r\n")
             assert [other for other in KINDS.values() if other.may_replace(path)] == [kind]
+        path.write_text(f'{{"my copy": {tidied}}}', "utf-8")
+        assert not any(other.may_replace(path) for other in KINDS.values())
 
 
 def test_a_released_trace_and_a_device_may_be_replaced():

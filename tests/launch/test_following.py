@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gradlab._launch.parent import is_running
+from gradlab._launch.supervisor import is_running
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="forks")]
 

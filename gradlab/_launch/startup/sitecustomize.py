@@ -9,6 +9,17 @@ import sys
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 
+
+def _make_follower(folder, forked):  # type: ignore[no-untyped-def]
+    import gradlab
+
+    if not os.path.samefile(gradlab.__path__[0], os.path.dirname(os.path.dirname(_here))):
+        raise ImportError("it has another copy of gradlab")
+    from gradlab._launch.follower import ChildFollower
+
+    return ChildFollower(folder, forked)
+
+
 try:
     from importlib import util
 
@@ -19,7 +30,7 @@ try:
     assert _spec.loader is not None
     _module = sys.modules[_spec.name] = util.module_from_spec(_spec)
     _spec.loader.exec_module(_module)
-    _module.take_up()
+    _module.start_in_new_python(_make_follower)
 except Exception:  # the process must run all the same
     pass
 

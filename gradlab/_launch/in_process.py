@@ -31,41 +31,41 @@ class Terminated(BaseException):
     """SIGTERM or SIGHUP. Not an Exception, so that the script's `except Exception` lets it out."""
 
 
-def supervised(
+def run_to_exit(
     task: Task, report: Callable[[Ending], int], on_failure: Callable[[Ending], None] | None = None
 ) -> int:
-    """Run the task, then `report`, whose result is the exit code. Once in a process.
+    """Run the task, then `report`, whose result is the exit code. It works once in a process.
 
     With `on_failure`, a traceback goes into the ending instead of stderr. It is called ahead of the
     exit handlers, which may not survive a broken process group.
     """
     pid, stderr = os.getpid(), sys.stderr
-    supervisor = _Supervisor(task, hold_traceback=on_failure is not None)
+    run = _RunState(task, hold_traceback=on_failure is not None)
     concluding = threading.RLock()
 
     def conclude() -> int:
         concluding.acquire()  # for good: a second thread that comes here waits for the exit
-        supervisor.concluded = True
-        supervisor.attempt(lambda: task.settle(supervisor.ending))
+        run.concluded = True
+        run.attempt(lambda: task.settle(run.ending))
         if threading.current_thread() is threading.main_thread():
             _release_signals()
         task.finish()
         flush(sys.stdout, sys.stderr, sys.__stdout__)
         sys.stderr = stderr  # the script may have sent its own to a log
-        return report(supervisor.ending)
+        return report(run.ending)
 
     def exit_with_report(leave: Callable[[int], NoReturn], status: int) -> NoReturn:
-        """Else `os._exit(0)` would pass a run that has findings."""
-        if os.getpid() == pid and not supervisor.concluded:
-            if not supervisor.cut_short:
-                supervisor.end(SystemExit(status))
-            supervisor.attempt(lambda: task.script_ended(supervisor.ending))
+        """Replaces `os._exit`, with which a run that has findings could exit with 0."""
+        if os.getpid() == pid and not run.concluded:
+            if not run.ending.cuts_short:
+                run.end(SystemExit(status))
+            run.attempt(lambda: task.script_ended(run.ending))
             status = conclude()
         leave(status)
 
     def exec_as_child(execute: Callable[..., NoReturn], path: Any, args: Any, *env: Any) -> None:
-        """The new program runs as a followed child, so that there still is a report."""
-        if os.getpid() != pid or supervisor.concluded or not os.access(path, os.X_OK):
+        """Replaces `os.exec*`: the new program runs as a child, so there still is a report."""
+        if os.getpid() != pid or run.concluded or not os.access(path, os.X_OK):
             execute(path, args, *env)
         variables = {**(env[0] if env else os.environ)}
         os._exit(subprocess.call(args, executable=path, env=variables, close_fds=False))
@@ -74,26 +74,26 @@ def supervised(
     wrap(os, "_exit", exit_with_report)
     wrap(os, "execv", exec_as_child)
     wrap(os, "execve", exec_as_child)
-    supervisor.attempt(task.run)
+    run.attempt(task.run)
     if os.getpid() != pid:  # a child that the script forked ends as it would have
-        write(sys.stderr, supervisor.ending.traceback)
-        sys.exit(supervisor.ending.status)
-    supervisor.attempt(lambda: task.script_ended(supervisor.ending))
-    if on_failure and supervisor.ending.kind == "failed":
-        supervisor.attempt(lambda: on_failure(supervisor.ending))
+        write(sys.stderr, run.ending.traceback)
+        sys.exit(run.ending.status)
+    run.attempt(lambda: task.script_ended(run.ending))
+    if on_failure and run.ending.kind == "failed":
+        run.attempt(lambda: on_failure(run.ending))
     # The interpreter's own last steps, taken early so that they are watched and the report is last.
-    if not supervisor.cut_short:
-        supervisor.attempt(threading._shutdown)  # type: ignore[attr-defined]
-    if supervisor.cut_short:
+    if not run.ending.cuts_short:
+        run.attempt(threading._shutdown)  # type: ignore[attr-defined]
+    if run.ending.cuts_short:
         _stop_children()
-    supervisor.attempt(atexit._run_exitfuncs)
+    run.attempt(atexit._run_exitfuncs)
     status = conclude()
     if any(not t.daemon and t is not threading.main_thread() for t in threading.enumerate()):
         exit_now(status)
     return status
 
 
-class _Supervisor:
+class _RunState:
     """Turns what a task raises, on any thread, into its ending. It owns the threads' excepthook."""
 
     def __init__(self, task: Task, hold_traceback: bool) -> None:
@@ -103,11 +103,6 @@ class _Supervisor:
         self._hold_traceback = hold_traceback
         self._thread_hook = threading.excepthook
         threading.excepthook = self._thread_ended
-
-    @property
-    def cut_short(self) -> bool:
-        """If so, the script never told its threads and children to end, and they may not."""
-        return self.ending.kind in ("limit", "signal")
 
     def attempt(self, action: Callable[[], object]) -> None:
         error = None
@@ -153,7 +148,7 @@ class _Supervisor:
     def _thread_ended(self, args: threading.ExceptHookArgs) -> None:
         if (error := args.exc_value) is not None:
             if self._task.is_limit(error):
-                if not self.cut_short:  # else the main thread is already on its way out
+                if not self.ending.cuts_short:  # else the main thread is already on its way out
                     self.end(error)
                     terminate_main_thread()  # it may be waiting for this one's work
                 return
@@ -193,7 +188,7 @@ def _terminate(task: Task, number: int, frame: object) -> NoReturn:
 
 
 def terminate_main_thread() -> None:
-    """Make it run the handler of SIGTERM, even if it is blocked."""
+    """Make the main thread run the handler of SIGTERM, even if it is waiting in a call."""
     if sys.platform == "win32":
         _thread.interrupt_main(signal.SIGTERM)
     elif callable(signal.getsignal(signal.SIGTERM)):  # else the process would die at once
@@ -201,7 +196,7 @@ def terminate_main_thread() -> None:
 
 
 def _stop_children() -> None:
-    """multiprocessing's exit handler would wait for them. It stops daemons itself."""
+    """End the children that multiprocessing's exit handler would wait for."""
     if multiprocessing := sys.modules.get("multiprocessing"):
         for child in multiprocessing.active_children():
             if not child.daemon:

@@ -1,10 +1,28 @@
-"""The argument parser that every command uses."""
+"""What all commands share: the failures that end one, and the parser of its arguments."""
 
 import argparse
+import os
 import sys
+from pathlib import Path
 from typing import Any, NoReturn
 
-from gradlab._support.errors import UsageError
+
+class CommandError(Exception):
+    """Ends a command with its exit code. It has no message if the cause is printed already."""
+
+    exit_code: int
+
+
+class UsageError(CommandError):
+    """Wrong usage or input."""
+
+    exit_code = 2
+
+
+class ScriptError(CommandError):
+    """The training script failed."""
+
+    exit_code = 3
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,6 +58,11 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
     return int(text)
+
+
+def file_path(text: str) -> Path:
+    """No shell expands the `~` of a cell's options, or of `--html=~/report.html`."""
+    return Path(os.path.expanduser(text))
 
 
 def _is_option(argument: str) -> bool:

@@ -1,12 +1,15 @@
-"""How a failed assertion reads."""
+"""What the assertions share: checks of their arguments, and how a failure reads."""
 
+import math
 from dataclasses import dataclass
+
+from gradlab._api.trace import Trace
 
 _SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class Failure:
     """One parameter that fails an assertion, in words."""
 
     parameter: str
@@ -16,7 +19,7 @@ class Mismatch:
     note: str = ""
 
 
-def message(headline: str, mismatches: list[Mismatch]) -> str:
+def message(headline: str, mismatches: list[Failure]) -> str:
     lines = [headline]
     for item in mismatches[:_SHOWN]:
         lines += [
@@ -39,3 +42,18 @@ def number(value: complex | None) -> str:
 
 def tolerance(allowed: float, rtol: float, atol: float) -> str:
     return f"{allowed:.3g} (rtol={rtol:.3g}, atol={atol:.3g})"
+
+
+def checked_trace(trace: object) -> Trace:
+    if not isinstance(trace, Trace):
+        raise TypeError(
+            "trace must come from gradlab.watch() or the gradlab_trace fixture,"
+            f" not be a {type(trace).__name__}"
+        )
+    return trace
+
+
+def check_tolerances(**tolerances: float | None) -> None:
+    for name, value in tolerances.items():
+        if value is not None and not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be a finite number, zero or more, not {value!r}")
