@@ -13,7 +13,7 @@ from gradlab._trace.record import Record
 
 LEAP = 4  # a rate that rises by more than this factor in one step keeps that step
 _SPANS = 128
-_CURVES = 256  # a loop that builds an optimizer in every step would have no end of them
+_CURVES = 256  # or a loop that builds an optimizer in every step would add curves without end
 
 
 class Counting:

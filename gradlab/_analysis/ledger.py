@@ -1,4 +1,4 @@
-"""Replays the events to learn the fate of each backward pass's contribution to each `.grad`."""
+"""Follows what each backward pass added to each `.grad`, until it is applied or cleared."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Contribution:
 
     backward: Backward | None  # None for a gradient that the user assigned
     applied_by: Step | None = None
-    noted: tuple[int, ...] = ()  # the ledger's sets that have its pass, by their addresses
+    noted: tuple[int, ...] = ()  # the `id` of each of the ledger's sets that already has its pass
 
 
 @dataclass
@@ -101,11 +101,14 @@ class Ledger:
         return [part for part in self.held.get(param, ()) if part.applied_by is None]
 
     def _has_fresh(self, param: ParamId) -> bool:
-        parts = self.held.get(param)
-        return parts is not None and bool(parts) and parts[-1].applied_by is None
+        parts = self.held.get(param, [])
+        return bool(parts) and parts[-1].applied_by is None
 
     def _note(self, params: tuple[ParamId, ...], passes: set[int]) -> None:
-        """Add the passes that no step has applied, back to those that were added the last time."""
+        """Add to `passes` those whose gradient these parameters hold, and no step has applied.
+
+        It stops at the first that an earlier call added, so that many calls in a step stay cheap.
+        """
         for param in params:
             for part in reversed(self.held.get(param, ())):
                 if part.applied_by is not None or id(passes) in part.noted:

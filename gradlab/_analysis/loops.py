@@ -1,4 +1,4 @@
-"""Parts a record in which several threads trained at once."""
+"""Splits a record in which several threads trained at once."""
 
 from msgspec.structs import replace
 

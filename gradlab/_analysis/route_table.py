@@ -130,7 +130,7 @@ def _assigned(record: Record, reaches: list[Reach]) -> set[ParamId]:
 
 
 def _statuses(record: Record, reaches: list[Reach]) -> dict[str, Hashable]:
-    """What the losses that use it do to each name: models built one after another count as one."""
+    """By parameter name, the status of each loss that uses it. Rebuilt models share names."""
     found: dict[str, dict[int, Status]] = defaultdict(dict)
     lapses = defaultdict(list)
     for column, reach in enumerate(reaches):
@@ -143,7 +143,7 @@ def _statuses(record: Record, reaches: list[Reach]) -> dict[str, Hashable]:
 
 
 def _cell(record: Record, reach: Reach, used: list[ParamId], trainable: set[str]) -> Cell:
-    """`used` leaves out the row's unused parameters."""
+    """`used` are the row's parameters that the loss uses, and `trainable` the row's, by name."""
     routes = {param: reach.route(param) for param in used}
     reached = record.by_name(p for p, route in routes.items() if route.status == "reached")
     if reached and reached.keys() >= trainable:

@@ -23,7 +23,8 @@ class Shares:
         self.step = step
         self.terms: list[str] = []
         self.rank_local = False
-        self._products: dict[ParamId, dict[tuple[str, str], float]] = defaultdict(dict)
+        # For each parameter, the inner product of each two terms' gradients.
+        self.products: dict[ParamId, dict[tuple[str, str], float]] = defaultdict(dict)
         self._sums: dict[tuple[ParamId, ...], dict[tuple[str, str], float]] = {}
         for event in events:
             terms = list(event.terms)
@@ -36,7 +37,7 @@ class Shares:
                 sums: dict[tuple[str, str], float] = defaultdict(float)
                 for pair, product in zip(pairs, event.products[param], strict=True):
                     sums[pair] += product
-                self._products[param].update(sums)
+                self.products[param].update(sums)
 
     def norm(self, term: str, params: Iterable[ParamId]) -> float | None:
         square = self._product(term, term, params)
@@ -45,8 +46,10 @@ class Shares:
     def share(self, term: str, params: Iterable[ParamId]) -> float | None:
         """The term's norm over the sum of all the terms' norms."""
         params = list(params)
-        own, total = self.norm(term, params), sum(self.norm(t, params) or 0 for t in self.terms)
-        return None if own is None else own / total if total else 0.0
+        if (own := self.norm(term, params)) is None:
+            return None
+        total = sum(self.norm(other, params) or 0 for other in self.terms)
+        return own / total if total else 0.0
 
     def cosine(self, first: str, second: str, params: Iterable[ParamId]) -> float | None:
         """None too where either gradient is all zero, and so has no direction."""
@@ -58,13 +61,13 @@ class Shares:
         return math.copysign(1.0, cosine) if abs(cosine) > 1 else cosine
 
     def reached_by_both(self, first: str, second: str) -> list[ParamId]:
-        return [param for param, known in self._products.items() if (first, second) in known]
+        return [param for param, known in self.products.items() if (first, second) in known]
 
     def _product(self, first: str, second: str, params: Iterable[ParamId]) -> float | None:
         if (key := tuple(params)) not in self._sums:
             sums = self._sums[key] = defaultdict(float)
             for param in key:
-                for pair, product in self._products.get(param, {}).items():
+                for pair, product in self.products.get(param, {}).items():
                     sums[pair] += product
         return self._sums[key].get((first, second))
 
@@ -90,7 +93,7 @@ class Pair(NamedTuple):
 class RunShares:
     """A run's attribution. A figure is None where no sample has a finite one.
 
-    Samples crowd at the start of a run, so each stands for the steps that are nearest to it.
+    Most samples are from the start of a run, so each stands for the steps that are nearest to it.
     """
 
     def __init__(self, record: Record) -> None:
@@ -103,7 +106,7 @@ class RunShares:
         self.spans = [end - start for start, end in itertools.pairwise(edges)] if steps else []
         reach: dict[ParamId, set[str]] = defaultdict(set)
         for shares in self.samples:
-            for param, known in shares._products.items():
+            for param, known in shares.products.items():
                 reach[param].update(term for term, _ in known)
         self.reach = dict(reach)  # the terms that gave each parameter gradient, in any sample
 
@@ -155,7 +158,7 @@ def attributed_steps(record: Record) -> list[Shares]:
         if isinstance(event, Attribution) and event.declined is None:
             by_step[event.step].append(event)
     keys = {key for events in by_step.values() for event in events for key in event.keys}
-    # The routes take a walk over every recorded graph, and leave a unique variable's name alone.
+    # The routes are slow to derive, and would not rename a term that has its own variable.
     plain = {name for name, *_ in keys if name.isidentifier()}
     names = run_names(record) if len(plain) < len(keys) else None
     return [Shares(step, events, names) for step, events in by_step.items()]

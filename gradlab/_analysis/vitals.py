@@ -217,7 +217,7 @@ def passes_at(record: Record, site: SiteId | None) -> list[Backward]:
 
 
 def _losses(record: Record) -> Iterator[LossVitals]:
-    """Namesakes are told apart by the lines that compute them, as in the routes."""
+    """Losses of one name are told apart by the lines that compute them, as in the routes."""
     curves = [curve for curve in curves_of(record) if curve.kind == "loss"]
     losses = [_loss(record, curve) for curve in curves]
     namesakes: dict[str, list[list[SiteId]]] = defaultdict(list)
@@ -232,7 +232,7 @@ def _losses(record: Record) -> Iterator[LossVitals]:
 
 
 def _computed_at(record: Record, site: SiteId | None, name: str) -> list[SiteId]:
-    """For the loss that is backpropagated at this site. If it was never traced, that site's."""
+    """The stack that computes the loss of this `backward` call; if never traced, the call's own."""
     traced = next((b for b in passes_at(record, site) if len(b.roots) == 1), None)
     made = [] if traced is None else naming_stack(record, named_total(record, traced), name)
     return made or record.stack(site)
@@ -253,7 +253,7 @@ def _loss(record: Record, curve: Curve) -> LossVitals:
 
 
 def _terms(record: Record, traced: list[Backward]) -> list[TermVitals]:
-    """Those that the first and the last traced pass share, if the loss has several.
+    """The terms that the first and the last traced pass share, if the loss has several.
 
     The repeats of one, such as the entries of a long list of time steps, are averaged.
     """

@@ -40,5 +40,6 @@ def watch(
                 f"watch takes modules, tensors and optimizers, but {label} is"
                 f" a {type(value).__name__}"
             )
-    steps = deep if isinstance(deep, range) else EVERY_STEP if deep else range(0)
-    return watching(unnamed, named, tensors=tensors, attribute=attribute, deep=steps)
+    if isinstance(deep, bool):
+        deep = EVERY_STEP if deep else range(0)
+    return watching(unnamed, named, tensors=tensors, attribute=attribute, deep=deep)

@@ -31,7 +31,7 @@ class Alignment:
                 self._modules.setdefault(ours, theirs)
 
     def module(self, name: str) -> str | None:
-        """One without parameters is known by its place in one that has some."""
+        """B's name for a module of A. One without parameters is matched through its parent."""
         if name in self._modules or "." not in name:
             return self._modules.get(name)
         parent, _, attribute = name.rpartition(".")

@@ -10,7 +10,7 @@ from gradlab._trace.events import Clip, Step, Write
 
 
 def weights(number: int, gaps: dict[str, Difference], b: Run) -> Parting:
-    """On entering this step."""
+    """The weights differ as step `number` begins."""
     names = furthest_first(gaps.items())
     first = next(name for name in gaps if name in names)
     parting = Parting(max(0, number - 1), "update" if number else "weights", parameters=names)
@@ -48,7 +48,7 @@ def update(
 
 
 def gradients(parting: Parting, a: Run, b: Run, result: DiffResult) -> None:
-    """Complete what the locator found."""
+    """Add the size of the difference, and its usual cause, to what the locator found."""
     step = parting.step
     if parting.factor is not None:
         parting.message = f"B's gradient is {parting.factor:.4g} times A's"

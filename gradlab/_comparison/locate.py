@@ -15,7 +15,10 @@ _MOST_NODES = 400
 
 
 class Locator:
-    """Reads one step's taps in the direction of the flow, and then the graph between two taps."""
+    """Finds the first tap of a step that differs, and then the operation that is next to it.
+
+    A tap is the sketch of one module's input or output, and of the gradient there.
+    """
 
     def __init__(self, a: Run, b: Run, ours: Frame, theirs: Frame, allowed: Tolerance) -> None:
         self._a, self._b, self._ours, self._theirs = a.record, b.record, ours, theirs

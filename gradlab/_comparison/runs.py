@@ -66,7 +66,7 @@ class Run:
 
     @cached_property
     def normed(self) -> dict[int, Frame]:
-        """The steps that the record kept, with each gradient's norm and sum for its sketch."""
+        """The steps that the record kept. Each gradient's norm and sum stand in for its sketch."""
         record = by_loop(self.record)[0]
         states = replay(record).values()
         return {state.step: _frame_of_norms(record, state) for state in states if state.updates}

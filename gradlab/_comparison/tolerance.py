@@ -63,7 +63,9 @@ def distance(a: Vector, b: Vector) -> float:
 
 
 def ratio(part: float, whole: float) -> float:
-    return part / whole if whole else math.inf if part else 0.0
+    if whole:
+        return part / whole
+    return math.inf if part else 0.0
 
 
 def overall(a: Vectors, b: Vectors) -> float:
@@ -74,7 +76,10 @@ def overall(a: Vectors, b: Vectors) -> float:
 
 
 def flow_gap(a: Flow | None, b: Flow | None, per_element: bool = False) -> float:
-    """With `per_element`, a batch that every rank repeats counts once."""
+    """How far apart the runs are at one tap, as a share.
+
+    With `per_element`, a batch that every rank repeats counts once.
+    """
     if a is None or b is None:
         return float(any(flow is not None and flow.squares != 0 for flow in (a, b)))
     repeats = b.count / a.count if per_element else 1.0
@@ -133,12 +138,12 @@ class Tolerance:
         return found
 
     def whole(self) -> float:
-        """For the whole gradient."""
+        """The allowance for all the parameters' gradients together."""
         probed = (overall(probe.plain.grads, probe.perturbed.grads) for probe in self.probes)
         return self.relative + MARGIN * max(probed, default=0.0)
 
 
 def furthest_first(gaps: Iterable[tuple[str, Difference]]) -> list[str]:
-    """The names of those that differ."""
+    """The names whose difference is beyond its allowance, the largest first."""
     differing = [(name, gap) for name, gap in gaps if gap.differs]
     return [name for name, gap in sorted(differing, key=lambda pair: -pair[1].seen)]

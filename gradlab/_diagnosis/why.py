@@ -205,8 +205,10 @@ def place(record: Record, site: SiteId | None) -> str:
     if site is None:
         return "a line that was not recorded"
     stack = [record.sites[key] for key in record.stack(site)]
-    users = next((info for info in stack if not info.library), stack[0])
+    shown = stack[:1]
+    if stack[0].library:
+        shown += [info for info in stack if not info.library][:1]
     return ", from ".join(
         f"{Path(info.file).name}:{info.line}" + (f" `{info.code}`" if info.code else "")
-        for info in ([users] if users is stack[0] else [stack[0], users])
+        for info in shown
     )

@@ -1,4 +1,4 @@
-"""Folds dotted names into patterns, such as `h.*.attn.c_attn.lora_{A,B}`. It needs no torch."""
+"""Writes many dotted names as a few patterns, such as `h.*.attn.c_attn.lora_{A,B}`."""
 
 import itertools
 import re
@@ -15,7 +15,7 @@ Path = tuple[str, ...]
 def fold_names(names: Iterable[str], among: Iterable[str] = ()) -> dict[str, list[str]]:
     """Patterns for the names, each with those that it stands for.
 
-    A pattern matches none of the other names `among` which they are. A module that is wholly
+    No pattern matches a name that is in `among` but not in `names`. A module that is wholly
     chosen goes by its own name, `*` is every index, `[2-4]` a range, and `{a,b}` a choice.
     """
     chosen = {name: tuple(name.split(".")) for name in names}
@@ -88,9 +88,8 @@ def ranges(names: list[str]) -> list[str]:
     found = []
     for _, group in itertools.groupby(enumerate(names), run):
         first, *rest = (name for _, name in group)
-        start = first.rstrip("0123456789")
-        span = (
-            f"{start}[{first.removeprefix(start)}-{rest[-1].removeprefix(start)}]" if rest else ""
-        )
-        found.append(span or first)
+        if rest:
+            start = first.rstrip("0123456789")
+            first = f"{start}[{first.removeprefix(start)}-{rest[-1].removeprefix(start)}]"
+        found.append(first)
     return found

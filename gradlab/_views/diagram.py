@@ -1,13 +1,13 @@
 """What a graph picture shows, as plain data: its vertices, their groups and who reaches them."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Literal
 
 from gradlab._analysis.coverage import how_to_trace, traced_steps
-from gradlab._analysis.graph import tensor_name
+from gradlab._analysis.graph import is_reshape, tensor_name
 from gradlab._analysis.routes import run_names
 from gradlab._analysis.sources import members
 from gradlab._analysis.terms import keyed_terms
@@ -15,8 +15,8 @@ from gradlab._support.wording import listing
 from gradlab._trace.events import Backward
 from gradlab._trace.model import ModuleId, NodeId, TermKey
 from gradlab._trace.record import Record
-from gradlab._views.grouping import modules_of
 
+_Path = tuple[ModuleId, ...]  # a module and those around it, outermost first
 _CUTS = {
     "detach": ".detach()",
     "data": ".data",
@@ -75,7 +75,7 @@ def build(record: Record, losses: dict[str, list[NodeId]], since: int = -1) -> D
     for name, roots in losses.items():
         for root in dict.fromkeys(roots):
             named[root].append(name)
-    homes = modules_of(record, inputs)
+    homes = _modules_of(record, inputs)
     groups: dict[ModuleId | None, int] = {}
     for node in inputs:
         for module in record.lineage(homes[node]):
@@ -207,3 +207,51 @@ def _caption(record: Record, node: NodeId, losses: list[str], has_sources: bool)
     else:
         lines = [info.op or "operation", size if losses else f"{name or ''} {size}".strip()]
     return [line for line in (", ".join(losses), *lines) if line] or [""]
+
+
+def _modules_of(
+    record: Record, inputs: dict[NodeId, list[NodeId]]
+) -> dict[NodeId, ModuleId | None]:
+    """The module of each node. `inputs` lists a node after those that it consumes.
+
+    A node made outside `watch` has no recorded module. It goes with the parameters that it
+    consumes, or else in the smallest module that holds the layers on both sides of it.
+    """
+    known = _known_modules(record, inputs)
+    before: dict[NodeId, _Path] = {}
+    for node, sources in inputs.items():
+        before[node] = known[node] if node in known else _shared(before[s] for s in sources)
+    after: dict[NodeId, list[_Path]] = {node: [] for node in inputs}
+    homes: dict[NodeId, ModuleId | None] = {}
+    for node, sources in reversed(inputs.items()):
+        onward = known[node] if node in known else _shared(after[node])
+        for source in sources:
+            after[source].append(onward)
+        path = _shared([before[node], onward])
+        homes[node] = path[-1] if path else None
+    return homes
+
+
+def _known_modules(record: Record, inputs: dict[NodeId, list[NodeId]]) -> dict[NodeId, _Path]:
+    known: dict[NodeId, _Path] = {}
+    weights: set[NodeId] = set()
+    for node, sources in inputs.items():
+        info = record.nodes[node]
+        consumed = [known[source] for source in sources if source in weights]
+        if info.param is not None:
+            known[node] = record.lineage(record.params[info.param].module)
+            if known[node]:
+                weights.add(node)
+        elif info.module is not None or info.site is not None or info.kind != "op":
+            known[node] = record.lineage(info.module)
+        elif consumed:
+            known[node] = _shared(consumed)
+            if is_reshape(info):  # it is still that weight: Linear transposes, autocast casts
+                weights.add(node)
+    return known
+
+
+def _shared(paths: Iterable[_Path]) -> _Path:
+    """The modules that contain all of these."""
+    # Lineages that have parted never meet again, so the levels that agree are a prefix.
+    return tuple(level[0] for level in zip(*paths, strict=False) if len(set(level)) == 1)

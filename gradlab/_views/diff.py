@@ -61,18 +61,21 @@ class Diff:
 
     def paragraphs(self) -> list[tuple[str, str]]:
         result, parting = self.result, self.result.parting
-        rows = [("seen:", line) for line in (parting.seen if parting else self._gaps())]
-        if parting is not None:
+        if parting is None:
+            rows = [("seen:", self._rounding())]
+        else:
+            rows = [("seen:", line) for line in parting.seen]
             earlier = [counted(parting.step, "earlier step")] if parting.step else []
             rows += [("agrees:", listing([*earlier, *parting.agrees], 9)), ("help:", parting.help)]
             rows.append(("next:", self._closer_look(parting)))
         rows += [("not checked:", note) for note in result.notes]
         return [(heading, text) for heading, text in rows if text]
 
-    def _gaps(self) -> list[str]:
+    def _rounding(self) -> str:
+        """How far apart two runs are that agree."""
         gaps = {step: gap for step, gap in self.result.overall.items() if gap.seen}
         if not gaps:
-            return []
+            return ""
         first, last = min(gaps), max(gaps)
         how = ", as measured by perturbing A" if self.result.probed else ""
         line = (
@@ -81,7 +84,7 @@ class Diff:
         )
         if last > first:
             line += f"; in step {last}, by {share(gaps[last].seen)}"
-        return [line]
+        return line
 
     def _closer_look(self, parting: Parting) -> str:
         """How to find the step, the stage and the module, if they are not known."""

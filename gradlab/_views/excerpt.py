@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from gradlab._support.wording import printable
@@ -121,10 +121,7 @@ def _window(text: str, start: int, end: int, room: int) -> tuple[str, int, int]:
             shift = skip - len(_CUT)
             text, start, end = _CUT + text[skip:], start - shift, end - shift
     if cell_len(text) > room:
-        text = text[:room]
-        while cell_len(text) > room - len(_CUT):
-            text = text[:-1]
-        text += _CUT
+        text = set_cell_size(text, room - len(_CUT)) + _CUT
     return text, cell_len(text[:start]), cell_len(text[:end])
 
 

@@ -1,4 +1,4 @@
-"""Folds a diagram into a tree of boxes, each of which opens to a number that can be read."""
+"""Folds a diagram into a tree of boxes, each with few enough items to read when it is opened."""
 
 import itertools
 import math
@@ -152,7 +152,8 @@ def _fold_repeats(picture: Diagram, box: Fold) -> None:
         weights = sorted((leaf.details, leaf.reached_by) for leaf in leaves)
         if number.isdecimal() and weights:
             likeness = stem, module.detail, weights
-            run += likeness != previous
+            if likeness != previous:
+                run += 1
             previous = likeness
             alike.setdefault(run, []).append(module)
     for blocks in alike.values():

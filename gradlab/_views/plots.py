@@ -110,7 +110,7 @@ def history_figure(record: Record) -> Figure:
 def _curve(
     steps: list[int], values: list[float | None], norms: list[float | None]
 ) -> tuple[list[int], list[float]]:
-    """A NaN breaks the line. It runs on only over an update that was merely not measured."""
+    """The points of a line, with NaN where it breaks. An update that was not measured has none."""
     points = [
         (step, value if value and math.isfinite(value) else math.nan)
         for step, value, norm in zip(steps, values, norms, strict=True)

@@ -36,12 +36,12 @@ def _wrap(text: str, first_room: int, room: int) -> list[str]:
     """Code in backticks stays on one line where it can, so that it can be copied."""
     if cell_len(text) <= first_room:
         return [text]
-    words = [
-        piece
-        for word in _WORD.findall(text)
-        for part in ([word] if cell_len(word) <= room else word.split())
-        for piece in chop_cells(part, room)
-    ]
+    words = []
+    for word in _WORD.findall(text):
+        if cell_len(word) <= room:
+            words.append(word)
+        else:
+            words += [piece for part in word.split() for piece in chop_cells(part, room)]
     lines = [""]
     for word in words:
         longer = f"{lines[-1]} {word}".lstrip()

@@ -241,12 +241,12 @@ def _unwatched(summary: Summary) -> str:
 
 
 def _one_of_several(summary: Summary) -> bool:
-    """As `Trace.save` writes on one rank, and `--save` while the run goes on."""
+    """Whether the trace is one rank's alone, as from `Trace.save` or a `--save` in mid-run."""
     return not summary.job.whole and summary.world_size > 1
 
 
 def _ungrouped(summary: Summary) -> bool:
-    """Processes that the script starts itself may well be meant to train apart."""
+    """Whether the ranks that gradlab started trained apart. A script's own children may do so."""
     apart = summary.job.processes > 1 and summary.world_size == 1
     return apart and summary.verdict.trained and not summary.job.followed
 

@@ -35,7 +35,7 @@ class Spot:
 
 
 class GraphChoice:
-    """The findings' own steps come first, and then the first step of each kind."""
+    """The graphs that fit the page: the findings' steps, and then the first step of each kind."""
 
     def __init__(self, summary: Summary, findings: list[MergedFinding]) -> None:
         self._drawn: dict[tuple[int, int], Drawn] = {}
@@ -123,7 +123,7 @@ def _kinds(record: Record) -> dict[int, frozenset[object]]:
 
 
 def _vertices(shared: MergedFinding, picture: Diagram) -> list[int]:
-    """Those at the finding's place, and then its parameters."""
+    """The vertices at the finding's place, and then those of its parameters."""
     finding, record = shared.finding, shared.source.record
     wanted = _position(record, finding.site)
     positions = {key: _position(record, key) for key in record.sites}
@@ -143,7 +143,7 @@ def _vertices(shared: MergedFinding, picture: Diagram) -> list[int]:
 
 
 def _position(record: Record, key: SiteId | None) -> tuple[object, ...]:
-    """One expression has a site for each call that leads to it."""
+    """Where the site's expression is, whichever call led to it."""
     if key is None:
         return ()
     site = record.sites[key]
