@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from operator import attrgetter
 
 from gradlab._analysis.loops import by_loop, params_of
@@ -25,6 +26,7 @@ class EventIndex:
         self._calls: dict[ParamId, list[Event]] = defaultdict(list)
         self._calls_in_loop: dict[int, list[Event]] = defaultdict(list)
         self._gaps_in_loop: dict[int, list[Event]] = defaultdict(list)
+        self._sequences: dict[tuple[ParamId, ...], list[list[Event]]] = {}
         for event in events:
             for param in event.grads:
                 self._changes[param].append(event)
@@ -47,7 +49,7 @@ class EventIndex:
         It is placed by the calls on the update's parameters, or by all the calls of its loop.
         """
         in_loop = [self._calls_in_loop[update.loop]]
-        own = in_loop if whole_loop else [self._calls[param] for param in update.params]
+        own = in_loop if whole_loop else self._calls_on(update.params)
         calls = self._leading_to(update, own)
         passes = [call.id for call in calls if isinstance(call, Backward)]
         if not passes:
@@ -66,6 +68,13 @@ class EventIndex:
         self._calls_in_loop[call.loop].append(call)
         for param in params:
             self._calls[param].append(call)
+
+    def _calls_on(self, params: tuple[ParamId, ...]) -> list[list[Event]]:
+        """Their sequences of calls. Neighbours mostly have the same one, which is given once."""
+        if params not in self._sequences:
+            every = (self._calls[param] for param in params)
+            self._sequences[params] = [calls for calls, _ in groupby(every)]
+        return self._sequences[params]
 
     def _leading_to(self, update: Step, sequences: list[list[Event]]) -> list[Event]:
         """Their calls since the last update of an earlier step, or since events were dropped."""
