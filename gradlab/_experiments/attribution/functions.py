@@ -19,6 +19,7 @@ from gradlab._capture.guard import is_device_error
 from gradlab._capture.state.graph import AutogradNode
 from gradlab._experiments.attribution.hazards import unsafe
 from gradlab._experiments.attribution.isolation import Isolation
+from gradlab._experiments.state import default_devices, undisturbed
 
 # The methods by which autograd runs a Function's backward. The second takes one list.
 _ENTRIES = {
@@ -55,7 +56,7 @@ def backward_of(node: AutogradNode, grads: Sequence[Tensor | None]) -> tuple[Any
 
 @contextmanager
 def copies_instead(in_extra_pass: Callable[[], bool]) -> Iterator[None]:
-    """Send to `backward_of` the Functions that torch itself calls while the condition holds."""
+    """While `in_extra_pass()` is true, a Function that torch itself calls runs as a copy."""
     with _lock:
         _extra_passes.append(in_extra_pass)
         for name in _ENTRIES:
@@ -65,8 +66,9 @@ def copies_instead(in_extra_pass: Callable[[], bool]) -> Iterator[None]:
     finally:
         with _lock:
             _extra_passes.remove(in_extra_pass)
-            for name, original in () if _extra_passes else _ENTRIES.items():
-                setattr(BackwardCFunction, name, original)
+            if not _extra_passes:
+                for name, original in _ENTRIES.items():
+                    setattr(BackwardCFunction, name, original)
 
 
 def _diverted(name: str) -> Callable[..., Any]:
@@ -78,37 +80,15 @@ def _diverted(name: str) -> Callable[..., Any]:
     return entry
 
 
-@contextmanager
-def undisturbed(devices: Iterable[torch.device]) -> Iterator[Callable[[], bool]]:
-    """Restore the random state of the CPU and these devices. Gives a test of whether it moved."""
-    modules = {d: torch.get_device_module(d.type) for d in devices if d.type != "cpu"}
-
-    def states() -> list[Tensor]:
-        return [torch.get_rng_state(), *(m.get_rng_state(d) for d, m in modules.items())]
-
-    def has_drawn() -> bool:
-        return not all(map(torch.equal, before, states()))
-
-    before = states()
-    try:
-        yield has_drawn
-    finally:
-        if has_drawn():
-            torch.set_rng_state(before[0])
-            for (device, module), state in zip(modules.items(), before[1:], strict=True):
-                module.set_rng_state(state, device)
-
-
 def _devices(node: AutogradNode) -> set[torch.device]:
-    """Those of the Function's inputs and outputs, and the one that "cuda" stands for."""
+    """The devices of the Function's inputs and outputs, and the one that "cuda" stands for."""
     inputs = (internals.outputs_of(e)[slot] for e, slot in node.next_functions if e is not None)
     devices = {tensor.device for tensor in (*inputs, *internals.outputs_of(node))}
-    if torch.cuda.is_initialized():
-        devices.add(torch.device("cuda", torch.cuda.current_device()))
-    return devices
+    return devices.union(default_devices())
 
 
 def _run_copy(function: Any, node: AutogradNode, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """Run a copy of the backward, on copies of its `ctx` and of the gradients."""
     isolation = Isolation()
     backward = function.backward if function.vjp is Function.vjp else function.vjp
     try:

@@ -1,11 +1,8 @@
-"""Takes the sketches of each step, and perturbs the weights of a run that probes sensitivity."""
+"""Takes the sketches of each step: of its weights and gradients here, and the rest in taps.py."""
 
-import random
+from itertools import zip_longest
 from typing import Any, ClassVar
-from zlib import crc32
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from gradlab._capture.context import Observer
@@ -16,8 +13,10 @@ from gradlab._capture.patches import Around
 from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.torch_internals import CALL_IMPL
 from gradlab._capture.training.gradients import grad_of
-from gradlab._experiments.sketching.projection import checksum, perturb, sketch
+from gradlab._experiments.sketching.perturbation import Perturbation
+from gradlab._experiments.sketching.projection import checksum, sketch
 from gradlab._experiments.sketching.taps import Taps
+from gradlab._experiments.state import generator_checksums
 from gradlab._trace.record import UNREADABLE
 from gradlab._trace.sketches import ParamSketch, StepSketch
 
@@ -25,7 +24,7 @@ _EITHER_END = 200  # steps are sketched at the start of a run, and before its li
 
 
 def sketcher(probe: tuple[int, float] | None = None) -> type[Observer]:
-    """`probe` is a step, and the share by which the weights are perturbed just before it."""
+    """The observer for one run. `probe` is the step and size of a `Perturbation`, if it has one."""
     return type("Sketcher", (_Sketcher,), {"probe": probe})
 
 
@@ -42,25 +41,22 @@ class _Sketcher(Observer):
         self._taps = Taps(context, self._on_model)
         self._open, self._step = StepSketch(), 0
         self._passes = 0
-        self._perturbed: set[int] = set()
-        self._untouched = _generators()
+        self._perturbation = Perturbation(*self.probe) if self.probe else None
+        self._first_checksums = generator_checksums()
         context.patches.around(nn.Module, CALL_IMPL, self._taps.around_call)
 
     def _wanted(self, step: int) -> bool:
+        """Whether the step is sketched. Only those of the first training loop are."""
         options = self.context.options
         near_limit = options.step_limit is not None and step >= options.step_limit - _EITHER_END
         wanted = step < _EITHER_END or near_limit or step in options.deep
-        return wanted and not self.context.thread.loop.number
+        return wanted and self.context.thread.loop.number == 0
 
     def _on_model(self, model: nn.Module) -> bool:
+        """Called before an outermost module runs. Says whether its calls should be sketched."""
         step = self.context.thread.loop.counter.steps
-        if self.probe is not None and step >= self.probe[0]:
-            for weight in nn.Module.parameters(model):
-                local = local_part(weight)
-                usable = readable(local) and local.is_floating_point()
-                if usable and id(weight) not in self._perturbed:
-                    self._perturbed.add(id(weight))
-                    perturb(local, self.probe[1], len(self._perturbed))
+        if self._perturbation is not None:
+            self._perturbation.apply(model, step)
         return self._wanted(step)
 
     def on_backward(self, backward: BackwardPass) -> Around:
@@ -68,11 +64,11 @@ class _Sketcher(Observer):
         step = context.thread.loop.counter.steps
         if not event.accumulates or context.thread.loop.number:
             return
-        if step != self._step:  # an update by hand has just come to light
+        if step != self._step:  # an update made by hand has just been noticed
             self._close(self._step)
         self._step, self._passes = step, self._passes + 1
         self._taps.mark_used()
-        context.readings.fetch()  # the scale
+        context.readings.fetch()  # so that `event.scale` is known
         self._taps.scale = event.scale or 1.0
         try:
             yield
@@ -111,6 +107,7 @@ class _Sketcher(Observer):
             self._close(self._step)
 
     def _take(self, weight: Tensor, tracked: Tracked, scale: float, product: bool = False) -> None:
+        """Sketch a weight and its gradient, and with `product` also the two multiplied."""
         piece = piece_of(weight) if is_dtensor(weight) else (0, weight)
         if nn.parameter.is_lazy(weight):
             return
@@ -128,11 +125,13 @@ class _Sketcher(Observer):
 
     def _can_read(self, weight: Tensor) -> bool:
         parts = (local_part(weight), _local_grad(weight))
-        if not (can := all(readable(part) for part in parts if part is not None)):
-            self.context.miss("sketches", UNREADABLE)
-        return can
+        if all(readable(part) for part in parts if part is not None):
+            return True
+        self.context.miss("sketches", UNREADABLE)
+        return False
 
     def _finish(self, params: list[Live], ran_closure: bool) -> None:
+        """Sketch the weights after their update. A closure has only now given their gradients."""
         for weight, tracked in params:
             if (entry := self._open.params.get(tracked.id)) is None or not self._can_read(weight):
                 continue
@@ -147,13 +146,13 @@ class _Sketcher(Observer):
             entry.bits = (*entry.bits[:2], checksum(values))
 
     def _close(self, number: int) -> None:
-        """A second optimizer's update joins the step that the first one closed."""
+        """Store what was gathered as step `number`, or add it if another optimizer has done so."""
         new, self._open = self._open, StepSketch()
         new.taps = self._taps.take()
         if not new.params:
             return
-        states = zip(_generators(), self._untouched + [0] * 64, strict=False)
-        new.random = tuple(now * (now != first) for now, first in states)
+        checksums = zip_longest(generator_checksums(), self._first_checksums)
+        new.random = tuple(0 if now == first else now for now, first in checksums)
         step = self.context.record.sketches.setdefault(number, new)
         if step is not new:
             later = 1 + max((tap.call for tap in step.taps), default=0)
@@ -161,7 +160,8 @@ class _Sketcher(Observer):
                 tap.call += later
             step.params, step.taps = step.params | new.params, step.taps + new.taps
             step.random = new.random
-            step.loss = step.loss if new.loss is None else (step.loss or 0.0) + new.loss
+            if new.loss is not None:
+                step.loss = (step.loss or 0.0) + new.loss
 
 
 def _local_grad(weight: Tensor) -> Tensor | None:
@@ -172,16 +172,3 @@ def _local_grad(weight: Tensor) -> Tensor | None:
 def _take_grad(entry: ParamSketch, grad: Tensor, scale: float) -> None:
     entry.grad = tuple(value / scale for value in sketch(grad, entry.start))
     entry.bits = entry.bits[0], checksum(grad), 0
-
-
-def _generators() -> list[int]:
-    """Checksums of the global generators' states. Reading them draws nothing."""
-    legacy: Any = np.random.get_state()
-    states = [
-        repr(random.getstate()).encode(),
-        legacy[1].tobytes() + repr(legacy[2:]).encode(),
-        torch.get_rng_state().numpy().tobytes(),
-    ]
-    if torch.cuda.is_initialized():
-        states.append(torch.cuda.get_rng_state().numpy().tobytes())
-    return [crc32(state) for state in states]

@@ -1,4 +1,7 @@
-"""Sketches what goes into and out of each module, and the gradient that comes back to it."""
+"""Sketches what goes into and out of each module, and the gradient that comes back to it.
+
+Each such tensor gives one `Tap`.
+"""
 
 import threading
 from collections import Counter
@@ -36,7 +39,7 @@ class _Calls(threading.local):
 
 
 class Taps:
-    """Owns the taps that no step has claimed yet. A model run under `no_grad` is left out.
+    """Holds the taps until their step ends. A model run under `no_grad` is left out.
 
     A checkpoint's second forward pass adds no value, but its tensors may be the ones that get the
     gradient, which then goes to the first pass's taps.
@@ -48,15 +51,18 @@ class Taps:
         self._calls = _Calls()
         self._taps: list[Tap] = []
         self._used = 0  # how many of them came before the last backward pass
+        # Those of a reentrant checkpoint's first forward pass, which wait for its second.
         self._ungraphed: dict[tuple[ModuleId, str, int], list[Tap]] = {}
-        self._arrivals, self._last_arrival = 0, (0, 0)
+        self._arrivals = 0  # how many different gradients have been received
+        self._last_arrival = (0, 0)  # the id of the last one, and the hash of its sketch
         self.scale: float | None = None  # of the running pass, if it writes `.grad`
 
     def mark_used(self) -> None:
+        """A backward pass begins, so the taps so far belong to the present step."""
         self._used = len(self._taps)
 
     def take(self) -> list[Tap]:
-        """Those that a backward pass has followed, with the passes of each added up."""
+        """Hand over the taps that came before a backward pass, with micro-batches added up."""
         used, self._taps, self._used = self._taps[: self._used], self._taps[self._used :], 0
         self._ungraphed.clear()
         merged: dict[tuple[Any, ...], Tap] = {}
@@ -64,16 +70,19 @@ class Taps:
             first = merged.setdefault((tap.module, tap.call, tap.side, tap.position), tap)
             if first is not tap:
                 first.value = _plus(first.value, tap.value)
-                first.grad = first.grad if tap.grad is None else _plus(first.grad, tap.grad)
+                if tap.grad is not None:
+                    first.grad = _plus(first.grad, tap.grad)
                 first.arrival = first.arrival or tap.arrival
-                first.width = first.width if first.width == tap.width else 0
+                if first.width != tap.width:
+                    first.width = 0  # they cannot be added, so the tap is dropped
         return [tap for tap in merged.values() if tap.width]
 
     def around_call(self, call: PatchedCall) -> Around:
+        """Tap a call of a module. In a steady step only the model's own inputs are tapped."""
         module, calls, registry = call.args[0], self._calls, self._context.registry
         if calls.ignoring or unwrapped(module) is not module:
             return
-        again = running_backward_id() != -1
+        again = running_backward_id() != -1  # a checkpoint is running its forward pass again
         if not calls.stack and not again:
             calls.counts.clear()
             if next(nn.Module.parameters(module), None) is None:

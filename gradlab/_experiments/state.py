@@ -1,0 +1,72 @@
+"""The state of the global random generators, which an experiment must leave as it found it."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def default_devices() -> list[torch.device]:
+    """The device that "cuda" stands for, if CUDA is in use. Asking does not start CUDA."""
+    if torch.cuda.is_initialized():
+        return [torch.device("cuda", torch.cuda.current_device())]
+    return []
+
+
+def _torch_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
+    """The state of the CPU's generator, and then of each device's."""
+    states = {torch.device("cpu"): torch.get_rng_state()}
+    for device in devices:
+        if device.type != "cpu":
+            states[device] = torch.get_device_module(device.type).get_rng_state(device)
+    return states
+
+
+@contextmanager
+def undisturbed(devices: Iterable[torch.device]) -> Iterator[Callable[[], bool]]:
+    """Undo what the block draws from torch's generators, on the CPU and on these devices.
+
+    It yields a function that tells whether the block has drawn anything so far.
+    """
+    before = _torch_states(devices)
+
+    def has_drawn() -> bool:
+        return not all(map(torch.equal, before.values(), _torch_states(before).values()))
+
+    try:
+        yield has_drawn
+    finally:
+        if has_drawn():
+            for device, state in before.items():
+                if device.type == "cpu":
+                    torch.set_rng_state(state)
+                else:
+                    torch.get_device_module(device.type).set_rng_state(state, device)
+
+
+@contextmanager
+def all_generators_restored(devices: Iterable[torch.device]) -> Iterator[None]:
+    """`undisturbed`, and the same for Python's and NumPy's generators."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with undisturbed(devices):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def generator_checksums() -> list[int]:
+    """Of Python's generator, NumPy's, the CPU's, and CUDA's if it is in use. Nothing is drawn."""
+    numpy_state: Any = np.random.get_state()
+    states = [
+        repr(random.getstate()).encode(),
+        numpy_state[1].tobytes() + repr(numpy_state[2:]).encode(),
+        *(state.numpy().tobytes() for state in _torch_states(default_devices()).values()),
+    ]
+    return [crc32(state) for state in states]
