@@ -44,7 +44,7 @@ def require_supported(nodes: Iterable[AutogradNode]) -> None:
 
 
 def require_replayable(nodes: Iterable[AutogradNode]) -> None:
-    """Raise `Declined` if calling one of these nodes would leave a trace.
+    """Raise `Declined` if calling one of these nodes would have a side effect.
 
     A Python Function passes, because `functions.py` only ever runs a copy of its backward.
     """
@@ -68,6 +68,7 @@ def is_plain(node: AutogradNode) -> bool:
 
 
 def _hazard(node: AutogradNode) -> str | None:
+    """The side effect that calling the node would have, in words, if it would have one."""
     if problem := _BY_NODE.get(type(node).__name__):
         return problem
     for _, slot in saved_slots(node):
@@ -80,20 +81,19 @@ def _hazard(node: AutogradNode) -> str | None:
 
 
 def has_hooks(node: AutogradNode) -> bool:
-    """Whether Python hooks sit on the node. A handle is the only way to their table."""
-    if is_leaf(node) and internals.hooks_of(node.variable):
-        return True
-    found = False
-    for register in () if is_leaf(node) else (node.register_hook, node.register_prehook):
-        handle = register(lambda *_: None)
-        found |= len(handle.hooks_dict_ref()) > 1
-        handle.remove()
-    return found
+    """Whether the node has Python hooks. Only the handle of a new one leads to their table."""
+    if is_leaf(node):
+        return bool(internals.hooks_of(node.variable))
+    for register in (node.register_hook, node.register_prehook):
+        with register(lambda *_: None) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
 
 
 @contextmanager
 def declining_on_error() -> Iterator[None]:
-    """A node may fail when it is called out of turn, or find no memory for the extra pass."""
+    """Turn the failure of an extra pass, as for lack of memory, into `Declined`."""
     try:
         yield
     except Exception as error:

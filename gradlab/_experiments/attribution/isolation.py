@@ -60,11 +60,11 @@ class Isolation:
         self.refusal: Refused | None = None  # kept, in case the copy catches it
         self.tensors: list[Tensor] = []
         self._copies: dict[int, tuple[object, Any]] = {}  # with the original, to hold its id
-        self._globals: dict[int, dict[str, Any]] = {}
-        self._attributes: dict[tuple[int, str], Any] = {}
+        self._globals: dict[int, dict[str, Any]] = {}  # by the id of the original
+        self.attributes: dict[tuple[int, str], Any] = {}  # of stand-ins, by the original's id
 
     def copy(self, value: Any, label: str) -> Any:
-        """`label` is what the function's code calls the value."""
+        """The value's copy. `label` is what the function's code calls it, for messages."""
         if issubclass(type(value), _IMMUTABLE) or _is_pure(value):
             return value
         if id(value) not in self._copies:
@@ -76,7 +76,7 @@ class Isolation:
         for scope in self._globals.values():
             scope.clear()
         self._copies.clear()
-        self._attributes.clear()
+        self.attributes.clear()
         self.tensors.clear()
 
     def refuse(self, problem: str) -> NoReturn:
@@ -110,7 +110,7 @@ class Isolation:
             return functools.partial(function, owner)
         if kind is types.FunctionType and not f"{value.__module__}.".startswith("torch."):
             return self.function(value, label)
-        return self._stand_in(value, label)
+        return _StandIn(self, value, label)
 
     def _tensor(self, tensor: Tensor, label: str) -> Tensor:
         if not readable(tensor):
@@ -146,26 +146,8 @@ class Isolation:
         vars(copy).update(self.copy(vars(function), label))
         return copy
 
-    def _stand_in(self, original: object, label: str) -> object:
-        def read(name: str) -> Any:
-            key = (id(original), name)
-            if key not in self._attributes:
-                self._attributes[key] = self._attribute(original, name, f"{label}.{name}")
-            if self._attributes[key] is _ABSENT:
-                raise AttributeError(f"`{label}` has no attribute {name!r}")
-            return self._attributes[key]
-
-        def write(name: str, value: object) -> None:
-            self._attributes[id(original), name] = value
-
-        def truth() -> bool:
-            sized = hasattr(type(original), "__bool__") or hasattr(type(original), "__len__")
-            return self.refuse(f"uses `{label}`") if sized else True
-
-        return _StandIn(read, write, truth, lambda verb: self.refuse(f"{verb} `{label}`"))
-
-    def _attribute(self, owner: Any, name: str, label: str) -> Any:
-        """Found without running any of the owner's own code."""
+    def attribute(self, owner: Any, name: str, label: str) -> Any:
+        """The copy of an attribute, found without running any of the owner's own code."""
         if name.startswith("__"):
             self.refuse(f"uses `{label}`")
         value = inspect.getattr_static(owner, name, _ABSENT)
@@ -191,34 +173,46 @@ class Isolation:
 class _StandIn:
     """An object whose attributes can be read and set, and that refuses every other use."""
 
-    def __init__(self, *actions: Any) -> None:
-        names = ("read", "write", "truth", "refuse")
-        object.__setattr__(self, "actions", dict(zip(names, actions, strict=True)))
+    def __init__(self, isolation: Isolation, original: object, label: str) -> None:
+        object.__setattr__(self, "fields", (isolation, original, label))
 
     def __getattribute__(self, name: str) -> Any:
-        return _act(self, "read", name)
+        isolation, original, label = _fields(self)
+        key = (id(original), name)
+        if key not in isolation.attributes:
+            isolation.attributes[key] = isolation.attribute(original, name, f"{label}.{name}")
+        if isolation.attributes[key] is _ABSENT:
+            raise AttributeError(f"`{label}` has no attribute {name!r}")
+        return isolation.attributes[key]
 
     def __setattr__(self, name: str, value: object) -> None:
-        _act(self, "write", name, value)
+        isolation, original, _ = _fields(self)
+        isolation.attributes[id(original), name] = value
 
     def __delattr__(self, name: str) -> None:
-        _act(self, "write", name, _ABSENT)
+        setattr(self, name, _ABSENT)
 
     def __bool__(self) -> bool:
-        return _act(self, "truth")
+        isolation, original, label = _fields(self)
+        if hasattr(type(original), "__bool__") or hasattr(type(original), "__len__"):
+            isolation.refuse(f"uses `{label}`")
+        return True
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise _act(self, "refuse", "calls")
+        isolation, _, label = _fields(self)
+        isolation.refuse(f"calls `{label}`")
 
     def _refuse(self, *args: object) -> Any:
-        _act(self, "refuse", "uses")
+        isolation, _, label = _fields(self)
+        isolation.refuse(f"uses `{label}`")
 
     __eq__ = __getitem__ = __setitem__ = __iter__ = __len__ = __enter__ = __exit__ = _refuse
     __hash__ = object.__hash__
 
 
-def _act(stand_in: _StandIn, action: str, *args: object) -> Any:
-    return object.__getattribute__(stand_in, "actions")[action](*args)
+def _fields(stand_in: _StandIn) -> tuple[Isolation, object, str]:
+    """The stand-in's own data. Its attributes are all the original's."""
+    return object.__getattribute__(stand_in, "fields")
 
 
 @functools.cache

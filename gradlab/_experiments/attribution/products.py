@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -26,9 +26,12 @@ class Flat:
     def of(cls, grad: Tensor) -> "Flat":
         if not readable(grad):
             raise Declined(UNREAD)
-        grad = grad.data if grad.layout is torch.strided else grad.data.to_dense()
-        grad = torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
-        return cls((grad.float() if grad.dtype.itemsize < 4 else grad).reshape(-1))
+        grad = grad.data.to_dense()
+        if grad.is_complex():
+            grad = torch.view_as_real(grad.resolve_conj())
+        if grad.dtype.itemsize < 4:
+            grad = grad.float()
+        return cls(grad.reshape(-1))
 
     @cached_property
     def norm(self) -> float:
@@ -39,23 +42,41 @@ class Flat:
         if self.values.numel() > _CHUNK:
             chunks = list(zip(self.values.split(_CHUNK), other.values.split(_CHUNK), strict=True))
         total = sum(torch.dot(a, b).item() for a, b in chunks)
-        if not 1e-20 < abs(total) < math.inf:
+        if not 1e-20 < abs(total) < math.inf:  # float32 may have underflowed or overflowed
             total = sum(torch.dot(widen(a), widen(b)).item() for a, b in chunks)
         return total
+
+
+def _all_products(grads: list[Flat]) -> tuple[float, ...]:
+    """The inner product of each gradient with each, row by row.
+
+    For one or two, a call for each product is fastest. For more, one matrix product is, and it is
+    in float64 because autocast and TF32 leave that alone.
+    """
+    if not grads:
+        return ()
+    first, last = grads[0], grads[-1]
+    if len(grads) == 1:
+        return (first.norm * first.norm,)
+    if len(grads) == 2:
+        mixed = first.dot(last)
+        return first.norm * first.norm, mixed, mixed, last.norm * last.norm
+    columns = max(1, _CHUNK // len(grads))
+    chunks = zip(*(grad.values.split(columns) for grad in grads), strict=True)
+    matrices = (widen(torch.stack(chunk)) for chunk in chunks)
+    total = reduce(torch.add, (rows @ rows.T for rows in matrices))
+    return tuple(total.flatten().tolist())
 
 
 def attribution_event(
     terms: Sequence[str], grads: Mapping[ParamId, Mapping[str, Flat]]
 ) -> Attribution:
     """The inner products of the terms' gradients, for each parameter."""
+    index = {term: place for place, term in enumerate(terms)}
     reach, products = {}, {}
     for param, by_term in grads.items():
-        parts = list(by_term.values())
-        order = range(len(parts))
-        upper = {(i, i): parts[i].norm * parts[i].norm for i in order}
-        upper |= {(i, j): parts[i].dot(parts[j]) for i in order for j in order if i < j}
-        reach[param] = tuple(terms.index(term) for term in by_term)
-        products[param] = tuple(upper[min(i, j), max(i, j)] for i in order for j in order)
+        reach[param] = tuple(index[term] for term in by_term)
+        products[param] = _all_products(list(by_term.values()))
     return Attribution(
         terms=tuple(terms), reach=reach, products=products, rank_local=world()[1] > 1
     )

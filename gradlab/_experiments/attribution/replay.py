@@ -43,8 +43,8 @@ def ordered(
         elif node not in seen:
             seen.add(node)
             pending.append((node, True))
-            edges = () if node in ends else node.next_functions
-            pending += [(edge, False) for edge, _ in edges if edge is not None]
+            if node not in ends:
+                pending += [(edge, False) for edge, _ in node.next_functions if edge is not None]
     return order
 
 
@@ -82,6 +82,7 @@ def propagate(start: Incoming, ends: Collection[AutogradNode]) -> Incoming:
 
 
 def _derivative(node: AutogradNode, received: dict[int, Tensor]) -> list[Tensor | None]:
+    """The gradient that the node sends along each of its edges."""
     outputs = outputs_of(node)
     grads = [received.get(slot) for slot in range(len(outputs))]
     if not isinstance(node, BackwardCFunction):
@@ -101,6 +102,7 @@ def _derivative(node: AutogradNode, received: dict[int, Tensor]) -> list[Tensor 
 
 
 def _call_builtin(node: AutogradNode, grads: list[Tensor | None]) -> Any:
+    """The node of a write into a view runs another inside it, which may be a custom Function."""
     if type(node).__name__ != WRITE_INTO_VIEW:
         return node(*grads)
     thread = threading.get_ident()
@@ -109,7 +111,7 @@ def _call_builtin(node: AutogradNode, grads: list[Tensor | None]) -> Any:
 
 
 def _deliver(incoming: Incoming, node: AutogradNode, slot: int, grad: Tensor) -> None:
-    """Undo broadcasting, type promotion and the move of a scalar, as the engine does."""
+    """Add to what the node has received, in the shape, dtype and device that it expects."""
     expected = outputs_of(node)[slot]
     if grad.shape != tuple(expected.shape):
         grad = grad.sum_to_size(expected.shape)

@@ -7,7 +7,8 @@ A node that only one term passes through gets just that term's gradient in the r
 such a node is costly or unsafe to repeat, the replay starts behind it, from what it really sent.
 """
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -38,24 +39,28 @@ from gradlab._experiments.attribution.replay import (
 # A remainder is kept while it is at least this part of what was subtracted from the total.
 _SMALLEST_REMAINDER = 0.02
 _NOISE = 1e-5  # of the whole gradient; a bias before BatchNorm is nothing else
-_EXACT = 1e-6
+_EXACT = 1e-6  # the terms must add up this well before one is had by subtraction
 _ROUNDING = 0.05  # bfloat16 rounds each term's sum differently
 
 LeafGrads = dict[AutogradNode, dict[str, Flat]]
 
 
 class Split:
-    """Made before the real pass, and finished after it."""
+    """Each term's part of one backward pass: made before the real pass, and finished after it.
+
+    `terms` has the nodes whose sum each term is. `by_subtraction` names the term that need not be
+    replayed. The previous split of the same loss chose it, as its `next_by_subtraction`.
+    """
 
     def __init__(
         self,
         start: Incoming,
-        terms: Mapping[str, AutogradNode],
+        terms: Mapping[str, list[AutogradNode]],
         by_subtraction: str | None,
         guard: Guard,
     ) -> None:
         order = ordered(start)
-        behind = {name: set(live_nodes([top], leaves=True)) for name, top in terms.items()}
+        behind = {name: set(live_nodes(tops, leaves=True)) for name, tops in terms.items()}
         counts = Counter(node for nodes in behind.values() for node in nodes)
         self._reach = {name: set(filter(is_leaf, nodes)) for name, nodes in behind.items()}
         self._shared = {node for node, count in counts.items() if count > 1 and is_leaf(node)}
@@ -64,7 +69,10 @@ class Split:
         self._declined: Declined | None = None  # during the real pass
         self.leaves = set(filter(is_leaf, order))
         self.next_by_subtraction: str | None = None
-        require_supported(order if self._shared else ())
+        if self._shared:
+            require_supported(order)
+        else:
+            require_supported([])  # nothing is replayed, so only torch's version matters
         self.functions = function_names(order)
         if len(terms) > 1:
             # Even with nothing shared: these graphs hide which parameters a term reaches.
@@ -74,13 +82,15 @@ class Split:
         own = {
             name: {n for n in nodes & useful if counts[n] == 1} for name, nodes in behind.items()
         }
+        # The terms whose own nodes are not replayed: hooks read what those send in the real pass.
         observed = {name: nodes for name, nodes in own.items() if not all(map(is_plain, nodes))}
         not_replayed = set().union(*observed.values())
         require_replayable(n for n in order if n in useful and n not in not_replayed)
-        weights = propagate(start, useful.intersection(terms.values()))
-        for name, top in terms.items():
-            if name != self._derived and name not in observed and top in weights:
-                self._replay(name, {top: weights[top]})
+        term_nodes = {top for tops in terms.values() for top in tops}
+        weights = propagate(start, useful & term_nodes)
+        for name, tops in terms.items():
+            if name != self._derived and name not in observed:
+                self._replay(name, {top: weights[top] for top in tops if top in weights})
 
         # Holding on to an arriving gradient makes autograd copy it, so read `.grad` where that
         # will hold this pass's gradient and nothing else.
@@ -91,13 +101,16 @@ class Split:
         # These hooks have no code that can fail.
         self._handles = [leaf.register_prehook(got.append) for leaf, got in self._arrivals.items()]
         for name, nodes in observed.items():
+            if name == self._derived:
+                continue
             common = useful - nodes
-            for node in () if name == self._derived else nodes:
+            for node in nodes:
                 if any(edge in common for edge, _ in node.next_functions):
                     hook = partial(guard.run, self._replay_rest, name, node, common)
                     self._handles.append(node.register_hook(hook))
 
     def _replay(self, name: str, start: Incoming) -> None:
+        """Add what flows from `start` to the term's gradient of each shared parameter."""
         for leaf, received in propagate(start, self._shared).items():
             parts, grad = self._replayed[leaf], Flat.of(received[0])
             parts[name] = Flat(parts[name].values + grad.values) if name in parts else grad
@@ -110,7 +123,10 @@ class Split:
         sent: Sequence[Tensor | None],
         _: object,
     ) -> None:
-        """The real pass has just run a node of one term. Those behind it still wait, unfreed."""
+        """Replay from what a node of one term has just sent to shared nodes, in the real pass.
+
+        That pass has yet to run those, so their saved tensors are still there.
+        """
         try:
             with declining_on_error():
                 copies = [
@@ -123,7 +139,10 @@ class Split:
             self._declined = reason
 
     def finish(self) -> LeafGrads | None:
-        """None if the subtraction lost too many digits; the next pass then replays every term."""
+        """Each parameter's gradient by term.
+
+        None if the subtraction lost too many digits. The next pass then replays every term.
+        """
         while self._handles:
             self._handles.pop().remove()
         if self._declined is not None:
@@ -148,7 +167,7 @@ class Split:
         for leaf in shared.keys() & self._reach[self._derived]:
             shared[leaf][self._derived] = rests[leaf]
             sizes[leaf][self._derived] = rests[leaf].norm
-        if _margin(sizes, self._derived) < _SMALLEST_REMAINDER:
+        if _margins(sizes).get(self._derived, math.inf) < _SMALLEST_REMAINDER:
             return None
         self.next_by_subtraction = self._derived
         return grads | shared
@@ -163,6 +182,7 @@ def hidden_route(functions: list[str]) -> Declined:
 
 
 def _starts_empty(param: Tensor) -> bool:
+    """Whether `.grad` will hold this pass's gradient alone, unchanged by a hook or other ranks."""
     return param.grad is None and not accumulation_hooks_of(param) and world()[1] == 1
 
 
@@ -171,7 +191,7 @@ def _hides_reach(node: AutogradNode) -> bool:
 
 
 def _remainder(total: Flat, parts: dict[str, Flat]) -> Flat:
-    """Always a new tensor: `total` may be `.grad`, which clipping will change."""
+    """The total less the parts. It is a new tensor, since clipping may yet change `total`."""
     for part in parts.values():
         total = Flat(total.values - part.values)
     return total if parts else Flat(total.values.clone())
@@ -192,17 +212,21 @@ def _verify(
         )
     if not sizes or not sum(gaps.values()) <= _EXACT * whole:
         return None
-    names = {name for by_term in sizes.values() for name in by_term}
-    best = max(sorted(names), key=lambda name: _margin(sizes, name))
-    return best if _margin(sizes, best) > 2 * _SMALLEST_REMAINDER else None
+    margins = _margins(sizes)
+    best = max(sorted(margins), key=margins.__getitem__)
+    return best if margins[best] > 2 * _SMALLEST_REMAINDER else None
 
 
-def _margin(sizes: dict[AutogradNode, dict[str, float]], name: str) -> float:
-    """The term's size over the others', in the parameter where that is least."""
-    pairs = [
-        (by_term[name], sum(size for other, size in by_term.items() if other != name))
-        for by_term in sizes.values()
-        if name in by_term
-    ]
-    floor = _NOISE * sum(own for own, _ in pairs)
-    return min((own / others for own, others in pairs if others > floor), default=float("inf"))
+def _margins(sizes: dict[AutogradNode, dict[str, float]]) -> dict[str, float]:
+    """Each term's size over the other terms' sum, in the parameter where that is least."""
+    pairs = defaultdict(list)
+    for by_term in sizes.values():
+        total = sum(by_term.values())
+        for name, own in by_term.items():
+            pairs[name].append((own, total - own))
+    margins = {}
+    for name, found in pairs.items():
+        noise = _NOISE * sum(own for own, _ in found)
+        ratios = (own / others for own, others in found if others > noise)
+        margins[name] = min(ratios, default=math.inf)
+    return margins
