@@ -183,7 +183,7 @@ def route_sentence(record: Record, loss: str, route: Route) -> str:
     if route.status == "reached":
         return f"{loss} reaches it"
     if route.status == "cannot tell":
-        return f"cannot tell whether {loss} reaches it: {route.reason}"
+        return f"cannot tell whether {loss} sends it gradient: {route.reason}"
     if route.cut is not None:
         return f"{loss} is {cut_off(record, route.cut)}"
     if route.status == "frozen":

@@ -170,7 +170,7 @@ def test_asking_changes_neither_the_training_nor_the_findings():
 
 def test_a_reentrant_checkpoint_is_not_taken_for_a_cut(net):
     loss = checkpoint(net, X.clone().requires_grad_(), use_reentrant=True)
-    assert "cannot tell whether `loss` reaches it" in gradlab.why(net.trunk, loss=loss)
+    assert "cannot tell whether `loss` sends it gradient" in gradlab.why(net.trunk, loss=loss)
 
 
 def test_odd_and_bad_input(net):
