@@ -54,16 +54,17 @@ class Debugger(pdb.Pdb):
         self.default(f"__import__('gradlab').why{text if whole else f'({text})'}")
 
     def stop_in(self, frame: FrameType) -> None:
-        """Unlike `set_trace`, it prompts now: a library may not return to the frame for hours."""
+        """Prompt now. `set_trace` would wait for the frame's next line, perhaps for hours."""
         self.reset()
-        for outer, _ in self.get_stack(frame, None)[0] if self._on_quit else ():
-            outer.f_trace = self.trace_dispatch
+        if self._on_quit:
+            for outer, _ in self.get_stack(frame, None)[0]:
+                outer.f_trace = self.trace_dispatch
         self.interaction(frame, None)
         if self._on_quit and (self.breaks or self.stoplineno != -1 or self.returnframe):
             sys.settrace(self.trace_dispatch)
 
     def post_mortem(self, traceback: TracebackType | None) -> None:
-        """A script that did not compile has no frame to look at."""
+        """Prompt in the frame that raised, unless none is the user's, as after a SyntaxError."""
         self.reset()
         if any(self._is_users(frame) for frame, _ in walk_tb(traceback)):
             self.interaction(None, traceback)
@@ -170,7 +171,7 @@ class DebuggerStops:
         self._say("".join(f"\n{rendered(block, takes_colour(sys.stderr))}\n" for block in blocks))
 
     def _prompt(self, interact: Callable[[], None]) -> None:
-        """What the user types is not part of the training, so the watch looks away."""
+        """Run the debugger with the watch paused, since what the user types is not training."""
         if self._context is None:
             return interact()
         thread = self._context.thread

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from gradlab._api.trace import Trace
 
 
-class _Result(NamedTuple):
+class _TestResult(NamedTuple):
     """What came of watching a test that trained."""
 
     failure: str  # its errors and warnings, as text
@@ -29,7 +29,7 @@ class _Result(NamedTuple):
 
 _PROJECT = pytest.StashKey[tuple[str, ...]]()  # the rules that the settings leave on
 _RULES = pytest.StashKey[tuple[str, ...]]()  # those of one test; none if it is not watched
-_RESULT = pytest.StashKey[_Result]()
+_RESULT = pytest.StashKey[_TestResult]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -77,7 +77,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, Any, Any]:
-    """Decided here, since a unittest case tells of its own failure only in the report."""
+    """Fail a passing test that has findings. Only its report shows if a unittest case passed."""
     report = yield
     if call.when == "call" and (result := item.stash.get(_RESULT, None)):
         del item.stash[_RESULT]
@@ -107,14 +107,15 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
 
 @contextmanager
 def _watching() -> Iterator["Trace"]:
-    """torch is imported on entering, and not before."""
+    """A watch that imports torch only when it is entered."""
     from gradlab._api.watching import watching
 
     with watching() as trace:
         yield trace
 
 
-def _judged(record: Record, rules: tuple[str, ...]) -> _Result | None:
+def _judged(record: Record, rules: tuple[str, ...]) -> _TestResult | None:
+    """The result for one test, or None if it ran no backward pass."""
     if not record.stop_cause and not any(isinstance(e, Backward) for e in record.events):
         return None
     verdict = judge(record, rules)
@@ -129,4 +130,4 @@ def _judged(record: Record, rules: tuple[str, ...]) -> _Result | None:
     if problems:
         broken_rules = ", ".join(dict.fromkeys(fault.rule for fault in verdict.faults))
         problems.insert(0, f"{counted(len(problems), 'gradient fault')}: {broken_rules}")
-    return _Result("\n\n".join([*problems, *verdict.bad_comments]), gap)
+    return _TestResult("\n\n".join([*problems, *verdict.bad_comments]), gap)

@@ -123,7 +123,7 @@ def _words(line: str) -> list[str]:
 
 
 def _require_free(shell: Any, variable: str | None) -> None:
-    """`%%gradlab train` looks like a choice of what to watch, and must not cost the user that."""
+    """Refuse a name for the trace that is in use. `%%gradlab train` must not replace `train`."""
     if variable and (held := _other_than_a_trace(shell, variable)):
         raise UsageError(
             f"the trace would replace `{variable}`, which holds {held}. Choose another name, or"
@@ -132,7 +132,7 @@ def _require_free(shell: Any, variable: str | None) -> None:
 
 
 def _keep(shell: Any, variable: str, trace: Trace) -> None:
-    """The cell itself may have taken the name. What it made stays, and the trace gets another."""
+    """Store the trace in the variable, or under a longer name if the cell has set that one."""
     name = variable
     while _other_than_a_trace(shell, name):
         name += "_trace"
@@ -213,5 +213,5 @@ def _show(blocks: list[Text], gist: str) -> None:
 
 
 def _display(text: str) -> None:
-    """Not on stdout, which is the cell's own, nor on stderr, which Jupyter paints red."""
+    """Show text as a display: stdout is the cell's own, and Jupyter paints stderr red."""
     display({"text/plain": text}, raw=True)

@@ -173,6 +173,7 @@ def _save(path: Path, job: Job) -> list[str]:
 
 
 def _write(path: Path, kind: outputs.OutputKind, content: str | None) -> list[str]:
+    """Write one output file. Returns the problem, if there was one."""
     if content is None:
         return [f"{path} was not written, as gradlab was interrupted"]
     try:
@@ -183,6 +184,6 @@ def _write(path: Path, kind: outputs.OutputKind, content: str | None) -> list[st
 
 
 def _show(blocks: list[Text], gist: str) -> None:
-    """Rendered first, since rich answers a broken pipe by exiting with 1."""
+    """Print to stderr, but not through rich, which answers a broken pipe by exiting with 1."""
     colour = takes_colour(sys.stderr)
     conclude("".join(f"\n{rendered(block, colour)}\n" for block in blocks), gist)

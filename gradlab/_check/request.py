@@ -43,7 +43,7 @@ class Request:
     def of(
         cls, args: argparse.Namespace, rules: tuple[str, ...], title: str, *command: str
     ) -> "Request":
-        """Its paths are made absolute, because the script may change directory."""
+        """From parsed options. Paths become absolute, because the script may change directory."""
         names = {option.name for option in fields(cls) if option.kw_only} & vars(args).keys()
         options = {name: getattr(args, name) for name in names}
         for name, value in options.items():

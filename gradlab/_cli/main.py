@@ -72,5 +72,5 @@ def _fail(message: str) -> None:
 
 
 def _drop_stdout() -> None:
-    """Python flushes once more at exit."""
+    """Send stdout to the null device, or Python's last flush at exit would fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

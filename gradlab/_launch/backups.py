@@ -47,7 +47,7 @@ class Backups:
 
     @classmethod
     def new(cls, unasked: bool = False) -> "Backups":
-        """Its folder is on the working folder's file system if possible, so that links work."""
+        """Choose a folder, if possible on the working folder's file system, where links work."""
         home = Path.cwd()
         with suppress(OSError):
             temporary = Path(tempfile.gettempdir())
@@ -151,7 +151,7 @@ class Backups:
         return changed
 
     def _inode_marker(self, status: os.stat_result) -> Path:
-        """It exists for a file that had several names when it was written to."""
+        """A marker that exists if this file had several hard links when it was written to."""
         return self.folder / f"inode-{status.st_dev}-{status.st_ino}"
 
     def _make(self) -> None:
@@ -199,7 +199,7 @@ class Restorer:
 
 
 def contents(folder: Path) -> Iterator[Path]:
-    """All that lies in it, without following a link."""
+    """Every path under the folder, without following a link."""
     for parent, folders, files in os.walk(folder):
         yield from (Path(parent, name) for name in (*folders, *files))
 

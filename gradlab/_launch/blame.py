@@ -24,6 +24,8 @@ class Blame:
 
 
 def blame(outcomes: Sequence[Outcome], interruption: Ending | None, noun: str = RANK) -> Blame:
+    """Why the job ended. `interruption` is the signal that gradlab itself got, if any."""
+
     def ended(*kinds: str) -> list[Outcome]:
         return [outcome for outcome in outcomes if outcome.ending.kind in kinds]
 
@@ -58,7 +60,7 @@ def hand_in_problems(outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def _lost_a_peer(traceback: str) -> bool:
-    """Not just any broken connection: that of a data download is the rank's own error."""
+    """Whether the error is the process group's lost connection, and not, say, a download's."""
     return any(_BACKEND.search(line) for line in traceback.splitlines() if _LOST_PEER.search(line))
 
 

@@ -101,7 +101,7 @@ class ScriptChildren(Supervisor):
             super().close()
 
     def _shared_folder(self) -> str:
-        """Empty if it cannot be made. The children then run unwatched, which the report says."""
+        """The folder's path, or "" if it cannot be made and the children must run unwatched."""
         with self._lock, suppress(OSError):
             if self._folder is None:
                 # Not through `threading`, where the script would see it.

@@ -45,7 +45,7 @@ def _removed(name: Any, folder: int | None = None) -> FileChanges:
 
 
 def _within(folder: int | None, name: Any) -> Any:
-    """A name that is relative to a folder's descriptor. Only Linux says which folder that is."""
+    """The path of a name that may be relative to a descriptor, which only Linux can resolve."""
     if folder is None or folder < 0:
         return name
     with suppress(OSError):
@@ -63,7 +63,8 @@ def _started(command: Any, folder: Any = None) -> FileChanges:
     parts = [command] if isinstance(command, str | bytes | os.PathLike) else command
     words = [*map(os.fsdecode, parts)]
     is_script = len(words) == 1 or (words[1] == "-c" and words[0].endswith("sh"))
-    for program, *arguments in _simple_commands(words[-1]) if is_script else [words]:
+    commands = _simple_commands(words[-1]) if is_script else [words]
+    for program, *arguments in commands:
         if program in (">", ">>"):
             change = FileChange.OVERWRITE if program == ">" else FileChange.APPEND
             yield from ((path, change) for path in _paths(arguments[:1], base))
@@ -86,7 +87,7 @@ def _simple_commands(script: str) -> Iterator[list[str]]:
 
 
 def _paths(words: list[str], base: str) -> list[str]:
-    """What they would name as files, with the values of `--name=value`, and without options."""
+    """The files that a command's words may name, also as `--name=value`, a glob or `$HOME`."""
     values = (word.rpartition("=")[2] for word in words)
     patterns = [os.path.expanduser(os.path.expandvars(v)) for v in values if not v.startswith("-")]
     names = (name for p in patterns for name in glob.glob(p, root_dir=base or None) or [p])
@@ -96,11 +97,13 @@ def _paths(words: list[str], base: str) -> list[str]:
 def _by_program(program: str, paths: list[str]) -> FileChanges:
     if program in ("mv", "cp", "rsync", "ln") and paths:
         *sources, target = paths
-        inside = [os.path.join(target, os.path.basename(source)) for source in sources]
+        targets = [target]
+        if os.path.isdir(target):
+            targets = [os.path.join(target, os.path.basename(source)) for source in sources]
         if program == "mv":
             yield from ((source, FileChange.MOVE) for source in sources)
         change = FileChange.UNLINK if program in ("mv", "ln") else FileChange.OVERWRITE
-        yield from ((path, change) for path in (inside if os.path.isdir(target) else [target]))
+        yield from ((path, change) for path in targets)
     else:
         known = {"rm": FileChange.UNLINK, "tee": FileChange.OVERWRITE}
         yield from ((path, known.get(program, FileChange.EDIT)) for path in paths)

@@ -66,6 +66,7 @@ class Follower:
         write_atomically(self._next_message_file(), msgspec.json.encode(message))
 
     def _post_in_reserve(self, ending: Ending, problem: str) -> None:
+        """Send the ending without the result, in room that was set aside. Only a rank has any."""
         ending = replace(ending, traceback=ending.traceback[-supervisor.RESERVE_BYTES // 2 :])
         message = Message(Outcome(self._rank, ending, problem=problem))
         with open(self._folder / supervisor.RESERVE, "r+b") as reserve:
@@ -73,11 +74,11 @@ class Follower:
         os.rename(reserve.name, self._next_message_file())
 
     def _next_message_file(self) -> Path:
-        """The names sort by age."""
+        """A fresh name for a message. Such names sort by age."""
         return self._folder / f"{time.perf_counter_ns():020}{supervisor.MESSAGE_SUFFIX}"
 
     def _obey_requests(self, is_supervised: Callable[[], bool], stop: Callable[[], None]) -> None:
-        """To be run in a thread, so that it works while the script is stuck in native code."""
+        """Poll for requests. In a thread, this works while the script is stuck in native code."""
         while is_supervised():
             if os.path.exists(self._folder / supervisor.STOP):
                 stop()
@@ -86,7 +87,7 @@ class Follower:
             time.sleep(2 * supervisor.POLL_SECONDS)
 
     def _ending_if_stopped(self) -> Ending:
-        """With the line that the script has reached. A pool's idle worker counts as finished."""
+        """A stop at the script's present line. A pool's idle worker counts as finished."""
         stack = [*traceback.walk_stack(sys._current_frames().get(self._main_thread))]
         own = [*itertools.takewhile(lambda at: at[0].f_code.co_name != "_bootstrap", stack)]
         where = user_place(own, self._task.program)
@@ -153,7 +154,7 @@ class ChildFollower(Follower):
             leave(status)
 
     def _begin_training(self, rank: int) -> None:
-        """The outcome that it posts now stands if it dies before it can post another."""
+        """Tell the supervisor, with the outcome that stands if the process dies suddenly."""
         self._trains, self._rank = True, rank
         with suppress(OSError):
             (self._folder / TRAINS).touch()

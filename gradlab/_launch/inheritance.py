@@ -210,7 +210,9 @@ class _ProcessHooks:
     def _wait(self, wait: Callable[[int, int], tuple[int, int]], *args: int) -> tuple[int, int]:
         """Note a child's exit code in its folder, since only its own parent learns it."""
         pid, status = wait(*args)
-        for child in self._folders_of(pid) if pid and status else ():
+        if not (pid and status):
+            return pid, status
+        for child in self._folders_of(pid):
             with suppress(OSError, ValueError, AttributeError):  # such as one that only paused
                 code = os.waitstatus_to_exitcode(status)
                 with open(os.path.join(child, STATUS), "w") as file:

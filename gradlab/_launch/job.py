@@ -54,7 +54,7 @@ class RankProcess(Child):
             self.outcome = Outcome(self.rank, ending)
 
     def held_stderr(self) -> str:
-        return (self.folder / "stderr").read_text(errors="replace")
+        return (self.folder / "stderr").read_bytes().decode(errors="replace")
 
     def kill_with_workers(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -155,7 +155,8 @@ class Launcher(Supervisor):
 
     def _stop_ranks(self) -> list[Outcome]:
         self.stop([rank for rank in self.ranks if rank.alive], _STOP_SECONDS)
-        self.kill_ranks()
+        if any(rank.alive for rank in self.ranks):
+            self.kill_ranks()
         outcomes = (rank.outcome or Outcome(rank.rank, Ending("stopped")) for rank in self.ranks)
         return [replace(outcome, base=self._base) for outcome in outcomes]
 

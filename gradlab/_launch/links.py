@@ -135,7 +135,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _listen(local: bool, port: int, size: int) -> socket.socket:
-    """Across machines on every interface, as torch's rendezvous does; otherwise on loopback."""
+    """Listen on loopback if the job is local, and else on every interface, as torch does."""
     dual = not local and socket.has_dualstack_ipv6()
     return socket.create_server(
         ("127.0.0.1" if local else "", port),
@@ -187,7 +187,7 @@ def _send(connection: socket.socket, message: Message | _Hello) -> None:
 
 
 def _first_line(connection: socket.socket) -> bytes:
-    """A short greeting. Unbuffered, so that what follows is left for the link."""
+    """Read the peer's greeting without a buffer, so that what follows is left for the link."""
     with connection.makefile("rb", buffering=0) as stream:
         line = stream.readline(_HELLO_BYTES)
     if not (line.startswith(b"{") and line.endswith(b"}\n")):

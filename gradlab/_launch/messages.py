@@ -18,7 +18,7 @@ class Ending:
 
     @property
     def cuts_short(self) -> bool:
-        """If so, the script never told its threads and children to end, and they may not."""
+        """Whether the script had no chance to tell its threads and children to end."""
         return self.kind in ("limit", "signal")
 
     @classmethod

@@ -35,7 +35,7 @@ class Program:
         return ("-m", self.module) if self.module else self.argv[:1]
 
     def source(self) -> str:
-        """Empty if it cannot be read: running it gives Python's own message."""
+        """Its text, or "" if that cannot be read. Running it then gives Python's own message."""
         try:
             with tokenize.open(self.file) as file:
                 return file.read()
@@ -114,7 +114,7 @@ def _find_module(name: str, args: list[str]) -> Program:
 
 
 def _child(parent: ModuleSpec | None, name: str) -> ModuleSpec | None:
-    """Unlike `find_spec`, this does not import the parent, which may import torch."""
+    """Find a submodule. Unlike `find_spec`, this does not import the parent, and so torch."""
     if parent is None or parent.submodule_search_locations is None:
         return None
     folders = list(parent.submodule_search_locations)
@@ -130,7 +130,7 @@ def _lead_path(folder: Path) -> None:
 
 
 def _yield_to_siblings(folder: Path) -> None:
-    """The user's `secrets.py` must win over the module of that name which gradlab imported."""
+    """Forget each imported module that a file in the folder shadows, such as `secrets.py`."""
     for name, module in list(sys.modules.items()):
         top = name.partition(".")[0]
         spec = getattr(module, "__spec__", None)

@@ -111,7 +111,7 @@ def no_room(folder: str | Path, error: OSError) -> str:
 
 
 def find_process(pid: int) -> psutil.Process | None:
-    """Unlike the id, the result is not mistaken for a later process that gets the same id."""
+    """The process, or None if it is gone. It is not mistaken for a later one with its id."""
     with suppress(psutil.Error):
         return psutil.Process(pid)
     return None

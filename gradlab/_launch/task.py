@@ -56,7 +56,7 @@ class Task:
         """
 
     def meant_to_train(self) -> bool:
-        """Whether a child that failed before it trained had been about to."""
+        """Whether this child had set up for training, so that its failure belongs in the report."""
         return False
 
     def children(self) -> tuple[Outcome, ...]:

@@ -17,7 +17,7 @@ _OWN = ("_capture", "_check", "_cli", "_launch", "_teaching", "_support")
 
 
 def remove_own_frames(error: BaseException) -> None:
-    """Also from the errors that it is chained to, or groups."""
+    """Take gradlab's frames out of an error, and out of those that it chains or groups."""
     pending: list[BaseException | None] = [error]
     seen = set()
     while pending:
@@ -32,7 +32,7 @@ def remove_own_frames(error: BaseException) -> None:
 
 
 def hide_own_frames() -> None:
-    """For a process whose errors gradlab does not catch: do so wherever one is put into words."""
+    """Remove gradlab's frames wherever an error is printed, for a child of the script."""
 
     def without(show: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if len(args) > 2 and isinstance(error := args[1], BaseException):

@@ -62,7 +62,7 @@ class WriteWatcher:
             self._undo.callback(waiting.cancel)
 
     def script_stopped(self) -> None:
-        """gradlab is about to end the script, whose way out must cost no file."""
+        """Note that gradlab is about to end the script, so that all its changes are undone."""
         if not self._stopped:
             self._stopped = True
             # If this fails, no backup can be made either, and so no file is replaced.
@@ -87,7 +87,7 @@ class WriteWatcher:
         self._undo.close()
 
     def notice(self, changes: FileChanges) -> None:
-        """Raises OSError, and so prevents the change, if its backup cannot be made."""
+        """Back up what is about to change. If that fails, its OSError prevents the change."""
         if getattr(self._thread, "busy", False):
             return
         with self._own_work():
@@ -128,7 +128,8 @@ class WriteWatcher:
         if self._settled:
             raise PermissionError(errno.EACCES, "gradlab has stopped the script", str(path))
         whole = change in (FileChange.MOVE, FileChange.UNLINK) and not path.is_symlink()
-        for file in (path, *contents(path)) if whole else (path,):
+        files = [path, *contents(path)] if whole else [path]
+        for file in files:
             if is_folder(file):
                 wanted = whole and not self._is_recent(file)
             else:
@@ -159,7 +160,7 @@ class WriteWatcher:
         return self._was_there.setdefault(path, older)
 
     def _is_recent(self, path: Path) -> bool:
-        """Whether this run wrote it. A file server's clock may be ahead, so that is not asked."""
+        """Whether this run wrote it. Never true on a file server, whose clock may be ahead."""
         status = path.lstat()
         is_local = status.st_dev == _local_device()
         return is_local and self._backups.since <= status.st_mtime <= time.time()
@@ -198,12 +199,16 @@ def _resolved(name: Any, change: FileChange) -> Path | None:
 
 @cache
 def _add_audit_hook() -> None:
-    """Once, since Python cannot remove one. It is called for every `id()` too, so it is brief."""
-    events, active = EVENTS, _active
+    """Add the hook that tells the active watchers, once, since Python cannot remove one."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
+        # Nearly all calls are for `frame.f_code` or `id()`. To compare a name costs less than to
+        # look it up, as each call has a new string, which would have to be hashed.
+        if event == "object.__getattr__" or event == "builtins.id":
+            return
         if event in events:
             for watcher in active:
                 watcher.notice(events[event](*args))
 
+    events, active = EVENTS, _active  # Python clears a module's globals as it exits
     sys.addaudithook(hook)

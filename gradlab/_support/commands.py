@@ -61,7 +61,7 @@ def positive(text: str) -> int:
 
 
 def file_path(text: str) -> Path:
-    """No shell expands the `~` of a cell's options, or of `--html=~/report.html`."""
+    """An option's file, with `~` expanded: no shell does that in a cell, or after `--html=`."""
     return Path(os.path.expanduser(text))
 
 

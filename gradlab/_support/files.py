@@ -42,7 +42,7 @@ def draft_beside(target: Path) -> Path:
 
 
 def copy_permissions(source: str | Path, target: str | Path) -> None:
-    """The group, the owner and the mode, as far as this user and this file system allow."""
+    """Copy the group, owner and mode, as far as this user and this file system allow."""
     if hasattr(os, "chown"):
         with contextlib.suppress(OSError):
             status = os.stat(source)

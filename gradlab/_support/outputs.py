@@ -114,7 +114,7 @@ def write(files: Mapping[Path, str | bytes]) -> None:
 
 
 def write_output(path: Path, kind: OutputKind, content: str) -> None:
-    """It checks the file's kind again, as the script may have made the file since the start."""
+    """Write an output, unless the script has meanwhile made a file of its own there."""
     _require_kind(path, kind)
     write({path: content})
 

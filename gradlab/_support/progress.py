@@ -24,7 +24,7 @@ _ECHO_SECONDS = 0.5  # a launcher passes on the signal that the terminal has jus
 
 
 class _Abandoned(BaseException):
-    """Not an Exception, so that it passes for no rule's own fault."""
+    """Ctrl-C during a stage. It is not an Exception, which would pass for a rule's fault."""
 
 
 class _Work:

@@ -21,7 +21,7 @@ _arguments: list[str] = []
 
 
 def note_arguments(arguments: Iterable[str]) -> None:
-    """Remember this process's script's, in case it changes `sys.argv`."""
+    """Remember the script's arguments, so that they are masked even if it changes `sys.argv`."""
     _arguments.extend(arguments)
 
 

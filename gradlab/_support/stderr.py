@@ -38,14 +38,14 @@ def say(line: str) -> None:
 
 
 def conclude(text: str, gist: str) -> None:
-    """A command's last words. If stderr cannot take them, one line on stdout gives their gist."""
+    """Print a command's final text. If stderr cannot take it, a line on stdout gives its gist."""
     error = write(sys.stderr, text)
     if error is not None and not isinstance(error, BrokenPipeError):  # its reader chose to leave
         write(sys.stdout, f"gradlab: cannot write to stderr ({error.strerror or error}): {gist}\n")
 
 
 def drop_unwritable() -> None:
-    """Python exits with 120 if its last flush of stderr fails, whatever code it was given."""
+    """Forget a stderr that cannot be flushed, for which Python would exit with 120."""
     if write(sys.stderr, "") is not None:
         sys.stderr = None
 

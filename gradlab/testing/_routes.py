@@ -31,7 +31,7 @@ _LISTED = 5
 
 
 @dataclass(frozen=True)
-class _Question:
+class _RouteQuestion:
     """Whether one loss reaches some parameters, with the recorded graph that answers it."""
 
     record: Record
@@ -73,7 +73,7 @@ def assert_isolated(loss: Tensor | str, target: Target, *, trace: Trace | None =
         raise AssertionError(failure)
 
 
-def _question(loss: object, target: object, trace: object) -> _Question:
+def _question(loss: object, target: object, trace: object) -> _RouteQuestion:
     several = isinstance(target, Iterable) and not isinstance(target, str | Tensor | nn.Module)
     targets: list[object] = list(target) if several else [target]  # type: ignore[call-overload]
     if not targets:
@@ -87,7 +87,7 @@ def _question(loss: object, target: object, trace: object) -> _Question:
     return asked
 
 
-def _live(loss: object, targets: list[object]) -> _Question:
+def _live(loss: object, targets: list[object]) -> _RouteQuestion:
     if isinstance(loss, str) or any(isinstance(target, str) for target in targets):
         raise TypeError("names need a trace to look them up in: pass trace=...")
     if not isinstance(loss, Tensor):
@@ -119,10 +119,10 @@ def _live(loss: object, targets: list[object]) -> _Question:
     label = f"`{live.names[id(loss)]}`" if id(loss) in live.names else "the loss"
     whole = _listed(map(called, targets)) if all(id(t) in live.names for t in targets) else ""
     reach = Routes(live.record).of_node(live.root)
-    return _Question(live.record, label, reach, whole or "the target", named, live.watched)
+    return _RouteQuestion(live.record, label, reach, whole or "the target", named, live.watched)
 
 
-def _recorded(loss: object, targets: list[object], trace: object) -> _Question:
+def _recorded(loss: object, targets: list[object], trace: object) -> _RouteQuestion:
     record = checked_trace(trace)._record
     names = [target for target in targets if isinstance(target, str)]
     if not isinstance(loss, str) or len(names) < len(targets):
@@ -130,7 +130,7 @@ def _recorded(loss: object, targets: list[object], trace: object) -> _Question:
     reach = Routes(record).called(loss)
     keys = dict.fromkeys(key for name in names for key in record.params_called(name))
     params = [(record.params[key].name, key) for key in keys if record.params[key].trainable]
-    return _Question(record, f"`{loss}`", reach, _listed(names), list(params))
+    return _RouteQuestion(record, f"`{loss}`", reach, _listed(names), list(params))
 
 
 def _listed(names: Iterable[str], limit: int = 3) -> str:
@@ -140,7 +140,7 @@ def _listed(names: Iterable[str], limit: int = 3) -> str:
     )
 
 
-def _unreached(asked: _Question) -> str | None:
+def _unreached(asked: _RouteQuestion) -> str | None:
     routes = [(name, asked.route(key)) for name, key in asked.params]
     lost = [pair for pair in routes if pair[1].status not in ("reached", "cannot tell")]
     if not lost:
@@ -154,7 +154,7 @@ def _unreached(asked: _Question) -> str | None:
     return _joined(asked, lines)
 
 
-def _cause(asked: _Question, route: Route) -> list[str]:
+def _cause(asked: _RouteQuestion, route: Route) -> list[str]:
     if route.cut is not None:
         cut = asked.record.nodes[route.cut]
         at = " at" if cut.site is not None else ""
@@ -168,7 +168,7 @@ def _cause(asked: _Question, route: Route) -> list[str]:
     return ["  no path leads there: unused, frozen at the time, or behind a cut"]
 
 
-def _leak(asked: _Question) -> str | None:
+def _leak(asked: _RouteQuestion) -> str | None:
     record, roots = asked.record, sorted(asked.reach.nodes)
     if all(record.nodes[root].kind == "value" for root in roots):
         raise ValueError(
@@ -238,7 +238,7 @@ def _source(record: Record, key: SiteId | None, ops: str = "") -> list[str]:
     return [place, f"      {text}"] if text else [place]
 
 
-def _unknown(asked: _Question) -> str | None:
+def _unknown(asked: _RouteQuestion) -> str | None:
     routes = [(name, asked.route(key)) for name, key in asked.params]
     doubts = [(name, route.reason) for name, route in routes if route.status == "cannot tell"]
     if not doubts:
@@ -249,9 +249,9 @@ def _unknown(asked: _Question) -> str | None:
     return "\n".join(map(printable, lines))
 
 
-def _share(asked: _Question, count: int) -> str:
+def _share(asked: _RouteQuestion, count: int) -> str:
     return f"{count} of {counted(len(asked.params), 'trainable parameter')} of {asked.target}"
 
 
-def _joined(asked: _Question, lines: list[str]) -> str:
+def _joined(asked: _RouteQuestion, lines: list[str]) -> str:
     return "\n".join(map(printable, lines if asked.watched else [*lines, "", f"  {_WATCH}"]))

@@ -37,6 +37,29 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
+def test_a_script_is_read_alike_however_it_was_saved(tmp_path):
+    source = MODULE.replace("penalty", "pénalité") + "train()\n"
+    saved = {
+        "clean": ("# clean", "utf-8", "\n"),
+        "notepad": ("# with a BOM", "utf-8-sig", "\r\n"),
+        "latin": ("# -*- coding: latin-1 -*-", "latin-1", "\r\n"),
+    }
+    reports = []
+    for name, (first_line, encoding, newline) in saved.items():
+        (folder := tmp_path / name).mkdir()
+        command = [sys.executable, "-X", "utf8", "-m", "gradlab", "check", "train.py"]
+        for last_line in ("# gradlab: ignore[graph-cat]", ""):
+            text = f"{first_line}\n{source}{last_line}\n"
+            (folder / "train.py").write_text(text, encoding, newline=newline)
+            done = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8")
+            reports.append((done.returncode, done.stderr.partition("= more:")[0]))
+    typo, cut = reports[:2]
+    assert typo[0] == 2 and "train.py:15: there is no rule 'graph-cat'" in typo[1]
+    assert cut[0] == 1 and "pénalité = out.abs().mean().item()" in cut[1]
+    assert reports == [typo, cut] * len(saved)
+
+
 def load(folder, monkeypatch):
     (file := folder / "work.py").write_text(MODULE)
     spec = importlib.util.spec_from_file_location("work", file)
