@@ -5,12 +5,12 @@ the text of a failure, or None.
 """
 
 import itertools
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from gradlab._analysis.graph.walks import graph_inputs, walk
 from gradlab._analysis.reach import HIDDEN, OPAQUE, Reach, Route
 from gradlab._analysis.routes import Routes
 from gradlab._analysis.sources import CHECKPOINT
@@ -197,17 +197,12 @@ def _leak(asked: _RouteQuestion) -> str | None:
 
 def _walk(record: Record, roots: list[NodeId], through_opaque: bool) -> dict[NodeId, NodeId | None]:
     """Each node that gradient reaches, nearest first, and the node that it comes from."""
-    came_from: dict[NodeId, NodeId | None] = dict.fromkeys(roots)
-    pending = deque(roots)
-    while pending:
-        key = pending.popleft()
-        node = record.nodes[key]
-        if node.kind == "op" and (through_opaque or node.op not in OPAQUE):
-            for source in node.inputs:
-                if source not in came_from and record.nodes[source].kind in ("op", "leaf"):
-                    came_from[source] = key
-                    pending.append(source)
-    return came_from
+
+    def inputs(key: NodeId) -> list[NodeId]:
+        is_opaque = record.nodes[key].op in OPAQUE
+        return graph_inputs(record, key) if through_opaque or not is_opaque else []
+
+    return walk(roots, through=inputs)
 
 
 def _steps(record: Record, path: list[NodeId]) -> list[str]:
@@ -232,9 +227,9 @@ def _source(record: Record, key: SiteId | None, ops: str = "") -> list[str]:
         return [f"    {ops}"] if ops else []
     site = record.sites[key]
     text = record.sources.get(site.file, {}).get(site.line, "").strip()
-    place = f"    {short_path(site.file, working_folder())}:{site.line}" + (
-        f" ({ops})" if ops else ""
-    )
+    place = f"    {short_path(site.file, working_folder())}:{site.line}"
+    if ops:
+        place += f" ({ops})"
     return [place, f"      {text}"] if text else [place]
 
 

@@ -1,12 +1,9 @@
 """`assert_same_grads`: runs two steps from one state, and compares them as `gradlab diff` does."""
 
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-import torch
 from torch import nn
 
 from gradlab._api.watching import watching
@@ -16,6 +13,7 @@ from gradlab._comparison.compare import investigate
 from gradlab._comparison.result import Incomparable
 from gradlab._comparison.runs import Run
 from gradlab._experiments.sketching.observer import sketcher
+from gradlab._experiments.state import all_generators_restored
 from gradlab._trace.events import Backward
 from gradlab._trace.record import UNREADABLE
 from gradlab._views.diff import Diff, diff_text
@@ -81,17 +79,12 @@ def _restored(model: nn.Module) -> Iterator[None]:
     if not all(map(is_in_memory, tensors)):
         raise RuntimeError(f"cannot compare the steps: it would need {UNREADABLE}")
     values = [(t, t.detach().to("cpu", copy=True)) for t in tensors]
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = {tensor.device for tensor, _ in values if tensor.device.type != "cpu"}
-    kind = next((device.type for device in devices), "cuda")
     for param, _, _ in params:
         param.grad = None
     try:
-        with torch.random.fork_rng(list(devices), device_type=kind):
+        with all_generators_restored({tensor.device for tensor in tensors}):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
         for module, training, buffers in modules:
             module.training = training
             buffers_of(module).update(buffers)
