@@ -1,14 +1,14 @@
 """Decides which terms are repeats of one loss, and what each loss is called."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
 from pathlib import PurePath
 
+from gradlab._analysis.facts import grouped
 from gradlab._analysis.reach import Reach
 from gradlab._analysis.short_code import short_code
 from gradlab._analysis.terms import stem
-from gradlab._trace.model import ParamId, SiteId
+from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 
 
@@ -29,31 +29,31 @@ def join_repeats(
     A loop over different heads gives losses that each have parameters of their own: those stay.
     `sequences` are the expressions that some passes repeat more often than others.
     """
-    bits: dict[str, int] = {}
+    reaches, absorbed = list(reaches), set()
+    for (name, site), group in grouped(reaches, _expression).items():
+        linked = [_linked(record, reach) for reach in group]
+        shared = frozenset.intersection(*linked)  # left out, to keep the comparisons short
+        firsts: list[tuple[Reach, set[str]]] = []
+        for reach, own in zip(group, (names - shared for names in linked), strict=True):
+            for first, theirs in firsts:
+                if site in sequences or own <= theirs or theirs <= own:
+                    first.absorb(reach)
+                    first.name = name
+                    theirs.update(own)
+                    absorbed.add(id(reach))
+                    break
+            else:
+                firsts.append((reach, set(own)))
+    return [reach for reach in reaches if id(reach) not in absorbed]
 
-    @functools.cache
-    def by_name(params: frozenset[ParamId]) -> int:
-        names = {record.params[param].name for param in params}
-        return sum(1 << bits.setdefault(name, len(bits)) for name in names)
 
-    groups: dict[Hashable, list[tuple[Reach, int]]] = defaultdict(list)
-    kept = []
-    for reach in reaches:
-        name, site, _ = reach.keys[0]
-        group = groups[stem(name), site]
-        own = by_name(frozenset(reach.reached.union(reach.hidden)))
-        for place, (first, theirs) in enumerate(group):
-            if site in sequences or own & theirs in (own, theirs):
-                first.absorb(reach)
-                first.name, group[place] = stem(name), (first, own | theirs)
-                break
-        else:
-            group.append((reach, own))
-            kept.append(reach)
-    return kept
+def _expression(reach: Reach) -> tuple[str, SiteId | None]:
+    name, site, _ = reach.keys[0]
+    return stem(name), site
 
 
 def _linked(record: Record, reach: Reach) -> frozenset[str]:
+    """Names, and not ids: a model that is built anew has other parameters of the same names."""
     return frozenset(record.by_name([*reach.reached, *reach.hidden]))
 
 

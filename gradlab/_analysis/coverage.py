@@ -33,10 +33,16 @@ def tracing_options(step: int) -> str:
     return f"--deep {first}:{last} --steps {last + 3}"
 
 
+def has_all_of(record: Record, kind: str) -> bool:
+    """Whether this kind of evidence was taken, and none of it was out of sight."""
+    return kind in record.evidence and kind not in record.missed
+
+
 def missed_evidence(record: Record) -> dict[str, str]:
     """For each kind of evidence that the record has only in part, why."""
-    reasons = {kind: [f"could not see {listing(what)}"] for kind, what in record.missed.items()}
+    reasons = {}
     for kind, what in record.missed.items():
+        reasons[kind] = [f"could not see {listing(what)}"]
         if COMPILED_REGION in what:
             reasons[kind].append(how_to_uncompile(record))
     if (step := _first_untraced_variant(record)) is not None:
@@ -56,7 +62,7 @@ def how_to_uncompile(record: Record) -> str:
 
 
 def _first_untraced_variant(record: Record) -> int | None:
-    """The first step with a steady pass that no traced one stands for."""
+    """The first steady step whose loss was built in a way that no traced step shows."""
     passes = [event for event in record.events if isinstance(event, Backward) and event.accumulates]
     most_axes: dict[tuple[str, ...], int] = {}
     for traced in (backward for backward in passes if backward.roots):

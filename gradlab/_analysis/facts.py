@@ -2,22 +2,41 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gradlab._analysis.curves import curves_of
-from gradlab._analysis.graph import graph_of, params_among
+from gradlab._analysis.evidence import EVENTS, Cache, cached, declared, note_read
+from gradlab._analysis.graph import ParamSet, graph_of, params_among
 from gradlab._analysis.ledger import Ledger
-from gradlab._analysis.sources import source_index
+from gradlab._analysis.sources import SourceIndex, source_index
 from gradlab._trace.events import Backward, Edit, Gap, Step, Write
 from gradlab._trace.model import ModuleId, Node, NodeId, OptimizerId, ParamId, SiteId, Stats
 from gradlab._trace.progress import Curve
 from gradlab._trace.record import Record
 
 Kind = TypeVar("Kind")
+Key = TypeVar("Key")
 HALF_PRECISION = ("float16", "bfloat16")
+
+
+def grouped(items: Iterable[Kind], key: Callable[[Kind], Key]) -> dict[Key, list[Kind]]:
+    """The items that have each key, in their order."""
+    groups: dict[Key, list[Kind]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+class fact(Generic[Kind]):
+    """A `cached_property` of `Facts` that a rule may use only if it declares its evidence."""
+
+    def __init__(self, derive: Callable[[Any], Kind]) -> None:
+        self._derive = derive
+
+    def __get__(self, run: "Facts", owner: type | None = None) -> Kind:
+        return cached(run.cache, self, lambda: self._derive(run))
 
 
 @dataclass
@@ -32,21 +51,28 @@ class FrozenTurn:
 class Facts:
     """A record with the indexes and queries that rules share.
 
-    `backwards` are its backward passes, and `updates` the steps that took effect. The rest is
-    cached on first use, so the record must not change afterwards.
+    Each is cached on first use, so the record must not change afterwards.
     """
 
     def __init__(self, record: Record) -> None:
         self.record = record
-        self.sources = source_index(record)
-        self._events: dict[type, list[Any]] = {}
+        self.cache: Cache = {}
         self.backwards = self.events(Backward)
-        self.updates = [step for step in self.events(Step) if step.effective]
 
     def events(self, kind: type[Kind]) -> list[Kind]:
-        if kind not in self._events:
-            self._events[kind] = [event for event in self.record.events if isinstance(event, kind)]
-        return self._events[kind]
+        if kind in EVENTS:
+            note_read(EVENTS[kind])
+        events = self.record.events
+        return cached(self.cache, kind, lambda: [e for e in events if isinstance(e, kind)])
+
+    @fact
+    def updates(self) -> list[Step]:
+        """The steps that took effect."""
+        return [step for step in self.events(Step) if step.effective]
+
+    @fact
+    def sources(self) -> SourceIndex:
+        return source_index(self.record)
 
     def failures(self, words: str) -> list[Backward]:
         """The first pass on each line that raised an error with these words."""
@@ -55,23 +81,21 @@ class Facts:
 
     def next_update(self, after: int) -> Step | None:
         """The first update later than this clock time."""
-        index = bisect_right(self.updates, after, key=lambda step: step.id)
-        return self.updates[index] if index < len(self.updates) else None
+        updates = self.updates
+        index = bisect_right(updates, after, key=lambda step: step.id)
+        return updates[index] if index < len(updates) else None
 
     def step_began(self, backward: Backward) -> int:
         """When the step before this pass's ended. What was cut earlier is data by now."""
         index = bisect_left(self.updates, backward.step, key=lambda update: update.step)
         return self.updates[index - 1].id if index else 0
 
-    @cached_property
+    @fact
     def updates_by(self) -> dict[OptimizerId | None, list[Step]]:
         """The updates of each optimizer; None has those made by hand."""
-        updates = defaultdict(list)
-        for update in self.updates:
-            updates[update.optimizer].append(update)
-        return dict(updates)
+        return grouped(self.updates, lambda update: update.optimizer)
 
-    @cached_property
+    @fact
     def updates_of(self) -> dict[ParamId, list[Step]]:
         """The updates that held each parameter."""
         updates = defaultdict(list)
@@ -80,21 +104,18 @@ class Facts:
                 updates[param].append(update)
         return dict(updates)
 
-    @cached_property
-    def kept_steps(self) -> set[int]:
-        """The steps whose updates the record has."""
-        return {update.step for update in self.updates}
-
-    @cached_property
+    @fact
     def ledger(self) -> Ledger:
         return Ledger(self.record)
 
-    @cached_property
+    @fact
     def curves(self) -> list[Curve]:
         """The losses, rates and clipping of every step, also of those that were dropped."""
-        return curves_of(self.record)
+        note_read("curves")
+        with declared(None):  # it counts the latest events, which capture has yet to count
+            return curves_of(self.record)
 
-    @cached_property
+    @fact
     def passes(self) -> dict[ParamId, list[Backward]]:
         """The backward passes that reached each parameter."""
         passes = defaultdict(list)
@@ -103,7 +124,7 @@ class Facts:
                 passes[param].append(backward)
         return dict(passes)
 
-    @cached_property
+    @fact
     def history(self) -> dict[ParamId, list[tuple[int, Stats]]]:
         """Each parameter's gradients, with their steps, however it came by them."""
         history = defaultdict(list)
@@ -115,11 +136,11 @@ class Facts:
                     history[param].append((event.step, stats))
         return dict(history)
 
-    @cached_property
+    @fact
     def owners(self) -> dict[ParamId, OptimizerId]:
         return {p: key for key, info in self.record.optimizers.items() for p in info.params}
 
-    @cached_property
+    @fact
     def windows(self) -> list[tuple[Step, list[Backward]]]:
         """Each update, with the backward passes that it was the first to apply."""
         windows: dict[int, tuple[Step, list[Backward]]] = {}
@@ -128,17 +149,31 @@ class Facts:
                 windows.setdefault(step.id, (step, []))[1].append(backward)
         return list(windows.values())
 
-    @cached_property
+    @fact
+    def trained_by(self) -> dict[int, set[ParamId]]:
+        """By the id of a pass, the parameters that a step applied its gradient to."""
+        trained = defaultdict(set)
+        for use in self.ledger.applications:
+            for backward in filter(None, use.fresh):
+                trained[backward.id].add(use.param)
+        return trained
+
+    @fact
+    def nonzero(self) -> set[ParamId]:
+        """The parameters that ever had a gradient that was not zero."""
+        return {p for p, grads in self.history.items() if not all(s.zero for _, s in grads)}
+
+    @fact
     def stepped(self) -> set[ParamId]:
         return set(self.updates_of)
 
-    @cached_property
+    @fact
     def written(self) -> set[ParamId]:
         """Parameters that the user's code sets during training, like an averaged teacher's."""
         start = self.backwards[0].id if self.backwards else 0
         return {p for write in self.events(Write) if write.id > start for p in write.params}
 
-    @cached_property
+    @fact
     def starved(self) -> set[ParamId]:
         """Trainable parameters that an optimizer steps, and that never had a gradient."""
         if self.record.stopped_early and self.record.steps < 2:
@@ -154,17 +189,17 @@ class Facts:
         modules = [self.record.params[param].module for param in params]
         return all(m is not None and not self.record.modules[m].training for m in modules)
 
-    @cached_property
+    @fact
     def contents(self) -> dict[ModuleId, set[ParamId]]:
         """The trainable parameters that are named after each module."""
         return self._under(built=False)
 
-    @cached_property
+    @fact
     def all_contents(self) -> dict[ModuleId, set[ParamId]]:
         """The same, with the frozen ones."""
         return self._under(built=False, frozen=True)
 
-    @cached_property
+    @fact
     def held_by(self) -> dict[ModuleId, set[ParamId]]:
         """The trainable parameters that each module really holds, whatever they are called."""
         return self._under(built=True)
@@ -172,13 +207,12 @@ class Facts:
     def _under(self, built: bool, frozen: bool = False) -> dict[ModuleId, set[ParamId]]:
         contents = defaultdict(set)
         for param, info in self.record.params.items():
-            for module in (
-                self.record.lineage(info.module, built) if info.trainable or frozen else ()
-            ):
-                contents[module].add(param)
+            if info.trainable or frozen:
+                for module in self.record.lineage(info.module, built):
+                    contents[module].add(param)
         return contents
 
-    @cached_property
+    @fact
     def thinned(self) -> bool:
         """Whether events were dropped, as in a long run."""
         return any(isinstance(event, Gap) for event in self.record.events)
@@ -187,7 +221,7 @@ class Facts:
         """The pass itself or, if it was not traced, one from the same call that was."""
         return backward if backward.roots else self._traced_at.get(backward.site, backward)
 
-    @cached_property
+    @fact
     def _traced_at(self) -> dict[SiteId | None, Backward]:
         return {backward.site: backward for backward in self.backwards if backward.roots}
 
@@ -210,7 +244,7 @@ class Facts:
             return record.optimizers[self.owners[param]].created
         return site
 
-    @cached_property
+    @fact
     def _builders(self) -> set[tuple[str, int] | None]:
         made = {self.record.params[param].created for param in self.passes}
         return {self.line(site) for created in made for site in self.record.stack(created)}
@@ -228,7 +262,7 @@ class Facts:
         uses = [self._first_uses[param] for param in params if param in self._first_uses]
         return self.record.nodes[min(uses)] if uses else None
 
-    @cached_property
+    @fact
     def _first_uses(self) -> dict[ParamId | None, NodeId]:
         nodes = self.record.nodes
         operations = (key for key in reversed(nodes) if nodes[key].kind == "op")
@@ -241,7 +275,7 @@ class Facts:
         uses = (n for n in graph if any(nodes[i].param in params for i in nodes[n].inputs))
         return min(uses, default=None)
 
-    @cached_property
+    @fact
     def frozen_turns(self) -> list[FrozenTurn]:
         """The passes that trained nothing because their optimizer's model was frozen."""
         turns = []
@@ -260,25 +294,21 @@ class Facts:
 
     def _wholly_frozen(self, backward: Backward, step: Step) -> set[ParamId]:
         """The step's parameters that this pass ran frozen; none if any of them required grad."""
-        if self.shaping(backward).union(backward.reached).isdisjoint(step.params):
-            return self.frozen_in(backward).intersection(step.params)
-        return set()
+        if (self.shaping(backward) | backward.reached) & step.params:
+            return set()
+        return self.frozen_in(backward).intersection(step.params)
 
-    def shaping(self, backward: Backward) -> frozenset[ParamId]:
+    def shaping(self, backward: Backward) -> ParamSet:
         """The parameters that the value of its loss came from, also across cuts."""
-        return self.sources.params(self.sources.of(backward.roots).shaping)
+        return self.sources.of(backward.roots).shaping
 
     def frozen_in(self, backward: Backward) -> set[ParamId]:
         """Parameters whose module is in the graph, while they are not."""
-        record = self.record
-        graph = graph_of(record, backward)
-        ran = {record.nodes[node].module for node in graph} - {None}
+        nodes, graph = self.record.nodes, graph_of(self.record, backward)
+        ran = {nodes[node].module for node in graph} - {None}
         inside = {param for module in ran for param in self._directly_in.get(module, ())}
-        return inside - params_among(record, graph)
+        return inside - params_among(self.record, graph)
 
-    @cached_property
+    @fact
     def _directly_in(self) -> dict[ModuleId | None, list[ParamId]]:
-        params = defaultdict(list)
-        for param, info in self.record.params.items():
-            params[info.module].append(param)
-        return params
+        return grouped(self.record.params, lambda param: self.record.params[param].module)

@@ -1,17 +1,19 @@
 """Lets the rules and the views of one report share what they derive from its records."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from msgspec import Struct
+
+from gradlab._analysis.evidence import Cache, cached
 
 Arguments = ParamSpec("Arguments")
 Fact = TypeVar("Fact")
 
-_known: ContextVar[dict[Hashable, tuple[Any, Any]] | None] = ContextVar("known", default=None)
+_known: ContextVar[Cache | None] = ContextVar("known", default=None)
 
 
 @contextmanager
@@ -41,9 +43,6 @@ def once(derive: Callable[Arguments, Fact]) -> Callable[Arguments, Fact]:
                 return derive(*args, **kwargs)
         given = (*args, *kwargs.values())  # kept, so that no other object takes their addresses
         key = (derive, *kwargs, *(id(arg) if isinstance(arg, Struct) else arg for arg in given))
-        if key not in known:
-            known[key] = derive(*args, **kwargs), given
-        fact: Fact = known[key][0]
-        return fact
+        return cached(known, key, lambda: (derive(*args, **kwargs), given))[0]
 
     return remembered

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from gradlab._analysis.sources import CHECKPOINT, COMPILED
+from gradlab._analysis.graph.ops import CHECKPOINT, COMPILED
 from gradlab._trace.model import NodeId, ParamId, SiteId, TermKey
 
 Status = Literal["reached", "cannot tell", "cut", "frozen", "not reached", "unused"]

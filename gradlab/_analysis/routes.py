@@ -5,11 +5,12 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from gradlab._analysis.columns import columns, join_repeats
-from gradlab._analysis.graph import blocking_cuts, params_among, upstream
+from gradlab._analysis.coverage import has_all_of
+from gradlab._analysis.graph import ParamSet, blocking_cuts, ops, params_among, upstream
 from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.memo import once, reading
 from gradlab._analysis.reach import HIDDEN, LEFT_NOTHING, UNRECORDED, UNSEEN_USE, Reach
-from gradlab._analysis.sources import CHECKPOINT, COMPILED, Sources, source_index
+from gradlab._analysis.sources import Sources, source_index
 from gradlab._analysis.terms import keyed_terms, loss_name, naming_stack, stem, subtotals
 from gradlab._support.wording import listing
 from gradlab._trace.events import Backward
@@ -25,22 +26,21 @@ class Routes:
         self._passes = [e for e in record.events if isinstance(e, Backward) and e.accumulates]
         self._seen = [(b, keyed_terms(record, b)) for b in self._passes if b.traced and b.roots]
         self._at_site: dict[SiteId | None, set[NodeId]] = defaultdict(set)  # the terms
-        self._linked: dict[SiteId | None, int] = defaultdict(int)
+        self._linked: dict[SiteId | None, ParamSet] = defaultdict(lambda: self._sources.empty)
         self._written: dict[SiteId | None, set[ParamId]] = defaultdict(set)
         for backward, terms in self._seen:
             self._at_site[backward.site].update(term.node for term in terms.values())
-            self._linked[backward.site] |= self._sources.of(backward.roots).linked
+            self._linked[backward.site] |= self._sources.reached(*backward.roots)
         for backward in self._passes:
             self._written[backward.site].update(backward.reached)
-        self._allowed = {
-            b.id: self._sources.mask(params_among(record, b.targets))
+        self._allowed = {  # by `backward(inputs=...)`
+            b.id: self._sources.empty | params_among(record, b.targets)
             for b in self._passes
             if b.targets
         }
         self._failed = {backward.site for backward in self._passes if backward.error}
-        self._unexplained = {
-            site: written - self._sources.params(self._linked[site])
-            for site, written in self._written.items()
+        self._unexplained = {  # they got gradient, and no recorded graph leads to them
+            site: written.difference(self._linked[site]) for site, written in self._written.items()
         }
 
     @cached_property
@@ -104,7 +104,8 @@ class Routes:
         self._follow(reach, [root], None)
         self._find_cuts(reach, [[root]])
         if sources.checkpoint:  # its node has no edges to what the function closes over
-            reach.hidden = dict.fromkeys(self._record.params, HIDDEN[CHECKPOINT]) | reach.hidden
+            everything = dict.fromkeys(self._record.params, HIDDEN[ops.CHECKPOINT])
+            reach.hidden = everything | reach.hidden
         return reach
 
     def caveats(self) -> list[str]:
@@ -123,30 +124,31 @@ class Routes:
 
     def _follow(self, reach: Reach, roots: list[NodeId], backward: Backward | None) -> None:
         """Add what one pass's graph shows, but for its cuts."""
-        params, sources = self._sources.params, self._sources.of(roots)
-        allowed = -1
+        sources = self._sources.of(roots)
+        allowed = sources.linked
         if backward is not None:
             reach.passes[backward.site] = None
-            allowed = self._allowed.get(backward.id, -1)
-        reach.reached |= params(sources.sure & allowed)
-        reach.hidden |= dict.fromkeys(
-            params(sources.linked & ~sources.sure & allowed), _hider(sources)
-        )
-        reach.unreached |= dict.fromkeys(params(sources.linked & ~allowed), LEFT_NOTHING)
-        reach.frozen |= params(sources.frozen)
+            allowed &= self._allowed.get(backward.id, allowed)
+        reach.reached.update(allowed & sources.sure)
+        reach.hidden |= dict.fromkeys(allowed - sources.sure, _hider(sources))
+        reach.unreached |= dict.fromkeys(sources.linked - allowed, LEFT_NOTHING)
+        reach.frozen.update(sources.frozen)
 
     def _find_cuts(self, reach: Reach, losses: Iterable[list[NodeId]]) -> None:
         """Only the first of the losses that is cut off from a parameter has its graph walked."""
-        known = self._sources.mask(reach.cut)
+        known = self._sources.empty | reach.cut
         for roots in losses:
             sources = self._sources.of(roots)
-            if sources.shaping & ~sources.linked & ~known:
+            if cut_off := sources.shaping - sources.linked - known:
                 reach.cut = blocking_cuts(self._record, upstream(self._record, roots)) | reach.cut
-                known |= sources.shaping & ~sources.linked
+                known |= cut_off
             known |= sources.sure
 
     def _settle(self, reach: Reach, own: set[NodeId]) -> None:
-        """Hold the graphs against the `.grad` that the passes wrote. `own` has its own terms."""
+        """Correct what the graphs show by the `.grad` that the passes really wrote.
+
+        `own` has the nodes of this loss's terms, to tell them from the others of the same pass.
+        """
         record, sources = self._record, self._sources.of(reach.nodes)
         written = [self._written[site] for site in reach.passes]
         # A failed pass, or an optimizer that runs inside the pass, leaves nothing to go by.
@@ -160,14 +162,15 @@ class Routes:
             if not (reach.hidden or unexplained):
                 continue
             others = self._at_site[site] - own
+            of_others = set(self._sources.reached(*others))
             if others:
                 why = _hider(sources) if sources.checkpoint else UNRECORDED
                 reach.hidden = dict.fromkeys(unexplained, why) | reach.hidden
-            rivals = self._sources.reached(others) | (unexplained if others else set())
+                of_others |= unexplained
             # A compiled region hands zeros to the parameters behind its unused outputs.
-            given = self._pushed[site] if sources.compiled else self._written[site]
-            reach.reached |= (given - rivals) & (reach.hidden.keys() | unexplained)
-        if FROZEN_EVIDENCE not in record.evidence or "calls" in record.missed:
+            given = self._given_nonzero[site] if sources.compiled else self._written[site]
+            reach.reached |= (given - of_others) & (reach.hidden.keys() | unexplained)
+        if not (has_all_of(record, FROZEN_EVIDENCE) and has_all_of(record, "calls")):
             self._doubt_unused(reach)
 
     def _find_lapses(self, reach: Reach, passes: dict[NodeId, int]) -> None:
@@ -175,20 +178,20 @@ class Routes:
         by_pass = defaultdict(list)
         for node in reach.nodes:
             by_pass[passes[node]].append(node)
-        sought = self._sources.mask(reach.reached)
+        sought = self._sources.empty | reach.reached
         for nodes in by_pass.values():
             sources = self._sources.of(nodes)
-            if lapsed := sought & sources.shaping & ~sources.linked & ~sources.frozen:
-                sought &= ~lapsed
+            if lapsed := (sought & sources.shaping) - sources.linked - sources.frozen:
+                sought -= lapsed
                 cuts = blocking_cuts(self._record, upstream(self._record, nodes))
-                reach.lapses |= {p: cuts[p] for p in self._sources.params(lapsed) if p in cuts}
+                reach.lapses |= {p: cuts[p] for p in lapsed if p in cuts}
 
     def _doubt_unused(self, reach: Reach) -> None:
         """Calls that ran out of sight may have used anything, frozen or behind a cut.
 
         A record that only lacks frozen use hides less: that of parameters trained in other passes.
         """
-        in_graph = {p for site in reach.passes for p in self._sources.params(self._linked[site])}
+        in_graph = {p for site in reach.passes for p in self._linked[site]}
         elsewhere = set().union(*self._written.values()) - in_graph
         for param, info in self._record.params.items():
             if not info.trainable:
@@ -197,18 +200,19 @@ class Routes:
                 reach.unreached.setdefault(param, UNSEEN_USE)
 
     @cached_property
-    def _pushed(self) -> dict[SiteId | None, set[ParamId]]:
+    def _given_nonzero(self) -> dict[SiteId | None, set[ParamId]]:
         """The parameters to which each line's passes added a gradient that was not zero."""
-        pushed: dict[SiteId | None, set[ParamId]] = defaultdict(set)
+        given: dict[SiteId | None, set[ParamId]] = defaultdict(set)
         norms: dict[ParamId, float] = {}
         for event in self._record.events:
             for param, stats in event.grads.items():
                 if stats and stats.unread:
                     continue
                 before, norms[param] = norms.get(param, 0.0), stats.norm if stats else 0.0
-                if isinstance(event, Backward) and abs(norms[param] - before) > 1e-4 * before:
-                    pushed[event.site].update([param] if norms[param] else [])
-        return pushed
+                changed = abs(norms[param] - before) > 1e-4 * before
+                if isinstance(event, Backward) and changed and norms[param]:
+                    given[event.site].add(param)
+        return given
 
 
 @once
@@ -229,7 +233,7 @@ def run_names(record: Record) -> dict[TermKey, str]:
 
 
 def _hider(sources: Sources) -> str:
-    return HIDDEN[COMPILED if sources.compiled else CHECKPOINT]
+    return HIDDEN[ops.COMPILED if sources.compiled else ops.CHECKPOINT]
 
 
 def few_names(record: Record, params: Iterable[ParamId]) -> str:

@@ -1,25 +1,29 @@
 """The parameters behind each node. One sweep serves all the terms of an unrolled loop."""
 
 import operator
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gradlab._analysis.evidence import declared
+from gradlab._analysis.graph import ops, walk
+from gradlab._analysis.graph.ops import CHECKPOINT, COMPILED
+from gradlab._analysis.graph.param_set import ParamNumbers, ParamSet, members
 from gradlab._analysis.memo import once
-from gradlab._trace.model import NodeId, ParamId
+from gradlab._trace.model import NodeId
 from gradlab._trace.record import Record
 
-COMPILED, CHECKPOINT = "CompiledFunctionBackward", "CheckpointFunctionBackward"
+__all__ = ["CHECKPOINT", "SourceIndex", "Sources", "members", "source_index"]
 
 
 class Sources(NamedTuple):
-    """Sets of parameters, as the masks of one `SourceIndex`."""
+    """The parameters that a node's value came from, by how its gradient can get back to them."""
 
-    sure: int = 0  # gradient has a path to them that is in plain sight
-    linked: int = 0  # or one through a compiled region or a reentrant checkpoint
-    shaping: int = 0  # the value came from them, also across cuts
-    frozen: int = 0  # it came from them while they were frozen
-    blocked: int = 0  # of a cut: those that gradient would reach if it let it through
+    sure: ParamSet  # gradient has a path to them, all of which was recorded
+    linked: ParamSet  # those, and any behind a compiled region or a reentrant checkpoint
+    live: ParamSet  # the linked ones, but for those behind a derivative that is always zero
+    shaping: ParamSet  # the value came from them, also across cuts
+    frozen: ParamSet  # it came from them while they were frozen
+    blocked: ParamSet  # of a cut: those that gradient would reach if it let it through
     compiled: bool = False  # gradient passes through a compiled region
     checkpoint: bool = False
 
@@ -30,70 +34,53 @@ class SourceIndex:
     def __init__(self, record: Record) -> None:
         self._nodes = record.nodes
         self._known: dict[NodeId, Sources] = {}
-        # Numbered as they come up, since the ids of a run that builds many models are large.
-        self._bits: dict[ParamId, int] = {}
-        self._numbered: list[ParamId] = []
-        self._sets: dict[int, frozenset[ParamId]] = {}
+        self.empty = none = ParamSet(ParamNumbers())  # `empty | params` makes a set of them
+        self._no_sources = Sources(none, none, none, none, none, none)
 
-    def mask(self, params: Iterable[ParamId]) -> int:
-        mask = 0
-        for param in params:
-            if param not in self._bits:
-                self._bits[param] = len(self._numbered)
-                self._numbered.append(param)
-            mask |= 1 << self._bits[param]
-        return mask
-
-    def params(self, mask: int) -> frozenset[ParamId]:
-        if mask not in self._sets:
-            self._sets[mask] = frozenset(self._numbered[bit] for bit in members(mask))
-        return self._sets[mask]
-
-    def reached(self, roots: Iterable[NodeId]) -> frozenset[ParamId]:
+    def reached(self, *roots: NodeId) -> ParamSet:
         """The parameters that gradient from these nodes has a path to."""
-        return self.params(self.of(roots).linked)
+        return self.of(roots).linked
 
-    def behind(self, stop: NodeId) -> int:
+    def behind(self, stop: NodeId) -> ParamSet:
         """Those that it would reach if this cut, or this operation, let it through."""
         sources = self.of([stop])
         return sources.linked | sources.blocked
 
     def of(self, roots: Iterable[NodeId]) -> Sources:
         roots = list(roots)
-        pending = roots.copy()
-        while pending:
-            if (key := pending[-1]) in self._known:
-                pending.pop()
-            elif waiting := [i for i in self._nodes[key].inputs if i not in self._known]:
-                pending += waiting
-            else:
-                self._known[key] = self._derive(key)
+        if new := [key for key in roots if key not in self._known]:
+            with declared(None):  # it reads the kind `frozen` too, which only the routes use
+                for key in sorted(walk(new, through=self._unknown_inputs)):  # inputs first
+                    self._known[key] = self._derive(key)
         return self._joined(roots)
 
+    def _unknown_inputs(self, key: NodeId) -> list[NodeId]:
+        return [source for source in self._nodes[key].inputs if source not in self._known]
+
     def _derive(self, key: NodeId) -> Sources:
-        node = self._nodes[key]
+        node, none = self._nodes[key], self.empty
         below = self._joined(node.inputs)
-        frozen = below.frozen | self.mask(node.frozen)
+        if node.frozen:
+            below = below._replace(frozen=below.frozen | node.frozen)
         if node.kind != "op":
-            own = 0 if node.param is None else self.mask([node.param])
-            blocked = below.linked | below.blocked if node.kind == "cut" else 0
-            return Sources(own, own, below.shaping | own, frozen, blocked)
-        derived = Sources(
-            0 if node.op in (COMPILED, CHECKPOINT) else below.sure,
-            below.linked,
-            below.shaping,
-            frozen,
-            0,
-            below.compiled or node.op == COMPILED,
-            below.checkpoint or node.op == CHECKPOINT,
-        )
-        return below if derived == below else derived
+            own = none if node.param is None else none | [node.param]
+            blocked = below.linked | below.blocked if node.kind == "cut" else none
+            return Sources(own, own, own, below.shaping | own, below.frozen, blocked)
+        if node.op == COMPILED:
+            below = below._replace(sure=none, compiled=True)
+        elif node.op == CHECKPOINT:
+            below = below._replace(sure=none, checkpoint=True)
+        elif ops.kind(node) in ops.FLAT:
+            below = below._replace(live=none)
+        return below._replace(blocked=none) if below.blocked else below
 
     def _joined(self, keys: Iterable[NodeId]) -> Sources:
-        found = [self._known[key] for key in keys]
-        joined = found.pop() if found else Sources()
-        for other in found:
-            if other != joined:
+        joined = self._no_sources
+        for key in keys:
+            other = self._known[key]
+            if joined is self._no_sources:
+                joined = other
+            elif other is not joined and other is not self._no_sources:
                 joined = Sources._make(map(operator.or_, joined, other))
         return joined
 
@@ -101,9 +88,3 @@ class SourceIndex:
 @once
 def source_index(record: Record) -> SourceIndex:
     return SourceIndex(record)
-
-
-def members(mask: int) -> list[int]:
-    """The places of the bits that are set."""
-    digits = f"{mask:b}"
-    return [len(digits) - found.end() for found in re.finditer("1", digits)]

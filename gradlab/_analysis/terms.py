@@ -3,17 +3,16 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from gradlab._analysis.graph import describe
+from gradlab._analysis.graph import LinearForm, describe, first_inputs, ops, size
+from gradlab._analysis.graph.linear_form import rescales, weights_of_parts
 from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, NodeId, SiteId, TermKey
 from gradlab._trace.record import Record
 
-_SCALES = ("Mul", "Div", "Neg", "Dot")
-_STACKS = ("Stack", "Cat")
+_ARITHMETIC = ops.SCALINGS | ops.JOINS | ops.SUMS
 _DICT_ENTRY = re.compile(r".+\['([^'\\]+)'\]")
 _LIST_ENTRY = re.compile(r"([\w.]+)\[\d+\]")
 
@@ -39,9 +38,7 @@ def loss_name(record: Record, backward: Backward) -> str:
 def named_total(record: Record, backward: Backward) -> NodeId:
     """The node that `loss_name` names. The pass must have one root."""
     name, node = loss_name(record, backward), backward.roots[0]
-    chain = [node]
-    while _rescales(record.nodes[chain[-1]]):
-        chain.append(record.nodes[chain[-1]].inputs[0])
+    chain = first_inputs(record, node, past=rescales)
     held = (key for key in chain if record.nodes[key].name == name)
     return next(held, next((key for key in chain if given_name(record, key) == name), node))
 
@@ -68,7 +65,7 @@ def subtotals(record: Record, backward: Backward) -> dict[str, list[NodeId]]:
     found = defaultdict(list)
     ends = {term.node for term in terms(record, backward)}
     for root in backward.roots:
-        for node in sorted(_sum_tree(record, root, ends).keys() - ends):
+        for node in sorted(LinearForm(record, [root]).tree(ends).keys() - ends):
             if name := given_name(record, node):
                 found[stem(name)].append(node)
     return dict(found)
@@ -106,92 +103,27 @@ def _key_and_target(record: Record, node: NodeId) -> tuple[str | None, str | Non
 
 
 def _total_name(record: Record, root: NodeId) -> str:
-    chain = [root]
-    while (last := record.nodes[chain[-1]]).name is None and _rescales(last):
-        chain.append(last.inputs[0])
+    chain = first_inputs(record, root, past=lambda node: node.name is None and rescales(node))
     # Once a `training_step` has returned, only its source names the loss that a trainer rescales.
-    numbers = [node for node in reversed(chain) if _size(record.nodes[node]) == 1]
+    numbers = [node for node in reversed(chain) if size(record.nodes[node]) == 1]
     written = filter(None, (given_name(record, node) for node in (*numbers, chain[-1])))
-    return last.name or next(written, None) or describe(record, root)
+    return record.nodes[chain[-1]].name or next(written, None) or describe(record, root)
 
 
-def _running_totals(record: Record, root: NodeId, total: str) -> set[str]:
-    """What a helper called the sum while it was adding it up."""
-    node = record.nodes[root]
-    while _rescales(node) and record.nodes[node.inputs[0]].name in (None, total):
-        node = record.nodes[node.inputs[0]]
+def _names_of_total(record: Record, root: NodeId) -> set[str]:
+    """The total's name, and what a helper called it while it was adding it up."""
+    nodes, total = record.nodes, _total_name(record, root)
+
+    def rescales_the_total(node: Node) -> bool:
+        return rescales(node) and nodes[node.inputs[0]].name in (None, total)
+
+    node = nodes[first_inputs(record, root, past=rescales_the_total)[-1]]
     target = None if node.site is None else record.sites[node.site].target
-    return {target} if target and node.op.startswith(("Add", "Sub")) else set()
-
-
-def _rescales(node: Node) -> bool:
-    """Whether the node only rescales its first input; any other is a factor with no graph."""
-    return node.weights is not None and (len(node.inputs) == 1 or node.op.startswith(_SCALES))
-
-
-def _size(node: Node) -> int:
-    return math.prod(node.shape or ())
-
-
-def _parts(record: Record, node_id: NodeId) -> list[NodeId]:
-    """The scalars that this node adds up or rescales; none if it is a term itself."""
-    node = record.nodes[node_id]
-    if node.weights is None:
-        return []
-    parts = node.inputs[:1] if _rescales(node) else node.inputs
-    return list(parts) if all(_lists_scalars(record, part) for part in parts) else []
-
-
-def _lists_scalars(record: Record, node_id: NodeId) -> bool:
-    """Whether the tensor is one number, or a possibly rescaled stack of numbers."""
-    node = record.nodes[node_id]
-    while _size(node) > 1:
-        if node.op.startswith(_STACKS):
-            return all(_size(record.nodes[i]) == 1 for i in node.inputs)
-        if not _rescales(node):
-            return False
-        node = record.nodes[node.inputs[0]]
-    return True
-
-
-def _unstacked(node: Node, weights: list[float]) -> list[float]:
-    """The weight of each input of a stack, given the weights of its elements."""
-    # Operands with a graph come first among the inputs; a plain constant is not among them.
-    gaps = set(node.gaps)
-    placed = [weight for place, weight in enumerate(weights) if place not in gaps]
-    if len(node.inputs) == len(weights):
-        return placed + [weights[gap] for gap in node.gaps[: len(weights) - len(placed)]]
-    common = weights[0] if len(set(weights)) == 1 else math.nan
-    return placed + [common] * (len(node.inputs) - len(placed))
-
-
-def _passed_on(node: Node, weights: list[float], position: int, size: int) -> list[float]:
-    """The weight of each element of an input, given the weights of the node's own elements."""
-    if size == 1:
-        weights = [sum(weights)]
-    elif len(weights) != size:
-        weights = [weights[0] if len(set(weights)) == 1 else math.nan] * size
-    assert node.weights is not None
-    factors = node.factors if len(node.factors) == size else [node.weights[position]] * size
-    return [weight * factor for weight, factor in zip(weights, factors, strict=True)]
-
-
-def _sum_tree(
-    record: Record, root: NodeId, ends: Container[NodeId] = ()
-) -> dict[NodeId, list[NodeId]]:
-    """The parts of the root, and of each of those."""
-    parts: dict[NodeId, list[NodeId]] = {}
-    pending = [root]
-    while pending:
-        node = pending.pop()
-        if node not in parts:
-            parts[node] = [] if node in ends else _parts(record, node)
-            pending += parts[node]
-    return parts
+    return {total, target} if target and ops.kind(node) in ("Add", "Sub") else {total}
 
 
 def _name_repeats(record: Record, names: dict[NodeId, str | None]) -> set[NodeId]:
-    """Call the results of one expression in a loop alike, and return those that now are.
+    """Give the results of one expression in a loop the same name, and return those that have it.
 
     Only the ends of a long list have names, and a loop's variable holds only the last result.
     """
@@ -204,7 +136,8 @@ def _name_repeats(record: Record, names: dict[NodeId, str | None]) -> set[NodeId
         if site is None or len(group) == 1 or any(map(_DICT_ENTRY.fullmatch, held)):
             continue
         lists = {stem(name) for name in held if stem(name) != name}
-        written = _written_name(record, group[0])
+        key, target = _key_and_target(record, group[0])
+        written = key or target
         if len(lists) == 1 and not written:
             (name,) = lists
             names.update({node: name for node in group if stem(names[node] or "") != name})
@@ -215,108 +148,120 @@ def _name_repeats(record: Record, names: dict[NodeId, str | None]) -> set[NodeId
     return alike
 
 
-def _written_name(record: Record, node: NodeId) -> str | None:
-    key, target = _key_and_target(record, node)
-    return key or target
+@dataclass
+class _Part:
+    """One node of a loss's tree of sums. The fields say what is above and below it there."""
+
+    key: NodeId
+    node: Node
+    name: str | None
+    parts: list["_Part"]
+    in_one_call: bool = False  # all of it was computed by one call that the user wrote
+    has_named_part: bool = False  # at any depth, with a name that is not its own or the total's
+    has_held_part: bool = False  # such a part, whose variable still existed at the backward pass
+    has_sum: bool = False  # it, or a part at any depth, adds up several
+    is_summand: bool = False  # of a sum, perhaps after a rescaling
+    sum_name: str | None = None  # of the nearest sum above it, which its partial sums go by too
+    weights: list[float] = field(default_factory=list)  # of its elements, in the total
+
+    @property
+    def weight(self) -> float:
+        return self.weights[0] if self.weights else 0.0
 
 
-def _only_term(record: Record, root: NodeId, only: Term, weights: dict[NodeId, float]) -> Term:
-    """A loss with one term and no other name is the total itself, with whatever it divides by."""
-    total = _total_name(record, root)
-    if (name := record.nodes[only.node].name) and name != total:
-        return only
-    # Pass what a scaler or Accelerate added, and what the user applied to a named total.
-    chain = [root]
-    while (node := chain[-1]) != only.node and (parts := _parts(record, node)):
-        chain.append(next(part for part in parts if part in weights))
-    added = weights[root] != 1
-    start = next((i for i, n in enumerate(chain) if added and math.isclose(weights[n], 1)), 0)
-    named = [n for n in chain[start:] if record.nodes[n].name]
-    named = named or [n for n in chain[start:] if given_name(record, n) == total]
-    node = named[0] if named else only.node if added and not start else chain[start]
-    return Term(total, node, weights[node])
+def _tree(record: Record, root: NodeId, totals: set[str]) -> dict[NodeId, _Part]:
+    """The root's tree of sums, with each node after its parts. `totals` are the root's names."""
+    nodes, keys = record.nodes, LinearForm(record, [root]).tree()
+    # After `for name, value in losses.items()`, the last entry is also held by `value`.
+    in_dict = any(_DICT_ENTRY.fullmatch(nodes[key].name or "") for key in keys)
+    names = {key: given_name(record, key, key_first=in_dict) for key in keys}
+    repeats = _name_repeats(record, names)
+    tree: dict[NodeId, _Part] = {}
+    for key in sorted(keys):
+        parts = [tree[part] for part in keys[key]]
+        whole = tree[key] = _Part(key, nodes[key], names[key], parts)
+        whole.in_one_call = all(p.in_one_call and p.node.site == whole.node.site for p in parts)
+        for part in parts:
+            is_named = part.name not in (None, whole.name, *totals)
+            is_held = is_named and bool(part.node.name) and part.key not in repeats
+            whole.has_named_part |= is_named or part.has_named_part
+            whole.has_held_part |= is_held or part.has_held_part
+            whole.has_sum |= len(parts) > 1 or part.has_sum
+            part.is_summand |= len(parts) > 1
+    return tree
 
 
 def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
-    nodes, parts = record.nodes, _sum_tree(record, root)
-
-    # Split a sum only as far as the user's names go: `kl = a - b` stays one term, `kl`.
-    total = _total_name(record, root)
-    totals = {total} | _running_totals(record, root, total)
-    # After `for name, value in losses.items()`, the last entry is also held by `value`.
-    in_dict = any(_DICT_ENTRY.fullmatch(nodes[node].name or "") for node in parts)
-    names = {node: given_name(record, node, key_first=in_dict) for node in parts}
-    repeats = _name_repeats(record, names)
-    named_below: dict[NodeId, bool] = {}
-    held_below: dict[NodeId, bool] = {}  # by a variable that was still there at the backward pass
-    sums_below: dict[NodeId, bool] = {}
-    one_call: dict[NodeId, bool] = {}  # all of it was computed inside one call, out of sight
-    for node in sorted(parts):
-        one_call[node] = all(one_call[p] and nodes[p].site == nodes[node].site for p in parts[node])
-        named = [part for part in parts[node] if names[part] not in (None, names[node], *totals)]
-        named_below[node] = bool(named) or any(named_below[part] for part in parts[node])
-        held_below[node] = any(nodes[p].name and p not in repeats for p in named) or any(
-            held_below[part] for part in parts[node]
-        )
-        sums_below[node] = len(parts[node]) > 1 or any(sums_below[part] for part in parts[node])
-
-    summands = {part for listed in parts.values() if len(listed) > 1 for part in listed}
-    # The name of the nearest sum above that was split. Its partial sums went by that name too.
-    part_of: dict[NodeId, str | None] = {}
-
-    def is_running_total(node: NodeId) -> bool:
-        return names[node] in totals or (bool(names[node]) and names[node] == part_of.get(node))
-
-    def averages(node: NodeId) -> bool:
-        """A library's division by its count of tokens is no weight that the user gave."""
-        site = nodes[node].site
-        if site is None or not nodes[node].op.startswith("Div"):
-            return False
-        return record.sites[site].library or site == nodes[parts[node][0]].site
-
-    def is_term(node: NodeId) -> bool:
-        if not parts[node]:
-            return True
-        if _size(nodes[node]) > 1 and node != root:
-            return False
-        if one_call[node] and nodes[node].site is not None and not named_below[node]:
-            return True
-        if node in summands and not (sums_below[node] or held_below[node]) and averages(node):
-            return True
-        if names[node] is None:  # look through arithmetic, but not through a cast or a view
-            arithmetic = nodes[node].op.startswith((*_SCALES, *_STACKS, "Add", "Sub", "Rsub"))
-            return not (arithmetic or named_below[node] or sums_below[node])
-        if is_running_total(node) and sums_below[root]:
-            return False
-        # A helper's `return error / count` is no weight on its local `error`.
-        return not (named_below[node] if sums_below[node] else held_below[node])
-
-    # Newest first, so that a node has its whole weight before it passes it on.
-    weights = {root: [(backward.window or 1) / (backward.scale or 1.0)]}
-    if parts[root]:
-        weights[root] *= _size(nodes[root])
-    found = []
-    for node in sorted(parts, reverse=True):
-        if node not in weights:
+    """Pass the root's weight down its tree of sums, as far as the terms."""
+    totals = _names_of_total(record, root)
+    tree = _tree(record, root, totals)
+    top, reached, found = tree[root], {root}, []
+    elements = size(top.node) if top.parts else 1
+    top.weights = [(backward.window or 1) / (backward.scale or 1.0)] * elements
+    for whole in reversed(tree.values()):  # so that each has all its weight before it passes it on
+        if whole.key not in reached:
             continue
-        if node in summands and len(parts[node]) == 1:
-            summands.update(parts[node])
-        if is_term(node):
-            # `loss = f(x); loss += ...` does not make the first term `loss`.
-            name = None if is_running_total(node) else names[node]
-            found.append(Term(name or describe(record, node), node, (weights[node] or [0.0])[0]))
+        if whole.is_summand and len(whole.parts) == 1:
+            whole.parts[0].is_summand = True
+        # `loss = f(x); loss += ...` does not make the first term `loss`.
+        is_running_total = whole.name is not None and whole.name in (*totals, whole.sum_name)
+        if _is_term(record, whole, top, is_running_total):
+            name = None if is_running_total else whole.name
+            found.append(Term(name or describe(record, whole.key), whole.key, whole.weight))
             continue
-        stack = nodes[node].op.startswith(_STACKS) and _unstacked(nodes[node], weights[node])
-        for position, part in enumerate(parts[node]):
-            part_of[part] = (names[node] if sums_below[node] else None) or part_of.get(node)
-            passed = (
-                [stack[position]]
-                if stack
-                else _passed_on(nodes[node], weights[node], position, _size(nodes[part]))
-            )
-            before = weights.get(part, [0.0] * len(passed))
-            weights[part] = [a + b for a, b in zip(before, passed, strict=True)]
+        shares = weights_of_parts(whole.node, whole.weights, [size(p.node) for p in whole.parts])
+        for part, share in zip(whole.parts, shares, strict=False):
+            reached.add(part.key)
+            part.sum_name = whole.name if whole.has_sum and whole.name else whole.sum_name
+            before = part.weights or [0.0] * len(share)
+            part.weights = [a + b for a, b in zip(before, share, strict=True)]
     if len(found) == 1:
-        firsts = {node: (listed or [0.0])[0] for node, listed in weights.items()}
-        return [_only_term(record, root, found[0], firsts)]
+        return [_only_term(record, top, found[0])]
     return found[::-1]
+
+
+def _is_term(record: Record, part: _Part, top: _Part, is_running_total: bool) -> bool:
+    """A sum is split only as far as the user's names go: `kl = a - b` stays one term, `kl`."""
+    if not part.parts:
+        return True
+    if size(part.node) > 1 and part is not top:
+        return False
+    if part.in_one_call and part.node.site is not None and not part.has_named_part:
+        return True
+    if part.is_summand and not (part.has_sum or part.has_held_part) and _is_average(record, part):
+        return True
+    if part.name is None:  # look through arithmetic, but not through a cast or a view
+        return not (ops.kind(part.node) in _ARITHMETIC or part.has_named_part or part.has_sum)
+    if is_running_total and top.has_sum:
+        return False
+    # A helper's `return error / count` is no weight on its local `error`.
+    return not (part.has_named_part if part.has_sum else part.has_held_part)
+
+
+def _is_average(record: Record, part: _Part) -> bool:
+    """Whether it is a library's division by its count of tokens, and no weight of the user's."""
+    site = part.node.site
+    if site is None or ops.kind(part.node) != "Div":
+        return False
+    return record.sites[site].library or site == part.parts[0].node.site
+
+
+def _only_term(record: Record, top: _Part, only: Term) -> Term:
+    """A loss with one term and no other name is the total itself, with whatever it divides by."""
+    total = _total_name(record, top.key)
+    if (name := record.nodes[only.node].name) and name != total:
+        return only
+    chain = [top]
+    while chain[-1].key != only.node:
+        chain.append(chain[-1].parts[0])
+    # Leave out the factor that a scaler or Accelerate added: below it, the weight is 1.
+    if top.weight != 1:
+        unit = next((i for i, part in enumerate(chain) if math.isclose(part.weight, 1)), 0)
+        chain = chain[unit:]
+        unnamed = chain[0] if unit else chain[-1]
+    else:
+        unnamed = top
+    held = [part for part in chain if part.node.name]
+    written = [part for part in chain if given_name(record, part.key) == total]
+    chosen = (held or written or [unnamed])[0]
+    return Term(total, chosen.key, chosen.weight)

@@ -9,6 +9,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from gradlab._analysis.coverage import backward_count, missed_evidence
+from gradlab._analysis.evidence import declared, guarded
 from gradlab._analysis.loops import by_loop
 from gradlab._analysis.memo import reading
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, no_gradient
@@ -29,6 +30,7 @@ class Diagnosis:
 
 
 @reading()
+@guarded()
 def diagnose(record: Record) -> Diagnosis:
     """Each training loop is judged alone. A fault that several have on one line is told once."""
     loops = [loop for loop in by_loop(record) if backward_count(loop)]
@@ -43,10 +45,10 @@ def diagnose(record: Record) -> Diagnosis:
             key = finding.rule, finding.severity, site and (site.file, site.line)
             first = findings.setdefault(key, finding)
             first.params = tuple(dict.fromkeys((*first.params, *finding.params)))
-    not_checked = [
-        NotChecked(rule, reason + f" (in {count} of {len(loops)} loops)" * (count < len(loops)))
-        for (rule, reason), count in reasons.items()
-    ]
+    not_checked = []
+    for (rule, reason), count in reasons.items():
+        where = f" (in {count} of {len(loops)} loops)" if count < len(loops) else ""
+        not_checked.append(NotChecked(rule, reason + where))
     return Diagnosis(sorted(findings.values(), key=urgency), not_checked)
 
 
@@ -66,7 +68,8 @@ def _diagnose_loop(record: Record) -> Diagnosis:
         results += [NotChecked(rule.name, INTERRUPTED)] if own is None else own
     found = [result for result in results if isinstance(result, Finding)]
     not_checked = [result for result in results if isinstance(result, NotChecked)]
-    not_checked += [NotChecked(name, stopped) for name in RULES if stopped]
+    if stopped:
+        not_checked += [NotChecked(name, stopped) for name in RULES]
     findings = _without_consequences(run, found)
     return Diagnosis(sorted(findings, key=urgency), not_checked)
 
@@ -78,13 +81,16 @@ def urgency(finding: Finding) -> tuple[int, int]:
 
 def _apply(rule: Rule, run: DescribedRun, missed: dict[str, str]) -> list[Finding | NotChecked]:
     """The rule's results, and what its evidence leaves unchecked. Without any, it does not run."""
-    reasons = [missed[kind] for kind in rule.needs if kind in missed]
+    kinds = (*rule.needs, *rule.partly_needs)
+    absent = [kind for kind in kinds if kind not in run.record.evidence]
+    reasons = [missed[kind] for kind in kinds if kind in missed]
+    if absent and not reasons:
+        reasons = [f"the trace has no evidence of the kind `{absent[0]}`"]
     results: list[Finding | NotChecked] = []
-    if absent := [kind for kind in rule.needs if kind not in run.record.evidence]:
-        reasons = reasons or [f"the trace has no evidence of the kind `{absent[0]}`"]
-    else:
+    if set(absent).isdisjoint(rule.needs):
         try:
-            results += rule.check(run)
+            with declared(kinds):
+                results += rule.check(run)
         except Exception as error:  # one rule's bug must not cost the others' findings
             return [NotChecked(rule.name, f"{RULE_FAULT}: {type(error).__name__}: {error}")]
     results += [NotChecked(rule.name, reason) for reason in dict.fromkeys(reasons)]
@@ -92,6 +98,7 @@ def _apply(rule: Rule, run: DescribedRun, missed: dict[str, str]) -> list[Findin
 
 
 def _without_consequences(run: DescribedRun, found: list[Finding]) -> list[Finding]:
+    """Drop each finding that one of a rule in its `consequence_of` explains."""
     kept = []
     for rule, own in itertools.groupby(found, lambda finding: finding.rule):
         causes = [cause for cause in found if cause.rule in RULES[rule].consequence_of]

@@ -91,8 +91,8 @@ def _not_checked(ranks: Sequence[Judged]) -> list[NotChecked]:
     for rank in ranks:
         for item in rank.verdict.not_checked:
             holders.setdefault((item.rule, item.reason), set()).add(rank.rank)
-    noun = ranks[0].noun
-    return [
-        NotChecked(rule, reason + f" (on {rank_names(on, noun)})" * (len(on) < len(ranks)))
-        for (rule, reason), on in holders.items()
-    ]
+    not_checked = []
+    for (rule, reason), on in holders.items():
+        where = f" (on {rank_names(on, ranks[0].noun)})" if len(on) < len(ranks) else ""
+        not_checked.append(NotChecked(rule, reason + where))
+    return not_checked

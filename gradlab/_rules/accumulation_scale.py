@@ -3,14 +3,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradlab._analysis.graph import first_inputs, is_reshape, ops
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, related
 from gradlab._rules.shared.between_step_passes import between_step_passes
-from gradlab._rules.shared.micro_batches import rescalings, unequal_means
 from gradlab._trace.events import Backward, Edit, Step
-from gradlab._trace.model import SiteId
+from gradlab._trace.model import DIVISOR, Node, SiteId
 
 # These divide by the gradient's own size, so a constant factor hardly changes their step.
 _SCALE_FREE = ("Adam", "RMSprop", "Adagrad", "Adafactor", "Lion", "Lamb", "Muon", "Rprop")
+_UNEQUAL = 1.5  # the largest count of tokens over the smallest
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
@@ -30,14 +31,14 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         if traced and len(by_step) > 1:
             sizes = [len(window) for window in by_step.values()]
             found = [*_judge(run, traced[0], full, sizes, steps[site])]
-            yield from found or unequal_means(run, [*by_step.values()])
+            yield from found or _unequal_means(run, [*by_step.values()])
 
 
 def _judge(
     run: DescribedRun, backward: Backward, window: list[Backward], sizes: list[int], step: Step
 ) -> Iterator[Finding]:
     count, asked = len(window), backward.window or 1
-    chain, base = rescalings(run, backward)
+    chain, base = _rescalings(run, backward)
     factor = math.prod(weight for _, weight in chain) / (backward.scale or 1)
     loss = run.loss(backward)
 
@@ -115,6 +116,75 @@ def _repeats(run: DescribedRun, window: list[Backward], sizes: list[int]) -> boo
     return one_loss and in_turn and usual and by_optimizer and not run.events(Edit)
 
 
+def _rescalings(run: DescribedRun, backward: Backward) -> tuple[list[tuple[Node, float]], Node]:
+    """The scalar factors between the root and the loss proper, outermost first; and that loss."""
+
+    def scales(node: Node) -> bool:
+        return ops.kind(node) in ("Mul", "Div") and not math.isnan((node.weights or [math.nan])[0])
+
+    keys = first_inputs(run.record, backward.roots[0], past=scales)
+    *chain, base = (run.record.nodes[key] for key in keys)
+    return [(node, node.weights[0]) for node in chain if node.weights], base
+
+
+def _unequal_means(run: DescribedRun, windows: list[list[Backward]]) -> Iterator[Finding]:
+    """The note for windows that give equal weights to means over unequal numbers of tokens."""
+    traced = [w for w in windows if len(w) > 1 and all(len(b.roots) == 1 for b in w)]
+    uneven = []
+    for window in traced:
+        means = [mean for backward in window if (mean := _mean(run, backward))]
+        if len(means) == len(window) and any(_has_sequences(run, base) for base, _, _ in means):
+            counts = [count for _, count, _ in means]
+            alike = all(math.isclose(weight, means[0][2], rel_tol=1e-4) for _, _, weight in means)
+            if alike and max(counts) >= _UNEQUAL * min(counts):
+                uneven.append((window[0], means[0][0], counts))
+    if len(uneven) < 2:
+        return
+    backward, base, counts = uneven[0]
+    yield Finding(
+        severity="note",
+        message=f"{run.loss(backward)} is a mean of means over unequal numbers of tokens",
+        help="to weigh every token alike, sum each micro-batch's loss, and divide by the number of"
+        " tokens in the whole window",
+        site=base.site,
+        label="is a mean over this micro-batch alone",
+        related=related((backward.site, "gives every micro-batch the same weight")),
+        params=backward.reached,
+        evidence=(
+            f"in step {backward.step} they hold from {min(counts)} to {max(counts)} tokens, so one"
+            f" token can count {max(counts) / min(counts):.3g} times as much as another",
+        ),
+        step=backward.step,
+    )
+
+
+def _mean(run: DescribedRun, backward: Backward) -> tuple[Node, int, float] | None:
+    """The reduction, how many tokens it averages, and the weight of that mean."""
+    chain, base = _rescalings(run, backward)
+    weight = math.prod(factor for _, factor in chain)
+    if base.reduction == "mean" and base.loss is not None and base.loss.count:
+        return base, base.loss.count, weight
+    if (divisor := base.evidence.get(DIVISOR)) and isinstance(divisor, int):
+        total = run.record.nodes[base.inputs[0]]
+        return (total, divisor, weight) if total.reduction == "sum" else None
+    innermost, factor = chain[-1] if chain else (base, 0.0)
+    if base.reduction == "sum" and ops.kind(innermost) == "Div" and factor > 0:
+        count = 1 / factor  # as in `(losses * mask).sum() / mask.sum()`
+        if count >= 1 and math.isclose(count, round(count), rel_tol=1e-4):
+            return base, round(count), weight * count
+    return None
+
+
+def _has_sequences(run: DescribedRun, base: Node) -> bool:
+    """Whether a micro-batch holds several. With one in each, every sequence counts the same."""
+    nodes = run.record.nodes
+    source, axes = (base.loss.source, 3) if base.loss else (next(iter(base.inputs), None), 2)
+    if source is None:
+        return False
+    shapes = (nodes[key].shape or () for key in first_inputs(run.record, source, past=is_reshape))
+    return next((min(shape[: axes - 1]) > 1 for shape in shapes if len(shape) >= axes), False)
+
+
 RULE = Rule(
     name="accumulation-scale",
     summary="the accumulated gradient is off by the accumulation factor",
@@ -135,6 +205,7 @@ the batch: a token of a short one counts for more. That is a note.""",
     "halving in a window of two, which may be a weight or the mean of two terms. Micro-batches "
     "of one sequence each, whose means weigh every sequence alike.",
     check=check,
-    needs=("order",),
+    needs=("order", "gradients", "calls"),
+    partly_needs=("losses",),
     consequence_of=("gradient-discarded", "stale-gradient"),
 )

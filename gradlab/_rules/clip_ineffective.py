@@ -16,8 +16,8 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         # An infinite limit is the usual way to measure the norm.
         if isinstance(clip, Clip) and math.isfinite(clip.limit):
             fates[clip.site].append((clip, *_fate(run, clip, position)))
-    findings = [_judge(run, clips) for clips in fates.values()] if run.updates else []
-    yield from {run.line(f.site): f for f in findings if f is not None}.values()
+    if run.updates:
+        yield from run.one_per_line(_judge(run, clips) for clips in fates.values())
 
 
 def _fate(run: DescribedRun, clip: Clip, position: int) -> tuple[Fate, Event | None]:
@@ -74,15 +74,14 @@ def _judge(run: DescribedRun, clips: list[tuple[Clip, Fate, Event | None]]) -> F
     elif counts["cleared"]:
         return None  # gradient-discarded says why
     else:
-        previous = max(
-            (*run.updates, *run.backwards, *run.events(ZeroGrad)),
-            key=lambda e: e.id * (e.id < clips[-1][0].id),
-        )
+        calls = (*run.updates, *run.backwards, *run.events(ZeroGrad))
+        earlier = (event for event in calls if event.id < clips[-1][0].id)
+        previous = max(earlier, key=lambda event: event.id, default=None)
         moment = "after the step" if isinstance(previous, Step) else "before backward"
         message = f"gradients are clipped {moment}, so the update is not limited"
-        label = (
-            "runs before backward has finished" if counts["added to"] else "has nothing new to clip"
-        )
+        label = "has nothing new to clip"
+        if counts["added to"]:
+            label = "runs before backward has finished"
         wrong = len(clips)
     return Finding(
         message=message,
@@ -111,6 +110,6 @@ unprotected until a spike comes.""",
     quiet_on="A limit that is never reached, a limit of infinity used to measure the norm, and "
     "per-sample clipping whose results your code collects. Clipping written by hand is not seen.",
     check=check,
-    needs=("order", "clipping"),
+    needs=("order", "clipping", "gradients"),
     consequence_of=("graph-cut", "not-optimized", "gradient-discarded", "scaler-misuse"),
 )

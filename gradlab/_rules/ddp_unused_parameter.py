@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from gradlab._analysis.evidence import wording
 from gradlab._analysis.graph import cuts_of
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._rules.shared.cuts import describe_cut
@@ -36,9 +37,11 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         )
 
 
+@wording
 def _reason(
     run: DescribedRun, error: UnfinishedReduction, backward: Backward, missing: list[ParamId]
 ) -> tuple[SiteId | None, str, str]:
+    """The line to change, what to say under it, and the change."""
     record = run.record
     if not missing:
         return None, "raises here", "pass `find_unused_parameters=True`"

@@ -110,6 +110,6 @@ chose, and takes weight decay twice.""",
     quiet_on="A parameter in two optimizers, when each has its own backward pass and the gradient "
     "is cleared between them.",
     check=check,
-    needs=("order", "weight_changes"),
+    needs=("order", "gradients", "weight_changes"),
     consequence_of=("stale-gradient", "not-optimized"),
 )

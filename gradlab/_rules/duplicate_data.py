@@ -21,7 +21,7 @@ def _workers(run: DescribedRun) -> Iterator[Finding]:
         rounds = [batches for batches in rounds if len(batches) > 1]
         same = all(len(set(batches)) == 1 for batches in rounds)
         if loader.trains and same and len({batches[0] for batches in rounds}) >= _ENOUGH_ROUNDS:
-            places = [(loader.iterated, "gets each batch again and again")]
+            iterated = loader.iterated if loader.iterated != site else None
             yield Finding(
                 message=f"the {size} workers of a DataLoader all give the same batches",
                 help="each worker has a copy of the dataset, with any generator in it. Draw from"
@@ -29,7 +29,7 @@ def _workers(run: DescribedRun) -> Iterator[Finding]:
                 " `IterableDataset` must take its share by `get_worker_info().id`",
                 site=site,
                 label=f"starts {size} workers",
-                related=related(*places * (loader.iterated != site)),
+                related=related((iterated, "gets each batch again and again")),
                 evidence=(
                     f"its first {sum(map(len, rounds))} batches hold only"
                     f" {len({batches[0] for batches in rounds})} different ones",
@@ -88,5 +88,5 @@ once from every worker.""",
     "hold different or sharded weights, as in tensor parallelism and FSDP, are not judged. Equal "
     "inputs that no DataLoader gave are only a note.",
     check=check,
-    needs=("batches", "peer_inputs", "ranks"),
+    needs=("batches", "peer_inputs", "ranks", "order"),
 )

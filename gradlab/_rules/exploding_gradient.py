@@ -8,12 +8,13 @@ _GROWTH = 1e3
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
+    stepped = run.stepped
     starts: dict[object, float] = {}
     for backward in run.backwards:
         norms = {
             p: s.norm
             for p, s in backward.grads.items()
-            if s and s.finite and not s.unread and p in run.stepped
+            if s and s.finite and not s.unread and p in stepped
         }
         norm = math.hypot(*norms.values())
         if not norm:
@@ -47,6 +48,6 @@ overshoot further than the last. Either way the run is a few steps from Inf.""",
     wrong_fixes=("Clipping alone. It limits the damage, and leaves the cause.",),
     quiet_on="Gradients that are large only because a GradScaler scaled the loss.",
     check=check,
-    needs=("gradients",),
+    needs=("order", "gradients"),
     consequence_of=("stale-gradient", "scaler-misuse"),
 )

@@ -1,6 +1,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradlab._analysis.evidence import wording
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._support.wording import counted, listing
 from gradlab._trace.events import Edit, Step
@@ -23,6 +24,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     yield from (_statistics(run, group) for group in layers.values())
 
 
+@wording
 def _masked(run: DescribedRun, step: Step, first: Drift, drifts: list[Drift]) -> Finding:
     params = sorted(drift.param for drift in drifts)
     edits = (e.site for e in run.events(Edit) if first.param in e.grads and e.site is not None)
@@ -86,6 +88,6 @@ updates them, that is a note.""",
     "always trains in train mode, and so adapts its statistics. Of many masked parameters, the "
     "first 16 are looked at, each by a sample.",
     check=check,
-    needs=("masks", "frozen_statistics"),
+    needs=("masks", "frozen_statistics", "order"),
     consequence_of=("gradient-discarded",),
 )

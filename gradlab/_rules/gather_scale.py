@@ -1,51 +1,47 @@
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from gradlab._analysis.graph import cuts_feeding, params_among, upstream
+from gradlab._analysis.graph import (
+    cuts_feeding,
+    graph_inputs,
+    graph_of,
+    ops,
+    params_among,
+    params_behind,
+    walk,
+)
 from gradlab._rules import DescribedRun, Finding, Rule, related
-from gradlab._rules.shared.flow import graph_inputs
 from gradlab._trace.events import Backward, Edit
 from gradlab._trace.model import NodeId
-
-_JOINS = ("Cat", "Stack")
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
     if run.record.world_size < 2 or run.events(Edit):  # an edit may make up for it
         return
     passes = {(b.site, b.graph_size): b for b in reversed(run.backwards) if b.roots}
-    found = (finding for backward in passes.values() for finding in _judge(run, backward))
-    yield from {run.line(finding.site): finding for finding in found}.values()
+    yield from run.one_per_line(_judge(run, backward) for backward in passes.values())
 
 
-def _judge(run: DescribedRun, backward: Backward) -> Iterator[Finding]:
+def _judge(run: DescribedRun, backward: Backward) -> Finding | None:
     record, nodes, ranks = run.record, run.record.nodes, run.record.world_size
     joins = {
         key: site
-        for key in sorted(upstream(record, backward.roots))
-        if nodes[key].op.startswith(_JOINS)
+        for key in sorted(graph_of(record, backward))
+        if ops.kind(nodes[key]) in ops.JOINS
         for source in (*nodes[key].inputs, *cuts_feeding(record, [key]))
         if nodes[source].kind != "op"
         and (site := nodes[source].site) in record.observations.gathers
     }
-    params = params_among(record, upstream(record, joins))
+    params = params_behind(record, joins)
     averaged = {param for param in params if record.params[param].wrapped}
-    after = _after(run, backward, set(joins))
+    # What the gradient reaches without passing through one of the joins.
+    after = walk(backward.roots, lambda key: set(graph_inputs(record, key)) - joins.keys())
     # With a loss over this rank's own rows, the error is more than a factor.
-    if not averaged or not params.isdisjoint(params_among(record, after)):
-        return
-    if any(wrapper.hook is not None for wrapper in backward.wrappers):
-        return
-    factors = (
-        weight / ((backward.scale or 1) if key in backward.roots else 1)
-        for key in after
-        if nodes[key].op.startswith(("Mul", "Div")) and nodes[key].shape == ()
-        for weight in nodes[key].weights or ()
-    )
-    if any(math.isclose(factor, ranks) for factor in factors):
-        return
+    uses_own_rows = not params.isdisjoint(params_among(record, after))
+    if not averaged or uses_own_rows or _is_made_up_for(run, backward, after):
+        return None
     join, gather = next(iter(joins.items()))
-    yield Finding(
+    return Finding(
         severity="note",
         message=f"the gradient of {run.names(averaged)} is {ranks} times too small",
         help="multiply the loss by `dist.get_world_size()`, or gather with"
@@ -62,14 +58,17 @@ def _judge(run: DescribedRun, backward: Backward) -> Iterator[Finding]:
     )
 
 
-def _after(run: DescribedRun, backward: Backward, joins: set[NodeId]) -> set[NodeId]:
-    """What the gradient reaches without passing through one of the joins."""
-    found, pending = set(backward.roots), list(backward.roots)
-    while pending:
-        new = set(graph_inputs(run.record, run.record.nodes[pending.pop()])) - found - joins
-        found |= new
-        pending += new
-    return found
+def _is_made_up_for(run: DescribedRun, backward: Backward, after: Iterable[NodeId]) -> bool:
+    """Whether a communication hook may rescale it, or a node multiplies by the number of ranks."""
+    nodes = run.record.nodes
+    factors = (
+        weight / ((backward.scale or 1) if key in backward.roots else 1)
+        for key in after
+        if ops.kind(nodes[key]) in ("Mul", "Div") and nodes[key].shape == ()
+        for weight in nodes[key].weights or ()
+    )
+    hooked = any(wrapper.hook is not None for wrapper in backward.wrappers)
+    return hooked or any(math.isclose(factor, run.record.world_size) for factor in factors)
 
 
 RULE = Rule(
@@ -88,6 +87,6 @@ with a learned temperature do.""",
     "communication hook rescales, and a loss that also uses this rank's rows directly. A gather "
     "inside a custom Function, or into a tensor that is then written to, is not judged.",
     check=check,
-    needs=("calls",),
+    needs=("calls", "ranks"),
     consequence_of=("graph-cut",),
 )

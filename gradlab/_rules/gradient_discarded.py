@@ -1,13 +1,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import upstream
+from gradlab._analysis.facts import grouped
+from gradlab._analysis.graph import graph_of, ops
 from gradlab._analysis.ledger import Discard
+from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.between_step_passes import is_evaluation
 from gradlab._support.wording import counted
 from gradlab._trace.events import Backward
 from gradlab._trace.model import ParamId, SiteId
+
+Lost = tuple[Discard, set[ParamId]]  # with those of its parameters that a step should have had
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
@@ -15,14 +19,10 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         yield NotChecked(RULE.name, "no optimizer stepped")
     ledger = run.ledger
     never_applied = run.stepped - {use.param for use in ledger.applications}
-    for_frozen = {turn.backward.id for turn in run.frozen_turns}
-    groups: dict[object, list[tuple[Discard, set[ParamId]]]] = defaultdict(list)
+    groups: dict[object, list[Lost]] = defaultdict(list)
     for discard in ledger.discards:
         backward = discard.backward
-        finite = all(stats is None or stats.finite for stats in backward.grads.values())
-        if backward.error or not finite or backward.id in ledger.consumed:
-            continue
-        if backward.id in for_frozen or _fed_nothing(run, backward):
+        if _is_broken(backward) or backward.id in ledger.consumed or _fed_nothing(run, backward):
             continue
         # A loss that some optimizer applied may leave by-products in another's parameters.
         lost = never_applied if ledger.applied_by[backward.id] else run.stepped
@@ -30,11 +30,22 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
             groups[run.line(discard.clear.site)].append((discard, params))
     reported: set[int] = set()
     for group in groups.values():
-        harmful = _harmful(run, group, never_applied)
+        times = Counter(discard.backward.site for discard, _ in group)
+        harmful = [
+            (discard, params)
+            for discard, params in group
+            if params <= never_applied or not _may_be_meant(run, discard.backward, times)
+        ]
         passes = {discard.backward.id for discard, _ in harmful}
         if not passes <= reported:
             reported |= passes
             yield _finding(run, harmful)
+
+
+def _is_broken(backward: Backward) -> bool:
+    """Whether it raised, or left a gradient that no step should apply."""
+    finite = all(stats is None or stats.finite for stats in backward.grads.values())
+    return bool(backward.error) or not finite
 
 
 def _fed_nothing(run: DescribedRun, backward: Backward) -> bool:
@@ -42,65 +53,87 @@ def _fed_nothing(run: DescribedRun, backward: Backward) -> bool:
     step = run.next_update(backward.id)
     if step is None or step.id in run.ledger.fed:
         return False
-    left_out = (p for p in set(backward.reached) - run.stepped if not run.record.params[p].plain)
-    misses_it = set(step.params).isdisjoint(backward.reached) and any(True for _ in left_out)
-    return misses_it or bool(run.starved and run.starved.issuperset(step.params))
+    left_out = any(not run.record.params[p].plain for p in set(backward.reached) - run.stepped)
+    holds_other_model = left_out and set(step.params).isdisjoint(backward.reached)
+    is_starved = bool(run.starved) and run.starved.issuperset(step.params)
+    return holds_other_model or is_starved or backward.id in _frozen_passes(run)
 
 
-def _harmful(
-    run: DescribedRun, group: list[tuple[Discard, set[ParamId]]], never_applied: set[ParamId]
-) -> list[tuple[Discard, set[ParamId]]]:
-    ledger = run.ledger
-    ran = Counter(backward.site for backward in run.backwards)
-    lost = Counter(discard.backward.site for discard, _ in group)
-    traced = {backward.site for backward in run.backwards if backward.traced}
-    consuming = {b.site for b in run.backwards if b.traced and b.id in ledger.consumed}
-    measuring = {b.site for b in run.backwards if b.id in ledger.measured}
-    inspected = ledger.measured | ledger.clipped
-    trains = {backward.site for backward in run.backwards if ledger.applied_by[backward.id]}
-
-    evaluating = _evaluations(run, trains)
-    # Only a traced step tells a `.grad` that was replaced from one that was adjusted and applied.
-    applied = {b.site for b in run.backwards if b.traced and ledger.applied_by[b.id]}
-    only_for_hooks = {site for site in lost.keys() - applied if _feeds_hooks(run, site)}
-
-    def harmful(discard: Discard, params: set[ParamId]) -> bool:
-        backward, site = discard.backward, discard.backward.site
-        if params <= never_applied:
-            return True
-        if site in evaluating or site in only_for_hooks:
-            return False
-        if site not in traced:
-            return False  # the user's code may have read it unseen
-        if not backward.traced and site in consuming:
-            return False
-        if backward.id in inspected or (not backward.traced and site in measuring):
-            # Looking and then skipping now and again is a guard against spikes.
-            return site in trains and lost[site] > 1 and 2 * lost[site] >= ran[site]
-        # A single pass before training starts is a warm-up.
-        return lost[site] > 1 or (site in trains and backward.step > 0)
-
-    return [pair for pair in group if harmful(*pair)]
+@once
+def _frozen_passes(run: DescribedRun) -> set[int]:
+    return {turn.backward.id for turn in run.frozen_turns}
 
 
-def _feeds_hooks(run: DescribedRun, site: SiteId | None) -> bool:
-    """Whether a module's backward hook sees these passes, as when it scores units for pruning."""
-    roots = next((b.roots for b in run.backwards if b.site == site and b.roots), ())
-    nodes = (run.record.nodes[key] for key in upstream(run.record, roots))
-    return any(node.hooked or node.op.startswith("BackwardHook") for node in nodes)
+class _Call:
+    """What all the passes of one `backward` call show about why its gradient might be cleared."""
+
+    def __init__(self, run: DescribedRun, passes: list[Backward]) -> None:
+        ledger, traced = run.ledger, [backward for backward in passes if backward.traced]
+        self.count = len(passes)
+        self.trains = any(ledger.applied_by[backward.id] for backward in passes)
+        self.is_traced = bool(traced)
+        self.is_consumed = any(backward.id in ledger.consumed for backward in traced)
+        self.is_measured = any(backward.id in ledger.measured for backward in passes)
+        self.is_validation = not self.trains and _is_validation(run, passes)
+        # Only a traced step tells a `.grad` that was replaced from one that was adjusted.
+        applied = any(ledger.applied_by[backward.id] for backward in traced)
+        self.is_for_hooks = not applied and _feeds_hooks(run, passes)
 
 
-def _evaluations(run: DescribedRun, trains: set[SiteId | None]) -> set[SiteId | None]:
-    """The backward call of a validation, if there is one: clearing up after it is right."""
-    last = run.backwards[-1]
-    own = next((b for b in reversed(run.backwards) if b.site in trains), None)
-    if own is None or last.site in trains or not is_evaluation(run, last, own):
-        return set()
-    steps = {backward.step for backward in run.backwards if backward.site == last.site}
-    return {last.site} if 2 * len(steps) <= len({step.step for step in run.updates}) else set()
+@once
+def _calls(run: DescribedRun) -> dict[SiteId | None, _Call]:
+    by_site = grouped(run.backwards, lambda backward: backward.site)
+    return {site: _Call(run, passes) for site, passes in by_site.items()}
 
 
-def _finding(run: DescribedRun, group: list[tuple[Discard, set[ParamId]]]) -> Finding:
+def _may_be_meant(run: DescribedRun, backward: Backward, times: Counter[SiteId | None]) -> bool:
+    """Whether to excuse clearing this pass. `times` has how often the line clears each call's."""
+    call, lost = _calls(run)[backward.site], times[backward.site]
+    if call.is_validation or call.is_for_hooks or _may_be_read_unseen(call, backward):
+        return True
+    if _was_inspected(run, call, backward):
+        return _guards_against_spikes(call, lost)
+    return _is_warm_up(call, backward, lost)
+
+
+def _may_be_read_unseen(call: _Call, backward: Backward) -> bool:
+    """Only a traced step shows the user's code taking a gradient for its own use."""
+    return not call.is_traced or (call.is_consumed and not backward.traced)
+
+
+def _was_inspected(run: DescribedRun, call: _Call, backward: Backward) -> bool:
+    seen = backward.id in run.ledger.measured or backward.id in run.ledger.clipped
+    return seen or (call.is_measured and not backward.traced)
+
+
+def _guards_against_spikes(call: _Call, lost: int) -> bool:
+    """Looking at a gradient and then skipping it is no fault, unless most of them are skipped."""
+    return not call.trains or lost == 1 or 2 * lost < call.count
+
+
+def _is_warm_up(call: _Call, backward: Backward, lost: int) -> bool:
+    """A single pass, before training starts or from a call that never trains."""
+    return lost == 1 and (backward.step == 0 or not call.trains)
+
+
+def _feeds_hooks(run: DescribedRun, passes: list[Backward]) -> bool:
+    """Whether a module's backward hook sees these passes, as for per-sample gradients."""
+    first = next((backward for backward in passes if backward.roots), passes[0])
+    nodes = (run.record.nodes[key] for key in graph_of(run.record, first))
+    return any(node.hooked or node.op == ops.MODULE_HOOK for node in nodes)
+
+
+def _is_validation(run: DescribedRun, passes: list[Backward]) -> bool:
+    """Whether the run ends on these passes, which came in at most half of its steps."""
+    if passes[-1] is not run.backwards[-1]:
+        return False
+    training = {backward.site for backward in run.backwards if run.ledger.applied_by[backward.id]}
+    own = next((b for b in reversed(run.backwards) if b.site in training), None)
+    rare = 2 * len({b.step for b in passes}) <= len({step.step for step in run.updates})
+    return own is not None and rare and is_evaluation(run, passes[-1], own)
+
+
+def _finding(run: DescribedRun, group: list[Lost]) -> Finding:
     first = group[0][0]
     params = sorted(set().union(*(params for _, params in group)))
     ran = sum(backward.site == first.backward.site for backward in run.backwards)
@@ -137,5 +170,5 @@ the top of an epoch, it drops the batches that did not fill the last window.""",
     "module's hooks read before they are cleared, steps skipped on an overflow or a spike, a "
     "single warm-up pass, and a validation's passes if the run ends on them.",
     check=check,
-    needs=("order", "gradients"),
+    needs=("order", "gradients", "calls"),
 )

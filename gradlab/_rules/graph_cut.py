@@ -1,3 +1,5 @@
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -8,8 +10,7 @@ from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._rules.shared.blocked_terms import PASSES_EXAMINED, blocked_finding, blocked_terms
 from gradlab._rules.shared.cuts import describe_cut
 from gradlab._rules.shared.dead_terms import DeadTerm, dead_terms
-from gradlab._rules.shared.idle_optimizers import frozen_since_last_pass
-from gradlab._rules.shared.lost_gradients import Lost, lost_gradients
+from gradlab._rules.shared.lost_gradients import LostGradient, lost_gradients
 from gradlab._rules.shared.missing_gradients import Crash, crashes_behind_cuts
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
@@ -32,7 +33,7 @@ class _Fault:
 def check(run: DescribedRun) -> Iterator[Finding]:
     faults: dict[object, _Fault] = {}
     crash = next((b for b in run.backwards if _NO_GRAPH_ERROR in (b.error or "")), None)
-    frozen = set() if crash is None else frozen_since_last_pass(run, crash)
+    frozen = set() if crash is None else _frozen_since_last_pass(run, crash)
     # In a frozen critic's loss, the cut that keeps the generator out is as it should be.
     excused = {turn.backward.id for turn in run.frozen_turns}
     passes = [
@@ -48,20 +49,22 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     for term in _lasting_dead_terms(run, passes):
         fault = fault_at(term.cuts[0], term.backward)
         fault.term = fault.term or term
-        fault.starved |= term.params & run.starved
-        unexplained -= term.params
-    for backward in _nearest_their_step(run, passes, unexplained) if unexplained else ():
+        fault.starved |= run.starved.intersection(term.params)
+        unexplained.difference_update(term.params)
+    for backward in _nearest_their_step(run, passes, unexplained):
+        if not unexplained:
+            break
         blocked = cuts_of(run.record, backward)
         for param in unexplained & blocked.keys():
             fault_at(blocked[param], backward).starved.add(param)
         unexplained -= blocked.keys()
-    for loss in lost_gradients(run):
-        if loss.cut is not None:
-            fault = fault_at(loss.cut, loss.traced)
-            fault.starved |= loss.params
-            fault.since, fault.early = loss.first.step, loss.early
+    for lost in lost_gradients(run):
+        if lost.cut is not None:
+            fault = fault_at(lost.cut, lost.traced)
+            fault.starved |= lost.params
+            fault.since, fault.early = lost.first.step, lost.early
         else:
-            yield _unlocated(run, loss)
+            yield _unlocated(run, lost)
     lines = set(faults)
     for missed in crashes_behind_cuts(run):
         lines.add(line := run.line(run.record.nodes[missed.cut].site))
@@ -80,6 +83,17 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         yield _nothing_trainable(run, crash)
 
 
+def _frozen_since_last_pass(run: DescribedRun, crash: Backward) -> set[ParamId]:
+    """What this loss used to train, and other losses have since passed through without training."""
+    earlier = [b for b in run.backwards if b.site == crash.site and b.id < crash.id]
+    if not earlier:
+        return set()
+    between = (b for b in run.backwards if earlier[-1].id < b.id < crash.id)
+    frozen = {p for b in between for p in run.frozen_in(b)}.intersection(earlier[-1].reached)
+    # Any that lie behind a cut require grad again.
+    return frozen.difference(run.shaping(crash))
+
+
 def _lasting_dead_terms(run: DescribedRun, passes: list[Backward]) -> Iterator[DeadTerm]:
     """The dead terms that outlast the first step and vary: a fixed number is a true constant."""
     sightings = defaultdict(list)
@@ -96,7 +110,7 @@ def _lasting_dead_terms(run: DescribedRun, passes: list[Backward]) -> Iterator[D
         if terms[0].whole or not (only_at_start or (constant and guessed)):
             # A layer that is used again and again runs the same line for other parameters.
             behind = (term.params for term in terms if term.backward is terms[0].backward)
-            yield replace(terms[0], params=set().union(*behind))
+            yield replace(terms[0], params=functools.reduce(operator.or_, behind))
 
 
 def _nearest_their_step(
@@ -120,7 +134,7 @@ def _finding(run: DescribedRun, fault: _Fault) -> Finding:
         (backward.site, "raises: there is no graph" if backward.error else "stops at the cut")
     ]
     evidence = []
-    params = fault.starved | (term.params if term and term.whole else set())
+    params = fault.starved.union(term.params) if term and term.whole else fault.starved
     if term is not None and term.whole:
         message = f"{loss} is cut off from {run.names(term.params)}, so it trains nothing"
         if not backward.error:
@@ -155,7 +169,7 @@ def _finding(run: DescribedRun, fault: _Fault) -> Finding:
         help=advice,
         site=cut.site,
         label=label,
-        related=related(*(p for p in places if run.line(p[0]) != run.line(cut.site))),
+        related=run.other_lines(cut.site, *places),
         params=tuple(sorted(params)),
         evidence=tuple(evidence),
         step=backward.step if fault.since is None else fault.since,
@@ -177,16 +191,16 @@ def _crashed(run: DescribedRun, crash: Crash) -> Finding:
     )
 
 
-def _unlocated(run: DescribedRun, loss: Lost) -> Finding:
-    first = loss.first
+def _unlocated(run: DescribedRun, lost: LostGradient) -> Finding:
+    first = lost.first
     return Finding(
-        message=f"{run.loss(first)} is cut off from {run.names(loss.params)} in step {first.step}",
+        message=f"{run.loss(first)} is cut off from {run.names(lost.params)} in step {first.step}",
         help=run.rerun_advice(first.step),
         site=first.site,
         label="this step was not traced in full",
-        params=tuple(sorted(loss.params)),
+        params=tuple(sorted(lost.params)),
         evidence=(
-            f"{run.counted(loss.params)} had always had a gradient, and got none when the"
+            f"{run.counted(lost.params)} had always had a gradient, and got none when the"
             " forward pass left more of its graph unused than before",
         ),
         step=first.step,
@@ -268,6 +282,6 @@ nothing raises, unless your code goes on to use the `.grad` that is None.""",
     "function's side effects. A variable that only some branches rebind may still hold it, and a "
     "container counts as a whole, except for entries stored under a literal key.",
     check=check,
-    needs=("calls", "gradients"),
-    consequence_of=("graph-freed", "ddp-unused-parameter"),
+    needs=("order", "calls", "gradients"),
+    consequence_of=("graph-freed", "ddp-unused-parameter", "not-optimized"),
 )

@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import describe, params_among, upstream
+from gradlab._analysis.evidence import wording
+from gradlab._analysis.graph import describe, downstream, graph_of, params_behind
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, SiteId
@@ -20,12 +21,13 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         )
 
 
+@wording
 def _explain(run: DescribedRun, failed: Backward) -> Finding | None:
     record = run.record
-    needed = upstream(record, failed.roots)
+    needed = graph_of(record, failed)
     for first in reversed(run.backwards):
         if first.id < failed.id and not first.retain_graph and not first.error:
-            used = upstream(record, first.roots)
+            used = graph_of(record, first)
             shared = _meeting_point(run, failed, needed, used)
             if shared is not None:
                 break
@@ -33,7 +35,7 @@ def _explain(run: DescribedRun, failed: Backward) -> Finding | None:
         return None
 
     carried = {node for node in needed if node < first.id}
-    name = f"`{describe(record, _named_twin(run, shared, carried))}`"
+    name = f"`{describe(record, _named_repeat(run, shared, carried))}`"
     made = record.nodes[shared].site
     site, label, advice = _advice(run, first, failed, shared, used, needed, name)
     message = f"{run.loss(failed)} needs the graph behind {name}, which an earlier backward freed"
@@ -54,13 +56,13 @@ def _explain(run: DescribedRun, failed: Backward) -> Finding | None:
         site=site,
         label=label,
         related=related((made if made != site else None, f"{name} is made here"), *passes),
-        params=tuple(sorted(params_among(record, upstream(record, [shared])))),
+        params=tuple(sorted(params_behind(record, [shared]))),
         evidence=(f"{name} is part of {run.loss(first)}, backpropagated in step {first.step}",),
         step=failed.step,
     )
 
 
-def _named_twin(run: DescribedRun, key: NodeId, carried: set[NodeId]) -> NodeId:
+def _named_repeat(run: DescribedRun, key: NodeId, carried: set[NodeId]) -> NodeId:
     """The node or, if a loop's variable has moved on from it, the next iteration's named one."""
     nodes, node = run.record.nodes, run.record.nodes[key]
     if node.name:
@@ -84,11 +86,8 @@ def _meeting_point(
         return None
     # A recurrent state can be a side output that the first loss never used.
     entries = {i for node in needed - used for i in nodes[node].inputs} | set(failed.roots)
-    freed: set[NodeId] = set()  # those whose gradient goes through a node that saved tensors
-    for key in sorted(used & needed):
-        if nodes[key].saves or not freed.isdisjoint(nodes[key].inputs):
-            freed.add(key)
-    spoiled = entries & freed
+    common = used & needed
+    spoiled = entries & downstream(run.record, common, (key for key in common if nodes[key].saves))
     return max(spoiled, key=lambda node: (nodes[node].name is not None, node), default=None)
 
 
@@ -130,7 +129,7 @@ def _advice(
             "carried into the next iteration with its graph",
             f"detach {name} before the next iteration uses it: keep the value, drop the history",
         )
-    behind = params_among(run.record, upstream(run.record, [shared]))
+    behind = params_behind(run.record, [shared])
     steps = [step for step in run.updates if first.id < step.id < failed.id]
     if steps and not any(behind.intersection(step.params) for step in steps):
         return (

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gradlab._analysis.evidence import wording
 from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._support.wording import listing
@@ -39,6 +40,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         )
 
 
+@wording
 def _at_its_store(run: DescribedRun, pile: Retention) -> Retention:
     """Move its site to the nearest statement that fills the holder, and was not seen to cut."""
     stores = sorted(pile.stores, key=lambda site: run.line(site) in _cutting_lines(run))

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from gradlab._analysis.evidence import wording
 from gradlab._analysis.graph import describe, upstream
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Backward, Overwrite
@@ -26,6 +27,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
             )
 
 
+@wording
 def _explain(run: DescribedRun, failed: Backward, overwrite: Overwrite) -> Finding:
     record = run.record
     node = record.nodes[overwrite.node]

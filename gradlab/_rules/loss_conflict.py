@@ -39,5 +39,5 @@ needs `--attribute`, and a median cosine below -0.3 over the whole run.""",
     wrong_fixes=("Raising one weight until it wins. The other task is then simply not learned.",),
     quiet_on="Terms that share no parameter, or whose gradients are unrelated.",
     check=check,
-    needs=("gradients",),
+    needs=("gradients", "calls"),
 )

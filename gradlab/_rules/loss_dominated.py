@@ -44,5 +44,5 @@ The note needs `--attribute`.""",
     wrong_fixes=("Weighting the terms until their values match. It is the gradients that add up.",),
     quiet_on="Terms that share no parameter: each is the only voice on its own.",
     check=check,
-    needs=("gradients",),
+    needs=("gradients", "calls"),
 )

@@ -1,17 +1,23 @@
 from collections.abc import Iterator
 
-from gradlab._analysis.vitals import loss_label, passes_at
+from gradlab._analysis.evidence import wording
 from gradlab._rules import DescribedRun, Finding, Rule, related
-from gradlab._rules.shared.spikes import batch_lines
+from gradlab._rules.shared.described_run import batch_lines
 from gradlab._support.wording import listing
+from gradlab._trace.events import Backward
+from gradlab._trace.progress import Spike
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
     spikes = [(backward, backward.spike) for backward in run.backwards if backward.spike]
-    if not spikes:
-        return
+    if spikes:
+        yield _finding(run, spikes)
+
+
+@wording
+def _finding(run: DescribedRun, spikes: list[tuple[Backward, Spike]]) -> Finding:
     (backward, spike), record = spikes[0], run.record
-    name, factor = loss_label(record, passes_at(record, backward.site))
+    name, factor = run.loss_label(backward.site)
     subject = f"`{name}`"
     if spike.of == "gradient":
         subject, factor = f"the gradient norm of {subject}", 1.0
@@ -19,8 +25,8 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     evidence = [f"it was between {low:.3g} and {high:.3g} in the {spike.passes} passes before"]
     evidence += batch_lines(backward)
     if later := sorted({other.step for other, _ in spikes} - {backward.step}):
-        steps = listing([*map(str, later)])
-        evidence.append(f"it happens again, at least in step{'s' * (len(later) > 1)} {steps}")
+        noun = "steps" if len(later) > 1 else "step"
+        evidence.append(f"it happens again, at least in {noun} {listing([*map(str, later)])}")
     if any(batch.outlier for batch in backward.batches):
         advice = "look at that row's data"
     else:
@@ -28,7 +34,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     if not record.dumps:
         advice += ". `gradlab check --dump DIR` saves the batch and the weights of this step"
     loaders = (record.loaders.get(b.loader) for b in backward.batches if b.loader is not None)
-    yield Finding(
+    return Finding(
         severity="note",
         message=f"{subject} leaps to {spike.value * factor:.3g} in step {backward.step}",
         help=advice,

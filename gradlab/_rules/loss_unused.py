@@ -2,12 +2,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from gradlab._analysis.coverage import how_to_trace
-from gradlab._analysis.graph import describe, params_among, upstream
+from gradlab._analysis.coverage import how_to_trace, traced_steps
+from gradlab._analysis.graph import describe, graph_inputs, ops, params_among, upstream
 from gradlab._analysis.memo import once
 from gradlab._analysis.terms import given_name
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
-from gradlab._rules.shared.flow import PRODUCTS, graph_inputs
 from gradlab._trace.events import Step
 from gradlab._trace.model import READ, NodeId, SiteId
 
@@ -15,7 +14,7 @@ _IN_A_ROW = 3
 
 
 @dataclass
-class _Loose:
+class _Unused:
     """A number that was computed with a graph, and that nothing was computed from."""
 
     key: NodeId
@@ -28,8 +27,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     unseen = next((b for b in run.backwards if b.accumulates and b.site not in traced), None)
     ends = [key for b in run.backwards for key in (*b.roots, *b.targets)]
     used = upstream(record, ends, across_cuts=True)
-    for series in _loose_ends(run, used).values():
-        steps = {loose.step.step for loose in series}
+    for series in _unused_numbers(run, used).values():
+        steps = {unused.step.step for unused in series}
         first = next(
             (s for s in series if steps >= {*range(s.step.step, s.step.step + _IN_A_ROW)}), None
         )
@@ -41,14 +40,13 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
             yield finding
 
 
-def _loose_ends(run: DescribedRun, used: set[NodeId]) -> dict[SiteId, list[_Loose]]:
-    """By the user's lines whose results no pass ever uses, in steps that were traced whole."""
+def _unused_numbers(run: DescribedRun, used: set[NodeId]) -> dict[SiteId, list[_Unused]]:
+    """Those of fully traced steps, by site. A site of which a pass uses any result has none."""
     nodes, sites = run.record.nodes, run.record.sites
     taken = {key for node in nodes.values() if node.kind == "op" for key in node.inputs}
     used_at = {nodes[key].site for key in used if nodes[key].shape == ()}
-    whole = {b.step for b in run.backwards if b.roots} - {
-        b.step for b in run.backwards if not b.roots
-    }
+    whole = {backward.step for backward in run.backwards if backward.roots}
+    whole -= {backward.step for backward in run.backwards if not backward.roots}
     found = defaultdict(list)
     for key, node in nodes.items():
         if node.kind != "op" or node.shape != () or key in taken or key in used:
@@ -56,36 +54,38 @@ def _loose_ends(run: DescribedRun, used: set[NodeId]) -> dict[SiteId, list[_Loos
         if node.site is None or node.site in used_at or sites[node.site].library:
             continue
         if (step := run.next_update(key)) is not None and step.step in whole:
-            found[node.site].append(_Loose(key, step))
+            found[node.site].append(_Unused(key, step))
     return found
 
 
 def _judge(
-    run: DescribedRun, first: _Loose, series: list[_Loose], used: set[NodeId]
+    run: DescribedRun, first: _Unused, series: list[_Unused], used: set[NodeId]
 ) -> Finding | None:
     record, nodes = run.record, run.record.nodes
     graph = upstream(record, [first.key])
     own = [key for key in sorted(graph - used) if nodes[key].kind == "op"]
     params = params_among(record, graph) & run.stepped
-    if not params or run.in_eval(params) or any(_has_twin(run, key) for key in own):
+    if not params or run.in_eval(params) or any(_is_validation_loss(run, key) for key in own):
         return None
-    is_read = 2 * sum(READ in nodes[loose.key].evidence for loose in series) > len(series)
+    is_read = 2 * sum(READ in nodes[unused.key].evidence for unused in series) > len(series)
     slopes = {
         run.line(nodes[key].site): nodes[key].site for key in own if nodes[key].call == "grad"
     }
-    for key in _trained(run) if slopes else ():
-        slopes.pop(run.line(nodes[key].site), None)
+    if slopes:
+        for key in _trained(run):
+            slopes.pop(run.line(nodes[key].site), None)
+    has_layers = any(ops.kind(nodes[key]) in ops.PRODUCTS for key in own)
     if slopes:
         seen = "its gradient was taken with `create_graph=True`, which only a backward pass needs"
-    elif any(nodes[key].op.startswith(PRODUCTS) for key in own) and not _is_a_mean_output(
-        run, first
-    ):
+    elif has_layers and not _is_a_mean_output(run, first):
         seen = "it has a forward pass of its own, with a graph, that no backward pass goes through"
-    elif not run.thinned and all(b.roots for b in run.backwards) and not _ever_read(run, series):
+    elif not run.thinned and not _ever_read(run, series):
         inputs = [nodes[source] for key in own for source in nodes[key].inputs]
         if all(node.shape == () and node.kind != "leaf" for node in inputs):
             return None  # arithmetic on numbers that the loss has already, such as a solver's time
         seen = "nothing reads its value either"
+        if (traced := traced_steps(record)) is not None:
+            seen += f", in the {traced} steps that were traced"
     else:
         return None
     # A run that was cut short may not have reached the step from which the term counts.
@@ -113,17 +113,17 @@ def _next_pass(run: DescribedRun, key: NodeId) -> SiteId | None:
     return next((b.site for b in run.backwards if b.id > key and b.accumulates), None)
 
 
-def _ever_read(run: DescribedRun, series: list[_Loose]) -> bool:
-    nodes, keys = run.record.nodes, {loose.key for loose in series}
+def _ever_read(run: DescribedRun, series: list[_Unused]) -> bool:
+    nodes, keys = run.record.nodes, {unused.key for unused in series}
     cut = (key for node in nodes.values() if node.kind == "cut" for key in node.inputs)
     return any(READ in nodes[key].evidence for key in keys) or not keys.isdisjoint(cut)
 
 
-def _is_a_mean_output(run: DescribedRun, loose: _Loose) -> bool:
-    """As a critic's average score is, which people log."""
+def _is_a_mean_output(run: DescribedRun, unused: _Unused) -> bool:
+    """Whether it is a statistic of a module's output, such as a critic's logged average score."""
     nodes = run.record.nodes
-    node = nodes[loose.key]
-    is_statistic = node.op.startswith(("Mean", "Sum", "Max", "Min", "Std"))
+    node = nodes[unused.key]
+    is_statistic = ops.kind(node) in ops.STATISTICS
     return is_statistic and node.module is None and nodes[node.inputs[0]].module is not None
 
 
@@ -132,7 +132,7 @@ def _trained(run: DescribedRun) -> set[NodeId]:
     return upstream(run.record, (key for b in run.backwards if b.accumulates for key in b.roots))
 
 
-def _has_twin(run: DescribedRun, key: NodeId) -> bool:
+def _is_validation_loss(run: DescribedRun, key: NodeId) -> bool:
     """Whether a loss of its form trains the same parameters: it is then a validation loss."""
     return run.record.nodes[key].shape == () and _form(run, key) in _trained_forms(run)
 
@@ -145,9 +145,9 @@ def _trained_forms(run: DescribedRun) -> set[Hashable]:
 
 
 def _form(run: DescribedRun, key: NodeId) -> Hashable:
-    record, node = run.record, run.record.nodes[key]
-    ops = [record.nodes[source].op for source in graph_inputs(record, node)]
-    return node.op, *ops, run.sources.of([key]).linked
+    """Its operation, those of its inputs, and the parameters behind it."""
+    keys = (key, *graph_inputs(run.record, key))
+    return *(run.record.nodes[k].op for k in keys), run.sources.reached(key)
 
 
 RULE = Rule(
@@ -171,6 +171,6 @@ reads.""",
     "those that a library computes. Where some parameter gets no gradient at all, `no-gradient` "
     "or `graph-cut` reports it instead.",
     check=check,
-    needs=("calls", "losses"),
+    needs=("order", "calls", "losses"),
     consequence_of=("no-gradient", "graph-cut", "not-optimized", "ddp-unused-parameter"),
 )

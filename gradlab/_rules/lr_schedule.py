@@ -2,7 +2,7 @@ import itertools
 from collections.abc import Iterator
 
 from gradlab._analysis.curves import LEAP, Level, joined, length
-from gradlab._analysis.vitals import loss_label, passes_at, update_ratio
+from gradlab._analysis.vitals import update_ratio
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._support.wording import counted
 from gradlab._trace.events import Step
@@ -55,9 +55,10 @@ def _dead(run: DescribedRun, rate: Curve, steps: list[Step], own: list[Schedule]
             advice += ". If it is written in epochs, step it once an epoch and not after each batch"
     marked = related(*places)
     state = "negative, or all but zero," if dead.low < 0 else "all but zero"
+    last = "at least the last" if rate.width > 1 else "the last"
     return Finding(
-        message=f"the learning rate of {run.updater(steps[0])} is {state} for"
-        f"{' at least' * (rate.width > 1)} the last {dead.count:,} of {counted(total, 'step')}",
+        message=f"the learning rate of {run.updater(steps[0])} is {state} for {last}"
+        f" {dead.count:,} of {counted(total, 'step')}",
         help=advice,
         site=marked[0].site if marked else None,
         label=marked[0].label if marked else "",
@@ -115,12 +116,13 @@ def _leap(run: DescribedRun, rate: Curve, steps: list[Step], own: list[Schedule]
 
 
 def _rise(run: DescribedRun, step: Step) -> str | None:
+    """How a loss that this step applied went up after it, if one did."""
     sites = {b.site for b in run.backwards if any(s is step for s in run.ledger.applied_by[b.id])}
     for loss in (curve for curve in run.curves if curve.kind == "loss" and curve.site in sites):
         cut = sum(span.step <= step.step for span in loss.spans) - 1
         before, after = loss.spans[:cut][-_AROUND:], loss.spans[cut:][:_AROUND]
         if cut > 0 and joined(after).high > 2 * abs(joined(before).high):
-            name, factor = loss_label(run.record, passes_at(run.record, loss.site))
+            name, factor = run.loss_label(loss.site)
             usual, top = Level.of(before).mean * factor, joined(after).high * factor
             return f"`{name}` then went from about {usual:.3g} to {top:.3g}"
     return None
@@ -142,6 +144,14 @@ earlier ones and sends the loss up.""",
     "group beside one that trains. A rate that is zero from the start is reported by "
     "`not-optimized`.",
     check=check,
-    needs=("curves", "schedules", "learning_rates", "weight_changes"),
+    needs=(
+        "curves",
+        "schedules",
+        "learning_rates",
+        "weight_changes",
+        "order",
+        "gradients",
+        "batches",
+    ),
     consequence_of=("not-optimized",),
 )

@@ -1,21 +1,19 @@
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import permutations
 
-from gradlab._analysis.graph import graph_of, params_among, upstream
-from gradlab._analysis.memo import once
+from gradlab._analysis.facts import grouped
+from gradlab._analysis.graph import graph_inputs, graph_of, ops
 from gradlab._rules import DescribedRun, Finding, Rule, related
-from gradlab._rules.shared.flow import graph_inputs
 from gradlab._rules.shared.linear_parts import Parts, parts_of, residual
 from gradlab._trace.events import Backward
 from gradlab._trace.model import LOG_PROB, NodeId, ParamId
 
-_ENDS = 4
-Head = frozenset[ParamId]
+_ENDS = 4  # of the repeats of one product in a loop, the first and last so many are judged
+Head = frozenset[ParamId]  # the parameters of the layer that gives a value
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
-    record = run.record
+    record, nodes = run.record, run.record.nodes
     # One graph of each kind will do.
     passes = {
         (b.site, b.graph_size, b.outline): b
@@ -30,11 +28,11 @@ def check(run: DescribedRun) -> Iterator[Finding]:
             if parts := residual(record, key):
                 fitted |= dict.fromkeys(parts.heads() - fitted.keys(), key)
                 found += _bootstrapped(run, backward, key, parts)
-    for backward, graph in graphs if fitted else ():
-        alike = defaultdict(list)  # a loop over time steps repeats each product
-        for key in graph:
-            alike[record.nodes[key].site, record.nodes[key].op].append(key)
-        for keys in alike.values():
+    if not fitted:
+        return
+    for backward, graph in graphs:
+        products = (key for key in graph if ops.kind(nodes[key]) == "Mul")
+        for keys in grouped(products, lambda key: (nodes[key].site, nodes[key].op)).values():
             for key in dict.fromkeys((*keys[:_ENDS], *keys[-_ENDS:])):
                 found += _baseline(run, backward, key, fitted)
     yield from {(run.line(f.site), f.severity): f for f in reversed(found)}.values()
@@ -42,17 +40,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
 
 def _is_trained(run: DescribedRun, backward: Backward, head: Head) -> bool:
     """Whether a step applied this very pass's gradient to it."""
-    return not _applied(run)[backward.id].isdisjoint(head)
-
-
-@once
-def _applied(run: DescribedRun) -> dict[int, set[ParamId]]:
-    """By pass, the parameters that a step gave its gradient to."""
-    applied = defaultdict(set)
-    for use in run.ledger.applications:
-        for backward in filter(None, use.fresh):
-            applied[backward.id].add(use.param)
-    return applied
+    return not run.trained_by[backward.id].isdisjoint(head)
 
 
 def _baseline(
@@ -60,17 +48,19 @@ def _baseline(
 ) -> Iterator[Finding]:
     """A log-probability times a difference that holds the output of a regressed layer."""
     record, node = run.record, run.record.nodes[key]
-    if not node.op.startswith("Mul") or LOG_PROB in node.evidence:
+    if LOG_PROB in node.evidence:
         return
-    for first, second in permutations(graph_inputs(record, node), 2):
+    for first, second in permutations(graph_inputs(record, key), 2):
         advantage = parts_of(record, [(first, 1)])
         if advantage.subtracts is None or advantage.has_logarithm:
             continue
         heads = sorted(filter(None, advantage.heads() & fitted.keys()), key=sorted)
         policy = parts_of(record, [(second, 1)], through_exp=True) if heads else Parts()
-        for head in heads if policy.has_logarithm else ():
+        if not policy.has_logarithm:
+            continue
+        for head in heads:
             # In an entropy, the logarithm is of that same layer's output.
-            own = head <= params_among(record, upstream(record, [second]))
+            own = head.issubset(run.sources.reached(second))
             if not own and head not in policy.heads() and _is_trained(run, backward, head):
                 made, fit = record.nodes[advantage.subtracts].site, record.nodes[fitted[head]].site
                 yield Finding(
@@ -93,9 +83,11 @@ def _bootstrapped(
     run: DescribedRun, backward: Backward, key: NodeId, parts: Parts
 ) -> Iterator[Finding]:
     """A reward plus a layer's discounted output, less another output of the same layer."""
-    for later, now in permutations(parts.paths, 2) if parts.has_constant else ():
+    if not parts.has_constant:
+        return
+    for later, now in permutations(parts.summands, 2):
         opposed = later.head == now.head and later.sign != now.sign and later.scaled > now.scaled
-        scaling = parts.paths[later]
+        scaling = parts.summands[later]
         if opposed and scaling is not None and _is_trained(run, backward, later.head):
             site, fit = run.record.nodes[scaling].site, run.record.nodes[key].site
             yield Finding(
@@ -133,6 +125,6 @@ wrong values. Residual-gradient methods do that on purpose, so it is a note.""",
     "reaches the critic and is never applied; consistency losses, which train both of two passes "
     "alike. A baseline that no squared, absolute or Huber loss fits is not recognized.",
     check=check,
-    needs=("calls", "losses"),
+    needs=("order", "gradients", "calls", "losses"),
     consequence_of=("stale-gradient", "graph-freed", "inplace-modified"),
 )

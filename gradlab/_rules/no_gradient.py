@@ -1,15 +1,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gradlab._analysis.facts import FrozenTurn
+from gradlab._analysis.facts import FrozenTurn, grouped
 from gradlab._analysis.memo import once
 from gradlab._analysis.routes import distinct_passes
 from gradlab._analysis.terms import terms
-from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
-from gradlab._rules.shared.idle_optimizers import steps_after_the_last_backward
+from gradlab._rules import ENOUGH_STEPS, DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.missing_gradients import crashes_on_none
 from gradlab._support.wording import counted
-from gradlab._trace.events import Step
+from gradlab._trace.events import Gap, Step
 from gradlab._trace.model import ModuleId, ParamId
 
 _ENOUGH_TURNS = 3
@@ -28,14 +27,13 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     if idle:
         reason = f"{run.names(idle)} never ran, but its siblings take turns and so may it"
         yield NotChecked(RULE.name, reason)
-    groups = defaultdict(list)
-    for param in sorted(run.starved - idle):
-        groups[run.line(run.own_line(param))].append(param)
+    groups = grouped(sorted(run.starved - idle), lambda param: run.line(run.own_line(param)))
     for params in groups.values():
         yield _finding(run, params)
     yield from _left_frozen(run)
     yield from _frozen_terms(run)
-    yield from (_backward_stops(run, idle) for idle in [*steps_after_the_last_backward(run)][:1])
+    if idle_steps := next(_steps_after_the_last_backward(run), None):
+        yield _backward_stops(run, idle_steps)
 
 
 def without_backward(run: DescribedRun) -> Iterator[Finding]:
@@ -73,6 +71,9 @@ def _all_frozen(run: DescribedRun) -> Finding:
     in_use = run.frozen_in(backward) or weights
     site, last = run.last_freeze(run.stepped & weights or in_use)
     inputs = (record.params[param].created for param in backward.reached)
+    evidence = [f"no weight required grad or changed in {counted(record.steps, 'step')}"]
+    if last:
+        evidence.append(f"the last to be frozen: {run.counted(last)}")
     return Finding(
         message=f"every parameter is frozen, so {run.loss(backward)} trains nothing",
         help="leave those that should learn trainable, or call `requires_grad_(True)` on them"
@@ -84,10 +85,7 @@ def _all_frozen(run: DescribedRun) -> Finding:
             (step.site, f"{run.updater(step)} has nothing to apply"),
         ),
         params=tuple(sorted(in_use | run.stepped)),
-        evidence=(
-            f"no weight required grad or changed in {counted(record.steps, 'step')}",
-            *([f"the last to be frozen: {run.counted(last)}"] if last else []),
-        ),
+        evidence=tuple(evidence),
     )
 
 
@@ -164,6 +162,8 @@ def _left_frozen(run: DescribedRun) -> Iterator[Finding]:
 
 def _frozen_terms(run: DescribedRun) -> Iterator[Finding]:
     """Terms that come from frozen weights alone, some of which the loss's optimizer holds."""
+    if not any(node.kind == "value" and node.frozen for node in run.record.nodes.values()):
+        return
     sightings = defaultdict(list)
     for backward in distinct_passes(run.record, each=_ENOUGH_TURNS):
         for term in terms(run.record, backward):
@@ -189,6 +189,30 @@ def _frozen_terms(run: DescribedRun) -> Iterator[Finding]:
                 evidence=(f"this loss's optimizer holds {run.counted(params)}",),
                 step=backward.step,
             )
+
+
+def _steps_after_the_last_backward(run: DescribedRun) -> Iterator[list[Step]]:
+    """The steps of each optimizer after the last backward pass, having missed none before."""
+    record, last = run.record, run.backwards[-1]
+    if any(gap.backwards for gap in run.events(Gap) if gap.id > last.id):
+        return
+    for key in record.optimizers:
+        steps = run.updates_by.get(key, [])
+        fed = [index for index, step in enumerate(steps) if step.id in run.ledger.fed]
+        # A loop that skipped a backward pass before, and came back, skips them on purpose.
+        if not fed or fed[-1] - fed[0] >= len(fed):
+            continue
+        idle = [step for step in steps[fed[-1] + 1 :] if step.id > last.id]
+        if len(idle) >= ENOUGH_STEPS and _still_trains(run, idle[0]):
+            yield idle
+
+
+def _still_trains(run: DescribedRun, since: Step) -> bool:
+    """Whether forward passes go on building graphs in training mode, unlike an evaluation."""
+    nodes, params = run.record.nodes, set(since.params)
+    recent = (node for key, node in nodes.items() if key > since.id and node.kind == "op")
+    used = {nodes[source].param for node in recent for source in node.inputs}
+    return not params.isdisjoint(used) and not run.in_eval(params)
 
 
 def _backward_stops(run: DescribedRun, idle: list[Step]) -> Finding:
@@ -231,6 +255,7 @@ never starts: with every weight frozen, an input that requires grad hides the us
     "frozen weights, if its optimizer holds some. A branch that first runs after the watched steps "
     "looks unused.",
     check=check,
-    needs=("order", "gradients"),
+    needs=("order", "gradients", "weight_changes", "calls"),
+    partly_needs=("frozen",),
     consequence_of=("graph-cut", "not-optimized", "ddp-unused-parameter"),
 )

@@ -2,9 +2,10 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import upstream
+from gradlab._analysis.evidence import wording
+from gradlab._analysis.graph import graph_of
 from gradlab._rules import DescribedRun, Finding, Rule, related
-from gradlab._rules.shared.spikes import batch_lines, earlier_spikes
+from gradlab._rules.shared.described_run import batch_lines
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, Origin, ParamId, SiteId
 
@@ -45,8 +46,10 @@ _TOO_FEW = {
 
 def check(run: DescribedRun) -> Iterator[Finding]:
     spoiled = [(b, params) for b in run.backwards if (params := _spoiled(b))]
+    if not spoiled:
+        return
     applied = {b.id for use in run.ledger.applications if not use.finite for b in use.fresh if b}
-    overflows = _overflows(run) - applied if spoiled else set()
+    overflows = _overflows(run) - applied
     spoiled = [pair for pair in spoiled if pair[0].id not in overflows]
     pending = {p.backward.id for parts in run.ledger.held.values() for p in parts if p.backward}
     unapplied = {b.id for b, _ in spoiled if b.id in pending and not run.ledger.applied_by[b.id]}
@@ -66,7 +69,8 @@ def _overflows(run: DescribedRun) -> set[int]:
         site = backward.site
         if not _spoiled(backward):
             recovered.add(site)
-        bad_losses[site] += backward.value is not None and not math.isfinite(backward.value)
+        if backward.value is not None and not math.isfinite(backward.value):
+            bad_losses[site] += 1
         scale = last_scale.setdefault(site, backward.scale or 1)
         searching = site in recovered or (bad_losses[site] < _LASTING_BAD_LOSSES and scale >= 1)
         if backward.scale is not None and searching:
@@ -83,12 +87,12 @@ def _source(
 ) -> tuple[Node | None, Origin | None]:
     """The node whose backward made the value, and the forward value that led it to."""
     record = run.record
-    spoiled = run.sources.mask(params)
+    spoiled = run.sources.empty | params
     for key in backward.poisoning:
-        if run.sources.of([key]).linked & spoiled:
+        if run.sources.reached(key) & spoiled:
             node = record.nodes[key]
             # One call can make several nodes, of which only the last knows the call's output.
-            graph = upstream(record, backward.roots)
+            graph = graph_of(record, backward)
             call = [record.nodes[n] for n in sorted(graph) if n >= key]
             near = [
                 *(record.nodes[i] for i in node.inputs),
@@ -99,6 +103,7 @@ def _source(
     return None, next((record.nodes[root].non_finite for root in backward.roots), None)
 
 
+@wording
 def _finding(
     run: DescribedRun, backward: Backward, params: list[ParamId], *, applied: bool, harmful: bool
 ) -> Finding:
@@ -157,10 +162,18 @@ def _finding(
         evidence=(
             f"first in step {backward.step}, for {run.counted(params)}; {outcome}",
             *batch_lines(backward),
-            *earlier_spikes(run, backward),
+            *_earlier_spikes(run, backward),
         ),
         step=backward.step,
     )
+
+
+def _earlier_spikes(run: DescribedRun, backward: Backward) -> Iterator[str]:
+    spikes = [(b, b.spike) for b in run.backwards if b.spike and b.id < backward.id]
+    if spikes:
+        (first, spike), (last, _) = spikes[0], spikes[-1]
+        again = f", and last in step {last.step}" if last.step != first.step else ""
+        yield f"before that, the {spike.of} spiked in step {first.step}{again}"
 
 
 RULE = Rule(
@@ -181,6 +194,6 @@ The loss can be finite all the while. `sqrt(0)` is 0, but its slope is infinite;
     quiet_on="Infinities that reach no gradient, such as attention masks, and overflows that a "
     "GradScaler skips. One that your own code skips or repairs is only a note.",
     check=check,
-    needs=("gradients", "non_finite", "edge_gradients"),
+    needs=("order", "gradients", "non_finite", "edge_gradients"),
     consequence_of=("scaler-misuse",),
 )

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from gradlab._analysis.curves import ends, joined, length
-from gradlab._analysis.vitals import loss_label, passes_at, trend, update_ratios
+from gradlab._analysis.vitals import passes_at, trend, update_ratios
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Clip, Step
 from gradlab._trace.progress import Curve
@@ -32,7 +32,9 @@ def check(run: DescribedRun) -> Iterator[Finding]:
             for key, step in steps.items()
         ]
         # One sound optimizer could lower the loss alone, so the others' rates are not the cause.
-        for key, finding in zip(steps, findings, strict=True) if all(findings) else ():
+        if not all(findings):
+            continue
+        for key, finding in zip(steps, findings, strict=True):
             if finding is not None and key not in told:
                 told.add(key)
                 yield finding
@@ -43,18 +45,13 @@ def _finding(
 ) -> Finding | None:
     if rate.optimizer is None or not rate.spans or not any(ratios):
         return None
-    optimizer, (_, end), peak = (
-        run.record.optimizers[rate.optimizer],
-        ends(loss, 4),
-        joined(rate.spans).high,
-    )
-    site, label = (
-        step.site if optimizer.created is None else optimizer.created,
-        f"a rate of {peak:.3g}",
-    )
+    built = run.record.optimizers[rate.optimizer].created
+    (_, end), peak = ends(loss, 4), joined(rate.spans).high
+    site, label = step.site if built is None else built, f"a rate of {peak:.3g}"
     largest, first = max(ratios), next(ratio for ratio in ratios if ratio)
     small = largest < _TINY or (largest < _SMALL and largest * length(rate) < _IN_ALL)
-    small &= trend(loss) == "flat" and not rate.first < rate.last == peak  # or is it warming up?
+    is_warming_up = rate.first < rate.last == peak
+    small = small and trend(loss) == "flat" and not is_warming_up
     # Against the very first value, since the damage is done by the second.
     positive = joined(loss.spans).low >= 0
     climbs = positive and end.mean > 2 * loss.first > 0 and first > _LARGE
@@ -65,10 +62,8 @@ def _finding(
         cause, advice = "clipping leaves almost no gradient", "raise the limit of the clipping"
         site, label = clip.site, f"keeps {kept:.1e} of the gradient, on average"
     elif small and peak <= _TINY_RATE:
-        cause, advice = (
-            "the learning rate is too small",
-            f"raise the rate: try {_aim(peak, largest)}",
-        )
+        cause = "the learning rate is too small"
+        advice = f"raise the rate: try {_aim(peak, largest)}"
     elif climbs or stuck:
         cause, advice = "the learning rate is too large", f"lower the rate: try {_aim(peak, first)}"
         seen = (
@@ -77,7 +72,7 @@ def _finding(
         )
     else:
         return None
-    name, factor = loss_label(run.record, passes_at(run.record, loss.site))
+    name, factor = run.loss_label(loss.site)
     return Finding(
         severity="note",
         message=f"`{name}` {'gets worse' if climbs else 'does not improve'}, and {cause}",
@@ -120,7 +115,7 @@ above where it started.""",
     "any loss that is flat under updates of an ordinary size, as in a GAN or on random labels. The "
     "summary still calls that loss flat.",
     check=check,
-    needs=("curves", "weight_changes", "learning_rates", "clipping"),
+    needs=("curves", "weight_changes", "learning_rates", "clipping", "order", "gradients"),
     consequence_of=(
         "graph-cut",
         "not-optimized",

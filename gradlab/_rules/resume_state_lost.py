@@ -11,7 +11,7 @@ _POSITION_FREE = ("ExponentialLR", "ReduceLROnPlateau")
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     results = [_judge(run, resume) for resume in run.events(Resume)]
     yield from (result for result in results if isinstance(result, NotChecked))
-    yield from {run.line(r.site): r for r in results[::-1] if isinstance(r, Finding)}.values()
+    yield from run.one_per_line(result for result in results if isinstance(result, Finding))
 
 
 def _judge(run: DescribedRun, resume: Resume) -> Finding | NotChecked | None:
@@ -68,7 +68,7 @@ def _changes_algorithm(run: DescribedRun, resume: Resume, optimizer: Optimizer) 
 
 
 def _rebuilt(run: DescribedRun, resume: Resume, optimizer: Optimizer) -> Finding | None:
-    """The finding, if a twin replaced the restored optimizer. Other losses of state are meant."""
+    """The finding, if an equal one replaced the restored optimizer. Other resets are meant."""
     replaces = any(
         other.created_at < optimizer.created_at
         and other.type == optimizer.type
@@ -104,5 +104,5 @@ full-size kicks in noisy directions, or the warm-up and decay begin again.""",
     "parameters; and a change of algorithm. Files are seen through `torch.load` and "
     "`safetensors.torch.load_file`.",
     check=check,
-    needs=("resumes",),
+    needs=("order", "resumes"),
 )

@@ -21,6 +21,9 @@ class Rule:
     wrong_fixes: tuple[str, ...]
     quiet_on: str  # the healthy look-alikes that it lets pass, and its blind spots
     check: Callable[[DescribedRun], Iterable[Finding | NotChecked]]
-    needs: tuple[str, ...]  # the kinds of evidence that it reads, from `_capture/evidence`
+    # The kinds of evidence that it reads: any other raises. It does not run on a record that lacks
+    # one of its `needs`. Without one that it `partly_needs` it runs, and is not called checked.
+    needs: tuple[str, ...]
+    partly_needs: tuple[str, ...] = ()
     # A parameter that one of these rules already accounts for is not reported again.
     consequence_of: tuple[str, ...] = ()

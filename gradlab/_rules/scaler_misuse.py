@@ -1,30 +1,26 @@
 import math
 from collections.abc import Iterator
 
+from gradlab._analysis.facts import grouped
 from gradlab._rules import DescribedRun, Finding, Rule, related
-from gradlab._trace.events import Backward, BaseEvent, Clip, Step
-from gradlab._trace.model import ParamId
+from gradlab._trace.events import Backward, Clip, Step
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
     scaled = next((backward for backward in run.backwards if backward.scale), None)
     factor = f"{scaled.scale:g}" if scaled is not None else "the scale"
-    faults: dict[object, list[tuple[BaseEvent, tuple[ParamId, ...]]]] = {}
-    events = [
-        *(
-            (clip, clip.params)
-            for clip in run.events(Clip)
-            if clip.scaled and math.isfinite(clip.limit)
-        ),
-        *((step, step.params) for step in run.updates if step.scaled),
-        *((backward, backward.reached) for backward in run.ledger.unscaled_in_error),
+    steps = [step for step in run.updates if step.scaled]
+    stepped = {param for step in steps for param in step.params}
+    # Where the step itself goes around the scaler, that is the fault, and not the clipping.
+    clips = [
+        clip
+        for clip in run.events(Clip)
+        if clip.scaled and math.isfinite(clip.limit) and not stepped.issuperset(clip.params)
     ]
-    stepped_scaled = {param for step in run.updates if step.scaled for param in step.params}
-    for event, params in events:
-        if not (isinstance(event, Clip) and stepped_scaled.issuperset(params)):
-            faults.setdefault(run.line(event.site), []).append((event, params))
-    for group in faults.values():
-        event, params = group[0]
+    faults: list[Clip | Step | Backward] = [*clips, *steps, *run.ledger.unscaled_in_error]
+    for group in grouped(faults, lambda event: run.line(event.site)).values():
+        event = group[0]
+        params = event.reached if isinstance(event, Backward) else event.params
         match event:
             case Step():
                 message = (
@@ -53,7 +49,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
             label=label,
             related=related((scaled.site if scaled else None, "backpropagates a scaled loss")),
             params=params,
-            evidence=(f"for {run.counted(params)}, {run.steps_phrase(e.step for e, _ in group)}",),
+            evidence=(f"for {run.counted(params)}, {run.steps_phrase(e.step for e in group)}",),
             step=event.step,
         )
 
@@ -72,5 +68,5 @@ long, with no check for overflow. A loss that skips `scale` is divided all the s
     ),
     quiet_on="Overflows that the scaler skips, and a scaler that is disabled.",
     check=check,
-    needs=("order", "clipping"),
+    needs=("order", "clipping", "gradients"),
 )

@@ -1,7 +1,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import upstream
+from gradlab._analysis.graph import graph_of
 from gradlab._analysis.ledger import Application
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.between_step_passes import (
@@ -56,7 +56,7 @@ def _foreign_pass(
             if other.id < own.id and other.optimizer != use.step.optimizer:
                 key = (backward.site, own.site, use.step.optimizer, other.optimizer)
                 if key not in verdicts:
-                    verdicts[key] = _rivals(run, backward, own, use.step, other)
+                    verdicts[key] = _one_judges_the_other(run, backward, own, use.step, other)
                 if verdicts[key]:
                     return backward
     return None
@@ -67,13 +67,15 @@ def _same_loss(run: DescribedRun, first: Backward, second: Backward) -> bool:
     return first.site == second.site and (made[0] == made[1] or not all(made))
 
 
-def _rivals(run: DescribedRun, foreign: Backward, own: Backward, step: Step, other: Step) -> bool:
+def _one_judges_the_other(
+    run: DescribedRun, foreign: Backward, own: Backward, step: Step, other: Step
+) -> bool:
     """Whether one model judges the other, rather than being a trunk that several heads train."""
     record = run.record
     ours = set(step.params).intersection(foreign.reached)
     theirs = set(other.params).intersection(foreign.reached) - ours
     their_modules = {record.params[param].module for param in theirs} - {None}
-    used = {record.nodes[node].module for node in upstream(record, own.roots)}
+    used = {record.nodes[node].module for node in graph_of(record, own)}
     if theirs.intersection(own.reached) or their_modules & used:
         return True
     return (run.first_node_using(foreign, ours) or 0) > (run.first_node_using(foreign, theirs) or 0)
@@ -121,7 +123,7 @@ def _clears_others(run: DescribedRun, use: Application) -> list[tuple[SiteId | N
     if clear is None or not clear.params or use.param in clear.params:
         return []
     idle = run.next_update(clear.id) is use.step and not _is_used(run, clear)
-    return [(clear.site, f"clears only {run.names(clear.params)}")] * idle
+    return [(clear.site, f"clears only {run.names(clear.params)}")] if idle else []
 
 
 def _is_used(run: DescribedRun, clear: ZeroGrad) -> bool:
@@ -235,5 +237,5 @@ set, unless something clears it.""",
     "before its own step, and a gradient reversal. Extra batches before some steps may be a "
     "replay, and are only a note unless the run ends on them with no step.",
     check=check,
-    needs=("order", "gradients"),
+    needs=("order", "gradients", "calls"),
 )

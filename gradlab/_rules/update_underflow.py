@@ -1,7 +1,7 @@
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
-from gradlab._analysis.facts import HALF_PRECISION
+from gradlab._analysis.facts import HALF_PRECISION, grouped
 from gradlab._rules import ENOUGH_STEPS, DescribedRun, Finding, NotChecked, Rule, related
 
 _STUCK = 10  # a tensor is stuck if it changes in fewer than one of this many steps
@@ -22,11 +22,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     stuck = [param for param in sorted(asked) if _STUCK * moved[param] < asked[param]]
     if stuck and max(asked[param] for param in stuck) < ENOUGH_STEPS:
         yield NotChecked(RULE.name, f"it takes {ENOUGH_STEPS} steps to tell")
-    groups = defaultdict(list)
-    for param in stuck:
-        if asked[param] >= ENOUGH_STEPS:
-            groups[record.params[param].dtype].append(param)
-    for dtype, params in groups.items():
+    lasting = (param for param in stuck if asked[param] >= ENOUGH_STEPS)
+    for dtype, params in grouped(lasting, lambda param: record.params[param].dtype).items():
         info = record.params[params[0]]
         step = run.updates_of[params[0]][0]
         places = related(
@@ -61,6 +58,6 @@ at 1.0, so they are the first to freeze, while smaller weights go on learning.""
     quiet_on="Float32 weights under autocast, and groups with a learning rate of zero. A tensor in "
     "which some elements still move is not reported.",
     check=check,
-    needs=("gradients", "weight_changes", "learning_rates"),
+    needs=("order", "gradients", "weight_changes", "learning_rates"),
     consequence_of=("scaler-misuse", "non-finite"),
 )

@@ -1,9 +1,9 @@
 import math
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import upstream
+from gradlab._analysis.evidence import wording
+from gradlab._analysis.graph import computed_from, graph_of, ops
 from gradlab._rules import DescribedRun, Finding, Rule
-from gradlab._rules.shared.flow import computed_from
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 
@@ -19,6 +19,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
     limits = [(sizes, _RATIO * max(sizes.values(), default=0)) for sizes in (first, last)]
     faint = [p for p in first if all(0 < sizes.get(p, 0) < limit for sizes, limit in limits)]
     if faint:
+        faint = _in_order_of_use(run, faint)
         strongest = max(first, key=first.__getitem__)
         created = run.record.params[faint[0]].created
         yield Finding(
@@ -34,18 +35,19 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         )
 
 
+@wording
 def _advice(run: DescribedRun, backward: Backward, faint: set[ParamId]) -> str:
     """Only remedies that the graph between these layers and the loss does not have already."""
     record = run.record
-    graph = upstream(record, run.with_graph(backward).roots)
+    graph = graph_of(record, run.with_graph(backward))
     after = computed_from(record, graph, faint)
-    operations = {record.nodes[key].op for key in after}
+    operations = {ops.kind(record.nodes[key]) for key in after}
     advice = ["check for weights, gates or factors near zero between there and the loss"]
-    if any(op.startswith(("Sigmoid", "Tanh")) for op in operations):
+    if operations & ops.SATURATING:
         advice.append("use activations that do not saturate")
     if after and "calls" not in record.missed and not any(_is_skip(run, key) for key in after):
-        normalized = any("Norm" in op for op in operations)
-        advice.append("add residual connections" + " or normalization" * (not normalized))
+        other = "" if operations & ops.NORMALIZATIONS else " or normalization"
+        advice.append(f"add residual connections{other}")
     return "; or ".join(advice)
 
 
@@ -53,26 +55,25 @@ def _is_skip(run: DescribedRun, key: NodeId) -> bool:
     """Whether it adds two tensors of one shape that have a common source."""
     record, node = run.record, run.record.nodes[key]
     parts = [source for source in node.inputs if record.nodes[source].shape == node.shape]
-    if not (node.op.startswith("AddBackward") and node.shape and len(parts) == 2):
+    if not (ops.kind(node) == "Add" and node.shape and len(parts) == 2):
         return False
-    return bool(run.sources.of(parts[:1]).linked & run.sources.of(parts[1:]).linked)
+    return bool(run.sources.reached(parts[0]) & run.sources.reached(parts[1]))
 
 
 def _layer_sizes(run: DescribedRun, backward: Backward) -> dict[ParamId, float]:
-    """The root-mean-square gradient of each stepped weight matrix, in order of first use."""
-    first_use = {node.param: key for key, node in reversed(run.record.nodes.items())}
-    sizes = {}
-    for param in sorted(backward.grads, key=lambda param: first_use.get(param, 0)):
-        stats, shape = backward.grads[param], run.record.params[param].shape
-        if (
-            stats
-            and math.isfinite(stats.norm)
-            and not stats.zero
-            and len(shape) > 1
-            and param in run.stepped
-        ):
+    """The root-mean-square gradient of each stepped weight matrix."""
+    sizes, stepped = {}, run.stepped
+    for param, stats in backward.grads.items():
+        shape = run.record.params[param].shape
+        if param in stepped and len(shape) > 1 and stats and 0 < stats.norm < math.inf:
             sizes[param] = stats.norm / math.sqrt(max(1, math.prod(shape)))
     return sizes
+
+
+@wording
+def _in_order_of_use(run: DescribedRun, params: list[ParamId]) -> list[ParamId]:
+    first_use = {node.param: key for key, node in reversed(run.record.nodes.items())}
+    return sorted(params, key=lambda param: first_use.get(param, 0))
 
 
 RULE = Rule(
@@ -86,6 +87,6 @@ branch, one scale near zero does the same to the layers before it, and may be me
     wrong_fixes=("A higher learning rate for all. The last layers diverge before the first move.",),
     quiet_on="Layers that start faint and recover.",
     check=check,
-    needs=("gradients",),
+    needs=("order", "gradients"),
     consequence_of=("non-finite", "zero-gradient", "exploding-gradient"),
 )

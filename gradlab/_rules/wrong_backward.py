@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import params_among, upstream
+from gradlab._analysis.graph import ops, params_behind, upstream
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.model import NodeId
 from gradlab._trace.observations import OwnBackward
@@ -9,7 +9,9 @@ from gradlab._trace.observations import OwnBackward
 def check(run: DescribedRun) -> Iterator[Finding]:
     record = run.record
     entries = [entry for entry in record.observations.backwards if not entry.delegates]
-    graph = upstream(record, (key for b in run.backwards for key in b.roots)) if entries else set()
+    if not entries:
+        return
+    graph = upstream(record, (key for backward in run.backwards for key in backward.roots))
     for entry in entries:
         if not (nodes := _differentiated(run, entry, graph)):
             continue
@@ -19,7 +21,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         else:
             site, label = entry.defined, "is an ordinary method of an `nn.Module`"
             advice = "move both methods to a `torch.autograd.Function`, and call its `apply`"
-        params = params_among(record, upstream(record, nodes)) if entry.ran is not None else ()
+        params = params_behind(record, nodes) if entry.ran is not None else ()
         other = (entry.defined, "never runs") if site != entry.defined else (entry.ran, "runs here")
         yield Finding(
             # A layer that does change its input may have an inverse of that name.
@@ -46,7 +48,8 @@ def _differentiated(run: DescribedRun, entry: OwnBackward, graph: set[NodeId]) -
         at = {site for site in record.sites if entry.ran in record.stack(site)}
         return [key for key in graph if record.nodes[key].site in at]
     # A Function that hands on its argument makes no call either, and may call the method.
-    if entry.module is None or any(record.nodes[key].op.endswith("Backward") for key in graph):
+    has_function = any(ops.kind(record.nodes[key]) == ops.CUSTOM for key in graph)
+    if entry.module is None or has_function:
         return []
     holder = record.modules[entry.module].holder
     inside = {module for module in record.modules if holder in record.lineage(module, built=True)}

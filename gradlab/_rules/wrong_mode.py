@@ -19,7 +19,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
 
 
 def _trains(run: DescribedRun, backward: Backward, model: ModuleId) -> bool:
-    """Unlike an attack on the input, or a generator's pass through its critic."""
+    """Whether a step applies the pass to the model, unlike an attack on its input."""
     reached = run.held_by[model].intersection(backward.reached)
     return any(not reached.isdisjoint(step.params) for step in run.ledger.applied_by[backward.id])
 
@@ -83,8 +83,10 @@ def _in_eval(
 
 def _random_evaluation(run: DescribedRun, evaluations: list[Evaluation]) -> Iterator[Finding]:
     random = [evaluation for evaluation in evaluations if evaluation.rate]
+    if any(evaluation.repeated for evaluation in random):
+        return  # Monte Carlo dropout
     told = set()
-    for evaluation in random if not any(e.repeated for e in random) else ():
+    for evaluation in random:
         use = evaluation.use
         name, params = run.record.modules[use.model].name, run.held_by[use.model] & run.stepped
         place = None if use.training else run.line(use.site)
@@ -146,5 +148,5 @@ mode, and neither does an `nn.Dropout` that is made inside `forward`.""",
     "pass cannot be told from the fault. Between steady steps, only the first evaluation from each "
     "line is looked at.",
     check=check,
-    needs=("calls", "modes"),
+    needs=("order", "gradients", "calls", "modes"),
 )

@@ -5,9 +5,10 @@ from typing import Any
 import msgspec
 
 from gradlab._support.secrets import masked, masked_source
-from gradlab._trace.events import Attribution, Backward
+from gradlab._trace.events import Attribution, Backward, Gap
 from gradlab._trace.job import Job
 from gradlab._trace.model import Broadcast, NodeId
+from gradlab._trace.progress import Tally
 from gradlab._trace.record import MAX_ERROR, Record
 
 _EVIDENCE_OF_FORMAT_1 = """broadcasts calls clipping edge_gradients gradients learning_rates
@@ -53,7 +54,16 @@ def mask_secrets(job: Job) -> None:
 def from_format_1(record: Record, saved: Any) -> None:
     """Complete a record that was decoded from `saved`, a trace of format 1."""
     record.evidence = _EVIDENCE_OF_FORMAT_1.split()
-    record.missed = {"calls": [*record.unseen]} if record.unseen else {}
+    record.missed = {"fingerprint": ["its precision and the steps that it dropped, in format 1"]}
+    if record.unseen:
+        record.missed["calls"] = [*record.unseen]
+    # It has no curves, and any that were counted from the steps that are left would be wrong.
+    for loop in {event.loop for event in record.events if isinstance(event, Gap)}:
+        record.tallies[loop] = Tally(up_to=max(event.id for event in record.events))
+    # A distribution's `sample()` was recorded as the `no_grad` block inside it.
+    for cut in record.nodes.values():
+        if (cut.op, cut.call) == ("no_grad", "sample"):
+            cut.op, cut.asked = "sample", True
     # It kept only accidental broadcasts, which the new fields' defaults describe.
     for key, node in msgspec.json.decode(saved, type=_Record1, strict=False).nodes.items():
         record.nodes[key].broadcasts = (node.broadcast,) if node.broadcast else ()

@@ -7,10 +7,14 @@ import torch
 from torch import nn
 
 import gradlab
+from gradlab._analysis.evidence import EVENTS, FIELDS
+from gradlab._analysis.graph import graph_of
+from gradlab._analysis.memo import reading
 from gradlab._capture import evidence
-from gradlab._diagnosis.diagnose import diagnose
+from gradlab._diagnosis.diagnose import RULE_FAULT, diagnose
 from gradlab._rules import Finding, Rule
 from gradlab._rules.catalogue import RULES
+from gradlab._trace.events import Clip, Step
 
 TOY_EVIDENCE = """
 from gradlab._capture.context import Evidence
@@ -35,7 +39,7 @@ def runaway(run):
             yield Finding(message="momentum never decays", help="", site=step.site, step=step.step)
 
 
-TOY_RULE = Rule("runaway", "", "warning", "", (), "", check=runaway, needs=("momentum",))
+TOY_RULE = Rule("runaway", "", "warning", "", (), "", check=runaway, needs=("order", "momentum"))
 
 
 def train(steps=400):
@@ -81,9 +85,56 @@ def test_a_rule_is_not_checked_on_a_trace_that_lacks_its_evidence(monkeypatch):
 
 
 def test_every_kind_that_is_taken_is_needed_and_the_other_way_round():
-    """By a rule, the routes or `gradlab diff`."""
-    needed = {kind for rule in RULES.values() for kind in rule.needs}
-    assert needed | {"frozen", "fingerprint"} == set(train(steps=1)._record.evidence)
+    """By a rule, or `gradlab diff`."""
+    needed = {kind for rule in RULES.values() for kind in (*rule.needs, *rule.partly_needs)}
+    assert needed | {"fingerprint"} == set(train(steps=1)._record.evidence)
+
+
+READS = {
+    "a table": ("calls", lambda run: run.record.nodes),
+    "a field of an event": ("weight_changes", lambda run: run.events(Step)[0].moved),
+    "a field that is empty": ("spikes", lambda run: run.backwards[0].spike),
+    "an event's own key": (
+        "learning_rates",
+        lambda run: run.events(Step)[0].evidence.get("learning_rates"),
+    ),
+    "events that never happened": ("clipping", lambda run: run.events(Clip)),
+    "a fact of the run": ("gradients", lambda run: run.history),
+    "a fact made of a cached fact": ("gradients", lambda run: run.nonzero),
+    "a fact that views share": ("calls", lambda run: graph_of(run.record, run.backwards[0])),
+}
+
+
+@pytest.mark.parametrize("what", READS)
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_a_rule_reads_only_what_it_declares(what, is_declared, monkeypatch):
+    """It runs last, so the other rules have filled every cache, and so has a view before them."""
+    kind, read = READS[what]
+
+    def check(run):
+        read(run)
+        return []
+
+    needs = (kind,) if is_declared else ()
+    monkeypatch.setitem(RULES, "toy", Rule("toy", "", "note", "", (), "", check, needs))
+    trace = train(steps=8)
+    with reading():
+        graph_of(trace._record, next(e for e in trace._record.events if hasattr(e, "roots")))
+        found = reasons(trace)
+    if is_declared:
+        assert not found
+    else:
+        assert found["toy"].startswith(RULE_FAULT) and f"`{kind}`" in found["toy"]
+
+
+def test_every_kind_has_a_place_that_is_guarded():
+    taken = set(train(steps=1)._record.evidence)
+    assert FIELDS.keys() | EVENTS.values() == taken - {"fingerprint"}
+
+
+def test_the_guards_are_gone_after_judging():
+    train(steps=1).findings()
+    assert not isinstance(vars(Step)["moved"], property)
 
 
 def test_what_is_missed_is_said_by_exactly_the_rules_that_need_it():

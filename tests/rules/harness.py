@@ -130,11 +130,14 @@ def noted(rule):
 
 
 def healthy(form):
-    """The form is checked, and draws no error or warning."""
+    """The form draws no error or warning, and its file's `RULE` was checked."""
 
     @functools.wraps(form)
     def test():
-        assert_clean(observe(form))
+        outcome = observe(form)
+        assert_clean(outcome)
+        rule = inspect.unwrap(form).__globals__["RULE"]
+        assert rule in outcome.checked, f"{rule} was not checked, so its silence says nothing"
 
     return test
 

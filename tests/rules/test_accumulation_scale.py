@@ -4,10 +4,12 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from harness import batches, broken, healthy, mlp, noted, observe, sgd, without_note
 
+RULE = "accumulation-scale"
+
 pytestmark = pytest.mark.usefixtures("fresh_accelerate")
 
 
-@broken("accumulation-scale")
+@broken(RULE)
 def test_helper_and_loop_both_divide():
     def loss_of(x, y):
         return F.mse_loss(model(x), y) / count  # blame
@@ -21,7 +23,7 @@ def test_helper_and_loop_both_divide():
             optimizer.zero_grad()
 
 
-@broken("accumulation-scale")
+@broken(RULE)
 def test_accelerator_divides_without_accumulate():
     accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=4), mlp()
     model, optimizer = accelerator.prepare(model, sgd(model))
@@ -66,7 +68,7 @@ def test_mean_of_two_terms_in_a_window_of_two():
             optimizer.zero_grad()
 
 
-@broken("accumulation-scale")
+@broken(RULE)
 def test_optimizer_left_out_of_prepare():
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
     model = accelerator.prepare(mlp())
@@ -89,12 +91,12 @@ def train_on_padded_windows(loss_of, rows=2):
         optimizer.zero_grad()
 
 
-@noted("accumulation-scale")
+@noted(RULE)
 def test_mean_of_unequal_means():
     train_on_padded_windows(lambda logits, labels: F.cross_entropy(logits, labels) / 3)  # blame
 
 
-@noted("accumulation-scale")
+@noted(RULE)
 def test_mean_of_unequal_means_by_hand():
     def loss_of(logits, labels):
         losses = F.cross_entropy(logits, labels, reduction="none")
@@ -103,16 +105,16 @@ def test_mean_of_unequal_means_by_hand():
     train_on_padded_windows(loss_of)
 
 
-@without_note("accumulation-scale")
+@without_note(RULE)
 def test_means_weighted_by_their_tokens():
     train_on_padded_windows(lambda h, labels: F.cross_entropy(h, labels) * (labels >= 0).sum() / 24)
 
 
-@without_note("accumulation-scale")
+@without_note(RULE)
 def test_one_sequence_in_each_micro_batch():
     train_on_padded_windows(lambda logits, labels: F.cross_entropy(logits, labels) / 3, rows=1)
 
 
 def test_undivided_unequal_means_keep_their_released_warning():
     outcome = observe(lambda: train_on_padded_windows(F.cross_entropy))
-    assert [(f.rule, f.severity) for f in outcome.findings] == [("accumulation-scale", "warning")]
+    assert [(f.rule, f.severity) for f in outcome.findings] == [(RULE, "warning")]

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from harness import batches, broken, healthy, mlp, sgd, update, without_note
 from torch import nn
 
+RULE = "stale-gradient"
+
 
 def only_a_forward_pass():
     mlp()(torch.ones(4))
@@ -16,6 +18,16 @@ def only_a_forward_pass():
 def test_a_form_in_which_nothing_is_checked_is_not_healthy(decorate, form):
     with pytest.raises(AssertionError, match="nothing was checked"):
         decorate(form)()
+
+
+def test_a_form_in_which_only_other_rules_are_checked_is_not_healthy():
+    @healthy
+    def one_step():
+        model = mlp()
+        update(sgd(model), model(torch.ones(4)).sum())
+
+    with pytest.raises(AssertionError, match="stale-gradient was not checked"):
+        one_step()
 
 
 def test_a_note_on_another_line_is_not_accepted():

@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_blamed, batches, broken, healthy, mlp, observe, sgd, update
+from harness import batches, broken, healthy, mlp, observe, sgd, update
 from torch import nn
 
 import gradlab
@@ -361,20 +361,14 @@ def test_a_frozen_weight_is_rewrapped_in_each_pass():
         update(optimizer, F.mse_loss((hidden @ nn.Parameter(base.weight.T)).sum(1, True), y))
 
 
+@broken(RULE, says="holds only parameters that get no gradient")
 def test_optimizer_of_the_target_network():
-    def form():
-        critic, target = mlp(), mlp()
-        optimizer = torch.optim.Adam(target.parameters())  # blame
-        for x, y in batches():
-            with torch.no_grad():
-                goal = y + target(x)
-            update(optimizer, F.mse_loss(critic(x), goal))
-
-    outcome = observe(form)
-    assert_blamed(outcome, RULE, form)
-    assert "holds only parameters that get no gradient" in outcome.text(RULE)
-    # Either line may be the one to change, and `--select graph-cut` must go on finding its own.
-    assert {finding.rule for finding in outcome.faults} == {RULE, "graph-cut"}
+    critic, target = mlp(), mlp()
+    optimizer = torch.optim.Adam(target.parameters())  # blame
+    for x, y in batches():
+        with torch.no_grad():
+            goal = y + target(x)
+        update(optimizer, F.mse_loss(critic(x), goal))
 
 
 def loaded_from(model):
@@ -424,3 +418,27 @@ def test_a_layer_that_is_gone_after_each_pass_is_named_for_its_class():
     (finding,) = outcome.faults
     names = [outcome.record.params[param].name for param in finding.params]
     assert names == ["Sequential.0.weight", "Sequential.0.bias"]
+
+
+@pytest.mark.parametrize("width", [4, 16, 17, 300])
+@pytest.mark.parametrize(
+    ("shape", "predict", "expected"),
+    [
+        (lambda n: (n,), lambda model, x, gain: model(x) * gain, ["warning"]),
+        (lambda n: (1, n), lambda model, x, shift: model(x) + shift.exp(), ["warning"]),
+        (lambda n: (n, 2), lambda model, x, matrix: model(x) @ matrix, ["warning"]),
+        (lambda n: (10, n), lambda model, x, target: model(x) - target, ["note"]),
+        (lambda n: (n, 4), lambda model, x, inputs: model(2 * inputs), []),
+    ],
+    ids=["gain", "shift", "matrix", "target", "input"],
+)
+def test_a_plain_tensor_is_judged_by_its_use_and_not_by_its_size(shape, predict, expected, width):
+    def form():
+        model, tensor = mlp(4, width), torch.randn(shape(width), requires_grad=True)
+        optimizer = sgd(model, lr=1e-3)
+        for x, _ in batches():
+            update(optimizer, predict(model, x, tensor).square().mean())
+
+    outcome = observe(form)
+    assert RULE in outcome.checked
+    assert [(f.rule, f.severity) for f in outcome.findings] == [(RULE, s) for s in expected]

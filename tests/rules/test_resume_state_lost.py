@@ -8,6 +8,8 @@ from harness import batches, broken, healthy, mlp, update
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
+RULE = "resume-state-lost"
+
 
 def parts():
     model = mlp()
@@ -30,7 +32,7 @@ def checkpoint():
         return torch.load(Path(folder, "run.pt"))
 
 
-@broken("resume-state-lost")
+@broken(RULE)
 def test_momentum_left_in_the_checkpoint():
     weights, _, schedule = checkpoint()
     model, optimizer, scheduler = parts()
@@ -39,7 +41,7 @@ def test_momentum_left_in_the_checkpoint():
     train(model, optimizer, scheduler)
 
 
-@broken("resume-state-lost")
+@broken(RULE)
 def test_scheduler_built_after_loading():
     weights, state, _ = checkpoint()
     model, optimizer, _ = parts()
@@ -48,7 +50,7 @@ def test_scheduler_built_after_loading():
     train(model, optimizer, CosineAnnealingLR(optimizer, 20))  # blame
 
 
-@broken("resume-state-lost")
+@broken(RULE)
 def test_safetensors_beside_an_optimizer_file():
     weights, state, _ = checkpoint()
     model, optimizer, _ = parts()
@@ -76,7 +78,7 @@ def test_fine_tuning_with_a_new_head():
     train(model, torch.optim.Adam(model.parameters()))
 
 
-@broken("resume-state-lost")
+@broken(RULE)
 def test_optimizer_rebuilt_after_its_state_was_loaded():
     weights, state, _ = checkpoint()
     model, optimizer, _ = parts()

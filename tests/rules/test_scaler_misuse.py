@@ -3,8 +3,10 @@ import torch.nn.functional as F
 from harness import batches, broken, healthy, mlp, sgd
 from torch.nn.utils import clip_grad_norm_
 
+RULE = "scaler-misuse"
 
-@broken("scaler-misuse")
+
+@broken(RULE)
 def test_scaled_gradients_clipped():
     model = mlp()
     optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
@@ -16,7 +18,7 @@ def test_scaled_gradients_clipped():
         scaler.update()
 
 
-@broken("scaler-misuse")
+@broken(RULE)
 def test_second_loss_is_not_scaled():
     model = mlp()
     optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
@@ -28,7 +30,7 @@ def test_second_loss_is_not_scaled():
         scaler.update()
 
 
-@broken("scaler-misuse")
+@broken(RULE)
 def test_fused_optimizer_steps_directly():
     model = mlp()
     optimizer, scaler = (

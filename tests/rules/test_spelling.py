@@ -296,3 +296,66 @@ def test_the_line_that_keeps_a_graph_is_told_from_one_that_keeps_a_number():
             update(optimizer, loss)
 
     assert_blamed(observe(form), "graph-retained", form)
+
+
+def axis_added_inline(prediction, y):
+    return prediction - y.unsqueeze(1)
+
+
+def axis_added_earlier(prediction, y):
+    y = y.unsqueeze(1)
+    return prediction - y
+
+
+@pytest.mark.parametrize("difference", [axis_added_inline, axis_added_earlier])
+@pytest.mark.parametrize(
+    ("penalty", "severity"),
+    [(lambda e: e**2, "warning"), (lambda e: e * e, "warning"), (torch.abs, "note")],
+)
+def test_an_axis_is_added_to_the_targets(difference, penalty, severity):
+    def form():
+        model = mlp()
+        optimizer = sgd(model)
+        for x, y in batches():
+            update(optimizer, penalty(difference(model(x).squeeze(1), y.squeeze(1))).mean())
+
+    assert verdict(form) == [(severity, "loss-broadcast")]
+
+
+@pytest.mark.parametrize(
+    "straight_through",
+    [
+        lambda hard, soft: hard + soft - soft.detach(),
+        lambda hard, soft: hard - soft.detach() + soft,
+        lambda hard, soft: soft + (hard - soft).detach(),
+        lambda hard, soft: soft + hard - soft.detach().clone(),
+    ],
+)
+def test_a_straight_through_term_whose_soft_value_is_also_used_elsewhere(straight_through):
+    def form():
+        model = mlp()
+        optimizer = sgd(model)
+        for x, y in batches():
+            soft = model(x).sigmoid()
+            usage = straight_through((soft > 0.5).float(), soft)
+            update(optimizer, F.mse_loss(soft, y.sigmoid()) + 0.1 * usage.mean())
+
+    assert verdict(form) == []
+
+
+@pytest.mark.parametrize("name", ["Round", "Sign", "Quantize"])
+def test_a_custom_function_is_not_taken_for_the_operation_that_it_is_named_after(name):
+    methods = {"forward": lambda ctx, x: x.round(), "backward": lambda ctx, grad: grad}
+    function = type(
+        name, (torch.autograd.Function,), {key: staticmethod(f) for key, f in methods.items()}
+    )
+
+    def form():
+        encoder, decoder = mlp(4, 3), mlp(3, 1)
+        optimizer = sgd(encoder, decoder)
+        for x, y in batches():
+            code = 5 * encoder(x)
+            fit = F.mse_loss(decoder(function.apply(code)), y)
+            update(optimizer, fit + 0.01 * code.square().mean())
+
+    assert verdict(form) == []

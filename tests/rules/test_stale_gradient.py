@@ -307,3 +307,25 @@ def test_a_zero_grad_is_marked_only_if_it_serves_no_step(together):
     (finding,) = outcome.faults
     labels = [place.label for place in finding.related]
     assert labels == ["clears only `first`"] * (not together) + ["applies old and new together"]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_critic_that_takes_both_losses_is_found_or_else_not_checked(compiled):
+    def form():
+        generator, critic = mlp(4, 4), mlp()
+        optimizers = sgd(critic), sgd(generator)
+        score = torch.compile(critic, backend="aot_eager") if compiled else critic
+        for real, _ in batches():
+            for optimizer in optimizers:
+                optimizer.zero_grad()
+            fake = generator(torch.randn(10, 4))
+            (F.softplus(-score(real)) + F.softplus(score(fake.detach()))).mean().backward()
+            F.softplus(-score(fake)).mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+    outcome = observe(form)
+    if compiled:
+        assert RULE not in outcome.checked
+    else:
+        assert [finding.rule for finding in outcome.faults] == [RULE]

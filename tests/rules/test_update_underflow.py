@@ -3,6 +3,8 @@ import torch.nn.functional as F
 from harness import batches, broken, healthy, mlp, observe, update
 from torch import nn
 
+RULE = "update-underflow"
+
 
 def fine_tune(norm):
     optimizer = torch.optim.SGD(norm.parameters(), lr=1e-5)
@@ -10,7 +12,7 @@ def fine_tune(norm):
         update(optimizer, (norm(x.bfloat16()) - 1).square().mean())
 
 
-@broken("update-underflow")
+@broken(RULE)
 def test_float16_gain_under_sgd():
     gain = nn.Parameter(torch.full((4,), 8.0, dtype=torch.float16))  # blame
     optimizer = torch.optim.SGD([gain], lr=1e-4)
@@ -18,7 +20,7 @@ def test_float16_gain_under_sgd():
         update(optimizer, (x.half() * gain).abs().mean())
 
 
-@broken("update-underflow")
+@broken(RULE)
 def test_fine_tuning_rate_on_a_bfloat16_embedding():
     table = nn.Embedding.from_pretrained(torch.rand(5, 4) + 1, freeze=False)
     table.to(torch.bfloat16)  # blame
@@ -27,7 +29,7 @@ def test_fine_tuning_rate_on_a_bfloat16_embedding():
         update(optimizer, table(torch.arange(5)).square().mean())
 
 
-@broken("update-underflow")
+@broken(RULE)
 def test_cast_on_a_line_of_its_own():
     norm = nn.LayerNorm(4)
     norm.bfloat16()  # blame

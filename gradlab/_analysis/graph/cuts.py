@@ -12,15 +12,15 @@ from gradlab._trace.record import Record
 SILENT_CUTS = frozenset({"sample", "draw", "integer", "grad", "gather", "deepcopy"})
 
 
-def cuts_feeding(record: Record, nodes: Iterable[NodeId]) -> set[NodeId]:
+def cuts_feeding(record: Record, keys: Iterable[NodeId]) -> set[NodeId]:
     """The cuts whose values enter these nodes."""
-    cuts = set()
-    for node in nodes:
-        for source in record.nodes[node].inputs:
-            if record.nodes[source].kind == "cut":
+    nodes, cuts = record.nodes, set()
+    for key in keys:
+        for source in nodes[key].inputs:
+            if nodes[source].kind == "cut":
                 cuts.add(source)
-            elif record.nodes[source].kind == "value":
-                cuts.update(record.nodes[source].inputs)
+            elif nodes[source].kind == "value":
+                cuts.update(nodes[source].inputs)
     return cuts
 
 

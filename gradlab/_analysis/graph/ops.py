@@ -4,16 +4,25 @@ Test a node with `ops.kind(node) in ops.RESHAPES`. Names are compared whole, so 
 `Expand`, and a custom Function is never taken for the operation that it was named after.
 """
 
+import functools
+
 from gradlab._trace.model import Node
 
 CUSTOM = "a custom Function"  # the `kind` of every `torch.autograd.Function`
 # The whole `op` of the two Functions that stand for a region of the forward pass.
 COMPILED, CHECKPOINT = "CompiledFunctionBackward", "CheckpointFunctionBackward"
+MODULE_HOOK = "BackwardHookFunctionBackward"  # and of the one that calls a module's backward hooks
+FIXED_POWER = "PowBackward0"  # the whole `op` of a tensor to the power of a number
 
 
 def kind(node: Node) -> str:
     """The operation, such as "Addmm" for `AddmmBackward0`; for a cut, how it cuts."""
-    name, backward, overload = node.op.partition("Backward")
+    return _kind_of(node.op)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(op: str) -> str:
+    name, backward, overload = op.partition("Backward")
     # torch numbers the overloads of its own operations, and not those of a Function.
     return CUSTOM if backward and (not overload or overload.endswith("Backward")) else name
 
@@ -38,6 +47,10 @@ INSERTS = _kinds("CopySlices IndexPut IndexPutImpl SelectScatter SliceScatter")
 EXTREMES = _kinds("Max Min Maximum Minimum Amax Amin")
 CLAMPS = _kinds("Clamp ClampMin ClampMax")
 MASKS = _kinds("Where MaskedFill")
+# A mask or a tensor of indices decides which elements count.
+SELECTIONS = MASKS | _kinds(
+    "Index IndexSelect IndexPut IndexPutImpl IndexAdd IndexCopy IndexFill MaskedSelect Gather Take"
+)
 
 SUMS = _kinds("Add Sub Rsub")
 NEGATIONS = _kinds("Sub Rsub Neg")
@@ -48,14 +61,14 @@ NORMALIZATIONS = _kinds(
     "NativeLayerNorm NativeGroupNorm NativeBatchNorm NativeBatchNormLegit CudnnBatchNorm"
     " MiopenBatchNorm BatchNorm BatchNormWithUpdate FusedRmsNorm"
 )
+RECURRENCES = _kinds("MkldnnRnnLayer CudnnRnn MiopenRnn LstmMps")
 # An operand with one axis is a bias or a gain, and no factor of a matrix product.
 BIASED = NORMALIZATIONS | _kinds("Addmm Convolution ConvolutionOverrideable")
 STATISTICS = EXTREMES | _kinds("Mean Sum Std StdMean")
 # Losses that are smallest where their two arguments are equal.
 DISTANCES = _kinds("MseLoss SmoothL1Loss HuberLoss")
 EXPONENTIALS = _kinds("Exp Exp2 Expm1")
-LOGARITHMS = _kinds("Log LogSoftmax Logsumexp LogSigmoid Log1P Logaddexp")
-SOFTMAXES = _kinds("Softmax SafeSoftmax")
+LOGARITHMS = _kinds("Log Log2 Log10 Log1P LogSoftmax LogSigmoid Logsumexp Logaddexp Logaddexp2")
 SATURATING = _kinds("Sigmoid Tanh")
 RECTIFIERS = _kinds("Relu Threshold")
 

@@ -1,6 +1,8 @@
 """Walks over the recorded graph. None of them recurses: unrolled graphs are deep."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from gradlab._analysis.graph import ops
 from gradlab._analysis.memo import once
@@ -8,17 +10,17 @@ from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, NodeId, ParamId
 from gradlab._trace.record import Record
 
+Key = TypeVar("Key")  # a node's id, or that with whatever else a walk keeps track of
 
-def walk(
-    roots: Iterable[NodeId], through: Callable[[NodeId], Iterable[NodeId]]
-) -> dict[NodeId, NodeId | None]:
+
+def walk(roots: Iterable[Key], through: Callable[[Key], Iterable[Key]]) -> dict[Key, Key | None]:
     """Every node that can be reached from the roots, nearest first, with the node that led to it.
 
     `through` gives the nodes to go on to from one node, so it sets the direction and the stops:
 
         walk(roots, through=lambda key: record.nodes[key].inputs)
     """
-    came_from: dict[NodeId, NodeId | None] = dict.fromkeys(roots)
+    came_from: dict[Key, Key | None] = dict.fromkeys(roots)
     queue = list(came_from)
     for key in queue:
         for other in through(key):
@@ -31,16 +33,17 @@ def walk(
 def graph_inputs(record: Record, key: NodeId) -> list[NodeId]:
     """The inputs that the node sends gradient to."""
     nodes = record.nodes
-    if nodes[key].kind != "op":
-        return []
-    return [source for source in nodes[key].inputs if nodes[source].kind in ("op", "leaf")]
+    inputs = nodes[key].inputs if nodes[key].kind == "op" else ()
+    return [source for source in inputs if nodes[source].kind in ("op", "leaf")]
 
 
 def upstream(record: Record, roots: Iterable[NodeId], *, across_cuts: bool = False) -> set[NodeId]:
     """The roots and every node that their gradient reaches, or that their value came from."""
+    nodes, roots = record.nodes, set(roots)
     if across_cuts:
-        return set(walk(roots, through=lambda key: record.nodes[key].inputs))
-    return set(walk(roots, through=lambda key: graph_inputs(record, key)))
+        return set(walk(roots, through=lambda key: nodes[key].inputs))
+    found = walk(roots, through=lambda key: nodes[key].inputs if nodes[key].kind == "op" else ())
+    return roots.union([key for key in found if nodes[key].kind in ("op", "leaf")])
 
 
 @once
@@ -49,11 +52,22 @@ def graph_of(record: Record, backward: Backward) -> set[NodeId]:
     return upstream(record, backward.roots)
 
 
+@once
+def users_in(record: Record, backward: Backward) -> dict[NodeId, list[NodeId]]:
+    """For each node that this pass's operations take as an input, those operations, in order."""
+    nodes, users = record.nodes, defaultdict(list)
+    for key in sorted(graph_of(record, backward)):
+        if nodes[key].kind == "op":
+            for source in nodes[key].inputs:
+                users[source].append(key)
+    return dict(users)
+
+
 def downstream(record: Record, graph: set[NodeId], sources: Iterable[NodeId]) -> set[NodeId]:
     """The sources, and the operations of the graph that were computed from them."""
-    found = set(sources)
+    nodes, found = record.nodes, set(sources)
     for key in sorted(graph):  # a node's id is higher than those of its inputs
-        if record.nodes[key].kind == "op" and not found.isdisjoint(record.nodes[key].inputs):
+        if nodes[key].kind == "op" and not found.isdisjoint(nodes[key].inputs):
             found.add(key)
     return found
 
@@ -68,8 +82,8 @@ def first_inputs(record: Record, key: NodeId, past: Callable[[Node], bool]) -> l
 
     With `past=is_reshape`, the last of them is the tensor that the node is a view of.
     """
-    chain = [key]
-    while (node := record.nodes[chain[-1]]).inputs and past(node):
+    nodes, chain = record.nodes, [key]
+    while (node := nodes[chain[-1]]).inputs and past(node):
         chain.append(node.inputs[0])
     return chain
 
@@ -79,7 +93,8 @@ def is_reshape(node: Node) -> bool:
 
 
 def params_among(record: Record, nodes: Iterable[NodeId]) -> set[ParamId]:
-    return {param for node in nodes if (param := record.nodes[node].param) is not None}
+    table = record.nodes
+    return {param for node in nodes if (param := table[node].param) is not None}
 
 
 def params_behind(record: Record, roots: Iterable[NodeId]) -> set[ParamId]:

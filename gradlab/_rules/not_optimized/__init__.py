@@ -1,16 +1,18 @@
-"""not-optimized: the ways in which a gradient is never applied, a module for each."""
+"""not-optimized: the ways in which a gradient is never applied."""
 
 from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
-from gradlab._rules.not_optimized.common import ENOUGH_PASSES, NAME
 from gradlab._rules.not_optimized.inputs import differentiated_inputs
-from gradlab._rules.not_optimized.left_out import left_out
-from gradlab._rules.not_optimized.made_anew import made_anew
-from gradlab._rules.not_optimized.never_copied_back import never_copied_back
-from gradlab._rules.not_optimized.never_moves import never_moves
-from gradlab._rules.not_optimized.never_steps import never_steps
-from gradlab._rules.not_optimized.rebound import rebound
+from gradlab._rules.not_optimized.left_out import left_out, made_anew
+from gradlab._rules.not_optimized.not_updated import (
+    ENOUGH_PASSES,
+    NAME,
+    never_copied_back,
+    never_moves,
+    never_steps,
+    rebound,
+)
 from gradlab._trace.events import Read
 from gradlab._trace.model import ParamId
 
@@ -65,12 +67,13 @@ The rest of the model learns around the stuck part, so the loss still falls.""",
     ),
     quiet_on="Hand-written updates, targets that are copied or averaged into, inputs that require "
     "grad, and models that get gradients only before or after the training. A plain tensor counts "
-    "as an input if a layer takes it as one, or a derivative is taken with respect to it. A module "
-    "in eval mode is only a note, and so is a `Parameter` made anew for each pass that may be an "
-    "input, that wraps a frozen weight, or that is in a random network which trains no module. "
-    "So is a copy of a trained model in a run that was stopped: it may be a target network whose "
-    "first refresh was still to come.",
+    "as an input if a layer takes it as one, or a derivative is taken with respect to it. If it is "
+    "neither one number nor applied to every sample alike, it may be data, and is only a note. A "
+    "module in eval mode is a note too, and so is a `Parameter` made anew for each pass that may "
+    "be an input, that wraps a frozen weight, or that is in a random network which trains no "
+    "module. So is a copy of a trained model in a run that was stopped: it may be a target network "
+    "whose first refresh was still to come.",
     check=check,
-    needs=("order", "gradients", "weight_changes", "learning_rates"),
+    needs=("order", "gradients", "weight_changes", "learning_rates", "calls"),
     consequence_of=("scaler-misuse",),
 )

@@ -1,12 +1,14 @@
-"""Parameters that get gradients are in no optimizer."""
+"""Parameters that get gradients are in no optimizer: it misses them, or they are made anew."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gradlab._analysis.graph import params_among
+from gradlab._analysis.facts import grouped
+from gradlab._analysis.graph import graph_of, params_among
 from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, related
-from gradlab._rules.not_optimized.inputs import is_weight
+from gradlab._rules.not_optimized.inputs import role
+from gradlab._rules.not_optimized.not_updated import ENOUGH_PASSES
 from gradlab._trace.events import Backward
 from gradlab._trace.model import ModuleId, Optimizer, Parameter, ParamId, SiteId
 
@@ -15,10 +17,11 @@ def left_out(run: DescribedRun, unowned: set[ParamId]) -> Iterator[Finding]:
     """A finding for each line that should have put some of the `unowned` in an optimizer."""
     groups = defaultdict(list)
     for param in sorted(unowned):
-        if is_weight(run, param) and _during_training(run, param):
+        if _during_training(run, param) and role(run, param) != "input":
             optimizer = _nearest_optimizer(run, param)
             site = _line_to_change(run, param, optimizer)
-            groups[run.line(site), run.in_eval([param])].append((param, site, optimizer))
+            key = run.line(site), run.in_eval([param]), role(run, param)
+            groups[key].append((param, site, optimizer))
     for group in groups.values():
         _, site, optimizer = group[0]
         yield _finding(run, [param for param, *_ in group], site, optimizer)
@@ -111,7 +114,7 @@ def _finding(
     else:
         label = f"leaves out {names}" if optimizer else "never updated"
         advice = "add it to an optimizer; if it should stay as it is, call `requires_grad_(False)`"
-        awaits_refresh = record.stopped_early and all(record.params[p].copied for p in params)
+        awaits_refresh = _may_be_a_target_network(run, params)
     if awaits_refresh:
         evidence.append(
             "it began equal to trained weights, as a target network does, and the run was stopped"
@@ -120,8 +123,10 @@ def _finding(
         advice = "if it is a target, run it under `torch.no_grad()`; if not, add it to an optimizer"
     if site is None and not replaced:  # the optimizer and the model are older than the watch
         label = f"gives {names} a gradient"
+    may_be_frozen = run.in_eval(params) and not replaced
+    may_be_data = role(run, params[0]) == "unclear"
     return Finding(
-        severity="note" if awaits_refresh or (run.in_eval(params) and not replaced) else "warning",
+        severity="note" if awaits_refresh or may_be_frozen or may_be_data else "warning",
         message=f"gradients reach {names}, which no optimizer holds",
         help=advice,
         site=backward.site if site is None else site,
@@ -131,6 +136,11 @@ def _finding(
         evidence=tuple(evidence),
         step=backward.step,
     )
+
+
+def _may_be_a_target_network(run: DescribedRun, params: list[ParamId]) -> bool:
+    """Whether they began as a copy of trained weights, and a refresh may have been yet to come."""
+    return run.record.stopped_early and all(run.record.params[param].copied for param in params)
 
 
 def _is_older(optimizer: Optimizer, param: Parameter) -> bool:
@@ -153,3 +163,53 @@ def _idle_from(
     busy.update(param for param, steps in fed.items() if steps > 1)
     busy.update(param for param, passes in run.passes.items() if passes[-1].id > since)
     return [p for p in optimizer.params if p not in busy and record.params[p].trainable]
+
+
+def made_anew(run: DescribedRun, candidates: set[ParamId]) -> Iterator[Finding]:
+    """A finding for each line that keeps building `candidates`, each for a single pass."""
+    record = run.record
+    rewrapped = {
+        node.param for node in record.nodes.values() if node.kind == "leaf" and node.inputs
+    }
+    made = (p for p in sorted(candidates - rewrapped) if _serves_one_training_pass(run, p))
+    for params in grouped(made, lambda param: run.line(record.params[param].created)).values():
+        steps = {run.passes[param][0].step for param in params}
+        if len(steps) >= ENOUGH_PASSES:
+            yield Finding(
+                severity="warning" if _is_model_part(run, params[0]) else "note",
+                message="new parameters are made in every forward pass, and never updated",
+                help="build the layer once, in `__init__`, before the optimizer",
+                site=record.params[params[0]].created,
+                label="starts afresh at each call",
+                params=tuple(p for p in params if run.passes[p][0].step == min(steps)),
+                evidence=(f"a new set got gradients in each of {len(steps)} traced steps",),
+                step=min(steps),
+            )
+
+
+def _serves_one_training_pass(run: DescribedRun, param: ParamId) -> bool:
+    """Whether its only pass was applied by a step, and it was made since that call last ran."""
+    info, (backward, *later) = run.record.params[param], run.passes[param]
+    if later or info.plain or info.created is None or not run.ledger.applied_by[backward.id]:
+        return False
+    return _previous_calls(run).get(backward.id, 0) <= info.created_at
+
+
+@once
+def _previous_calls(run: DescribedRun) -> dict[int, int]:
+    """For each pass, when the same call last ran."""
+    latest: dict[SiteId | None, int] = {}
+    previous = {}
+    for backward in run.backwards:
+        previous[backward.id], latest[backward.site] = latest.get(backward.site, 0), backward.id
+    return previous
+
+
+def _is_model_part(run: DescribedRun, param: ParamId) -> bool:
+    """Whether it is no input, no rewrapped frozen weight, nor in a network drawn at random."""
+    record, backward = run.record, run.passes[param][0]
+    info, trained = record.params[param], run.stepped.intersection(backward.reached)
+    operations = (n for n in graph_of(record, backward) if record.nodes[n].kind == "op")
+    in_layer = info.module is not None or any(node <= info.created_at for node in operations)
+    trains_a_model = any(record.params[other].module is not None for other in trained)
+    return in_layer and trains_a_model and not info.from_frozen

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
-from gradlab._rules.rank_desync.causes import ON_CPU, Cause, Drift, accelerate_alone
+from gradlab._rules.rank_desync.causes import ON_CPU, Cause, PartedCopies, accelerate_alone
 from gradlab._trace.events import Comparison, UnfinishedReduction
 from gradlab._trace.model import ParamId
 
@@ -28,10 +28,10 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     groups: dict[object, tuple[Cause, list[ParamId]]] = {}
     private = []
     for param in sorted(first.keys() - rejoined - stalled):
-        drift = Drift(run, param, first[param], comparisons)
-        if param in run.written and not drift.parted_by_a_write():
+        copies = PartedCopies(run, param, first[param], comparisons)
+        if param in run.written and not copies.parted_by_a_write():
             continue  # the user's code sets it, and may yet average it
-        if (cause := drift.cause()) is None:
+        if (cause := copies.cause()) is None:
             private.append(param)
         else:
             line = run.line(cause.site) if cause.by_line else None
@@ -85,5 +85,5 @@ reduction gives the ranks different results, or when a rank changes gradients or
     "Ranks compare a small sample of each tensor, never the tensor. Where the cause was not "
     "seen, the finding says only at which point the ranks first differ.",
     check=check,
-    needs=("ranks",),
+    needs=("order", "ranks"),
 )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gradlab._analysis.evidence import wording
 from gradlab._rules import DescribedRun
 from gradlab._trace.events import Backward, Comparison
 from gradlab._trace.model import ParamId, SiteId
@@ -32,7 +33,7 @@ def accelerate_alone(run: DescribedRun) -> bool:
     return not wrapped and any(backward.alone for backward in run.backwards)
 
 
-class Drift:
+class PartedCopies:
     """One parameter, with the `first` comparison after which its copies differed."""
 
     def __init__(
@@ -59,8 +60,8 @@ class Drift:
             return Cause(passes[-1].site if passes else None, label, ON_CPU)
         if self.parted_by_a_write():
             seen = "the weights were equal after the step before"
-            site = self._first.written[self._param]
-            return Cause(site, "leaves the ranks different weights", _SAME_CHANGE, seen, (), True)
+            site, label = self._first.written[self._param], "leaves the ranks different weights"
+            return Cause(site, label, _SAME_CHANGE, seen, by_line=True)
         # Once the weights differ, so may the gradients, as a consequence.
         last = self._comparisons[-1] if self._apart_before else self._first
         apart = [c for c in self._comparisons if self._param in c.grads_apart]
@@ -90,6 +91,7 @@ class Drift:
             "give every rank the same learning rate, schedule and optimizer state",
         )
 
+    @wording
     def _with_different_gradients(self, comparison: Comparison) -> Cause:
         param, passes = self._param, self._passes(comparison)
         edited, reduced = comparison.edited.get(param), comparison.reduced.get(param)
@@ -193,6 +195,7 @@ class Drift:
             seen if wrapper is not None and wrapper.called else "the cause was not seen",
         )
 
+    @wording
     def _passes(self, comparison: Comparison) -> list[Backward]:
         """The passes whose gradient for this parameter the compared step applied."""
         uses = (use for use in self._run.ledger.applications if use.param == self._param)

@@ -20,7 +20,7 @@ class BetweenStepPass:
 
 @once
 def between_step_passes(run: Facts) -> dict[SiteId | None, list[BetweenStepPass]]:
-    """By call, the passes that only ever come first in a step, on top of its usual ones."""
+    """By their site, the passes that only ever come first in a step, before its usual ones."""
     usual = Counter(tuple(b.site for b in window) for _, window in run.windows)
     found: dict[SiteId | None, list[BetweenStepPass]] = defaultdict(list)
     regular: set[SiteId | None] = set()

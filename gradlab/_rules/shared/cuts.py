@@ -50,11 +50,6 @@ _BY_KIND = {
     ),
     "opaque": ("has no derivative", "use a differentiable operation"),
 }
-_SAMPLED = (
-    "a random sample carries no gradient",
-    "draw it with `rsample()`; a discrete distribution has none, so use `F.gumbel_softmax`, or put"
-    " the sample's `log_prob` in the loss",
-)
 _DETACHED_WEIGHTS = (
     "takes the weights without their graph",
     "use the tensors of `parameters()` or `named_parameters()` as they are: `state_dict()` and"
@@ -66,8 +61,6 @@ def describe_cut(record: Record, cut: Node) -> tuple[str, str]:
     """What happens at the cut, and what to do about it."""
     if (cut.op, cut.call) == ("integer", "multinomial"):
         return _BY_KIND["draw"]
-    if (cut.op, cut.call) == ("no_grad", "sample"):  # trace format 1
-        return _SAMPLED
     sources = (record.nodes[source].param for source in cut.inputs)
     if cut.op == "detach" and any(p is not None and not record.params[p].plain for p in sources):
         return _DETACHED_WEIGHTS

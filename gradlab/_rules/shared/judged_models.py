@@ -1,18 +1,21 @@
 """Finds a loss that one model is judged by, and that also trains the judge, such as a critic."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import permutations
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import graph_of, upstream
+from gradlab._analysis.graph import (
+    computed_from,
+    graph_of,
+    linear_form_of,
+    operand_params,
+    ops,
+    upstream,
+)
 from gradlab._analysis.ledger import Application
-from gradlab._rules.shared.flow import computed_from, operand_params
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import NodeId
-
-_PICKING = ("Min", "Max", "Select", "Slice")
 
 
 @dataclass
@@ -74,28 +77,12 @@ def _judges(run: Facts, own: Backward, foreign: Backward, step: Step, other: Ste
     scoring = {key for key in after_theirs if ours & operand_params(record, key)}
     if not scoring or _may_reverse(run, upstream(record, scoring) & after_theirs):
         return False
-    if theirs & run.shaping(own):
+    if run.shaping(own) & theirs:
         return True
-    fitted = not any(ours & operand_params(record, key) for key in _pushed(run, own))
-    return fitted and not scoring.isdisjoint(_pushed(run, foreign))
+    fitted = not any(ours & operand_params(record, k) for k in linear_form_of(record, own).pushed)
+    return fitted and not scoring.isdisjoint(linear_form_of(record, foreign).pushed)
 
 
 def _may_reverse(run: Facts, between: set[NodeId]) -> bool:
     """Whether a custom Function is among them: by reversing, it lets one loss serve both sides."""
-    return any(run.record.nodes[key].op.endswith("Backward") for key in between)
-
-
-def _pushed(run: Facts, backward: Backward) -> set[NodeId]:
-    """The tensors that the loss only adds up, scales or picks from, with no target to stop at."""
-    nodes = run.record.nodes
-    found, pending = set(backward.roots), list(backward.roots)
-    while pending:
-        node = nodes[pending.pop()]
-        weights = node.weights or [1.0 if node.op.startswith(_PICKING) else math.nan] * len(
-            node.inputs
-        )
-        for source, weight in zip(node.inputs, weights, strict=True):
-            if source not in found and nodes[source].kind == "op" and not math.isnan(weight):
-                found.add(source)
-                pending.append(source)
-    return found
+    return any(ops.kind(run.record.nodes[key]) == ops.CUSTOM for key in between)

@@ -4,22 +4,20 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradlab._analysis.graph import graph_inputs, operand_params, ops, walk
 from gradlab._analysis.memo import once
-from gradlab._rules.shared.flow import PICKS, PRODUCTS, RESHAPES, graph_inputs, operand_params
 from gradlab._trace.model import LOG_PROB, Node, NodeId, ParamId
 from gradlab._trace.record import Record
 
-_CHOICES = ("MaxBack", "MinBack", "Minimum", "Amax", "Where", "MaskedFill", "Clamp")
-_PASSING = (*RESHAPES, *PICKS, *_CHOICES, "Cat", "Stack", "CopySlices", "IndexPut", "Flip")
-_HEAD_ACTIVATIONS = ("Tanh", "Sigmoid")
-_LOGARITHMS = ("LogBack", "LogSoftmax", "Logsumexp", "LogSigmoid")
-_DIFFERENCES = ("MseLoss", "SmoothL1", "HuberLoss")
-_PENALTIES = ("PowBackward0", "AbsBack")
+# The sum goes on below these, with the same sign.
+_PASSING = ops.RESHAPES.union(
+    ops.PICKS, ops.JOINS, ops.INSERTS, ops.EXTREMES, ops.CLAMPS, ops.MASKS, ops.SATURATING, ["Flip"]
+)
 _SMALLEST_DISCOUNT = 0.5
 PLAIN, MASKED, DISCOUNTED = range(3)
 
 
-class Path(NamedTuple):
+class Summand(NamedTuple):
     """One way by which a layer's output enters the sum."""
 
     head: frozenset[ParamId]  # the layer's parameters
@@ -31,13 +29,13 @@ class Path(NamedTuple):
 class Parts:
     """What a tensor is a sum of."""
 
-    paths: dict[Path, NodeId | None] = field(default_factory=dict)  # each with its scaling
-    subtracts: NodeId | None = None
+    summands: dict[Summand, NodeId | None] = field(default_factory=dict)  # and what scales each
+    subtracts: NodeId | None = None  # a node that takes a difference, if there is one
     has_constant: bool = False  # a summand with no graph, such as a reward
     has_logarithm: bool = False
 
     def heads(self) -> set[frozenset[ParamId]]:
-        return {path.head for path in self.paths}
+        return {summand.head for summand in self.summands}
 
 
 class _Place(NamedTuple):
@@ -49,17 +47,20 @@ class _Place(NamedTuple):
 
 
 def parts_of(record: Record, starts: list[tuple[NodeId, int]], through_exp: bool = False) -> Parts:
-    """`starts` are nodes with their signs."""
+    """What the `starts`, which are nodes with their signs, add up to."""
     known = _known_parts(record, through_exp)
     tops = [_Place(*start, PLAIN) for start in starts]
-    pending = tops.copy()
-    while pending:
-        if (place := pending.pop()) not in known:
-            own, below = _step_down(record, place, through_exp)
-            if waiting := [other for other in below if other not in known]:
-                pending += [place, *waiting]
-            else:
-                known[place] = _joined(own, place, below, known)
+    new: dict[_Place, tuple[Parts, list[_Place]]] = {}
+
+    def below(place: _Place) -> list[_Place]:
+        if place in known:
+            return []
+        new[place] = _step_down(record, place, through_exp)
+        return new[place][1]
+
+    walk(tops, through=below)
+    for place, (own, inputs) in sorted(new.items()):  # inputs first
+        known[place] = _joined(own, place, inputs, known)
     return _joined(Parts(), None, tops, known)
 
 
@@ -72,22 +73,22 @@ def _known_parts(record: Record, through_exp: bool) -> dict[_Place, Parts]:
 def _step_down(record: Record, place: _Place, through_exp: bool) -> tuple[Parts, list[_Place]]:
     """What the node itself adds, and the inputs that the sum goes on through."""
     (key, sign, scaled), node, parts = place, record.nodes[place.key], Parts()
-    inputs, below = graph_inputs(record, node), []
-    if LOG_PROB in node.evidence or node.op.startswith(_LOGARITHMS):
+    kind, inputs, below = ops.kind(node), graph_inputs(record, key), []
+    if LOG_PROB in node.evidence or kind in ops.LOGARITHMS:
         parts.has_logarithm = True
-    elif node.param is not None or node.op.startswith(PRODUCTS):
+    elif node.param is not None or kind in ops.PRODUCTS:
         head = {node.param} if node.param is not None else operand_params(record, key)
-        parts.paths[Path(frozenset(head), sign, scaled)] = None
+        parts.summands[Summand(frozenset(head), sign, scaled)] = None
     elif node.weights is not None:
-        parts.subtracts = key if node.op.startswith(("Sub", "Rsub", "Neg")) else None
-        parts.has_constant = node.op.startswith(("AddB", "Sub", "Rsub")) and len(inputs) == 1
+        parts.subtracts = key if kind in ops.NEGATIONS else None
+        parts.has_constant = kind in ops.SUMS and len(inputs) == 1
         for source, weight in zip(node.inputs, node.weights, strict=True):
             if record.nodes[source].kind in ("op", "leaf"):
                 level = max(scaled, _scaling(node, weight))
                 below.append(_Place(source, -sign if weight < 0 else sign, level))
-    elif node.op.startswith((*_PASSING, *_HEAD_ACTIVATIONS, *["ExpB"] * through_exp)):
+    elif kind in _PASSING or (through_exp and kind == "Exp"):
         below = [_Place(source, sign, scaled) for source in inputs]
-    elif node.op.startswith("Div"):  # as an advantage is normalized
+    elif kind == "Div":  # as an advantage is normalized
         below = [_Place(source, sign, scaled) for source in inputs[:1]]
     return parts, below
 
@@ -98,8 +99,8 @@ def _joined(
     for other in reversed(below):
         theirs = known[other]
         raised = place.key if place and other.scaled > place.scaled else None
-        for path, scaling in theirs.paths.items():
-            parts.paths.setdefault(path, raised if scaling is None else scaling)
+        for summand, scaling in theirs.summands.items():
+            parts.summands.setdefault(summand, raised if scaling is None else scaling)
         parts.subtracts = theirs.subtracts if parts.subtracts is None else parts.subtracts
         parts.has_constant |= theirs.has_constant
         parts.has_logarithm |= theirs.has_logarithm
@@ -107,19 +108,22 @@ def _joined(
 
 
 def _scaling(node: Node, weight: float) -> int:
-    if not node.op.startswith("Mul"):
+    if ops.kind(node) != "Mul":
         return PLAIN
-    return MASKED if math.isnan(weight) else DISCOUNTED * (_SMALLEST_DISCOUNT < weight < 1)
+    if math.isnan(weight):
+        return MASKED
+    return DISCOUNTED if _SMALLEST_DISCOUNT < weight < 1 else PLAIN
 
 
 def residual(record: Record, key: NodeId) -> Parts | None:
     """What the node drives to zero, if it is a square, an absolute value or such a loss."""
     node = record.nodes[key]
-    if node.kind != "op" or LOG_PROB in node.evidence:
+    kind = ops.kind(node)
+    squares = kind == "Mul" and len(node.inputs) == 2 and len({*node.inputs}) == 1
+    if kind in ops.DISTANCES:
+        starts = list(zip(graph_inputs(record, key), (1, -1), strict=False))
+    elif squares or kind == "Abs" or node.op == ops.FIXED_POWER:
+        starts = [(node.inputs[0], 1)]
+    else:
         return None
-    if node.op.startswith(_DIFFERENCES):
-        return parts_of(record, list(zip(graph_inputs(record, node), (1, -1), strict=False)))
-    squares = node.op.startswith("Mul") and len(node.inputs) == 2 and len({*node.inputs}) == 1
-    if squares or node.op.startswith(_PENALTIES):
-        return parts_of(record, [(node.inputs[0], 1)])
-    return None
+    return None if LOG_PROB in node.evidence else parts_of(record, starts)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gradlab._analysis.facts import Facts
+from gradlab._analysis.facts import Facts, grouped
 from gradlab._analysis.graph import cuts_of
 from gradlab._rules.finding import ENOUGH_STEPS
 from gradlab._trace.events import Backward
@@ -15,7 +15,7 @@ _SETTLED = 20  # passes, after which a change is a surprise rather than a patter
 
 
 @dataclass
-class Lost:
+class LostGradient:
     """Parameters that a loss stopped reaching, from the pass `first` on."""
 
     params: set[ParamId]
@@ -25,15 +25,13 @@ class Lost:
     early: bool = False  # before the loss had settled
 
 
-def lost_gradients(run: Facts) -> Iterator[Lost]:
-    by_site = defaultdict(list)
-    for backward in run.backwards:
-        if backward.accumulates and not backward.error:
-            by_site[backward.site].append(backward)
-    for passes in by_site.values():
-        yield from _lost_for_good(run, passes)
-        always = run.stepped.intersection(*(b.reached for b in passes[:_SETTLED]))
-        for index in range(_SETTLED, len(passes)):
+def lost_gradients(run: Facts) -> Iterator[LostGradient]:
+    finished = (b for b in run.backwards if b.accumulates and not b.error)
+    for passes in grouped(finished, lambda backward: backward.site).values():
+        settled = _passes_until_settled(run, passes)
+        yield from _lost_for_good(run, passes, settled)
+        always = run.stepped.intersection(*(b.reached for b in passes[:settled]))
+        for index in range(settled, len(passes)):
             first = passes[index]
             missed = always.difference(first.reached)
             always -= missed
@@ -42,36 +40,46 @@ def lost_gradients(run: Facts) -> Iterator[Lost]:
                 yield from _explain(run, missed, passes[:index], passes[index:])
 
 
-def _lost_for_good(run: Facts, passes: list[Backward]) -> Iterator[Lost]:
+def _passes_until_settled(run: Facts, passes: list[Backward]) -> int:
+    """How many of these came among the first `_SETTLED`. A long run has dropped some of those."""
+    if not run.thinned:
+        return _SETTLED
+    early = sum(backward.step < passes[0].step + _SETTLED for backward in passes[:_SETTLED])
+    return max(early, ENOUGH_STEPS)
+
+
+def _lost_for_good(run: Facts, passes: list[Backward], settled: int) -> Iterator[LostGradient]:
     """An early change counts only if no gradient ever comes again, for longer than it had."""
     always = run.stepped.intersection(passes[0].reached)
-    for index, first in enumerate(passes[:_SETTLED]):
+    for index, first in enumerate(passes[:settled]):
         missed = always.difference(first.reached)
         always -= missed
         missed = {param for param in missed if run.passes[param][-1].id < first.id}
-        if missed and first.roots and len(passes) - index >= max(index, ENOUGH_STEPS):
+        if missed and len(passes) - index >= max(index, ENOUGH_STEPS):
             for lost in _explain(run, missed, passes[:index], passes[index:]):
-                yield replace(lost, early=True)
+                if lost.cut is not None:
+                    yield replace(lost, early=True)
 
 
 def _unused(backward: Backward) -> int | None:
+    """How many of the nodes that autograd made for this pass are not in its graph."""
     return None if backward.graph_size is None else backward.operations - backward.graph_size
 
 
 def _explain(
     run: Facts, missed: set[ParamId], earlier: list[Backward], later: list[Backward]
-) -> Iterator[Lost]:
+) -> Iterator[LostGradient]:
     first, nodes = later[0], run.record.nodes
     traced = next((b for b in later if b.traced and missed.isdisjoint(b.reached)), None)
     if traced is None:
         # A branch that was skipped or frozen builds no nodes; one that was cut leaves them unused.
         usual = [count for backward in earlier if (count := _unused(backward)) is not None]
         if usual and (_unused(first) or 0) > statistics.median(usual):
-            yield Lost(missed, first, first, None)
+            yield LostGradient(missed, first, first, None)
         return
     blocked = cuts_of(run.record, traced)
     by_cut = defaultdict(set)
     for param in missed & blocked.keys():
         if nodes[blocked[param]].op != "integer":
             by_cut[blocked[param]].add(param)
-    yield from (Lost(params, first, traced, cut) for cut, params in by_cut.items())
+    yield from (LostGradient(params, first, traced, cut) for cut, params in by_cut.items())

@@ -72,5 +72,5 @@ def crashes_on_none(run: DescribedRun) -> Iterator[Finding]:
 
 
 def _fatal_read(run: Facts) -> MissingGrad | None:
-    reads = run.events(MissingGrad) if "NoneType" in (run.record.error or "") else []
-    return reads[-1] if reads else None
+    reads = run.events(MissingGrad)
+    return reads[-1] if reads and "NoneType" in (run.record.error or "") else None

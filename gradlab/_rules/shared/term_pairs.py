@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gradlab._analysis.evidence import wording
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.memo import once
 from gradlab._analysis.routes import distinct_passes, routes_of
@@ -26,6 +27,7 @@ def _several_losses(run: Facts) -> bool:
     return several_terms or len({backward.site for backward in passes}) > 1
 
 
+@wording
 @once
 def term_site(run: Facts, name: str) -> SiteId | None:
     reaches = routes_of(run.record).terms

@@ -3,16 +3,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gradlab._analysis.graph import graph_of, params_among, upstream
+from gradlab._analysis.graph import graph_inputs, graph_of, ops, params_behind
 from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, Rule, related
-from gradlab._rules.shared.flow import graph_inputs
 from gradlab._rules.wrong_loss_input.kinds import JUDGES, Given, Mismatch
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, SiteId
 
 _IN_A_ROW = 3  # one batch can look like anything
-_AS_A_GATHER = ("nll_loss", "kl_div")
+_AS_A_GATHER = ("nll_loss", "kl_div")  # these also serve to pick values for a longer formula
+_NORMALIZING = ops.EXPONENTIALS | {"Logsumexp"}
+_FORMULAS = ops.EXPONENTIALS | ops.LOGARITHMS | {"Pow", "Neg"}
 
 
 class _Seen(NamedTuple):
@@ -26,10 +27,12 @@ class _Seen(NamedTuple):
 
 def check(run: DescribedRun) -> Iterator[Finding]:
     record = run.record
-    losses = {key for key, node in record.nodes.items() if node.loss and node.call in JUDGES}
+    losses = {key for key, node in record.nodes.items() if node.call in JUDGES and node.loss}
+    if not losses:
+        return
     calls: dict[SiteId | None, dict[NodeId, _Seen]] = defaultdict(dict)
-    for backward in run.backwards if losses else ():
-        for key in sorted(losses & graph_of(record, backward)) if backward.accumulates else ():
+    for backward in (backward for backward in run.backwards if backward.accumulates):
+        for key in sorted(losses & graph_of(record, backward)):
             node = record.nodes[key]
             assert node.loss is not None and node.call is not None
             mismatch = JUDGES[node.call](given := Given(record, node, node.loss))
@@ -49,7 +52,7 @@ def _is_a_part(run: DescribedRun, backward: Backward, key: NodeId) -> bool:
     normalizer = normalizers.get(given.source) if given else None
     if normalizer is not None and (formula is None or normalizer <= formula):
         return True
-    return formula is not None and len(graph_inputs(run.record, nodes[formula])) == 1
+    return formula is not None and len(graph_inputs(run.record, formula)) == 1
 
 
 @once
@@ -61,10 +64,10 @@ def _later_uses(
     formulas: dict[NodeId, NodeId] = {}
     for key in sorted(graph_of(run.record, backward), reverse=True):
         node = run.record.nodes[key]
-        if node.op.startswith(("Logsumexp", "Exp")):
+        if ops.kind(node) in _NORMALIZING:
             normalizers.update(dict.fromkeys(node.inputs, key))
         negates = min(node.weights or (math.nan,)) < 0
-        ends = negates or node.op.startswith(("Log", "Exp", "Pow", "Neg"))
+        ends = negates or ops.kind(node) in _FORMULAS
         if (formula := key if ends else formulas.get(key)) is not None:
             for source in node.inputs:
                 formulas[source] = min(formula, formulas.get(source, formula))
@@ -97,7 +100,7 @@ def _finding(run: DescribedRun, seen: _Seen) -> Finding:
         site=node.site,
         label=mismatch.harm,
         related=related((made if inline else None, "they are made here")),
-        params=tuple(sorted(params_among(record, upstream(record, [seen.key])))),
+        params=tuple(sorted(params_behind(record, [seen.key]))),
         evidence=(
             f"in step {seen.backward.step} they lie between {values.low:.3g} and"
             f" {values.high:.3g}{origin}",

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gradlab._analysis.graph import first_inputs, graph_inputs, ops
 from gradlab._rules import Severity
-from gradlab._rules.shared.flow import PICKS, RESHAPES, graph_inputs
 from gradlab._trace.model import LossInputs, Node, NodeId, Values
 from gradlab._trace.record import Record
 
-_TAKES_LOG = ("LogBack", "LogSoftmax", "Logsumexp", "LogSigmoid", "Log1p", "Logaddexp")
-_LAYER_DEPTH = 6
+_SAME_VALUES = ops.RESHAPES | ops.PICKS | ops.JOINS
+_MAY_TAKE_LOG = ops.LOGARITHMS | {ops.CUSTOM}
+_LAYER_DEPTH = 6  # operations, about as many as lie between a layer and the loss
 _RANGES = {"Sigmoid": (0, 1), "Softmax": (0, 1), "Tanh": (-1, 1)}
 _NONE = Values(0.0, 0.0)
 
@@ -32,36 +33,32 @@ class Given:
     def __init__(self, record: Record, node: Node, loss: LossInputs) -> None:
         self.record, self.node, self.loss = record, node, loss
         self.input, self.target = loss.input or _NONE, loss.target or _NONE
-        self.source = self._behind(loss.source)
-        self.earlier = self._behind(next(iter(self.source.inputs), None))
+        self._source = self._behind(loss.source)
+        self.source = self._node(self._source)
+        self.earlier = self._node(self._behind(next(iter(self.source.inputs), None)))
         # Without a reduction or with weights, odd targets may be masked out afterwards.
         self.all_count = node.reduction is not None and "weight" not in loss.options
 
-    def _behind(self, key: NodeId | None) -> Node:
-        while key is not None:
-            node = self.record.nodes[key]
-            if not node.op.startswith((*RESHAPES, *PICKS, "Cat", "Stack")):
-                return node
-            key = next(iter(graph_inputs(self.record, node)), None)
-        return Node("value")
+    def _behind(self, key: NodeId | None) -> NodeId | None:
+        """The node that computed these values, before they were reshaped, sliced or joined."""
+        if key is None:
+            return None
+        return first_inputs(self.record, key, lambda node: ops.kind(node) in _SAME_VALUES)[-1]
 
-    def made_by(self, *ops: str) -> bool:
-        return _kind(self.source) in ops
+    def _node(self, key: NodeId | None) -> Node:
+        return Node("value") if key is None else self.record.nodes[key]
+
+    def made_by(self, *kinds: str) -> bool:
+        return ops.kind(self.source) in kinds
 
     def near_a_logarithm(self) -> bool:
         """Whether one was taken since the last layer, as for log-probabilities times a reward."""
-        level = [self.source]
+        level = [] if self._source is None else [self._source]
         for _ in range(_LAYER_DEPTH):
-            if any(
-                node.op.startswith(_TAKES_LOG) or node.op.endswith("Backward") for node in level
-            ):
+            if any(ops.kind(self.record.nodes[key]) in _MAY_TAKE_LOG for key in level):
                 return True
-            level = [self.record.nodes[k] for n in level for k in graph_inputs(self.record, n)][:64]
+            level = [source for key in level for source in graph_inputs(self.record, key)][:64]
         return False
-
-
-def _kind(node: Node) -> str:
-    return node.op.partition("Backward")[0]
 
 
 def _are_probabilities(values: Values) -> bool:
@@ -70,12 +67,13 @@ def _are_probabilities(values: Values) -> bool:
 
 def _squashed(given: Given) -> Mismatch:
     made = given.source if given.made_by("Softmax", "Sigmoid") else None
+    last = ops.kind(made).lower() if made else "normalization"
     return Mismatch(
         "probabilities",
         "logits",
         "it squashes them again, so it can never be confident and its gradient is weak",
-        f"give it the scores from before the {_kind(made).lower() if made else 'normalization'},"
-        " and apply that only where you need probabilities",
+        f"give it the scores from before the {last}, and apply that only where you need"
+        " probabilities",
         made,
     )
 
@@ -114,13 +112,13 @@ def _binary_targets(given: Given) -> Mismatch | None:
 
 
 def _squashed_twice(given: Given, expects: str) -> Mismatch | None:
-    if _kind(given.earlier) not in ("Softmax", "Sigmoid"):
+    if ops.kind(given.earlier) not in ("Softmax", "Sigmoid"):
         return None
     return Mismatch(
         "values that were squashed twice",
         expects,
         "they can never be confident, and the gradient is weak",
-        f"remove the first {_kind(given.earlier).lower()}",
+        f"remove the first {ops.kind(given.earlier).lower()}",
         given.earlier,
     )
 
@@ -190,13 +188,13 @@ def _log_rate(given: Given) -> Mismatch | None:
 
 
 def _reachable(given: Given) -> Mismatch | None:
-    low, high = _RANGES.get(_kind(given.source), (-float("inf"), float("inf")))
+    low, high = _RANGES.get(ops.kind(given.source), (-float("inf"), float("inf")))
     if given.all_count and (given.target.low < low - 0.25 or given.target.high > high + 0.25):
         return Mismatch(
             f"predictions between {low} and {high}",
             "them to be able to reach the targets",
             "some targets lie well outside that range",
-            f"scale the targets into that range, or remove the {_kind(given.source).lower()}",
+            f"scale the targets into that range, or remove the {ops.kind(given.source).lower()}",
             given.source,
             "note",
         )

@@ -7,10 +7,17 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from gradlab._analysis.graph import graph_of, params_among
+from gradlab._analysis.evidence import wording
+from gradlab._analysis.graph import (
+    downstream,
+    first_inputs,
+    graph_of,
+    ops,
+    params_among,
+    walk,
+)
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.blocked_terms import blocked_finding, blocked_terms
-from gradlab._rules.shared.flow import PRODUCTS, downstream
 from gradlab._rules.zero_gradient.reasons import LABEL, advice, explain
 from gradlab._support.wording import counted
 from gradlab._trace.events import Backward
@@ -18,18 +25,15 @@ from gradlab._trace.model import NodeId, ParamId
 
 _STEPS_FROM_START = 4  # of nothing but zeros, for a parameter that never had anything else
 _STEPS_AFTER_LEARNING = 16  # the same for a model that did learn
-_ACTIVATIONS = ("Relu", "Threshold", "Hardtanh", "Sigmoid", "Tanh")
+_ACTIVATIONS = ops.RECTIFIERS | ops.SATURATING | {"Hardtanh"}
 _RECENT_STEPS = 2  # if a layer's zeros ended this recently, the next layer's may yet end
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     for term in blocked_terms(run, by="op"):
         yield blocked_finding(run, term, LABEL, advice(run.record.nodes[term.stop]))
-    zero = {
-        p
-        for p in run.stepped & run.passes.keys() & run.history.keys()
-        if all(stats.zero for _, stats in run.history[p]) and 0 not in run.record.params[p].shape
-    }
+    fed = run.stepped & run.passes.keys() & run.history.keys()
+    zero = {param for param in fed - run.nonzero if 0 not in run.record.params[param].shape}
     if not zero:
         yield from [*_died(run)] or _layer_died(run)
         return
@@ -86,12 +90,12 @@ def _layer_died(run: DescribedRun) -> Iterator[Finding]:
     sizes = {param: math.prod(record.params[param].shape) for param in trained}
     silenced: dict[object, tuple[NodeId, set[ParamId]]] = {}
     for node, params in _blockers(run, traced, dead):
-        if record.nodes[node].op.startswith(_ACTIVATIONS):
+        if ops.kind(record.nodes[node]) in _ACTIVATIONS:
             silenced.setdefault(record.nodes[node].site, (node, set()))[1].update(params)
     for node, params in silenced.values():
         if 2 * sum(sizes[param] for param in params) > sum(sizes.values()):
             later = downstream(record, graph_of(record, traced), [node])
-            if any(record.nodes[key].op.startswith(PRODUCTS) for key in later):
+            if any(ops.kind(record.nodes[key]) in ops.PRODUCTS for key in later):
                 yield _finding(run, traced, node, params, max(since[param] for param in params))
                 return
 
@@ -121,37 +125,35 @@ def _blockers(
         return []
     record, nodes = run.record, run.record.nodes
     zero_edges = set(backward.zero_edges)
-    fed = set(backward.roots)
-    for key in sorted(graph_of(record, backward), reverse=True):
-        if key in fed:
-            fed.update(i for i in nodes[key].inputs if (key, i) not in zero_edges)
+
+    def fed_inputs(key: NodeId) -> list[NodeId]:
+        inputs = nodes[key].inputs if nodes[key].kind == "op" else ()
+        return [source for source in inputs if (key, source) not in zero_edges]
+
+    fed = walk(backward.roots, through=fed_inputs)
     # Gradients that cancel, like a critic's bias over real and fake, come by live edges.
-    blocked = run.sources.mask(zero - params_among(record, fed))
+    blocked = run.sources.empty | (zero - params_among(record, fed))
     paths, weights = [], []
     for key, source in sorted(zero_edges, reverse=True):
         if key not in fed or source in fed:
             continue
-        params = set(run.sources.params(run.sources.of([source]).linked & blocked))
-        if not params:
+        if not (params := set(run.sources.reached(source) & blocked)):
             continue
-        operand = source
-        while nodes[operand].op == "TBackward0":
-            operand = nodes[operand].inputs[0]
-        own_weight = nodes[operand].kind == "leaf"
-        passes_some = ((key, i) not in zero_edges for i in nodes[key].inputs)
-        if not own_weight:
+        operand = first_inputs(record, source, past=lambda node: ops.kind(node) == "T")[-1]
+        if nodes[operand].kind != "leaf":
             paths.append((key, params))
-        elif not (_is_bias(run, key, source) and any(passes_some)):
+        elif not (_is_bias(run, key, source) and fed_inputs(key)):
             weights.append((key, params))
     # A weight whose input is zero follows from whatever silenced the layer before it.
     return paths + [(paths[-1][0] if paths else key, params) for key, params in weights]
 
 
 def _is_bias(run: DescribedRun, consumer: NodeId, leaf: NodeId) -> bool:
-    adds = run.record.nodes[consumer].op.startswith(("Addmm", "Convolution", "Native"))
+    adds = ops.kind(run.record.nodes[consumer]) in ops.BIASED
     return adds and len(run.record.nodes[leaf].shape or ()) == 1
 
 
+@wording
 def _finding(
     run: DescribedRun, backward: Backward, key: NodeId, params: set[ParamId], since: int = 0
 ) -> Finding:
@@ -183,6 +185,6 @@ encoder.""",
     "`torch.normal` or the like is dead is missed if it reaches all the same parameters another "
     "way. For tiny gradients see vanishing-gradient.",
     check=check,
-    needs=("gradients", "edge_gradients"),
+    needs=("order", "gradients", "edge_gradients", "calls"),
     consequence_of=("non-finite", "not-optimized", "gradient-discarded"),
 )

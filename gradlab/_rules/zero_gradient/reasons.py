@@ -1,50 +1,48 @@
 """Says why an operation passes on only zeros, as far as the record shows."""
 
 import math
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from gradlab._analysis.graph import upstream
+from gradlab._analysis.graph import downstream, graph_of, operand_params, ops
 from gradlab._rules import DescribedRun, Finding, related
-from gradlab._rules.shared.flow import PRODUCTS, downstream, operand_params
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, NodeId, ParamId
 
 LABEL = "receives gradient, and passes on only zeros"
-_JOINING = ("Cat", "Stack")
-_SELECTING = ("Index", "MaskedSelect", "MaskedFill", "Gather", "Take", "Where")
 _SATURATED = "every value is saturated: rescale the input, or widen the range"
-_ADVICE = {
-    ("Round", "Floor", "Ceil", "Sign", "Trunc"): "pass the gradient straight through, as in"
+_ADVICE: dict[Collection[str], str] = {
+    ops.ROUNDINGS: "pass the gradient straight through, as in"
     " `x + (x.round() - x).detach()`, or use a smooth function",
-    ("NllLoss",): "check how the labels are masked, and the weights of their classes",
-    ("Relu", "Threshold"): "every unit is inactive: check the initialization and the learning"
+    ("NllLoss", "NllLoss2D"): "check how the labels are masked, and the weights of their classes",
+    ops.RECTIFIERS: "every unit is inactive: check the initialization and the learning"
     " rate, or use a leaky activation",
-    ("Clamp", "Hardtanh", "Sigmoid", "Tanh"): _SATURATED,
+    (*ops.CLAMPS, *ops.SATURATING, "Hardtanh"): _SATURATED,
     ("Softmax", "LogSoftmax"): "its output does not respond to its input: check the scale of the"
     " logits, and any mask on them",
-    PRODUCTS: "a factor of this product is zero and stays so. If it is a weight, let it learn, and"
-    " initialize at most one of the factors with zeros; if it is the data, check that",
+    ops.PRODUCTS: "a factor of this product is zero and stays so. If it is a weight, let it learn,"
+    " and initialize at most one of the factors with zeros; if it is the data, check that",
     ("Normal",): "a random draw has no slope: write `mean + std * torch.randn_like(mean)`, or use"
     " `Normal(mean, std).rsample()`",
     ("Bernoulli", "Poisson"): "a random draw has no slope: use a relaxed distribution's"
     " `rsample()`, or put the draw's `log_prob` in the loss",
-    ("MulBackward",): "the other factor is always zero: check the mask or the weight",
-    _JOINING: "only the other parts of its result affect the loss: check the slices, masks and"
+    ("Mul",): "the other factor is always zero: check the mask or the weight",
+    ops.JOINS: "only the other parts of its result affect the loss: check the slices, masks and"
     " weights that come after it",
-    _SELECTING: "it never selects these values: check the mask or the index",
+    ops.SELECTIONS: "it never selects these values: check the mask or the index",
 }
 _OVER_AN_AXIS_OF_ONE = {
-    ("LogSoftmax",): "over an axis of size one it is constant: check `dim`; for one output, use"
+    "LogSoftmax": "over an axis of size one it is constant: check `dim`; for one output, use"
     " `binary_cross_entropy_with_logits`",
-    ("Softmax",): "check `dim`: over an axis of size one, softmax is constant",
+    "Softmax": "check `dim`: over an axis of size one, softmax is constant",
 }
 
 
 def explain(run: DescribedRun, backward: Backward, key: NodeId, params: set[ParamId]) -> Finding:
     """The finding for a node that sends these parameters zeros, without the facts all share."""
     record, node = run.record, run.record.nodes[key]
-    graph = upstream(record, backward.roots)
+    graph = graph_of(record, backward)
     finding = Finding(
         # A factor that is the number zero keeps a branch in the graph, or switches it off.
         severity="note" if 0 in (node.weights or ()) else "warning",
@@ -72,7 +70,7 @@ def explain(run: DescribedRun, backward: Backward, key: NodeId, params: set[Para
             label="is given no samples" if _is_empty(selection) else "selects among the samples",
             related=related((node.site if node is not selection else None, finding.label)),
         )
-    if node.op.startswith((*PRODUCTS, "MulBackward")):
+    if ops.kind(node) in (*ops.PRODUCTS, "Mul"):
         return _with_factors(run, finding, operand_params(record, key), params)
     return finding
 
@@ -81,8 +79,9 @@ def advice(node: Node) -> str:
     """What to do about an operation that passes on only zeros."""
     if _is_empty(node):
         return "it works on an empty selection: check the mask or the index"
-    table = [*_OVER_AN_AXIS_OF_ONE.items()] if 1 in (node.shape or ()) else []
-    found = (text for kinds, text in (*table, *_ADVICE.items()) if node.op.startswith(kinds))
+    if 1 in (node.shape or ()) and ops.kind(node) in _OVER_AN_AXIS_OF_ONE:
+        return _OVER_AN_AXIS_OF_ONE[ops.kind(node)]
+    found = (text for kinds, text in _ADVICE.items() if ops.kind(node) in kinds)
     return next(
         found, "its derivative is zero for these inputs: check them, or use another function"
     )
@@ -114,15 +113,15 @@ def _selection(backward: Backward, key: NodeId, later: list[Node]) -> Node | Non
         return node
     if all((key, source) in backward.zero_edges for source in node.inputs):
         return None
-    if node.op.startswith("Where"):
+    if ops.kind(node) == "Where":
         return node
-    selections = (n for n in later if n.op.startswith(_SELECTING) or _is_masking(n))
-    return next(selections, None) if node.op.startswith(_JOINING) else None
+    selections = (n for n in later if ops.kind(n) in ops.SELECTIONS or _is_masking(n))
+    return next(selections, None) if ops.kind(node) in ops.JOINS else None
 
 
 def _is_masking(node: Node) -> bool:
     """Whether it is a product with a tensor that needs no gradient."""
-    return node.op.startswith("MulBackward") and all(map(math.isnan, node.weights or (0,)))
+    return ops.kind(node) == "Mul" and all(map(math.isnan, node.weights or (0,)))
 
 
 def _with_factors(
