@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradlab._analysis.memo import once
-from gradlab._trace.events import Backward, Clip, Event, Gap, Step
+from gradlab._trace.events import Backward, Clip, Event, Step
 from gradlab._trace.model import OptimizerId, SiteId
 from gradlab._trace.progress import Curve, CurveKind, Span, Tally
 from gradlab._trace.record import Record
@@ -73,16 +73,10 @@ class Counting:
 
 @once
 def curves_of(loop: Record) -> list[Curve]:
-    """Those of a record of one loop, up to its last event.
-
-    There are none for a thinned trace from a release that kept no tally: they would be wrong.
-    """
+    """Those of a record of one loop, up to its last event."""
     if not loop.events:
         return []
-    tally = copy.deepcopy(loop.tallies.get(loop.events[0].loop))
-    if tally is None and any(type(event) is Gap for event in loop.events):
-        return []
-    tally = tally or Tally()
+    tally = copy.deepcopy(loop.tallies.get(loop.events[0].loop, Tally()))
     counting = Counting(tally)
     for event in [event for event in loop.events if event.id > tally.up_to]:
         counting.add(event)

@@ -141,11 +141,8 @@ def _add_notes(result: DiffResult, a: Run, b: Run, steps: int, has_stretches: bo
         why = "some parameters could not be read" if engine else "a saved trace has no more"
         notes.append(f"anything but the loss and each gradient's norm and sum: {why}")
     for label, run in (("A", a), ("B", b)):
-        if "fingerprint" not in run.record.evidence:
-            notes.append(
-                f"the precision that {label} ran in, and the steps that it dropped: its trace is of"
-                " format 1"
-            )
+        for what in run.record.missed.get("fingerprint", []):
+            notes.append(f"of {label}'s trace, {what}")
         if any(event.loop for event in run.record.events):
             notes.append(f"{label}'s training loops in other threads")
     if result.parting is not None:
