@@ -268,6 +268,11 @@ class Facts:
         operations = (key for key in reversed(nodes) if nodes[key].kind == "op")
         return {nodes[source].param: key for key in operations for source in nodes[key].inputs}
 
+    def used_since(self, time: int) -> set[ParamId]:
+        """The parameters that an operation took as an input after this clock time."""
+        later = (n for key, n in self.record.nodes.items() if key > time and n.kind == "op")
+        return params_among(self.record, (source for node in later for source in node.inputs))
+
     def first_node_using(self, backward: Backward, params: set[ParamId]) -> NodeId | None:
         """The first operation of this pass's graph that uses one of the parameters."""
         nodes = self.record.nodes

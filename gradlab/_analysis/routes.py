@@ -12,7 +12,7 @@ from gradlab._analysis.memo import once, reading
 from gradlab._analysis.reach import HIDDEN, LEFT_NOTHING, UNRECORDED, UNSEEN_USE, Reach
 from gradlab._analysis.sources import Sources, source_index
 from gradlab._analysis.terms import keyed_terms, loss_name, naming_stack, stem, subtotals
-from gradlab._support.wording import listing
+from gradlab._support.wording import quoted
 from gradlab._trace.events import Backward
 from gradlab._trace.model import FROZEN_EVIDENCE, NodeId, ParamId, SiteId, TermKey
 from gradlab._trace.record import Record
@@ -92,7 +92,7 @@ class Routes:
                 self._find_cuts(reach, [roots])
                 parts |= upstream(record, roots)
         if not reach.nodes:
-            names = listing([f"`{name}`" for name in known], 12)
+            names = quoted(known, 12)
             advice = f"the trace has {names}" if known else "no backward pass was recorded"
             raise LookupError(f"no loss is called {name!r}; {advice}")
         self._settle(reach, parts)
@@ -237,7 +237,7 @@ def _hider(sources: Sources) -> str:
 
 
 def few_names(record: Record, params: Iterable[ParamId]) -> str:
-    return listing([f"`{name}`" for name in record.by_name(params)], 1)
+    return quoted(record.by_name(params), 1)
 
 
 @once

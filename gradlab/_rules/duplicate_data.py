@@ -2,7 +2,8 @@ from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._support.wording import counted
-from gradlab._trace.events import Comparison
+from gradlab._trace.events import Backward, Comparison
+from gradlab._trace.progress import PeerInputs
 
 _ENOUGH_PASSES = 3
 _ENOUGH_ROUNDS = 2
@@ -42,18 +43,10 @@ def _ranks(run: DescribedRun) -> Iterator[Finding]:
     if any(inputs.own != inputs.other for _, inputs in compared):
         return
     # The same constant on every rank is a smoke test, and has no other samples to miss.
-    if len({inputs.own for _, inputs in compared}) < _ENOUGH_PASSES:
+    is_constant_data = len({inputs.own for _, inputs in compared}) < _ENOUGH_PASSES
+    if is_constant_data or not _train_the_same_weights(run, *compared[0]):
         return
     backward, inputs = compared[0]
-    # Ranks that hold different parts of one model must share their batch.
-    alike = {
-        param
-        for event in run.events(Comparison)
-        if event.peer == inputs.peer
-        for param in set(event.params).difference(event.apart_before)
-    }
-    if not (trained := run.stepped.intersection(backward.reached)) or not trained <= alike:
-        return
     loaded = inputs.loader is not None
     yield Finding(
         severity="warning" if loaded else "note",
@@ -70,6 +63,14 @@ def _ranks(run: DescribedRun) -> Iterator[Finding]:
         ),
         step=backward.step,
     )
+
+
+def _train_the_same_weights(run: DescribedRun, backward: Backward, inputs: PeerInputs) -> bool:
+    """Ranks that hold different parts of one model must share their batch."""
+    with_peer = (event for event in run.events(Comparison) if event.peer == inputs.peer)
+    alike = {p for event in with_peer for p in set(event.params).difference(event.apart_before)}
+    trained = run.stepped.intersection(backward.reached)
+    return bool(trained) and trained <= alike
 
 
 RULE = Rule(

@@ -16,7 +16,8 @@ from gradlab._trace.model import NodeId
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
-    if run.record.world_size < 2 or run.events(Edit):  # an edit may make up for it
+    may_be_rescaled_by_hand = bool(run.events(Edit))
+    if run.record.world_size < 2 or may_be_rescaled_by_hand:
         return
     passes = {(b.site, b.graph_size): b for b in reversed(run.backwards) if b.roots}
     yield from run.one_per_line(_judge(run, backward) for backward in passes.values())

@@ -8,10 +8,10 @@ from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.between_step_passes import is_evaluation
 from gradlab._support.wording import counted
-from gradlab._trace.events import Backward
+from gradlab._trace.events import Backward, ZeroGrad
 from gradlab._trace.model import ParamId, SiteId
 
-Lost = tuple[Discard, set[ParamId]]  # with those of its parameters that a step should have had
+Unapplied = tuple[Discard, set[ParamId]]  # with the parameters that a step should have had
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
@@ -19,7 +19,10 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         yield NotChecked(RULE.name, "no optimizer stepped")
     ledger = run.ledger
     never_applied = run.stepped - {use.param for use in ledger.applications}
-    groups: dict[object, list[Lost]] = defaultdict(list)
+    # A clearing by hand has a line only in traced steps, which stand for the steady ones.
+    by_hand = filter(_is_seen_by_hand, ledger.discards)
+    lines = {discard.backward.site: run.line(discard.clear.site) for discard in by_hand}
+    groups: dict[object, list[Unapplied]] = defaultdict(list)
     for discard in ledger.discards:
         backward = discard.backward
         if _is_broken(backward) or backward.id in ledger.consumed or _fed_nothing(run, backward):
@@ -27,7 +30,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         # A loss that some optimizer applied may leave by-products in another's parameters.
         lost = never_applied if ledger.applied_by[backward.id] else run.stepped
         if params := lost.intersection(discard.params):
-            groups[run.line(discard.clear.site)].append((discard, params))
+            line = run.line(discard.clear.site) or lines.get(backward.site)
+            groups[line].append((discard, params))
     reported: set[int] = set()
     for group in groups.values():
         times = Counter(discard.backward.site for discard, _ in group)
@@ -40,6 +44,11 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         if not passes <= reported:
             reported |= passes
             yield _finding(run, harmful)
+
+
+def _is_seen_by_hand(discard: Discard) -> bool:
+    clear = discard.clear
+    return isinstance(clear, ZeroGrad) and clear.by == "hand" and clear.site is not None
 
 
 def _is_broken(backward: Backward) -> bool:
@@ -64,7 +73,7 @@ def _frozen_passes(run: DescribedRun) -> set[int]:
     return {turn.backward.id for turn in run.frozen_turns}
 
 
-class _Call:
+class _BackwardCall:
     """What all the passes of one `backward` call show about why its gradient might be cleared."""
 
     def __init__(self, run: DescribedRun, passes: list[Backward]) -> None:
@@ -81,9 +90,9 @@ class _Call:
 
 
 @once
-def _calls(run: DescribedRun) -> dict[SiteId | None, _Call]:
+def _calls(run: DescribedRun) -> dict[SiteId | None, _BackwardCall]:
     by_site = grouped(run.backwards, lambda backward: backward.site)
-    return {site: _Call(run, passes) for site, passes in by_site.items()}
+    return {site: _BackwardCall(run, passes) for site, passes in by_site.items()}
 
 
 def _may_be_meant(run: DescribedRun, backward: Backward, times: Counter[SiteId | None]) -> bool:
@@ -96,22 +105,22 @@ def _may_be_meant(run: DescribedRun, backward: Backward, times: Counter[SiteId |
     return _is_warm_up(call, backward, lost)
 
 
-def _may_be_read_unseen(call: _Call, backward: Backward) -> bool:
+def _may_be_read_unseen(call: _BackwardCall, backward: Backward) -> bool:
     """Only a traced step shows the user's code taking a gradient for its own use."""
     return not call.is_traced or (call.is_consumed and not backward.traced)
 
 
-def _was_inspected(run: DescribedRun, call: _Call, backward: Backward) -> bool:
+def _was_inspected(run: DescribedRun, call: _BackwardCall, backward: Backward) -> bool:
     seen = backward.id in run.ledger.measured or backward.id in run.ledger.clipped
     return seen or (call.is_measured and not backward.traced)
 
 
-def _guards_against_spikes(call: _Call, lost: int) -> bool:
+def _guards_against_spikes(call: _BackwardCall, lost: int) -> bool:
     """Looking at a gradient and then skipping it is no fault, unless most of them are skipped."""
     return not call.trains or lost == 1 or 2 * lost < call.count
 
 
-def _is_warm_up(call: _Call, backward: Backward, lost: int) -> bool:
+def _is_warm_up(call: _BackwardCall, backward: Backward, lost: int) -> bool:
     """A single pass, before training starts or from a call that never trains."""
     return lost == 1 and (backward.step == 0 or not call.trains)
 
@@ -133,7 +142,7 @@ def _is_validation(run: DescribedRun, passes: list[Backward]) -> bool:
     return own is not None and rare and is_evaluation(run, passes[-1], own)
 
 
-def _finding(run: DescribedRun, group: list[Lost]) -> Finding:
+def _finding(run: DescribedRun, group: list[Unapplied]) -> Finding:
     first = group[0][0]
     params = sorted(set().union(*(params for _, params in group)))
     ran = sum(backward.site == first.backward.site for backward in run.backwards)

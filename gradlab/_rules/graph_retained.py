@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from gradlab._analysis.evidence import wording
 from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
-from gradlab._support.wording import listing
+from gradlab._support.wording import quoted
 from gradlab._trace.events import Retention
 
 _PILE = 4  # `loss` holds the last step's graph, and a script may keep a best or a first one too
@@ -23,7 +23,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         yield NotChecked(RULE.name, f"it takes {_STEPS_TO_PILE_UP} steps to see graphs pile up")
     for group in piles.values():
         first, largest = group[0], max(group, key=lambda pile: pile.graphs)
-        holders = listing([f"`{name}`" for name in dict.fromkeys(pile.holder for pile in group)])
+        holders = quoted(dict.fromkeys(pile.holder for pile in group))
         others = {
             run.line(p.site): p.site for p in group if run.line(p.site) != run.line(first.site)
         }

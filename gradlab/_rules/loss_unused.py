@@ -80,9 +80,8 @@ def _judge(
     elif has_layers and not _is_a_mean_output(run, first):
         seen = "it has a forward pass of its own, with a graph, that no backward pass goes through"
     elif not run.thinned and not _ever_read(run, series):
-        inputs = [nodes[source] for key in own for source in nodes[key].inputs]
-        if all(node.shape == () and node.kind != "leaf" for node in inputs):
-            return None  # arithmetic on numbers that the loss has already, such as a solver's time
+        if _is_only_arithmetic(run, own):
+            return None
         seen = "nothing reads its value either"
         if (traced := traced_steps(record)) is not None:
             seen += f", in the {traced} steps that were traced"
@@ -107,6 +106,13 @@ def _judge(
         evidence=(seen, f"it depends on {run.counted(params)}"),
         step=first.step.step,
     )
+
+
+def _is_only_arithmetic(run: DescribedRun, own: list[NodeId]) -> bool:
+    """Whether these only combine numbers that the loss has already, such as a solver's time."""
+    nodes = run.record.nodes
+    inputs = (nodes[source] for key in own for source in nodes[key].inputs)
+    return all(node.shape == () and node.kind != "leaf" for node in inputs)
 
 
 def _next_pass(run: DescribedRun, key: NodeId) -> SiteId | None:

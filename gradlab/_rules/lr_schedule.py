@@ -35,15 +35,11 @@ def _dead(run: DescribedRun, rate: Curve, steps: list[Step], own: list[Schedule]
     tail = [*itertools.takewhile(lambda span: span.high < _DEAD * peak, reversed(rate.spans))]
     if peak <= 0 or not tail or (dead := joined(tail[::-1])).count < max(_ENOUGH, total / 2):
         return None
-    late = (update_ratio(run.record, step) for step in steps if step.step >= dead.step)
-    ratios = [ratio for ratio in late if ratio is not None]
-    if dead.low >= 0 and (not ratios or ratios[-1] > _UNMOVED):
-        return None
     evidence = [f"it was {peak:.3g} at its highest, and {rate.last:.3g} at the end"]
     if dead.low >= 0:
-        evidence.append(
-            f"the last measured step moved the weights by {ratios[-1]:.1e} of their size"
-        )
+        if (unmoved := _hardly_moves(run, steps, dead.step)) is None:
+            return None
+        evidence.append(unmoved)
     advice = "check what sets the learning rate against the length of the run"
     stepped = max(own, key=lambda schedule: (schedule.steps, schedule.created or 0), default=None)
     places: list[tuple[SiteId | None, str]] = [(rate.site, "steps at that rate")]
@@ -67,6 +63,24 @@ def _dead(run: DescribedRun, rate: Curve, steps: list[Step], own: list[Schedule]
         evidence=tuple(evidence),
         step=dead.step,
     )
+
+
+def _hardly_moves(run: DescribedRun, steps: list[Step], since: int) -> str | None:
+    """What shows that the updates from this step on are too small to matter, if anything does."""
+    ratios = ((step, update_ratio(run.record, step)) for step in reversed(steps))
+    step, ratio = next(((s, ratio) for s, ratio in ratios if ratio is not None), (None, 0.0))
+    if step is not None and step.step >= since:
+        seen = "the last measured step moved"
+    elif step is not None and _rate(step) > 0:
+        ratio *= _rate(steps[-1]) / _rate(step)  # only traced steps are measured
+        seen = f"going by step {step.step}, that rate moves"
+    else:
+        return None
+    return f"{seen} the weights by {ratio:.1e} of their size" if ratio <= _UNMOVED else None
+
+
+def _rate(step: Step) -> float:
+    return max(map(float, step.evidence.get("learning_rates") or [0]))
 
 
 def _never_stepped(
@@ -93,7 +107,7 @@ def _leap(run: DescribedRun, rate: Curve, steps: list[Step], own: list[Schedule]
     """A restart returns to an earlier rate, and the end of a warm-up lowers the loss."""
     highest = 0.0
     for step in steps:
-        now = max(map(float, step.evidence.get("learning_rates") or [0]))
+        now = _rate(step)
         # The spans know the steps that were dropped, but not which side of this one a value is on.
         done = [a.high for a, b in itertools.pairwise(rate.spans) if b.step <= step.step]
         before, highest = max([highest, *done]), max(highest, now)

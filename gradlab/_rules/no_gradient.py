@@ -209,10 +209,7 @@ def _steps_after_the_last_backward(run: DescribedRun) -> Iterator[list[Step]]:
 
 def _still_trains(run: DescribedRun, since: Step) -> bool:
     """Whether forward passes go on building graphs in training mode, unlike an evaluation."""
-    nodes, params = run.record.nodes, set(since.params)
-    recent = (node for key, node in nodes.items() if key > since.id and node.kind == "op")
-    used = {nodes[source].param for node in recent for source in node.inputs}
-    return not params.isdisjoint(used) and not run.in_eval(params)
+    return bool(run.used_since(since.id) & set(since.params)) and not run.in_eval(since.params)
 
 
 def _backward_stops(run: DescribedRun, idle: list[Step]) -> Finding:

@@ -35,10 +35,9 @@ def _judge(run: DescribedRun, resume: Resume) -> Finding | NotChecked | None:
             step=resume.step,
         )
     trainable = {p for p in optimizer.params if run.record.params[p].trainable}
-    # New parameters, such as a fresh head, make it fine-tuning.
-    if resume.had_state or not resume.keeps_state or not trainable <= set(resume.params):
-        return None
-    if _changes_algorithm(run, resume, optimizer):
+    is_fine_tuning = not trainable <= set(resume.params)  # it has new ones, such as a fresh head
+    lost_state = resume.keeps_state and not resume.had_state
+    if not lost_state or is_fine_tuning or _changes_algorithm(run, resume, optimizer):
         return None
     saved = [place for place, n in resume.saved_state.items() if n in (None, len(optimizer.params))]
     if not saved and resume.schedule_position <= 0:

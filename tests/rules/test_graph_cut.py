@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, sgd, update
+from harness import batches, broken, healthy, mlp, observe, sgd, update
 from torch import nn
 
 RULE = "graph-cut"
@@ -242,3 +242,19 @@ def test_a_term_is_cut_in_each_of_several_layers():
             x = layer(x)
             loss = loss + x.square().mean() + layer.bias.dot(layer.weight[0]).item()  # blame
         update(optimizer, loss)
+
+
+@pytest.mark.parametrize(
+    ("start", "steps", "severity"), [(3, 20, "note"), (9, 20, "note"), (40, 120, "warning")]
+)
+def test_a_cut_that_starts_later_is_judged_by_its_step_however_few_are_kept(start, steps, severity):
+    def form():
+        encoder, head = mlp(4, 3), nn.Linear(3, 1)
+        optimizer = sgd(encoder, head)
+        for step, (x, y) in enumerate(batches(steps)):
+            features = encoder(x).detach() if step >= start else encoder(x)
+            update(optimizer, F.mse_loss(head(features), y))
+
+    assert [(f.rule, f.severity, f.step) for f in observe(form).findings] == [
+        (RULE, severity, start)
+    ]

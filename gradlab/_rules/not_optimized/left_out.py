@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from gradlab._analysis.facts import grouped
-from gradlab._analysis.graph import graph_of, params_among
+from gradlab._analysis.graph import graph_of
 from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, related
 from gradlab._rules.not_optimized.inputs import role
@@ -155,9 +155,7 @@ def _idle_from(
     """Those of its trainable parameters that nothing has used or fed since the successor came."""
     record = run.record
     since = max((step.id for step in run.updates if step.id < backward.id), default=0)
-    made = max(since, successor.created_at)
-    operations = (node for key, node in record.nodes.items() if key > made and node.kind == "op")
-    busy = params_among(record, (source for node in operations for source in node.inputs))
+    busy = run.used_since(max(since, successor.created_at))
     # The first step may find a gradient that is left from before the watch.
     fed = Counter(u.param for u in run.ledger.applications if u.fresh and u.step.id > since)
     busy.update(param for param, steps in fed.items() if steps > 1)

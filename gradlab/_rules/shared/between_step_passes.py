@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from gradlab._analysis.facts import Facts
+from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import SiteId
@@ -51,6 +52,11 @@ def is_evaluation(run: Facts, backward: Backward, own: Backward) -> bool:
     # In each of the last steps, it is a micro-batch of a window that has grown.
     steps = {other.step for other in run.backwards if other.site == last.site}
     finished = not run.record.stopped_early and not steps >= {last.step - 1, last.step - 2}
-    return run.in_eval(run.stepped.intersection(last.reached)) or (
-        finished and same_kind(backward, own)
-    )
+    looks_like_one = same_kind(backward, own) or _reaches_an_input(run, backward)
+    return run.in_eval(run.stepped.intersection(last.reached)) or (finished and looks_like_one)
+
+
+def _reaches_an_input(run: Facts, backward: Backward) -> bool:
+    """As a saliency map does, and a penalty on the weights does not."""
+    reached = run.sources.reached(*run.with_graph(backward).roots)
+    return bool(reached & mere_inputs(run.record))

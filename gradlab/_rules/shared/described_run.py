@@ -10,7 +10,7 @@ from gradlab._analysis.terms import loss_name
 from gradlab._analysis.vitals import loss_label, passes_at
 from gradlab._rules.finding import Finding, Related, related
 from gradlab._support.name_patterns import fold_names, ranges
-from gradlab._support.wording import counted, listing
+from gradlab._support.wording import counted, listing, quoted
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ModuleId, ParamId, SiteId
 from gradlab._trace.record import CELL_MAGIC
@@ -42,7 +42,7 @@ class DescribedRun(Facts):
             own = [self.record.params[param].name for param in sorted(chosen)]
             patterns = fold_names(own, among=(info.name for info in self.record.params.values()))
             names = [*patterns] if len(patterns) < _LISTED - 1 else names
-        return listing([f"`{name}`" for name in names])
+        return quoted(names)
 
     def counted(self, params: Iterable[ParamId]) -> str:
         """Their names, and how many they are."""

@@ -38,7 +38,7 @@ class Parts:
         return {summand.head for summand in self.summands}
 
 
-class _Place(NamedTuple):
+class _SignedNode(NamedTuple):
     """A node, and how the sum has treated it on the way there."""
 
     key: NodeId
@@ -49,10 +49,10 @@ class _Place(NamedTuple):
 def parts_of(record: Record, starts: list[tuple[NodeId, int]], through_exp: bool = False) -> Parts:
     """What the `starts`, which are nodes with their signs, add up to."""
     known = _known_parts(record, through_exp)
-    tops = [_Place(*start, PLAIN) for start in starts]
-    new: dict[_Place, tuple[Parts, list[_Place]]] = {}
+    tops = [_SignedNode(*start, PLAIN) for start in starts]
+    new: dict[_SignedNode, tuple[Parts, list[_SignedNode]]] = {}
 
-    def below(place: _Place) -> list[_Place]:
+    def below(place: _SignedNode) -> list[_SignedNode]:
         if place in known:
             return []
         new[place] = _step_down(record, place, through_exp)
@@ -65,12 +65,14 @@ def parts_of(record: Record, starts: list[tuple[NodeId, int]], through_exp: bool
 
 
 @once
-def _known_parts(record: Record, through_exp: bool) -> dict[_Place, Parts]:
+def _known_parts(record: Record, through_exp: bool) -> dict[_SignedNode, Parts]:
     """Shared, as each return or advantage of an episode is a sum of all the later ones."""
     return {}
 
 
-def _step_down(record: Record, place: _Place, through_exp: bool) -> tuple[Parts, list[_Place]]:
+def _step_down(
+    record: Record, place: _SignedNode, through_exp: bool
+) -> tuple[Parts, list[_SignedNode]]:
     """What the node itself adds, and the inputs that the sum goes on through."""
     (key, sign, scaled), node, parts = place, record.nodes[place.key], Parts()
     kind, inputs, below = ops.kind(node), graph_inputs(record, key), []
@@ -85,16 +87,19 @@ def _step_down(record: Record, place: _Place, through_exp: bool) -> tuple[Parts,
         for source, weight in zip(node.inputs, node.weights, strict=True):
             if record.nodes[source].kind in ("op", "leaf"):
                 level = max(scaled, _scaling(node, weight))
-                below.append(_Place(source, -sign if weight < 0 else sign, level))
+                below.append(_SignedNode(source, -sign if weight < 0 else sign, level))
     elif kind in _PASSING or (through_exp and kind == "Exp"):
-        below = [_Place(source, sign, scaled) for source in inputs]
+        below = [_SignedNode(source, sign, scaled) for source in inputs]
     elif kind == "Div":  # as an advantage is normalized
-        below = [_Place(source, sign, scaled) for source in inputs[:1]]
+        below = [_SignedNode(source, sign, scaled) for source in inputs[:1]]
     return parts, below
 
 
 def _joined(
-    parts: Parts, place: _Place | None, below: list[_Place], known: dict[_Place, Parts]
+    parts: Parts,
+    place: _SignedNode | None,
+    below: list[_SignedNode],
+    known: dict[_SignedNode, Parts],
 ) -> Parts:
     for other in reversed(below):
         theirs = known[other]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.evidence import wording
 from gradlab._analysis.graph import (
     downstream,
@@ -76,7 +77,7 @@ def _died(run: DescribedRun) -> Iterator[Finding]:
             yield _finding(run, traced, node, params, since=dead[-1].step)
 
 
-def _layer_died(run: DescribedRun) -> Iterator[Finding]:
+def _layer_died(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     """Most of a model did learn, and now gets only zeros, from an activation inside it.
 
     The biases after it go on learning. A head or a hinge that is done with its work is neither.
@@ -88,32 +89,38 @@ def _layer_died(run: DescribedRun) -> Iterator[Finding]:
     record, trained = run.record, run.stepped.intersection(traced.reached)
     dead = {param for param in trained if since.get(param, math.inf) <= traced.step}
     sizes = {param: math.prod(record.params[param].shape) for param in trained}
+    # Zeros that a traced pass has shown were judged there, even if they then came and went.
+    later = {p for p in trained & since.keys() if not _gave_zeros(traced, p)}
+    if 2 * sum(sizes[param] for param in later) > sum(sizes.values()):
+        step = max(since[param] for param in later)
+        reason = f"{run.names(later)} gets only zeros from step {step} on, which was not traced"
+        yield NotChecked(RULE.name, f"{reason}; {how_to_trace(step)}")
     silenced: dict[object, tuple[NodeId, set[ParamId]]] = {}
     for node, params in _blockers(run, traced, dead):
         if ops.kind(record.nodes[node]) in _ACTIVATIONS:
             silenced.setdefault(record.nodes[node].site, (node, set()))[1].update(params)
     for node, params in silenced.values():
         if 2 * sum(sizes[param] for param in params) > sum(sizes.values()):
-            later = downstream(record, graph_of(record, traced), [node])
-            if any(ops.kind(record.nodes[key]) in ops.PRODUCTS for key in later):
+            after = downstream(record, graph_of(record, traced), [node])
+            if any(ops.kind(record.nodes[key]) in ops.PRODUCTS for key in after):
                 yield _finding(run, traced, node, params, max(since[param] for param in params))
                 return
+
+
+def _gave_zeros(backward: Backward, param: ParamId) -> bool:
+    stats = backward.grads.get(param)  # None if it left the gradient as it was
+    return stats is None or stats.zero
 
 
 def _only_zeros_since(run: DescribedRun, param: ParamId) -> int | None:
     """The step from which it has had nothing else, if that was long enough ago."""
     passes = run.passes.get(param, [])[::-1]
-
-    def gave_zeros(backward: Backward) -> bool:
-        stats = backward.grads.get(param)  # None if it left the gradient as it was
-        return stats is None or stats.zero
-
-    last = [*itertools.takewhile(gave_zeros, passes)]
+    last = [*itertools.takewhile(lambda backward: _gave_zeros(backward, param), passes)]
     steps = sorted({backward.step for backward in last})
     if len(steps) < _STEPS_AFTER_LEARNING:
         return None
     # Only a parameter's first few recoveries are sure to be kept, and the last steps.
-    flickers = any(map(gave_zeros, passes[len(last) :]))
+    flickers = any(_gave_zeros(backward, param) for backward in passes[len(last) :])
     return steps[-_STEPS_AFTER_LEARNING if flickers else 0]
 
 
