@@ -149,13 +149,13 @@ def _name_repeats(record: Record, names: dict[NodeId, str | None]) -> set[NodeId
 
 
 @dataclass
-class _Part:
+class _SumNode:
     """One node of a loss's tree of sums. The fields say what is above and below it there."""
 
     key: NodeId
     node: Node
     name: str | None
-    parts: list["_Part"]
+    parts: list["_SumNode"]
     in_one_call: bool = False  # all of it was computed by one call that the user wrote
     has_named_part: bool = False  # at any depth, with a name that is not its own or the total's
     has_held_part: bool = False  # such a part, whose variable still existed at the backward pass
@@ -169,17 +169,17 @@ class _Part:
         return self.weights[0] if self.weights else 0.0
 
 
-def _tree(record: Record, root: NodeId, totals: set[str]) -> dict[NodeId, _Part]:
+def _tree(record: Record, root: NodeId, totals: set[str]) -> dict[NodeId, _SumNode]:
     """The root's tree of sums, with each node after its parts. `totals` are the root's names."""
     nodes, keys = record.nodes, LinearForm(record, [root]).tree()
     # After `for name, value in losses.items()`, the last entry is also held by `value`.
     in_dict = any(_DICT_ENTRY.fullmatch(nodes[key].name or "") for key in keys)
     names = {key: given_name(record, key, key_first=in_dict) for key in keys}
     repeats = _name_repeats(record, names)
-    tree: dict[NodeId, _Part] = {}
+    tree: dict[NodeId, _SumNode] = {}
     for key in sorted(keys):
         parts = [tree[part] for part in keys[key]]
-        whole = tree[key] = _Part(key, nodes[key], names[key], parts)
+        whole = tree[key] = _SumNode(key, nodes[key], names[key], parts)
         whole.in_one_call = all(p.in_one_call and p.node.site == whole.node.site for p in parts)
         for part in parts:
             is_named = part.name not in (None, whole.name, *totals)
@@ -220,7 +220,7 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
     return found[::-1]
 
 
-def _is_term(record: Record, part: _Part, top: _Part, is_running_total: bool) -> bool:
+def _is_term(record: Record, part: _SumNode, top: _SumNode, is_running_total: bool) -> bool:
     """A sum is split only as far as the user's names go: `kl = a - b` stays one term, `kl`."""
     if not part.parts:
         return True
@@ -238,7 +238,7 @@ def _is_term(record: Record, part: _Part, top: _Part, is_running_total: bool) ->
     return not (part.has_named_part if part.has_sum else part.has_held_part)
 
 
-def _is_average(record: Record, part: _Part) -> bool:
+def _is_average(record: Record, part: _SumNode) -> bool:
     """Whether it is a library's division by its count of tokens, and no weight of the user's."""
     site = part.node.site
     if site is None or ops.kind(part.node) != "Div":
@@ -246,7 +246,7 @@ def _is_average(record: Record, part: _Part) -> bool:
     return record.sites[site].library or site == part.parts[0].node.site
 
 
-def _only_term(record: Record, top: _Part, only: Term) -> Term:
+def _only_term(record: Record, top: _SumNode, only: Term) -> Term:
     """A loss with one term and no other name is the total itself, with whatever it divides by."""
     total = _total_name(record, top.key)
     if (name := record.nodes[only.node].name) and name != total:

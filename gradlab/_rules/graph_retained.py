@@ -23,7 +23,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         yield NotChecked(RULE.name, f"it takes {_STEPS_TO_PILE_UP} steps to see graphs pile up")
     for group in piles.values():
         first, largest = group[0], max(group, key=lambda pile: pile.graphs)
-        holders = quoted(dict.fromkeys(pile.holder for pile in group))
+        holders = quoted(dict.fromkeys(str(pile.holder) for pile in group))
         others = {
             run.line(p.site): p.site for p in group if run.line(p.site) != run.line(first.site)
         }
