@@ -429,8 +429,10 @@ def test_a_layer_that_is_gone_after_each_pass_is_named_for_its_class():
         (lambda n: (n, 2), lambda model, x, matrix: model(x) @ matrix, ["warning"]),
         (lambda n: (10, n), lambda model, x, target: model(x) - target, ["note"]),
         (lambda n: (n, 4), lambda model, x, inputs: model(2 * inputs), []),
+        (lambda n: (n, 8), lambda model, x, inputs: model(F.avg_pool1d(inputs, 2)), []),
+        (lambda n: (n, 4), lambda model, x, inputs: model(inputs + x[:, None]), ["note"]),
     ],
-    ids=["gain", "shift", "matrix", "target", "input"],
+    ids=["gain", "shift", "matrix", "target", "input", "pooled input", "noisy copies"],
 )
 def test_a_plain_tensor_is_judged_by_its_use_and_not_by_its_size(shape, predict, expected, width):
     def form():

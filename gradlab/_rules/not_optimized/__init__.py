@@ -67,12 +67,13 @@ The rest of the model learns around the stuck part, so the loss still falls.""",
     ),
     quiet_on="Hand-written updates, targets that are copied or averaged into, inputs that require "
     "grad, and models that get gradients only before or after the training. A plain tensor counts "
-    "as an input if a layer takes it as one, or a derivative is taken with respect to it. If it is "
-    "neither one number nor applied to every sample alike, it may be data, and is only a note. A "
-    "module in eval mode is a note too, and so is a `Parameter` made anew for each pass that may "
-    "be an input, that wraps a frozen weight, or that is in a random network which trains no "
-    "module. So is a copy of a trained model in a run that was stopped: it may be a target network "
-    "whose first refresh was still to come.",
+    "as an input if a layer takes it as one, or a derivative is taken with respect to it. It "
+    "counts as a weight if it is one number, a vector that serves every sample, or a matrix that "
+    "multiplies a layer's output; any other may be data, and is only a note. A module in eval mode "
+    "is a note too, and so is a `Parameter` made anew for each pass that may be an input, that "
+    "wraps a frozen weight, or that is in a random network which trains no module. So is a copy of "
+    "a trained model in a run that was stopped: it may be a target network whose first refresh was "
+    "still to come.",
     check=check,
     needs=("order", "gradients", "weight_changes", "learning_rates", "calls"),
     consequence_of=("scaler-misuse",),
