@@ -285,6 +285,18 @@ def test_a_launched_rank_that_vanishes_is_reported_by_the_other(tmp_path, victim
     assert_all_ended(tmp_path)
 
 
+@pytest.mark.parametrize("receiver", [0, 1])
+def test_a_signal_to_one_launched_rank_stops_all_with_one_report(tmp_path, receiver):
+    (tmp_path / "train.py").write_text(f"{BARE}os.write(1, b'up\\n'); time.sleep(99)\n")
+    ranks = by_hand(tmp_path, "train.py")
+    assert [rank.stdout.readline() for rank in ranks] == ["up\n"] * 2
+    ranks[receiver].terminate()
+    first, second = map(finish, ranks)
+    assert first[0] == second[0] == 143
+    assert "ranks 0, 1 at train.py:4" in first[2] and second[2] == ""
+    assert_all_ended(tmp_path)
+
+
 def test_processes_is_refused_under_a_launcher(tmp_path):
     status, _, stderr = finish(start(tmp_path, *TWO, "train.py", RANK="0", WORLD_SIZE="2"))
     assert status == 2 and "leave out --processes" in stderr
