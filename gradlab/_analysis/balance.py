@@ -58,12 +58,18 @@ def balance(record: Record, run: RunShares) -> Balance | None:
 def _factors(run: RunShares, terms: list[str], params: list[ParamId]) -> dict[str, float] | None:
     """Found by iteration, since a median share does not follow from the median norms."""
     factors = dict.fromkeys(terms, 1.0)
+    norms = {id(s): {t: s.norm(t, params) or 0.0 for t in terms} for s in run.samples}
 
     def share(term: str, shares: Shares) -> float | None:
-        pulls = {t: factors[t] * (shares.norm(t, params) or 0) for t in terms}
-        return pulls[term] / sum(pulls.values()) if all(pulls.values()) else None
+        total = totals[id(shares)]
+        return factors[term] * norms[id(shares)][term] / total if total else None
 
     for _ in range(_ROUNDS):
+        # A sample counts only if every term pulls in it.
+        totals = {
+            key: sum(factors[t] * own[t] for t in terms) if all(own.values()) else 0.0
+            for key, own in norms.items()
+        }
         spreads = {term: run.spread(functools.partial(share, term)) for term in terms}
         medians = {term: spread.median for term, spread in spreads.items() if spread}
         if len(medians) < len(terms) or not all(medians.values()):

@@ -1,5 +1,6 @@
 """Norms, shares and cosines of loss terms over any set of parameters, by step and over a run."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -26,6 +27,7 @@ class Shares:
         # For each parameter, the inner product of each two terms' gradients.
         self.products: dict[ParamId, dict[tuple[str, str], float]] = defaultdict(dict)
         self._sums: dict[tuple[ParamId, ...], dict[tuple[str, str], float]] = {}
+        self._totals: dict[tuple[ParamId, ...], float] = {}  # of all the terms' norms
         for event in events:
             terms = list(event.terms)
             if names and event.keys:
@@ -45,10 +47,12 @@ class Shares:
 
     def share(self, term: str, params: Iterable[ParamId]) -> float | None:
         """The term's norm over the sum of all the terms' norms."""
-        params = list(params)
+        params = tuple(params)
         if (own := self.norm(term, params)) is None:
             return None
-        total = sum(self.norm(other, params) or 0 for other in self.terms)
+        if params not in self._totals:
+            self._totals[params] = sum(self.norm(other, params) or 0 for other in self.terms)
+        total = self._totals[params]
         return own / total if total else 0.0
 
     def cosine(self, first: str, second: str, params: Iterable[ParamId]) -> float | None:
@@ -59,9 +63,6 @@ class Shares:
             return None
         cosine = (self._product(first, second, params) or 0.0) / a / b
         return math.copysign(1.0, cosine) if abs(cosine) > 1 else cosine
-
-    def reached_by_both(self, first: str, second: str) -> list[ParamId]:
-        return [param for param, known in self.products.items() if (first, second) in known]
 
     def _product(self, first: str, second: str, params: Iterable[ParamId]) -> float | None:
         if (key := tuple(params)) not in self._sums:
@@ -128,12 +129,17 @@ class RunShares:
 
         return self.spread(ratio)
 
+    @functools.cached_property
     def pairs(self) -> list[Pair]:
         """The terms that meet on some parameter, the most opposed first."""
+        met: dict[tuple[str, str], set[ParamId]] = defaultdict(set)
+        for shares in self.samples:
+            for param, known in shares.products.items():
+                for pair in known:
+                    met[pair].add(param)
         found = []
         for first, second in itertools.combinations(self.terms, 2):
-            met = {p for shares in self.samples for p in shares.reached_by_both(first, second)}
-            params = tuple(sorted(met))
+            params = tuple(sorted(met.get((first, second), ())))
             if params and (cosine := self.cosine(first, second, params)):
                 found.append(Pair(first, second, params, cosine))
         return sorted(found, key=lambda pair: pair.cosine.median)
@@ -149,6 +155,11 @@ class RunShares:
         lower = next(v for (v, _), upto in zip(known, passed, strict=True) if upto >= half)
         upper = next(v for (v, _), upto in zip(known, passed, strict=True) if upto > half)
         return Spread((lower + upper) / 2, known[0][0], known[-1][0], len(known))
+
+
+@once
+def shares_of(record: Record) -> RunShares:
+    return RunShares(record)
 
 
 @once

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from gradlab._analysis.shares import RunShares
+from gradlab._analysis.shares import shares_of
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.term_pairs import missing_attribution, sampled, term_site
 
@@ -9,8 +9,8 @@ _OPPOSED = -0.3
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     yield from missing_attribution(run, RULE.name)
-    shares = RunShares(run.record)
-    for first, second, params, cosine in shares.pairs():
+    shares = shares_of(run.record)
+    for first, second, params, cosine in shares.pairs:
         if cosine.median < _OPPOSED:
             yield Finding(
                 severity="note",

@@ -59,7 +59,7 @@ class AttributionTable:
     def pairs(self) -> list[RankedPair]:
         """The most opposed comes first."""
         ranked = []
-        for pair in self.run.pairs():
+        for pair in self.run.pairs:
             cosines = [(self.run.cosine(*pair[:2], row.params), row.name) for row in self.rows]
             medians = [(cosine.median, name) for cosine, name in cosines if cosine]
             lowest, module = min(medians) if len(medians) > 1 else (pair.cosine.median, "")
