@@ -1,6 +1,7 @@
 """How much of a run a thinned record shows, and how to get the rest."""
 
 import itertools
+from collections import defaultdict
 
 from gradlab._support.wording import listing
 from gradlab._trace.events import Backward, Gap, Step
@@ -20,6 +21,22 @@ def traced_steps(record: Record) -> int | None:
     if len(steps) == backward_count(record):
         return None
     return len({step for step in steps if step < record.steps})
+
+
+def traced_like(record: Record, step: int) -> int | None:
+    """For a step that was measured but not traced, the nearest traced one with the same passes."""
+    passes, traced, measured = defaultdict(list), set(), set()
+    for event in record.events:
+        if isinstance(event, Backward):
+            passes[event.step].append((event.site, event.outline, event.reached))
+            if event.roots:
+                traced.add(event.step)
+        elif isinstance(event, Step) and event.measured:
+            measured.add(event.step)
+    if step in traced or step not in measured:
+        return None
+    alike = (other for other in traced if passes[other] == passes[step])
+    return min(alike, key=lambda other: abs(other - step), default=None)
 
 
 def steps_around(step: int) -> tuple[int, int]:

@@ -7,12 +7,10 @@ from typing import NamedTuple
 from gradlab._analysis.evidence import declared
 from gradlab._analysis.graph import ops, walk
 from gradlab._analysis.graph.ops import CHECKPOINT, COMPILED
-from gradlab._analysis.graph.param_set import ParamNumbers, ParamSet, members
+from gradlab._analysis.graph.param_set import ParamNumbers, ParamSet
 from gradlab._analysis.memo import once
 from gradlab._trace.model import NodeId
 from gradlab._trace.record import Record
-
-__all__ = ["CHECKPOINT", "SourceIndex", "Sources", "members", "source_index"]
 
 
 class Sources(NamedTuple):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Snapshot:
     """One parameter's `.grad` at one check. A `.grad` of None is None, not a snapshot.
 
-    `sum`, `absmax` and `head` raise ValueError unless the step was traced in full. Every attribute
+    `sum`, `absmax` and `head` raise ValueError in a step that kept only norms. Every attribute
     does if the gradient could not be read, as when it was offloaded.
     """
 

@@ -69,7 +69,7 @@ class Trace:
     def moved(self, step: int = 0) -> dict[str, bool]:
         """Whether the step changed each parameter: the other half of Check4.
 
-        Raises LookupError unless the step was traced in full.
+        Raises LookupError unless the step was measured, as the first 20 and all traced ones are.
         """
         record, index = self._record, self._index(step)
         with reading():
@@ -157,7 +157,10 @@ class Trace:
         return why(record, params_in(record, self._registry, name))
 
     def graph(self, step: int = 0) -> "graphviz.Digraph":
-        """The step's autograd graph, coloured by the losses that reach each node."""
+        """The step's autograd graph, coloured by the losses that reach each node.
+
+        A step that was measured but not traced is drawn from a traced one like it, and says so.
+        """
         from gradlab._views.graph import draw_step
 
         return draw_step(self._record, self._index(step))

@@ -25,8 +25,9 @@ def watch(
     each whole gradient. With `attribute=True`, sampled steps are also split by loss term, at the
     cost of extra backward passes.
 
-    The first 20 steps, a thinning sample and steps after anything new are traced in full; the rest
-    keep only events and norms. `deep=range(a, b)` adds those steps, and `deep=True` or
+    The first 6 steps, a thinning sample and steps after anything new are traced in full. The first
+    20 have whole snapshots and say which weights moved; the rest keep only events and norms.
+    `deep=range(a, b)` traces those steps too, and `deep=True` or
     `tensors=True` traces and keeps them all.
     """
     for option, given in (("tensors", tensors), ("attribute", attribute)):

@@ -23,9 +23,8 @@ def watching(
 ) -> Iterator[Trace]:
     """`watch`, with the further observers and `Options` that only gradlab's own commands use."""
     names = names or {}
-    if attribute:
-        observers = [*observers, Attributor]
-    recorder = Recorder(Options(**options), names, [*observers])
+    observers = [*observers, Attributor] if attribute else [*observers]
+    recorder = Recorder(Options(traces_measured=bool(observers), **options), names, observers)
     recorder.start([*unnamed, *names.values()])
     del unnamed, names  # the block may want to free them
     try:

@@ -17,7 +17,7 @@ from gradlab._capture.measure.readings import Readings
 from gradlab._capture.mode import TracingMode
 from gradlab._capture.patches import Patches
 from gradlab._capture.sampling.folding import Folder
-from gradlab._capture.sampling.novelty import NewBehaviourDetector
+from gradlab._capture.sampling.novelty import Novelty
 from gradlab._capture.sampling.policy import EVERY_STEP, SamplingPolicy
 from gradlab._capture.source.escaped_values import EscapedValues
 from gradlab._capture.source.sites import Sites
@@ -27,11 +27,13 @@ from gradlab._capture.state.naming import assign_names
 from gradlab._capture.state.registry import Registry
 from gradlab._capture.state.steps import StepCounter
 from gradlab._capture.state.user_edits import UserEdits
+from gradlab._capture.step_log import StepLog
 from gradlab._capture.torch_internals import (
     compiles_backward,
     in_fx_trace,
     in_jit_trace,
     in_transform,
+    is_capturing,
 )
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
@@ -45,6 +47,7 @@ class Options:
 
     tensors: bool = False  # keep whole gradients
     deep: range = range(0)
+    traces_measured: bool = False  # trace every step that is measured, for further observers
     step_limit: int | None = None
     resumable: bool = False
     dump: Path | None = None  # the folder for the first bad steps
@@ -67,6 +70,7 @@ class Context:
 
     def __init__(self, options: Options, names: Mapping[str, Any] | None = None) -> None:
         self.options = options
+        self.at_once = options.dump is not None  # each step's numbers are needed before the next
         self.record = Record()
         self.guard = Guard(self.record)
         self.patches = Patches(self.guard, self.attending)
@@ -75,9 +79,10 @@ class Context:
         self.registry = Registry(self.record, self.sites)
         for name, value in (names or {}).items():
             self.registry.given.set(value, self.registry.given.get(value) or name)
-        self.readings = Readings()
+        self.readings = Readings(lambda: self.registry.clock.now)
         self.graph: Graph = Graph(self.registry, self.readings, lambda: self.thread.loop.generation)
-        self.loops = Loops(self.registry, self._new_loop, self._note_overlap)
+        self.log = StepLog(self.registry)
+        self.loops = Loops(self.registry, self.log, self._new_loop, self._note_overlap)
         self.thread, self.emit = self.loops.thread, self.loops.emit
         self.mode = TracingMode(self.guard, self.attending, self.hooks, self.thread)
         self.exchange = Exchange()
@@ -91,9 +96,22 @@ class Context:
         """The depth of this thread's loop."""
         return self.thread.loop.sampling.traced
 
-    def attending(self) -> bool:
-        """Whether to observe what this thread does now. First it catches up with new imports."""
+    @property
+    def needs_numbers(self) -> bool:
+        """Whether what is measured on a device must be fetched now, and not some steps later."""
+        loop = self.thread.loop
+        return (
+            loop.sampling.traced or self.at_once or self.registry.any_sharded or loop.edits.by_hand
+        )
+
+    def attending(self, keep_log: bool = False) -> bool:
+        """Whether to observe what this thread does now.
+
+        First it catches up with new imports and, unless told to `keep_log`, with the step log.
+        """
         thread = self.thread
+        if not keep_log and self.log.is_open:
+            self.log.close()
         if thread.hidden or (torch.cuda.is_initialized() and self.stands_down_for_capture()):
             return False
         if not thread.inside and any(other.thread.inside for other in list(running)):
@@ -114,7 +132,7 @@ class Context:
         If the graph can hold training, the watch ends: its replays will change gradients and
         weights unseen, and what is still seen between them would look like faults.
         """
-        if not _capturing():
+        if not is_capturing():
             return False
         if torch.is_grad_enabled():
             self.guard.stand_down("the capture of a CUDA graph")
@@ -130,6 +148,7 @@ class Context:
 
     def miss(self, evidence: str, what: str, site: SiteId | None = None) -> None:
         """Record that some of one kind of evidence was out of sight."""
+        self.log.ignore_call()
         self.record.unseen.setdefault(what, site)
         if what not in (missed := self.record.missed.setdefault(evidence, [])):
             missed.append(what)
@@ -171,18 +190,16 @@ class Context:
     def _new_loop(self, number: int) -> Loop:
         options = self.options
         asked = EVERY_STEP if options.tensors else options.deep
+        novelty = Novelty(self.hooks, self.readings)
         return Loop(
             number,
+            novelty,
             StepCounter(self.registry, options.step_limit, options.resumable, options.at_limit),
-            SamplingPolicy(self.record, number, NewBehaviourDetector(self.hooks), asked),
+            SamplingPolicy(self.record, number, novelty, asked, options.traces_measured),
             UserEdits(self.registry, self.sites),
             EscapedValues(self.record, self.sites, self.graph.has_history),
             Generation(self, 0),
         )
-
-
-def _capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class Observer(Hooks):
@@ -214,6 +231,6 @@ class Evidence(Observer):
     """One kind of evidence, which rules ask for by its `name`.
 
     The hooks that it overrides say when it is taken. It stores plain facts and no verdict, in a
-    field of the schema or under its name in the `evidence` of an event or a node. `keys` says what
-    makes a step worth keeping.
+    field of the schema or under its name in the `evidence` of an event or a node. `on_event` says
+    what makes a step worth keeping.
     """

@@ -74,23 +74,46 @@ class Guard:
                 with no_dispatch_modes():
                     return action(*args) if self.on else None
         except Exception as error:
-            if is_device_error(error) or _from_a_signal_handler(error):
-                self.stand_down("the device's error" if is_device_error(error) else "a signal")
+            if self._is_the_trainings(error):
                 raise
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            file = Path(place.filename).name
-            self.give_up(f"{type(error).__name__}: {error} ({file}:{place.lineno})")
             return None
 
-    def hook(self, action: Callable[..., object]) -> Callable[..., None]:
-        """The action as a hook for torch, which does nothing where torch.compile traces it."""
+    def run_logged(self, action: Callable[..., Result], *args: Any) -> Result | None:
+        """The same for the step log, which itself makes sure that no torch mode is on."""
+        try:
+            with self._lock:
+                return action(*args) if self.on else None
+        except Exception as error:
+            if self._is_the_trainings(error):
+                raise
+            return None
+
+    def hook(
+        self, action: Callable[..., object], shortcut: Callable[..., object] | None = None
+    ) -> Callable[..., None]:
+        """The action as a hook for torch, which does nothing where torch.compile traces it.
+
+        It is left out where the `shortcut` gives a true value.
+        """
 
         def guarded(*arguments: Any) -> None:
-            if not torch.compiler.is_compiling():
+            if torch.compiler.is_compiling():
+                return
+            if shortcut is None or not self.run_logged(shortcut, *arguments):
                 self.run(action, *arguments)
 
         never_compile(guarded)
         return guarded
+
+    def _is_the_trainings(self, error: Exception) -> bool:
+        """Turn the watch off, and say whether the error has to be raised."""
+        if is_device_error(error) or _from_a_signal_handler(error):
+            self.stand_down("the device's error" if is_device_error(error) else "a signal")
+            return True
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        file = Path(place.filename).name
+        self.give_up(f"{type(error).__name__}: {error} ({file}:{place.lineno})")
+        return False
 
     def stand_down(self, cause: str) -> None:
         """Turn the watch off through no fault of its own. `cause` completes "stopped after"."""
@@ -105,3 +128,4 @@ class Guard:
 
 
 never_compile(Guard.run, nor_its_calls=True)
+never_compile(Guard.run_logged, nor_its_calls=True)

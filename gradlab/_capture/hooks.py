@@ -1,15 +1,15 @@
 """The moments at which evidence is taken and adapters have their say, and what each is shown."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from types import FrameType
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from msgspec import Struct
 from torch import Tensor
 
 from gradlab._capture.patches import Around
 from gradlab._capture.state.calls import Call
+from gradlab._capture.state.feeds import Fetched
 from gradlab._capture.state.graph import AutogradNode, live_nodes
 from gradlab._capture.state.marks import Marks, Operand
 from gradlab._capture.state.registry import Live
@@ -17,17 +17,18 @@ from gradlab._trace.events import Backward, Event, Step
 from gradlab._trace.model import Node, SiteId
 
 
-@dataclass
-class BackwardPass:
+class BackwardPass(Struct, dict=True):
     """A backward pass in progress. Hooks complete `event`.
 
-    Its gradients are in by the yield, and on a device so are its `value` and `scale`.
+    Its numbers (`value`, `scale` and `grads`) are in by the yield, except in a steady step on a
+    device. There, an action given to `readings.then` finds them.
     """
 
     event: Backward
     roots: Sequence[Any]  # tensors, or gradient edges
     seeds: Sequence[Any]
     tops: list[AutogradNode]  # the roots' nodes; None for a root that has no graph
+    checks_edges: bool = False  # it could tell where a gradient became zero or not finite
 
     @functools.cached_property
     def nodes(self) -> list[AutogradNode]:
@@ -35,8 +36,7 @@ class BackwardPass:
         return [*live_nodes(self.tops)]
 
 
-@dataclass(slots=True)
-class Update:
+class Update(Struct):
     """An optimizer step in progress. Hooks complete `event`; it has its number by the yield."""
 
     event: Step
@@ -46,9 +46,12 @@ class Update:
     has_closure: bool = False  # so the gradients are yet to come
 
 
-@dataclass(slots=True)
-class Output:
-    """A tensor that a traced torch call has just made or written."""
+class Output(Struct):
+    """A tensor that a traced torch call has just made or written.
+
+    When the same call comes again with like operands, the node and the marks are copied, and the
+    hooks are not asked. A hook that needs to see each such call turns `repeatable` off.
+    """
 
     tensor: Tensor
     marks: Marks  # after an in-place call, still as they were before it
@@ -57,17 +60,17 @@ class Output:
     operands: list[Operand]
     site: SiteId | None
     in_place: bool
+    repeatable: bool = True
 
 
-@dataclass(slots=True)
-class Peak:
+class Peak(Struct, frozen=True):
     """A key whose step is worth keeping whenever `value` is the highest so far."""
 
     key: Hashable
     value: float
 
 
-class Detail(NamedTuple):
+class KeepOnly(NamedTuple):
     """A key whose first steps are kept like any other's, but have no steps traced after them."""
 
     key: Hashable
@@ -86,69 +89,93 @@ class Hooks:
     """The methods that an observer may override. All of them run under the guard."""
 
     traced_only: ClassVar[bool] = False  # skip `on_backward` and `on_step` in steady steps
-    keys_from: ClassVar[tuple[type[Event], ...]] = ()  # the events that `keys` is shown
+    # The step log may leave those two out: they would do as for the last such call, or nothing.
+    may_be_skipped: ClassVar[bool] = False
+    calls: ClassVar[Container[str] | None] = None  # the names that `after_call` is for; None: all
+    events: ClassVar[tuple[type[Event], ...]] = ()  # the kinds that `on_event` is shown
 
     def before_call(self, call: Call) -> None:
         """A call is about to change the grad mode or erase a graph, traced or in a glance."""
-
-    def skim(self, call: Call, caller: FrameType) -> bool:
-        """A traced torch call has returned. True sends it to `on_glance`, not `after_call`."""
-        return False
 
     def after_call(self, call: Call) -> None:
         """A traced torch call has returned."""
 
     def on_glance(self, call: Call) -> None:
-        """A torch call has returned that was skimmed, or in a steady step during a glance."""
+        """A torch call has returned in a steady step, during a glance."""
 
     def on_write(self, call: Call, tensor: Tensor, site: SiteId | None) -> None:
         """A traced call changed the tensor in place."""
 
     def on_output(self, output: Output) -> None:
-        """A traced call made a tensor."""
+        """A traced call that is no repeat made a tensor."""
+
+    def on_values(self, output: Output) -> None:
+        """The same for repeats too, but only in steps whose values are checked."""
 
     def on_backward(self, backward: BackwardPass) -> Around | None:
         """Runs before each backward pass, and if it yields, after it too, even if that failed."""
         return None
 
+    def before_logged_pass(self, top: AutogradNode) -> Hashable:
+        """Stands in for a skipped `on_backward`. A pass is known only with the same answer."""
+        return None
+
+    def after_backward(self, event: Backward, given: list[Fetched], late: bool) -> None:
+        """A pass has its numbers. If they come `late`, the batches `given` are gone or reused."""
+
     def on_step(self, update: Update) -> Around | None:
         """Runs before each optimizer step, and if it yields, after it too."""
         return None
 
+    def on_event(self, event: Any) -> Iterable[Hashable] | None:
+        """The event is complete, perhaps some steps after it happened, and is not yet thinned.
+
+        It may give keys: coarse facts about the event. The first few steps with each are kept.
+        """
+        return None
+
     def before_stop(self) -> None:
         """The last chance to emit an event."""
-
-    def keys(self, event: Any) -> Iterable[Hashable | Peak]:
-        """Coarse facts about the event. The first few steps that show each one are kept."""
-        return ()
 
 
 class HookTable:
     """For each moment, the methods of the installed observers that override it, in order."""
 
     def __init__(self) -> None:
-        self.before_call: list[Callable[[Call], None]] = []
-        self.skim: list[Callable[[Call, FrameType], bool]] = []
-        self.after_call: list[Callable[[Call], None]] = []
-        self.on_glance: list[Callable[[Call], None]] = []
-        self.on_write: list[Callable[[Call, Tensor, SiteId | None], None]] = []
-        self.on_output: list[Callable[[Output], None]] = []
-        self.before_stop: list[Callable[[], None]] = []
-        # These two by depth: steady, then traced.
-        self.on_backward: tuple[list[Callable[[BackwardPass], Around | None]], ...] = ([], [])
-        self.on_step: tuple[list[Callable[[Update], Around | None]], ...] = ([], [])
-        self.keys: dict[type[Event], list[Callable[[Any], Iterable[Hashable | Peak]]]] = {}
+        self._observers: list[Hooks] = []
+        self.on_event: dict[type[Event], list[Callable[[Any], Iterable[Hashable] | None]]] = {}
+        self._collect()
 
     def add(self, hooks: Hooks, first: bool = False) -> None:
-        for moment, table in vars(self).items():
-            if getattr(type(hooks), moment) is getattr(Hooks, moment):
-                continue
-            if isinstance(table, dict):
-                lists = [table.setdefault(kind, []) for kind in hooks.keys_from]
-            else:
-                lists = [*table[hooks.traced_only :]] if isinstance(table, tuple) else [table]
-            for methods in lists:
-                methods.insert(0 if first else len(methods), getattr(hooks, moment))
+        self._observers.insert(0 if first else len(self._observers), hooks)
+        for kind in hooks.events:
+            self.on_event.setdefault(kind, []).append(hooks.on_event)
+        self._collect()
+
+    def _collect(self) -> None:
+        self.before_call, self.on_glance = self._of("before_call"), self._of("on_glance")
+        self.on_write, self.on_output = self._of("on_write"), self._of("on_output")
+        self.on_values, self.before_stop = self._of("on_values"), self._of("before_stop")
+        self.after_call = functools.cache(self._after_call)  # by the call's name
+        self.before_logged_pass = self._of("before_logged_pass")
+        self.after_backward = self._of("after_backward")
+        # These two by whether the step is traced.
+        self.on_backward = self._of("on_backward", steady=True), self._of("on_backward")
+        self.on_step = self._of("on_step", steady=True), self._of("on_step")
+        steady = (*self.on_backward[False], *self.on_step[False])
+        self.may_be_skipped = all(hook.__self__.may_be_skipped for hook in steady)
+
+    def _after_call(self, name: str) -> list[Callable[[Call], None]]:
+        hooks = self._of("after_call")
+        return [h for h in hooks if h.__self__.calls is None or name in h.__self__.calls]
+
+    def _of(self, moment: str, steady: bool = False) -> list[Any]:
+        return [
+            getattr(observer, moment)
+            for observer in self._observers
+            if getattr(type(observer), moment) is not getattr(Hooks, moment)
+            if not (steady and observer.traced_only)
+        ]
 
 
 def begin(hooks: Iterable[Callable[[Any], Around | None]], shown: object) -> list[Around]:

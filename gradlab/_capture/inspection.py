@@ -47,13 +47,12 @@ class Scope:
         self._tensors: list[Variable] = [v for v in tensors if self._paths[id(v.value)] == v.path]
 
     def name(self, value: object) -> str | None:
-        owned = (
-            f"{module.path}.{name}"
-            for module in (self._modules if is_a(value, nn.Parameter) else ())
-            for name, param in vars(module.value).get(internals.PARAMETERS, {}).items()
-            if param is value
-        )
-        return next(owned, None) or self._paths.get(id(value))
+        if is_a(value, nn.Parameter):
+            for module in self._modules:
+                for name, param in vars(module.value).get(internals.PARAMETERS, {}).items():
+                    if param is value:
+                        return f"{module.path}.{name}"
+        return self._paths.get(id(value))
 
     def losses(self) -> list[Tensor]:
         """The single numbers with a graph that are no part of another, nor items of a log."""

@@ -1,34 +1,41 @@
 """The state of each training loop, and which loop the current thread works for."""
 
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 
+from msgspec import Struct
+
 from gradlab._capture.patches import Around
+from gradlab._capture.sampling.novelty import Novelty
 from gradlab._capture.sampling.policy import SamplingPolicy
 from gradlab._capture.source.escaped_values import EscapedValues
 from gradlab._capture.state.graph import Generation
 from gradlab._capture.state.registry import Live, Registry
 from gradlab._capture.state.steps import StepCounter
 from gradlab._capture.state.user_edits import UserEdits
+from gradlab._capture.step_log import Known, StepLog
 from gradlab._capture.torch_internals import STEP_WRAPPER, running_backward_id
-from gradlab._trace.events import Backward, Edit, Event, Step, ZeroGrad
+from gradlab._trace.events import Backward, Clip, Edit, Event, Step, ZeroGrad
 from gradlab._trace.model import OptimizerId, ParamId
 
+_GRAD_TOKEN = operator.attrgetter("grad_token")
+_LOGGED = (ZeroGrad, Backward, Clip, Step)
 # A thread that begins the second of these after another thread's first is not taking its turn.
 _NOT_IN_TURN = {(ZeroGrad, ZeroGrad), (Backward, ZeroGrad), (Backward, Backward), (Step, Step)}
 
 
-@dataclass
-class OpenStep:
+class OpenStep(Struct):
     """An optimizer step that has begun, and has not been seen to end."""
 
-    rest: Around
+    rest: Around | None  # None if it has an `entry`
     closures: frozenset[CodeType | None]  # of its callable arguments
     nested: bool = False  # it has called another optimizer's step
+    entry: tuple[Known, list[bool], list[float]] | None = None  # for the step log, if it is known
 
     def caller(self) -> FrameType | None:
         """torch's wrapper around `step`, if this call is that step's own work and no closure's."""
@@ -49,6 +56,7 @@ class Loop:
     """
 
     number: int
+    novelty: Novelty
     counter: StepCounter
     sampling: SamplingPolicy
     edits: UserEdits
@@ -59,6 +67,10 @@ class Loop:
     open_step: OpenStep | None = None  # events that come meanwhile are a closure's
     # Those that have stepped, each with the parameters that it held then.
     optimizers: dict[OptimizerId, tuple[ParamId, ...]] = field(default_factory=dict)
+    # The optimizers that were seen to change gradients in their step.
+    editing_optimizers: set[OptimizerId] = field(default_factory=set)
+    calls: int = 0  # the events besides passes that were made at once since the last step
+    is_plain: bool = True  # and whether the step log could have taken them all
     sampled_steps: int = 0  # how many the policy has been told of
     step_began: int = 0  # by the clock
     node_count: int = 0  # autograd's running count, at the last backward pass
@@ -66,7 +78,7 @@ class Loop:
     def abandon_step(self) -> None:
         """Forget an optimizer step that raised, and so never ran its closing hook."""
         step, self.open_step = self.open_step, None
-        if step is not None:
+        if step is not None and step.rest is not None:
             step.rest.close()
 
     def runs_elsewhere(self) -> bool:
@@ -98,9 +110,14 @@ class Loops:
     """
 
     def __init__(
-        self, registry: Registry, new_loop: Callable[[int], Loop], on_overlap: Callable[[], None]
+        self,
+        registry: Registry,
+        log: StepLog,
+        new_loop: Callable[[int], Loop],
+        on_overlap: Callable[[], None],
     ) -> None:
         self._registry, self._new_loop, self._on_overlap = registry, new_loop, on_overlap
+        self._log = log
         self.all = [new_loop(0)]
         self.thread = ThreadState(self.all[0])
 
@@ -109,8 +126,9 @@ class Loops:
 
         `doing` is the event that it is about to cause, if any.
         """
+        self._log.close()
         loop, me = self.thread.loop, self.thread.thread
-        if loop.trainer is not me or loop.sampling.traced or len(self.all) > 1:
+        if loop.trainer is not me or len(self.all) > 1:
             params = [tracked for tensor, tracked in find_params() if tensor.requires_grad]
             owners = {tracked.loop for tracked in params if tracked.loop is not None}
             if owners:
@@ -137,12 +155,27 @@ class Loops:
             return params
         return (live for live in params if live[1].loop in (None, loop.number))
 
-    def emit(self, event: Event) -> None:
+    def holders(self, loop: Loop) -> list[Live]:
+        """Those of them that had a gradient when they were last looked at."""
+        params = self._registry.params.items_where(_GRAD_TOKEN)
+        if len(self.all) == 1:
+            return params
+        return [live for live in params if live[1].loop in (None, loop.number)]
+
+    def emit(self, event: Event, logged: bool = False) -> None:
         """Give the event its time, step and loop, and append it to the record."""
         loop = self.thread.loop
-        event.id, event.step = self._registry.clock.tick(), loop.counter.steps
-        event.loop, event.in_closure = loop.number, loop.open_step is not None
+        if not logged:
+            self._log.close()
+            event.in_closure = loop.open_step is not None
+            loop.calls += type(event) is not Backward
+            loop.is_plain &= type(event) in _LOGGED and not event.in_closure
+        event.id, event.step, event.loop = (
+            self._registry.clock.tick(),
+            loop.counter.steps,
+            loop.number,
+        )
         self._registry.record.events.append(event)
-        loop.sampling.unexamined.append(event)
-        if isinstance(event, (Backward, Edit)):
+        loop.novelty.events.append(event)
+        if type(event) is Backward or type(event) is Edit:
             loop.counter.note_change(event)

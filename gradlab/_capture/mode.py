@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from gradlab._capture.guard import Guard
 from gradlab._capture.hooks import HookTable
 from gradlab._capture.loops import ThreadState
 from gradlab._capture.source.stand_ins import drop_stand_ins, through_stand_ins
-from gradlab._capture.state.calls import ESCAPES, GATHERS, LOOKS, Call
+from gradlab._capture.state.calls import ESCAPES, GATHERS, LOOKS, Call, works_in_place
 
 _BUILD_NO_GRAPH = frozenset({"shape", "dtype", "device", "requires_grad", "grad_fn", "size", "dim"})
 _RESULTS = (Tensor, tuple, list)
@@ -31,9 +30,10 @@ class _Placement:
 
 
 class _PerThread(threading.local):
-    """Whether this thread has the mode."""
+    """Whether this thread has the mode, and what it is spared."""
 
     placement: _Placement | None = None
+    skips_results = False  # of calls that write nothing, until the grad mode next changes
 
 
 class TracingMode(TorchFunctionMode):
@@ -68,40 +68,40 @@ class TracingMode(TorchFunctionMode):
             name, access = attribute.__name__, name
         if name in _BUILD_NO_GRAPH and access != "__set__":
             return func(*args, **kwargs)
-        sampling = self._thread.loop.sampling
+        caller, sampling = sys._getframe(1), self._thread.loop.sampling
+        if caller.f_code.co_filename == internals.CLIPPING_FILE:  # its work is a `Clip` event
+            return func(*args, **kwargs)
         traced = sampling.traced
         if name in _SHOWN_FIRST and (traced or sampling.glancing):
-            self._guard.run(self._show, self._hooks.before_call, name, args, kwargs, None, access)
-        caller = sys._getframe(1)
+            self._guard.run(self._show, self._hooks.before_call, Call(name, args, kwargs, None))
         function, positional, keywords = through_stand_ins(caller, (func, args, kwargs))
         try:
             result = function(*positional, **keywords)
         except BaseException as error:
             drop_stand_ins(error.__traceback__)
             raise
+        if self._here.skips_results and not torch.is_grad_enabled():
+            only_reads = not (access or name in _SHOWN_FIRST or works_in_place(name))
+            if only_reads:
+                return result
         if traced and (isinstance(result, _RESULTS) or result is None or name in _SHOWN_ANYWAY):
-            self._guard.run(self._trace, Call(name, args, kwargs, result, access), caller)
+            self._guard.run(self._show, None, Call(name, args, kwargs, result, access, caller))
         elif not traced and (sampling := self._thread.loop.sampling).glancing:
             sampling.glancing -= 1
-            self._guard.run(self._show, self._hooks.on_glance, name, args, kwargs, result, access)
+            call = Call(name, args, kwargs, result, access, caller)
+            self._guard.run(self._show, self._hooks.on_glance, call)
         return result
 
-    def _trace(self, call: Call, caller: FrameType) -> None:
-        sampling = self._thread.loop.sampling
-        sampling.count_call()
-        if self._attending():
-            hooks = self._hooks.after_call
-            for skim in () if sampling.thorough else self._hooks.skim:
-                hooks = self._hooks.on_glance if skim(call, caller) else hooks
-            for hook in hooks:
-                hook(call)
-
-    def _show(self, hooks: list[Callable[[Call], None]], *fields: Any) -> None:
+    def _show(self, hooks: list[Callable[[Call], None]] | None, call: Call) -> None:
+        """None stands for the `after_call` hooks that want such a call."""
         self._thread.loop.sampling.count_call()
         if self._attending():
-            call = Call(*fields)
-            for hook in hooks:
+            for hook in self._hooks.after_call(call.name) if hooks is None else hooks:
                 hook(call)
+
+    def skip_results(self, skips: bool) -> None:
+        """Show this thread's calls under no_grad only if they write, or touch an attribute."""
+        self._here.skips_results = skips
 
     def follow_depth(self) -> None:
         """Join this thread's stack if its loop is traced or glanced at, and leave it if not."""

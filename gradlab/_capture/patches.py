@@ -4,9 +4,10 @@ import inspect
 import threading
 import types
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from gradlab._capture.guard import Guard
 from gradlab._capture.lookalikes import lookalike, lookalike_code, skipped_by_warnings
@@ -17,8 +18,7 @@ from gradlab._capture.torch_internals import decorated_function, never_compile
 Around = Generator[None, None, None]
 
 
-@dataclass(slots=True)
-class PatchedCall:
+class PatchedCall(Struct):
     """One call of a patched function. `result` and `error` are set once it has ended."""
 
     args: tuple[Any, ...]
@@ -37,6 +37,9 @@ class PatchedCall:
 
 
 Observer = Callable[[PatchedCall], Around | None]  # a plain function runs before the call
+# Is given a call's arguments. None sends the call to the observers, and True lets it pass unseen. A
+# function is called afterwards in their place, with the call's error or None.
+Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _Layer(NamedTuple):
@@ -59,6 +62,8 @@ class _Observed:
 
     def __init__(self, patches: "Patches", original: Any, observer: Observer) -> None:
         self.patches, self.original, self.observers = patches, original, [observer]
+        self.shortcut: Shortcut | None = None
+        self.keeps_log = False  # it comes in every step, and makes no event
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle copies a script's class with its methods. The copy is not watched."""
@@ -69,6 +74,16 @@ class _Observed:
         if not guard.on:
             self.patches.when_off()
             return original(*args, **kwargs)
+        if self.shortcut and (after := guard.run_logged(self.shortcut, args, kwargs)):
+            if after is True:
+                return original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                guard.run_logged(after, error)
+                raise
+            guard.run_logged(after, None)
+            return result
         call = PatchedCall(args, kwargs)
         begun = guard.run(self._begin, call)
         if not begun:
@@ -88,7 +103,7 @@ class _Observed:
     def _begin(self, call: PatchedCall) -> list[Around]:
         """The observer that came last is the outermost."""
         begun: list[Around] = []
-        if self.patches.attending():
+        if self.patches.attending(self.keeps_log):
             for observer in self.observers[::-1]:
                 if (rest := observer(call)) is not None:
                     next(rest, None)
@@ -108,16 +123,25 @@ class Patches:
     """
 
     def __init__(
-        self, guard: Guard, attending: Callable[[], bool], when_off: Callable[[], object] = bool
+        self, guard: Guard, attending: Callable[[bool], bool], when_off: Callable[[], object] = bool
     ) -> None:
         self.guard, self.attending, self.when_off = guard, attending, when_off
         self._layers: list[_Layer] = []
         self._observed: dict[tuple[object, str], _Observed] = {}
 
-    def around(self, owner: Any, name: str, observer: Observer, compiles: bool = False) -> None:
+    def around(
+        self,
+        owner: Any,
+        name: str,
+        observer: Observer,
+        compiles: bool = False,
+        shortcut: Shortcut | None = None,
+        keeps_log: bool = False,
+    ) -> None:
         """Show each call of `owner.name` to the observer. Asking twice is as asking once.
 
         `compiles` is for a `forward`: torch.compile may start from its frame, and must not skip it.
+        A call closes the step log, unless it takes the `shortcut` or is one that `keeps_log`.
         """
         if (known := self._observed.get((owner, name))) is not None:
             if observer not in known.observers:
@@ -125,6 +149,7 @@ class Patches:
             return
         with _lock:
             observed = self._observed[owner, name] = _Observed(self, getattr(owner, name), observer)
+            observed.shortcut, observed.keeps_log = shortcut, keeps_log
             own = vars(owner).get(name)
             is_public = inspect.ismodule(owner) and name[0] != "_"
             if is_public and inspect.isfunction(own) and not own.__closure__:
@@ -175,17 +200,21 @@ class Patches:
 
         self._layers.append(_Layer(lambda: function.__code__ is placed, restore))
 
-    def inside(self, decorated: Any, observer: Observer) -> None:
+    def inside(self, decorated: Any, observer: Observer, shortcut: Shortcut | None = None) -> None:
         """Observe the function that a decorator closed over, which by-name imports share."""
         cell = decorated_function(decorated)
         with _lock:
             restore = partial(setattr, cell, "cell_contents", cell.cell_contents)
-            cell.cell_contents = wrapper = self.wrap(cell.cell_contents, observer)
+            cell.cell_contents = wrapper = self.wrap(cell.cell_contents, observer, shortcut)
         self._layers.append(_Layer(lambda: cell.cell_contents is wrapper, restore))
 
-    def wrap(self, original: Any, observer: Observer) -> Callable[..., Any]:
+    def wrap(
+        self, original: Any, observer: Observer, shortcut: Shortcut | None = None
+    ) -> Callable[..., Any]:
         """A replacement for the original, for the caller to put in its place."""
-        function = lookalike(original, _Observed(self, original, observer))
+        observed = _Observed(self, original, observer)
+        observed.shortcut = shortcut
+        function = lookalike(original, observed)
         never_compile(function)
         return function
 

@@ -30,6 +30,7 @@ _CORE: tuple[type[Observer], ...] = (
     OptimizerObserver,
     BackwardObserver,
 )
+_CORE_EVIDENCE = ("calls", "order")  # the record's nodes, and the events themselves
 
 
 class Recorder:
@@ -43,12 +44,15 @@ class Recorder:
     ) -> None:
         self._context = Context(options, names)
         self.record, self.registry = self._context.record, self._context.registry
+        extra = [*extra]
+        self._context.at_once |= bool(extra)
         self._kinds = [*_CORE, *_defined_in(adapters), *extra, *_defined_in(evidence)]
 
     def start(self, given: Iterable[Any]) -> None:
         """`given` are models, tensors and optimizers to know from the start."""
         context = self._context
-        self.record.evidence = [kind.name for kind in self._kinds if issubclass(kind, Evidence)]
+        taken = (kind.name for kind in self._kinds if issubclass(kind, Evidence))
+        self.record.evidence = [*_CORE_EVIDENCE, *taken]
         if problem := lacking(WATCHING):
             context.guard.give_up(problem)
         for kind in self._kinds:
@@ -69,6 +73,8 @@ class Recorder:
             context.guard.run(self._end)
         finally:
             context.guard.on = False
+            context.log.discard()
+            _drop_incomplete_events(context)
             context.mode.withdraw(surely=True)
             context.patches.undo()
             running.discard(context)
@@ -99,27 +105,44 @@ class Recorder:
         bring_up_to_date(self._context)
 
     def _end(self) -> None:
+        self._context.log.close()
         if self._context.stands_down_for_capture():
             return
         self._context.readings.fetch()
         for loop in self._context.loops.all:
             self._context.thread.loop = loop
             catch_up(self._context, thorough=True)
+            loop.sampling.catch_up(loop.counter.steps)
             for hook in self._context.hooks.before_stop:
                 hook()
 
 
 def bring_up_to_date(context: Context) -> None:
     """Not while another thread may be halfway through a step of this thread's loop."""
+    context.log.close()
     if context.attending() and not context.thread.loop.runs_elsewhere():
         context.readings.fetch()
         catch_up(context, thorough=True)
+        context.thread.loop.sampling.catch_up(context.thread.loop.counter.steps)
+
+
+def _drop_incomplete_events(context: Context) -> None:
+    """A watch that stood down never got the numbers of its last steps from their device."""
+    if context.readings.waiting:
+        events = context.record.events
+        events[:] = [event for event in events if event.id <= context.readings.waiting_since]
 
 
 def between_events(record: Record, read: Callable[[Record], str]) -> str:
     """Read a record from any thread, while its watch may still be writing to it."""
-    guards = (context.guard for context in list(running) if context.record is record)
-    return next((guard.run(read, record) for guard in guards), None) or read(record)
+
+    def fetch_and_read(context: Context) -> str:
+        context.log.close()
+        context.readings.fetch()
+        return read(record)
+
+    watches = (context for context in list(running) if context.record is record)
+    return next((c.guard.run(fetch_and_read, c) for c in watches), None) or read(record)
 
 
 def _defined_in(package: ModuleType) -> Iterator[type[Observer]]:

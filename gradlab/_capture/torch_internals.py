@@ -6,6 +6,7 @@ that its feature is said to be unchecked instead of failing or going blind.
 
 import dis
 import functools
+import inspect
 import os
 import pkgutil
 import sys
@@ -105,12 +106,15 @@ _Strategy = _value("torch._C._dynamo.eval_frame._FrameExecStrategy")
 _Action = _value("torch._C._dynamo.eval_frame._FrameAction")
 
 # Tensors.
-version_of = _getter("torch.Tensor._version")
+VERSION = _name("torch.Tensor._version")
+version_of = attrgetter(VERSION)
+autograds_grad = inspect.getattr_static(Tensor, "grad").__get__  # past a subclass's property
 base_of = _getter("torch.Tensor._base")
 BASE = _name("torch.Tensor._base")
 hooks_of = _getter("torch.Tensor._backward_hooks", ATTRIBUTION)
 accumulation_hooks_of = _getter("torch.Tensor._post_accumulate_grad_hooks", ATTRIBUTION)
 foreach_norm = _value("torch._foreach_norm")
+flatten_together = _value("torch._C._nn.flatten_dense_tensors")
 _has_storage = _value("torch._C._has_storage")
 _storage_address = _getter("torch.UntypedStorage._cdata")
 _dispatch_keys = _value("torch._C._dispatch_keys")
@@ -206,6 +210,7 @@ HOUSEKEEPING_FILES = tuple(
     FOLDER + os.path.join(*part.split("/"))
     for part in ("nn/utils/clip_grad", "nn/modules/module", "amp", "optim", "utils/_foreach")
 )
+CLIPPING_FILE = FOLDER + os.path.join("nn", "utils", "clip_grad.py")
 # These compile their operators, such as `torch.cond`, wherever they are called.
 ALWAYS_COMPILING_FILES = tuple(
     FOLDER + os.path.join(*part.split("/")) for part in ("_higher_order_ops", "nn/attention")
@@ -217,6 +222,11 @@ def in_fx_trace() -> bool:
     if dispatch_mode_count() and _infrastructure_mode(_ModeKey.PROXY) is not None:
         return True
     return _is_key_on(_PRE_DISPATCH_KEY)
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def compiles_backward() -> bool:

@@ -8,8 +8,8 @@ from typing import Literal
 
 from gradlab._analysis.coverage import how_to_trace, traced_steps
 from gradlab._analysis.graph import is_reshape, tensor_name
+from gradlab._analysis.graph.param_set import members
 from gradlab._analysis.routes import run_names
-from gradlab._analysis.sources import members
 from gradlab._analysis.terms import keyed_terms
 from gradlab._support.wording import listing
 from gradlab._trace.events import Backward

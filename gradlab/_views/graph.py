@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import graphviz
 
+from gradlab._analysis.coverage import traced_like
 from gradlab._trace.model import NodeId
 from gradlab._trace.record import Record
 from gradlab._views import diagram
@@ -26,10 +27,13 @@ def draw(record: Record, losses: dict[str, NodeId]) -> graphviz.Digraph:
 
 def draw_step(record: Record, step: int = 0) -> graphviz.Digraph:
     """The graph of the losses that a step differentiated. Raises LookupError if it has none."""
-    return to_dot(diagram.build_step(record, step))
+    if (like := traced_like(record, step)) is None:
+        return to_dot(diagram.build_step(record, step))
+    remark = f"Drawn from step {like}, whose losses were built as those of step {step}."
+    return to_dot(diagram.build_step(record, like), remark)
 
 
-def to_dot(picture: Diagram) -> graphviz.Digraph:
+def to_dot(picture: Diagram, remark: str | None = None) -> graphviz.Digraph:
     dot = Digraph("gradlab")
     # newrank ranks across clusters, which copes with a module that is called more than once.
     dot.attr(newrank="true", ranksep="0.22", nodesep="0.25", pad="0.15", fontname=_FONT)
@@ -67,7 +71,7 @@ def to_dot(picture: Diagram) -> graphviz.Digraph:
                 line.update(minlen=str(headroom + 1), weight="4")
             dot.edge(f"n{position}", f"n{index}", **line)
     # Last, or the clusters would inherit it.
-    dot.attr(label=_legend(picture), labelloc="t", labeljust="l", fontsize="11")
+    dot.attr(label=_legend(picture, remark), labelloc="t", labeljust="l", fontsize="11")
     return dot
 
 
@@ -115,7 +119,7 @@ def _line(source: Vertex, target: Vertex) -> dict[str, str]:
     return {} if target.reached_by else {"color": _FAINT}
 
 
-def _legend(picture: Diagram) -> str:
+def _legend(picture: Diagram, remark: str | None) -> str:
     numbered = len(picture.losses) > len(COLOURS)
     reaching = {loss for vertex in picture.vertices for loss in vertex.reached_by}
     keys = [
@@ -135,6 +139,8 @@ def _legend(picture: Diagram) -> str:
         notes.append("A striped node gets gradient from several losses.")
     if any(vertex.kind == "cut" for vertex in picture.vertices):
         notes.append(f'<FONT COLOR="{_CUT}">At a cut the value goes on; gradient stops.</FONT>')
+    if remark:
+        notes.append(remark)
     rows += [f'<TD COLSPAN="2" ALIGN="LEFT">{note}</TD>' for note in notes]
     table = "".join(f"<TR>{row}</TR>" for row in rows)
     return f'<<TABLE BORDER="0" CELLSPACING="3" CELLPADDING="1">{table}</TABLE>>'

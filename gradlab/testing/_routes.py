@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from gradlab._analysis.graph.ops import CHECKPOINT
 from gradlab._analysis.graph.walks import graph_inputs, walk
 from gradlab._analysis.reach import HIDDEN, OPAQUE, Reach, Route
 from gradlab._analysis.routes import Routes
-from gradlab._analysis.sources import CHECKPOINT
 from gradlab._api.trace import Trace
 from gradlab._capture.distributed.dtensors import is_dtensor
 from gradlab._capture.live import record_loss

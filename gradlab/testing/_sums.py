@@ -38,7 +38,7 @@ def assert_grad_sums(
     `Trace.grads`.
 
     Raises LookupError for a name that the trace lacks, or a check that the run never reached,
-    and ValueError for a sum in a step that was not traced in full.
+    and ValueError for a sum in a step that kept only norms.
     """
     __tracebackhide__ = True
     checked_trace(trace)

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradlab
 from gradlab._capture.forward import repeats
 from gradlab._capture.measure import tensors
-from gradlab._capture.measure.fingerprints import Fingerprint, changes
 from gradlab._capture.measure.norms import norms
 from gradlab._capture.measure.readings import Readings
+from gradlab._capture.measure.weight_samples import WeightSample, changes
 from gradlab._trace.events import Backward
 
 
@@ -50,7 +50,7 @@ def test_a_long_rollout_keeps_its_routes_and_adds_no_nodes(monkeypatch):
     }
     cuts = [sum(n.kind == "cut" for n in t._record.nodes.values()) for t in (short, long)]
     assert cuts[0] == cuts[1]
-    monkeypatch.setattr(repeats.Repeats, "skim", lambda *_: False)
+    monkeypatch.setattr(repeats.Repeats, "look_up", lambda *_: None)
     assert rollout(40).routes() == long.routes()
 
 
@@ -76,7 +76,7 @@ def test_routing_does_not_keep_a_run_traced():
             experts[int(torch.randint(100, ()))](torch.ones(2)).square().mean().backward()
             optimizer.step()
     traced = [e.step for e in trace._record.events if isinstance(e, Backward) and e.traced]
-    assert traced == [*range(20)]
+    assert traced == [*range(len(traced))] and len(traced) < 10
 
 
 class Largest(TorchDispatchMode):
@@ -101,7 +101,7 @@ def test_no_temporary_grows_with_the_gradient(dtype, transposed):
     grad = grad.T if transposed else grad
     with Largest() as largest:
         stats, (norm,) = tensors.summarize(grad, scale=8.0), norms(Readings(), [grad])
-        Fingerprint.of(grad)
+        WeightSample.of(grad)
     assert largest.size <= 4 * tensors.PART
     exact = grad.double()
     expected = [exact.sum(), exact.norm(), exact.abs().max(), *exact.flatten()[:5]]
@@ -110,14 +110,14 @@ def test_no_temporary_grows_with_the_gradient(dtype, transposed):
     assert norm == pytest.approx(exact.norm().item(), rel=1e-3)
 
 
-def test_fingerprints_are_compared_together():
+def test_samples_of_weights_are_compared_together():
     weights = [torch.ones(3), torch.ones(4096).half(), torch.ones(4096), torch.ones(0)]
     weights += [torch.zeros(2).double(), torch.tensor([1.0, torch.nan])]
-    before = [*map(Fingerprint.of, weights)]
+    before = [*map(WeightSample.of, weights)]
     weights[0] *= 1.5
     weights[2][1] = 2  # which the sample misses
     weights[4] += 1
-    found = changes([*zip(before, map(Fingerprint.of, weights), strict=True)])
+    found = changes([*zip(before, map(WeightSample.of, weights), strict=True)])
     assert found == [pytest.approx(0.5), None, 0.0, None, torch.inf, None]
 
 

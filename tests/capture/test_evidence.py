@@ -23,12 +23,12 @@ from gradlab._trace.events import Step
 
 class Momentum(Evidence):
     name = "momentum"
-    keys_from = (Step,)
+    events = (Step,)
 
     def on_step(self, update):
         update.event.evidence[self.name] = update.optimizer.param_groups[0]["momentum"]
 
-    def keys(self, event):
+    def on_event(self, event):
         yield self.name, event.evidence[self.name] >= 1
 """
 
@@ -149,7 +149,7 @@ def test_capture_also_records_what_a_rule_lets_pass():
     """So that a better rule can judge an old trace again."""
     weight, kept = nn.Parameter(torch.randn(5)), {}
     optimizer = torch.optim.SGD([weight], lr=0.01)
-    with gradlab.watch() as trace:
+    with gradlab.watch(deep=True) as trace:
         for step in range(8):
             loss = (weight[:, None] - weight).square().mean()
             optimizer.zero_grad()

@@ -16,11 +16,11 @@ from gradlab._capture.context import Adapter
 from gradlab._capture.source.stand_ins import STAND_IN
 
 PACKAGE = Path(gradlab.__file__).parent
-HOOKING = tuple(str(PACKAGE / name) for name in ("_capture", "_attribution"))
+HOOKING = tuple(str(PACKAGE / name) for name in ("_capture", "_experiments/attribution"))
 # What torch or Python calls directly. These only hand over to the guard, or forget a thread.
 ENTRY_POINTS = {
+    "Guard.run_logged",
     "Guard.run",
-    "PatchedCall.__init__",
     "TracingMode.__torch_function__",
     "Guard.hook.<locals>.guarded",
     "through_stand_ins",
@@ -114,7 +114,7 @@ def on_each_call(action):
 @pytest.mark.slow
 @pytest.mark.usefixtures("fresh_accelerate")
 def test_a_fault_in_any_function_of_capture_never_reaches_the_training(monkeypatch, capsys):
-    monkeypatch.setattr("gradlab._capture.sampling.policy.FIRST_STEPS", 6)
+    monkeypatch.setattr("gradlab._capture.sampling.policy.FIRST_MEASURED", 6)
     monkeypatch.setattr("gradlab._capture.sampling.policy._FOLLOW_UP_STEPS", 0)
     expected, functions = train_in_many_ways(), {}
     for _ in range(2):  # the first fills the caches
@@ -129,7 +129,9 @@ def test_a_fault_in_any_function_of_capture_never_reaches_the_training(monkeypat
         if c.co_qualname not in ENTRY_POINTS and c.co_name not in ("<genexpr>", STAND_IN)
         if "unseen by warnings" not in c.co_filename  # a patch's entry points
     ]
-    assert {"_look", "Tracer.after_call", "Scaler._unscale"} < {c.co_qualname for c in targets}
+    assert {"EdgeGradients._look", "Tracer.after_call", "Scaler._unscale"} < {
+        c.co_qualname for c in targets
+    }
     assert len(targets) > 200
 
     for target in targets:
@@ -146,3 +148,38 @@ def test_a_fault_in_any_function_of_capture_never_reaches_the_training(monkeypat
         assert "injected" in noticed, target
         assert torch._C._len_torch_function_stack() == 0, target
     assert "Training goes on" in capsys.readouterr().err
+
+
+def train_steadily():
+    torch.manual_seed(0)
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(9):
+        optimizer.zero_grad()
+        model(torch.ones(2)).square().sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    return [*model.parameters()]
+
+
+@pytest.mark.slow
+def test_a_fault_in_the_step_log_never_reaches_the_training(monkeypatch):
+    for name in ("FIRST_TRACED", "FIRST_MEASURED"):
+        monkeypatch.setattr(f"gradlab._capture.sampling.policy.{name}", 2)
+    expected, functions = train_steadily(), {}
+    with gradlab.watch(), on_each_call(functions.setdefault):
+        train_steadily()
+    steps = ("StepLog.", "._log", "._append")
+    targets = [c for c in functions if any(part in c.co_qualname for part in steps)]
+    targets = [code for code in targets if code.co_name != "<genexpr>"]
+    assert {"Clipping._append", "StepLog.look"} < {code.co_qualname for code in targets}
+    for target in targets:
+
+        def fail(code, target=target):
+            if code is target:
+                raise RuntimeError("injected")
+
+        with gradlab.watch() as trace, on_each_call(fail):
+            weights = train_steadily()
+        assert all(map(torch.equal, weights, expected)), target
+        assert "injected" in trace._record.failure, target

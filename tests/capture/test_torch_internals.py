@@ -84,13 +84,18 @@ UNCHECKED = {
     torch_internals.WATCHING: set(RULES),
     torch_internals.CLIPPING: {"not-learning", "clip-ineffective", "scaler-misuse"},
     torch_internals.COMPILED_REGIONS: {n for n, rule in RULES.items() if "calls" in rule.needs},
-    torch_internals.DDP: {"duplicate-data", "rank-desync", "ddp-unused-parameter"},
-    torch_internals.RANKS: {"duplicate-data", "rank-desync", "ddp-unused-parameter"},
+    torch_internals.DDP: {"duplicate-data", "rank-desync", "ddp-unused-parameter", "gather-scale"},
+    torch_internals.RANKS: {
+        "duplicate-data",
+        "rank-desync",
+        "ddp-unused-parameter",
+        "gather-scale",
+    },
     torch_internals.FSDP1: {name for name, rule in RULES.items() if "gradients" in rule.needs},
     torch_internals.FSDP2: {name for name, rule in RULES.items() if "gradients" in rule.needs},
     torch_internals.SAVED_TENSORS: {"inplace-modified", "loss-conflict", "loss-dominated"},
     torch_internals.ATTRIBUTION: {"loss-conflict", "loss-dominated"},
-    torch_internals.LOADERS: {"duplicate-data", "loss-spike"},
+    torch_internals.LOADERS: {"duplicate-data", "loss-spike", "lr-schedule"},
 }
 
 
@@ -115,7 +120,7 @@ def test_this_torch_leaves_only_the_rules_of_its_absent_names_not_checked():
 
 def test_an_overwrite_that_no_rerun_would_locate_draws_no_advice_to_rerun(without):
     without("torch._C._autograd.SavedTensor.unpack_hook")
-    with gradlab.watch() as trace:
+    with gradlab.watch(deep=True) as trace:
         train_until_an_overwrite()
     (finding,) = trace.findings(select="inplace-modified")
     assert finding.help.endswith("or an optimizer step")

@@ -191,7 +191,62 @@ def test_a_step_adds_few_syncs(make, scaled):
     assert trace._record.failure is None
     assert [passes[step].traced for step in (syncs.TRACED, syncs.STEADY)] == [True, False]
     assert 0 < added["traced"] <= 10
-    assert added["steady"] == 1
+    assert added["steady"] <= 1
+
+
+def long_run(loop, watched, steps, bad=None):
+    """Gives the trace. `bad` is a factor for the targets of step 131."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 1).to("fake")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3, foreach=True)
+    scaler = torch.amp.GradScaler("fake", init_scale=4.0, enabled=loop == "scaler")
+    x, y = torch.randn(8, 3).to("fake"), torch.randn(8, 1).to("fake")
+    with gradlab.watch() if watched else contextlib.nullcontext() as trace:
+        for step in range(steps):
+            if loop == "cleared by hand":
+                model.weight.grad = model.bias.grad = None
+            else:
+                optimizer.zero_grad(set_to_none=loop != "zeros")
+            target = y * bad if bad and step == 131 else y
+            scaler.scale((model(x) - target).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            scaler.step(optimizer)
+            scaler.update()
+    return trace
+
+
+@pytest.mark.parametrize("loop", ["plain", "scaler", "zeros", "cleared by hand"])
+def test_a_long_run_adds_at_most_one_sync_in_four_steps(loop, state):
+    long_run(loop, watched=False, steps=4)
+    own, state.syncs = state.syncs / 4, 0
+    trace = long_run(loop, watched=True, steps=500)
+    assert state.syncs - 500 * own <= 500 / 4
+    assert (trace.steps, trace._record.failure) == (500, None)
+    assert [finding for finding in trace.findings() if finding.severity != "note"] == []
+
+
+@pytest.mark.parametrize("loop", ["plain", "scaler"])
+def test_numbers_that_were_fetched_late_are_their_own_steps(loop):
+    trace = long_run(loop, watched=True, steps=55)
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 1)
+    x, y = torch.randn(8, 3), torch.randn(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    for step in range(55):
+        optimizer.zero_grad()
+        (model(x) - y).square().mean().backward()
+        if step >= 40:
+            norm = trace.grads(step=step)["model.weight"].norm
+            assert norm == pytest.approx(model.weight.grad.norm().item(), rel=1e-5)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("bad", "rule"), [(1e3, "loss-spike"), (torch.nan, "non-finite")])
+def test_a_spike_and_a_nan_keep_their_exact_step(bad, rule):
+    findings = long_run("plain", watched=True, steps=180, bad=bad).findings()
+    assert [finding.step for finding in findings if finding.rule == rule] == [131]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])

@@ -15,7 +15,6 @@ import gradlab
 from gradlab._capture.sampling import policy
 
 TRACED, STEADY = 1, 3  # the steps that are counted, with only the first few traced
-LIMITS = {"traced": 10, "steady": 1}
 
 
 def normed_conv(inputs, outputs, kernel, stride=1):
@@ -99,6 +98,7 @@ def added_syncs(make, scaled):
     """By depth, and the trace."""
     bare, _ = _syncs(make, scaled, watched=False)
     no_follow_ups = mock.patch.object(policy.SamplingPolicy, "follow_up")
-    with mock.patch.object(policy, "FIRST_STEPS", TRACED + 1), no_follow_ups:
+    first = mock.patch.multiple(policy, FIRST_TRACED=TRACED + 1, FIRST_MEASURED=TRACED + 1)
+    with first, no_follow_ups:
         counts, trace = _syncs(make, scaled, watched=True)
     return {"traced": counts[TRACED] - bare[-1], "steady": counts[STEADY] - bare[-1]}, trace

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gradlab
 from gradlab._cli.main import main
-from gradlab._experiments.attribution.functions import undisturbed
+from gradlab._experiments.state import undisturbed
 from gradlab.testing import assert_additive
 
 pytestmark = pytest.mark.gpu

@@ -48,7 +48,7 @@ def sound(tmp_path_factory):
     body, head = nn.Linear(2, 2), nn.Linear(2, 1)
     optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.01)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gradlab._capture.sampling.policy.FIRST_STEPS", 3)
+        patch.setattr("gradlab._capture.sampling.policy.FIRST_TRACED", 3)
         with gradlab.watch(attribute=True) as trace:
             for step in range(8):
                 optimizer.zero_grad()

@@ -216,7 +216,7 @@ def test_an_unrolled_loop_keeps_its_modules_in_sight_and_its_input_is_no_layer()
 def test_the_graph_says_what_it_cannot_tell_and_what_it_leaves_out():
     heads = nn.ModuleList(nn.Linear(2, 1) for _ in range(10))
     optimizer = torch.optim.SGD(heads.parameters(), lr=0.01)
-    with gradlab.watch(heads=heads) as trace:
+    with gradlab.watch(heads=heads, deep=True) as trace:
         for head in heads:
             optimizer.zero_grad()
             x = heads[0].weight.sum() * torch.ones(2)

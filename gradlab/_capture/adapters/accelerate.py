@@ -17,6 +17,7 @@ class Accelerate(Adapter):
     """Emits the requests that were swallowed, and gives each pass its accumulation window."""
 
     library = "accelerate.accelerator"
+    dormant = True
 
     def install(self, module: Any) -> None:
         self._calling = threading.local()
@@ -33,6 +34,7 @@ class Accelerate(Adapter):
             backward.event.alone = accelerator.num_processes == 1
 
     def _backward(self, call: PatchedCall) -> Around:
+        self.wake()
         self._calling.accelerator = call.args[0]
         try:
             yield

@@ -26,7 +26,9 @@ class Compiler(Adapter):
     def install(self, module: Any) -> None:
         self._module, self._globals = module, vars(module)
         self._thread = threading.local()
-        self.context.patches.around(module, COMPILE_ENTRY_HOOK, self._enter_or_leave)
+        self.context.patches.around(
+            module, COMPILE_ENTRY_HOOK, self._enter_or_leave, keeps_log=True
+        )
 
     def _enter_or_leave(self, call: PatchedCall) -> None:
         context, frame = self.context, sys._getframe(1)

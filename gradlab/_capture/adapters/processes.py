@@ -56,7 +56,7 @@ class ChildProcesses(Adapter):
 class FirstTraining(Adapter):
     """Tells a followed child's owner of the first backward pass or update."""
 
-    dormant = True
+    dormant = may_be_skipped = True
 
     def install(self, module: Any) -> None:
         self._tell = self.context.options.on_training

@@ -13,7 +13,7 @@ from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.source.attributes import stored
 from gradlab._capture.state.calls import tensors_in
 from gradlab._capture.state.graph import grad_fn
-from gradlab._capture.state.registry import Live, held_by
+from gradlab._capture.state.registry import Live, Tracked, held_by
 from gradlab._capture.torch_internals import scale_of
 from gradlab._capture.training import gradients
 from gradlab._capture.training.user_changes import catch_up
@@ -70,9 +70,7 @@ class Scaler(Adapter):
         pending = [top for top in backward.tops if top is not None]
         for live in pending:  # it may have been divided or added to since it was scaled
             if _SCALE in live.metadata:
-                self.context.readings.then(
-                    partial(_set_scale, backward.event, live.metadata[_SCALE])
-                )
+                self.context.readings.then(_set_scale, backward.event, live.metadata[_SCALE])
                 return
             if type(live).__name__.startswith(_RESCALING) and len(pending) < _SEARCHED:
                 pending += [edge for edge, _ in live.next_functions if edge is not None]
@@ -84,12 +82,12 @@ class Scaler(Adapter):
         if loop in self._stepped:
             self._stepped[loop] = True
             fused = stored(update.optimizer, "grad_scale") is not None
-            if _overflowed(update):
+            if self._overflowed(update):
                 event.effective, event.skipped = False, "overflow"
         if fused:
             self.context.emit(Unscale(site=event.site, params=event.params))
         else:
-            event.scaled = any(t.scale != 1 and t.stats for _, t in update.params)
+            self.context.readings.then(_note_scaled, event, [t for _, t in update.params])
         yield
         if fused and event.effective:
             event.grads = event.grads | self._unscaled(update.params)
@@ -98,7 +96,9 @@ class Scaler(Adapter):
         yield
         scaler = call.args[0]
         self._construct(call)
-        for tensor in tensors_in((call.result,)) if _is_enabled(scaler) else ():
+        if not _is_enabled(scaler):
+            return
+        for tensor in tensors_in((call.result,)):
             self.wake()
             if (live := grad_fn(tensor)) is not None:
                 scale: list[float | None] = []
@@ -114,16 +114,25 @@ class Scaler(Adapter):
             catch_up(context)
             with context.mode.absent():
                 yield
-            params = context.registry.live(held_by(call.argument(1, "optimizer")))
-            ids, site = tuple(tracked.id for _, tracked in params), context.sites.here()
+            params, ids = context.registry.group(held_by(call.argument(1, "optimizer")))
+            site = context.sites.here()
             context.emit(Unscale(site=site, params=ids, grads=self._unscaled(params)))
 
     def _unscaled(self, params: list[Live]) -> Grads:
-        for _, tracked in params:
-            tracked.scale = 1.0
-        if self.context.traced or not all(t.stats is None or t.stats.brief for _, t in params):
-            return gradients.measure(self.context, params, force=True)
-        return gradients.rescaled(self.context, params, 1.0)  # snapshots are unscaled already
+        context = self.context
+        context.readings.then(_forget_scale, [tracked for _, tracked in params])
+        if context.options.tensors or context.registry.any_sharded:
+            return gradients.measure(context, params, force=True)
+        gradients.changed(context, params)
+        return {}  # the snapshots are unscaled already
+
+    def _overflowed(self, update: Update) -> bool:
+        """A fused optimizer keeps its flag on the device, where the snapshots tell it as well."""
+        flag = stored(update.optimizer, "found_inf", False)
+        if isinstance(flag, torch.Tensor) and not flag.is_cpu:
+            self.context.readings.fetch()
+            return any(t.stats is not None and not t.stats.finite for _, t in update.params)
+        return bool(flag)
 
     def _step(self, call: PatchedCall) -> Around:
         context, optimizer = self.context, call.argument(1, "optimizer")
@@ -151,9 +160,10 @@ def _set_scale(event: Backward, awaited: list[float]) -> None:
         event.value /= event.scale
 
 
-def _overflowed(update: Update) -> bool:
-    """On a device, the snapshots tell a fused optimizer's flag without a sync."""
-    flag = stored(update.optimizer, "found_inf", False)
-    if isinstance(flag, torch.Tensor) and not flag.is_cpu:
-        return any(t.stats is not None and not t.stats.finite for _, t in update.params)
-    return bool(flag)
+def _note_scaled(event: Step, params: list[Tracked]) -> None:
+    event.scaled = any(tracked.scale != 1 and tracked.stats for tracked in params)
+
+
+def _forget_scale(params: list[Tracked]) -> None:
+    for tracked in params:
+        tracked.scale = 1.0

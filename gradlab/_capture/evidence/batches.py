@@ -15,7 +15,7 @@ from gradlab._capture.hooks import BackwardPass, Output
 from gradlab._capture.measure.batches import digest, named_tensors
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.source.attributes import stored
-from gradlab._capture.state.feeds import Feed, Fetched, Habit
+from gradlab._capture.state.feeds import BatchOrder, FeedKey, Fetched
 from gradlab._capture.state.marks import BatchMark
 from gradlab._capture.state.weak import WeakTable
 from gradlab._trace.events import Backward
@@ -24,8 +24,6 @@ from gradlab._trace.progress import Loader
 
 _ROUNDS = 3  # of the workers, whose batches are digested
 _MOST_ENTRIES = 4096  # between two passes, as in an evaluation that builds graphs
-
-FeedKey = tuple[SiteId, SiteId | None]  # where the loader is built, and where it is iterated
 
 
 @dataclass(slots=True)
@@ -49,12 +47,12 @@ class Batches(Evidence):
 
     name = "batches"
     feature = internals.LOADERS
+    dormant = may_be_skipped = True
 
     def install(self, module: Any) -> None:
         self._built: WeakTable[SiteId | None] = WeakTable()
         self._epochs: WeakTable[_Epoch] = WeakTable()
-        self._feeds: dict[FeedKey, Feed] = defaultdict(Feed)
-        self._habits: dict[SiteId | None, dict[FeedKey, Habit]] = {}  # by the line of the pass
+        self._feeds, self._orders = self.context.feeds.by_key, self.context.feeds.orders
         self._entries: deque[tuple[Node, BatchMark]] = deque(maxlen=_MOST_ENTRIES)
         self._iterator = getattr(dataloader, internals.LOADER_ITERATOR)
         self.context.patches.around(DataLoader, "__init__", self._construct)
@@ -69,17 +67,19 @@ class Batches(Evidence):
         built = self._built.get(loader)
         if (built := here if built is None else built) is None:
             return
-        self.context.patches.around(self._iterator, internals.LOADER_NEXT_INDEX, self._ask)
-        self.context.patches.around(self._iterator, "__next__", self._fetch)
+        self.wake()
+        self.context.patches.around(
+            self._iterator, internals.LOADER_NEXT_INDEX, self._ask, keeps_log=True
+        )
+        self.context.patches.around(self._iterator, "__next__", self._fetch, keeps_log=True)
         workers, dataset = stored(loader, "num_workers", 0), stored(loader, "dataset")
         info = self.context.record.loaders.setdefault(built, Loader(here, workers))
         in_order = type(iterator).__module__ == dataloader.__name__ and stored(loader, "in_order")
         subset = weakref.ref(dataset) if type(dataset) is Subset else None
         wanted = bool(in_order) and info.workers == workers > 1 and not info.digests
         asked: deque[Any] | None = deque() if in_order else None
-        self._epochs.set(
-            iterator, _Epoch((built, here), subset, asked, wanted * _ROUNDS * info.workers)
-        )
+        to_digest = _ROUNDS * info.workers if wanted else 0
+        self._epochs.set(iterator, _Epoch((built, here), subset, asked, to_digest))
 
     def _ask(self, call: PatchedCall) -> Around:
         yield
@@ -108,7 +108,7 @@ class Batches(Evidence):
             epoch.asked, epoch.to_digest = None, 0  # a timeout takes no index, and an error does
         else:
             # Until the first pass, no loader is known to be for evaluation.
-            if feed.trains or (context.options.dump and not self._habits):
+            if feed.trains or (context.options.dump and not self._orders):
                 fetched.remember(named_tensors(call.result, ""), copy=bool(context.options.dump))
             if context.traced:
                 for _, tensor in named_tensors(call.result):
@@ -131,14 +131,14 @@ class Batches(Evidence):
                     output.marks.batch = marks.batch
                 else:
                     self._entries.append((output.node, marks.batch))
+                    output.repeatable = False
 
     def on_backward(self, backward: BackwardPass) -> None:
         event = backward.event
         given = self._seen(event) if event.roots and self._entries else []
-        if not given and (habits := self._habits.get(event.site)):
-            found = (habit.follow(self._feeds[key]) for key, habit in habits.items())
-            given = [fetched for fetched in found if fetched is not None]
         self.context.feeds.given = given
+        if not given:
+            self.context.feeds.follow(event.site)
 
     def _seen(self, event: Backward) -> list[Fetched]:
         """The batches whose values are in a traced pass's graph."""
@@ -148,16 +148,16 @@ class Batches(Evidence):
         for node, (key, number) in self._entries:
             if id(node) in graph:
                 used[key].add(number)
-        given, habits = [], self._habits.setdefault(event.site, {})
+        given, orders = [], self._orders.setdefault(event.site, {})
         for key, numbers in used.items():
             feed, number = self._feeds[key], min(numbers)
             feed.trains = record.loaders[key[0]].trains = True
-            if key in habits:
-                habits[key].learn(feed, number)
+            if key in orders:
+                orders[key].learn(feed, number)
             else:
-                habits[key] = Habit(number, feed.count - number)
+                orders[key] = BatchOrder(number, feed.count - number)
             if len(numbers) > 1:
-                habits[key].lag, habits[key].in_turn = None, False
+                orders[key].lag, orders[key].in_turn = None, False
             feed.take(number)
             given += [fetched for fetched in feed.recent if fetched.number in numbers]
         return given

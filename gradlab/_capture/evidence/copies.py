@@ -6,8 +6,8 @@ import torch
 
 from gradlab._capture.context import Observer
 from gradlab._capture.hooks import BackwardPass
-from gradlab._capture.measure.fingerprints import Fingerprint, samples
 from gradlab._capture.measure.tensors import readable
+from gradlab._capture.measure.weight_samples import WeightSample, samples
 from gradlab._capture.patches import Around
 from gradlab._capture.state.registry import Live
 from gradlab._trace.model import ParamId
@@ -46,7 +46,7 @@ def _are_copies(unheld: list[Live], originals: list[Live]) -> bool:
     weights = [weight for weight, _ in (*unheld, *originals)]
     if not all(readable(weight) and weight.layout == torch.strided for weight in weights):
         return False
-    values = samples([Fingerprint.of(weight, checksum=False) for weight in weights])
+    values = samples([WeightSample.of(weight, checksum=False) for weight in weights])
     own, trained = values[: len(unheld)], {value.tobytes() for value in values[len(unheld) :]}
     varies = any((value != value[:1]).any() for value in own)
     return varies and all(value.tobytes() in trained for value in own)

@@ -1,6 +1,5 @@
 """The loss, the learning rate and the clipping of every step, whether or not the step is kept."""
 
-from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ class Curves(Evidence):
     """
 
     name = "curves"
-    keys_from = (Backward, Clip, Step)
+    events = (Backward, Clip, Step)
 
     def install(self, module: Any) -> None:
         self._counting: dict[int, Counting] = {}  # by loop
@@ -32,10 +31,9 @@ class Curves(Evidence):
         if value is not None:
             node.evidence[self.name] = value
 
-    def keys(self, event: Event) -> Iterable[Hashable]:
-        """It keeps no step. But here an event is complete, and thinning has yet to see it."""
+    def on_event(self, event: Event) -> None:
+        """Add the event's loss, rate or clip factor to its curve, before thinning can drop it."""
         if (counting := self._counting.get(event.loop)) is None:
             tally = self.context.record.tallies[event.loop] = Tally()
             counting = self._counting[event.loop] = Counting(tally)
         counting.add(event)
-        return ()

@@ -2,20 +2,22 @@
 
 import math
 from array import array
-from typing import Any
+from operator import attrgetter
+from typing import Any, get_args
 from zlib import crc32
 
 import torch
 
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import BackwardPass, Update
-from gradlab._capture.patches import Around
+from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.state.graph import live_nodes
 from gradlab._capture.torch_internals import outputs_of
-from gradlab._trace.model import SiteId
+from gradlab._trace.events import Backward, Event, Step
+from gradlab._trace.model import Grads, SiteId
 from gradlab._trace.sketches import Milestone, coarsest
 
 _MOST = 256  # milestones; then every other one goes
+_NORM = attrgetter("norm")
 _PRODUCTS = ("Addmm", "Mm", "Bmm", "Baddbmm", "Linear", "ScaledDotProduct")
 
 
@@ -26,33 +28,36 @@ class StepFingerprint(Evidence):
     """
 
     name = "fingerprint"
+    traced_only = True
+    events = get_args(Event)
 
     def install(self, module: Any) -> None:
         self._losses: list[float] = []
         self._stride = 1
         self._sites: set[SiteId | None] = set()
+        self._grads: Grads = {}  # as the events so far have left them
 
-    def on_backward(self, backward: BackwardPass) -> Around:
-        event, loop = backward.event, self.context.thread.loop
+    def on_backward(self, backward: BackwardPass) -> None:
+        event, record = backward.event, self.context.record
         if event.traced and event.site not in self._sites:
             self._sites.add(event.site)
-            record = self.context.record
             record.precision = coarsest(record.precision, *_precisions(backward))
-        yield
-        if event.value is not None and not loop.number and len(self._losses) < _MOST:
-            self._losses.append(event.value)
 
-    def on_step(self, update: Update) -> Around:
-        traced = self.context.traced
-        yield
-        event = update.event
+    def on_event(self, event: Event) -> None:
         if event.loop:
             return
+        self._grads.update(event.grads)
+        if type(event) is Backward and event.value is not None and len(self._losses) < _MOST:
+            self._losses.append(event.value)
+        elif type(event) is Step and event.effective and event.optimizer is not None:
+            self._add(event)
+
+    def _add(self, event: Step) -> None:
         losses, self._losses = self._losses, []
-        if not event.effective:
-            return
-        norms = [tracked.stats.norm for _, tracked in update.params if tracked.stats is not None]
+        norms = [*map(_NORM, filter(None, map(self._grads.get, event.params)))]
         loss, norm, step = sum(losses), math.hypot(*norms), event.step
+        if len(self._grads) > 2 * len(params := self.context.record.params):
+            self._grads = {param: s for param, s in self._grads.items() if param in params}
         marks = self.context.record.fingerprint
         last = marks[-1] if marks else Milestone()
         if marks and (last.steps > step or last.steps % self._stride):
@@ -64,7 +69,7 @@ class StepFingerprint(Evidence):
                 last.norm + (norm if math.isfinite(norm) else 0.0),
                 last.loss_digest + crc32(array("d", losses), step),
                 last.norm_digest + crc32(array("d", norms), step),
-                last.depth_digest + traced * (step + 1),
+                last.depth_digest + (step + 1 if event.measured else 0),
             )
         )
         if len(marks) > _MOST:

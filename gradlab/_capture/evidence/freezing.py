@@ -16,6 +16,7 @@ class Freezing(Observer):
     """
 
     traced_only = True
+    calls = (*_SET_THE_FLAG, "Parameter")
 
     def after_call(self, call: Call) -> None:
         param = call.args[0] if call.name in _SET_THE_FLAG and call.args else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradlab._analysis.sources import members
+from gradlab._analysis.graph.param_set import members
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass, Output
 from gradlab._capture.source.sites import calling_modules
@@ -30,6 +30,7 @@ class FrozenSources(Evidence):
 
     name = FROZEN_EVIDENCE
     traced_only = True
+    calls = ESCAPES
 
     def install(self, module: Any) -> None:
         self._registry, self._nodes = self.context.registry, self.context.record.nodes
@@ -38,7 +39,7 @@ class FrozenSources(Evidence):
         self._unregistered: dict[int, weakref.ref[nn.Module] | None] = {}
 
     def after_call(self, call: Call) -> None:
-        if call.name in ESCAPES and self._ids:
+        if self._ids:
             marks = (self._registry.marks.get(tensor) for tensor in call.inputs())
             bits = functools.reduce(operator.or_, (m.frozen for m in marks if m), 0)
             if bits and (site := self.context.sites.here()) is not None:
@@ -47,9 +48,10 @@ class FrozenSources(Evidence):
     def on_output(self, output: Output) -> None:
         tensor, node, bits = output.tensor, output.node, 0
         escapes = self.context.thread.loop.escapes
-        for argument in output.call.arguments() if self._ids and escapes.latest else ():
-            for escape in escapes.entering(argument, output.site):
-                bits |= escape.frozen
+        if self._ids and escapes.latest:
+            for argument in output.call.arguments():
+                for escape in escapes.entering(argument, output.site):
+                    bits |= escape.frozen
         for operand, marks in output.operands:
             carried = self._bits_of(operand, marks)
             if not carried or (operand is tensor and output.call.name in _OVERWRITING):
@@ -59,6 +61,7 @@ class FrozenSources(Evidence):
                 bits |= carried
             else:
                 self._store(own, carried)
+                output.repeatable = False
         if node is not None and bits:
             self._store(node, bits)
         if output.call.name == "Parameter":

@@ -1,6 +1,7 @@
 """Frozen norm layers whose running statistics are both updated and relied on."""
 
-from collections.abc import Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from gradlab._trace.observations import FrozenStatistics
 
 
 @dataclass
-class _Layer:
+class _NormLayer:
     """What one frozen layer has done."""
 
     updated: tuple[SiteId | None, int] | None = None  # where, and in which step
@@ -34,11 +35,13 @@ class Statistics(Evidence):
     """
 
     name = "frozen_statistics"
-    keys_from = (Backward,)
+    may_be_skipped = True
+    events = (Backward,)
+    calls = ("batch_norm",)
 
     def install(self, module: Any) -> None:
-        self._layers: WeakTable[_Layer] = WeakTable()
-        self._sentinel: WeakTable[bool] = WeakTable()
+        self._layers: WeakTable[_NormLayer] = WeakTable()
+        self._sentinel: Callable[[], nn.Module | None] = type(None)
         self._ran = False  # any of the layers, since the last backward pass
 
     def after_call(self, call: Call) -> None:
@@ -47,7 +50,7 @@ class Statistics(Evidence):
         weight, module = call.argument(3, "weight"), next(calling_modules(), None)
         if module is None or not isinstance(weight, nn.Parameter) or weight.requires_grad:
             return
-        layer, self._ran = self._layers.get(module) or self._layers.set(module, _Layer()), True
+        layer, self._ran = self._layers.get(module) or self._layers.set(module, _NormLayer()), True
         if not call.argument(5, "training"):
             layer.read = self.context.sites.here()
         elif layer.updated is None and call.argument(6, "momentum") != 0:
@@ -56,21 +59,29 @@ class Statistics(Evidence):
     on_glance = after_call
 
     def on_backward(self, backward: BackwardPass) -> None:
-        for module, layer in self._layers.items() if self._ran else ():
+        if self._ran:
+            self._ran = False
+            self._note_uses()
+        if self.before_logged_pass(None):
+            backward.event.evidence[self.name] = True
+
+    def before_logged_pass(self, top: Any) -> bool:
+        """Whether a layer that training relied on is now updating its statistics."""
+        return (module := self._sentinel()) is not None and is_training(module)
+
+    def _note_uses(self) -> None:
+        for module, layer in self._layers.items():
             # One that was only validated with is back in train mode by now.
             if layer.read is not None and not is_training(module):
                 layer.used = layer.read
-                if not self._sentinel:
-                    self._sentinel.set(module, True)
+                if self._sentinel() is None:
+                    self._sentinel = weakref.ref(module)
             layer.read, key = None, self.context.registry.modules.get(module)
             if layer.updated and layer.used is not None and key is not None and not layer.told:
                 (site, step), layer.told = layer.updated, True
                 found = FrozenStatistics(key, site, layer.used, step)
                 self.context.record.observations.statistics.append(found)
-        self._ran = False
-        if self._sentinel and any(is_training(module) for module, _ in self._sentinel.items()):
-            backward.event.evidence[self.name] = True
 
-    def keys(self, event: Backward) -> Iterator[Hashable]:
+    def on_event(self, event: Backward) -> Iterator[Hashable]:
         if self.name in event.evidence:
             yield self.name

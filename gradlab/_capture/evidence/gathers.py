@@ -7,8 +7,9 @@ from gradlab._capture.state.calls import GATHERS, Call
 class Gathers(Observer):
     """Stores the record's `gathers`. One of a detached tensor leaves no cut of its own."""
 
+    calls = GATHERS
+
     def after_call(self, call: Call) -> None:
-        if call.name in GATHERS:
-            site, known = self.context.sites.here(), self.context.record.observations.gathers
-            if site is not None and site not in known:
-                known.append(site)
+        site, known = self.context.sites.here(), self.context.record.observations.gathers
+        if site is not None and site not in known:
+            known.append(site)

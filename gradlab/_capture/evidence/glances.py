@@ -10,7 +10,7 @@ from torch import nn
 
 from gradlab._capture.context import Observer
 from gradlab._capture.patches import PatchedCall
-from gradlab._capture.torch_internals import FOLDER, running_backward_id
+from gradlab._capture.torch_internals import CLIPPING_FILE, FOLDER, running_backward_id
 
 _NOT_CALLERS = (FOLDER, os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep)
 
@@ -23,17 +23,27 @@ class Glances(Observer):
 
     def install(self, module: Any) -> None:
         self._places: dict[tuple[int, int], CodeType] = {}  # the code keeps its id taken
-        self.context.patches.around(nn.Module, "eval", self._begin)
+        patches = self.context.patches
+        patches.around(nn.Module, "eval", self._begin, keeps_log=True)
         for block in (torch.no_grad, torch.inference_mode):
-            self.context.patches.around(block, "__enter__", self._begin)
+            patches.around(block, "__enter__", self._begin, shortcut=self._is_known)
+
+    def _is_known(self, args: Any, kwargs: Any) -> bool:
+        return self._new_caller() is None
+
+    def _new_caller(self) -> Any:
+        """The frame outside torch that makes this call, if its line has not done so before."""
+        frame: FrameType | None = sys._getframe(5)
+        while frame is not None and (file := frame.f_code.co_filename).startswith(_NOT_CALLERS):
+            frame = None if file == CLIPPING_FILE else frame.f_back
+        is_new = frame is not None and (id(frame.f_code), frame.f_lasti) not in self._places
+        return frame if is_new else None
 
     def _begin(self, call: PatchedCall) -> None:
-        frame: FrameType | None = sys._getframe(4)
-        while frame is not None and frame.f_code.co_filename.startswith(_NOT_CALLERS):
-            frame = frame.f_back
-        if frame is None or (place := (id(frame.f_code), frame.f_lasti)) in self._places:
+        if (frame := self._new_caller()) is None:
             return
-        self._places[place] = frame.f_code
+        self._places[id(frame.f_code), frame.f_lasti] = frame.f_code
+        self.context.log.close()
         loop = self.context.thread.loop
         if not loop.sampling.traced and loop.open_step is None and running_backward_id() == -1:
             loop.sampling.glance()

@@ -22,14 +22,15 @@ class IgnoredLabels(Observer):
     It only gives findings a better line, so it is no kind of evidence that a rule needs.
     """
 
-    def on_output(self, output: Output) -> None:
+    def on_values(self, output: Output) -> None:
         node, site = output.node, output.site
         if output.tensor.dtype is torch.int64:
             store = partial(_note_uniform, output.marks, _integer_marks(output), site)
             self._only_value(output.tensor, store)
         elif node is not None and output.call.name in _IGNORING:
-            index = output.call.kwargs.get("ignore_index")
-            for operand, _ in output.operands if index is not None else ():
+            if (index := output.call.kwargs.get("ignore_index")) is None:
+                return
+            for operand, _ in output.operands:
                 store = partial(_note_ignored, node, index, _integer_marks(output), site)
                 self._only_value(operand, store)
 

@@ -12,20 +12,22 @@ from gradlab._capture.hooks import Individual, Update
 from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.source.attributes import groups_of
+from gradlab._capture.training.optimizer import LEARNING_RATES
 from gradlab._trace.events import Step
 from gradlab._trace.model import OptimizerId
 
 
 class LearningRates(Evidence):
-    """Stores a list of rates in each step's `evidence`, and in a traced step also its `paused`.
+    """Stores a list of rates in each step's `evidence`, and in a measured step also its `paused`.
 
     A rate is None where there is none, or where reading it in a steady step would wait for a
     device. A step is kept when a rate first falls to zero, or leaves it, and when it first leaps
     far above its highest so far. An optimizer gets its `paused_by`.
     """
 
-    name = "learning_rates"
-    keys_from = (Step,)
+    name = LEARNING_RATES
+    may_be_skipped = True  # the step log reads the rates itself
+    events = (Step,)
 
     def install(self, module: Any) -> None:
         self._highest: dict[OptimizerId | None, float] = {}
@@ -40,11 +42,13 @@ class LearningRates(Evidence):
             context.record.optimizers[key].paused_by = context.sites.here()
 
     def on_step(self, update: Update) -> None:
-        event, groups, traced = update.event, groups_of(update.optimizer), self.context.traced
-        rates = [group.get("lr") for group in groups]
-        rates = [number(r) if traced or type(r) is not Tensor or r.is_cpu else None for r in rates]
+        event, groups = update.event, groups_of(update.optimizer)
+        measured, rates = self.context.thread.loop.sampling.measured, []
+        for group in groups:
+            on_device = type(rate := group.get("lr")) is Tensor and not rate.is_cpu
+            rates.append(None if on_device and not measured else number(rate))
         event.evidence[self.name] = rates
-        if traced and 0 in rates:
+        if measured and 0 in rates:
             idle = {
                 id(p)
                 for g, rate in zip(groups, rates, strict=True)
@@ -53,7 +57,7 @@ class LearningRates(Evidence):
             }
             event.paused = tuple(t.id for tensor, t in update.params if id(tensor) in idle)
 
-    def keys(self, event: Step) -> Iterator[Hashable]:
+    def on_event(self, event: Step) -> Iterator[Hashable]:
         rates = event.evidence.get(self.name, ())
         yield Individual((event.optimizer, 0 in rates))
         highest = self._highest.get(event.optimizer, 0.0)

@@ -34,13 +34,13 @@ class Losses(Evidence):
     """
 
     name = "losses"
+    calls = frozenset({*ESCAPES, *LOOKS, "detach", "data"})
 
     def after_call(self, call: Call) -> None:
-        if call.name in ESCAPES or call.name in (*LOOKS, "detach", "data"):
-            tensor = call.args[0] if call.args else None
-            live = grad_fn(tensor) if isinstance(tensor, Tensor) else None
-            if live is not None and (key := self.context.graph.id_of(live)) is not None:
-                self.context.record.nodes[key].evidence[READ] = True
+        tensor = call.args[0] if call.args else None
+        live = grad_fn(tensor) if isinstance(tensor, Tensor) else None
+        if live is not None and (key := self.context.graph.id_of(live)) is not None:
+            self.context.record.nodes[key].evidence[READ] = True
 
     def on_output(self, output: Output) -> None:
         node, call, readings = output.node, output.call, self.context.readings

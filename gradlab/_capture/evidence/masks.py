@@ -45,7 +45,7 @@ class Masks(Evidence):
     """
 
     name = "masks"
-    keys_from = (Edit,)
+    events = (Edit,)
     traced_only = True
 
     def install(self, module: Any) -> None:
@@ -55,15 +55,16 @@ class Masks(Evidence):
         self._masks: dict[ParamId, _Mask] = {}
         self._told: set[ParamId] = set()
 
-    def keys(self, event: Edit) -> Iterator[Hashable]:
+    def on_event(self, event: Edit) -> Iterator[Hashable]:
         if not self._edited.issuperset(event.grads):
             self._edited.update(event.grads)
             yield self.name, len(self._edited).bit_length()
 
     def on_backward(self, backward: BackwardPass) -> Around | None:
-        for _, tracked in self.context.registry.params.items() if self._arrived else ():
-            if tracked.stats is None or tracked.stats.zero:
-                self._arrived.pop(tracked.id, None)
+        if self._arrived:
+            for _, tracked in self.context.registry.params.items():
+                if tracked.stats is None or tracked.stats.zero:
+                    self._arrived.pop(tracked.id, None)
         sees_hooks = not lacking(ATTRIBUTION)
         suspects = {
             id(tensor): tracked.id
@@ -97,7 +98,9 @@ class Masks(Evidence):
             self._arrived[param] = total + sample, size + sample.abs()
 
     def on_step(self, update: Update) -> None:
-        for tensor, tracked in update.params if self._arrived else ():
+        if not self._arrived:
+            return
+        for tensor, tracked in update.params:
             sent = self._arrived.pop(tracked.id, None)
             if sent is not None and _is_plain(tensor) and _is_plain(grad := grad_of(tensor)):
                 arrived = sent[0].abs() > _CANCELLED * sent[1]

@@ -1,6 +1,6 @@
 """The mode that each model trains and evaluates in, seen from the calls that depend on it."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import BackwardPass, Individual
+from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.measure.tensors import quick_sum
 from gradlab._capture.patches import PatchedCall
 from gradlab._capture.source.attributes import is_training
@@ -16,7 +16,6 @@ from gradlab._capture.source.sites import calling_modules
 from gradlab._capture.source.wrappers import unwrapped
 from gradlab._capture.state.calls import Call, tensors_in
 from gradlab._capture.state.weak import WeakTable
-from gradlab._trace.events import Backward
 from gradlab._trace.model import ModuleId, SiteId
 from gradlab._trace.observations import Evaluation, ModeUse
 
@@ -39,11 +38,11 @@ class _Entry:
 class Modes(Evidence):
     """Stores the record's `evaluations`, a traced pass's `modes`, and every pass's `in_eval`.
 
-    A step is kept, and the next ones traced, when another set of models is in eval mode.
+    That is part of a step's structure, so a change has the next steps traced.
     """
 
     name = "modes"
-    keys_from = (Backward,)
+    may_be_skipped = True
 
     def install(self, module: Any) -> None:
         self._models: WeakTable[ModuleId] = WeakTable()  # those that built a graph with such a call
@@ -52,7 +51,7 @@ class Modes(Evidence):
         self._training_sites: set[SiteId | None] = set()
         self._entries: dict[Hashable, _Entry] = {}
         self._unscored: list[Evaluation] = []
-        self.context.patches.around(nn.Module, "eval", self._eval)
+        self.context.patches.around(nn.Module, "eval", self._eval, keeps_log=True)
 
     def _eval(self, call: PatchedCall) -> None:
         self._switched.set(unwrapped(call.args[0]), self.context.sites.here())
@@ -119,19 +118,21 @@ class Modes(Evidence):
             self._unscored.pop().scored = True
             loop.sampling.follow_up(loop.counter.steps)  # to see whether every step does this
 
+    def before_logged_pass(self, top: Any) -> tuple[ModuleId, ...]:
+        """The models that are in eval mode."""
+        if not self._models:
+            return ()
+        return tuple([key for model, key in self._models.items() if not is_training(model)])
+
     def on_backward(self, backward: BackwardPass) -> None:
         self._unscored.clear()
         if not self._models:
             return
         event, loop = backward.event, self.context.thread.loop.number
-        event.in_eval = tuple(key for model, key in self._models.items() if not is_training(model))
+        event.in_eval = self.before_logged_pass(None)
         uses = [self._uses.pop(key) for key in [*self._uses] if key[0] == loop]
         if event.roots:  # a validation may have built graphs too, in the mode that has since ended
             event.modes = tuple(use for use in uses if use.training != (use.model in event.in_eval))
-
-    def keys(self, event: Backward) -> Iterator[Hashable]:
-        if event.in_eval:
-            yield Individual((self.name, event.site, event.in_eval))
 
 
 def _setting(call: Call) -> tuple[float, bool]:
@@ -146,7 +147,7 @@ def _setting(call: Call) -> tuple[float, bool]:
     if call.name in _RECURRENT:
         start = 4 if isinstance(call.argument(3, "has_biases"), bool) else 5  # 5 if it is packed
         layers, rate = call.argument(start, "num_layers"), call.argument(start + 1, "dropout")
-        return float(rate) * (layers > 1), bool(call.argument(start + 2, "train"))
+        return float(rate) if layers > 1 else 0.0, bool(call.argument(start + 2, "train"))
     training = call.argument(2, "training", call.kwargs.get("train", True))
     return float(call.argument(1, "p", 0.5)), bool(training)
 

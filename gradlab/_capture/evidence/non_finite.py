@@ -9,8 +9,9 @@ from torch.nn import Parameter
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Output
-from gradlab._capture.measure.readings import Glance
-from gradlab._capture.measure.tensors import condition
+from gradlab._capture.measure.readings import AwaitedCondition
+from gradlab._capture.measure.tensors import quick_sum
+from gradlab._capture.state.calls import Call
 from gradlab._capture.state.marks import Marks
 from gradlab._capture.torch_internals import base_of
 from gradlab._trace.model import Node, Origin, SiteId
@@ -23,7 +24,7 @@ class _Operand(NamedTuple):
     """All that is kept of an operand until the readings arrive."""
 
     marks: Marks | None
-    glance: Glance | None  # None where its marks tell
+    look: AwaitedCondition | None  # None where its marks tell
     is_weight: bool
 
 
@@ -32,16 +33,22 @@ class NonFiniteOrigins(Evidence):
 
     name = "non_finite"
 
-    def on_output(self, output: Output) -> None:
+    def on_write(self, call: Call, tensor: Tensor, site: SiteId | None) -> None:
+        """A weight is made of uninitialized memory, which may hold anything, and then filled."""
+        if isinstance(tensor, Parameter):
+            marks = self.context.registry.marks_of(tensor)
+            self.context.readings.then(setattr, marks, "non_finite", None)
+
+    def on_values(self, output: Output) -> None:
         readings, tensor, call = self.context.readings, output.tensor, output.call
         is_view = base_of(tensor) is not None and not output.in_place
         if call.name in _UNINITIALIZED or is_view or _only_selects(output):
             sources = [] if call.name in _UNINITIALIZED else [m for _, m in output.operands if m]
-            output.marks.skimmed = any(marks.skimmed for marks in sources)
-            readings.then(partial(_inherit, output.marks, output.node, sources))
+            output.marks.unchecked = any(marks.unchecked for marks in sources)
+            readings.then(_inherit, output.marks, output.node, sources)
             return
-        immediate, output.marks.skimmed = readings.is_immediate([tensor]), False
-        if immediate and condition(tensor) not in ("NaN", "Inf"):
+        immediate, output.marks.unchecked = tensor.is_cpu and not readings.waiting, False
+        if immediate and math.isfinite(quick_sum(tensor) or 0):
             output.marks.non_finite = None
             return
         looked_at = [
@@ -49,10 +56,10 @@ class NonFiniteOrigins(Evidence):
             for operand, marks in output.operands
             if operand is not tensor and (immediate or not _was_seen(operand, marks))
         ]
-        own, *others = readings.glances([tensor, *looked_at])
-        glances = dict(zip(map(id, looked_at), others, strict=True))
+        own, *others = readings.conditions([tensor, *looked_at])
+        looks = dict(zip(map(id, looked_at), others, strict=True))
         operands = [
-            _Operand(marks, glances.get(id(operand)), isinstance(operand, Parameter))
+            _Operand(marks, looks.get(id(operand)), isinstance(operand, Parameter))
             for operand, marks in output.operands
         ]
         asked = any(isinstance(a, float) and not math.isfinite(a) for a in call.arguments())
@@ -63,7 +70,7 @@ class NonFiniteOrigins(Evidence):
 
 def _was_seen(operand: Tensor, marks: Marks | None) -> bool:
     """Whether a traced call made its present values. An optimizer's writes are not traced."""
-    traced = marks is not None and marks.site is not None and not marks.skimmed
+    traced = marks is not None and marks.site is not None and not marks.unchecked
     return traced and not isinstance(operand, Parameter)
 
 
@@ -85,9 +92,9 @@ def _only_selects(output: Output) -> bool:
 
 
 def _origin(
-    call: str, site: SiteId | None, glance: Glance, operands: list[_Operand], asked: bool
+    call: str, site: SiteId | None, result: AwaitedCondition, operands: list[_Operand], asked: bool
 ) -> Origin | None:
-    value = glance()
+    value = result()
     if value != "NaN" and value != "Inf":
         return None
     inherited = []
@@ -96,7 +103,7 @@ def _origin(
         if look is None:
             inherited += [known] if known is not None else []
         elif (held := look()) == "NaN" or held == "Inf":
-            if known is None and marks is not None and marks.skimmed:
+            if known is None and marks is not None and marks.unchecked:
                 known = Origin(call, marks.site, held, "skimmed")
             inherited.append(known or Origin(call, site, held, "weights" if is_weight else "given"))
         elif held == "unknown":  # so the call may not be the one that made it

@@ -28,6 +28,7 @@ class OwnBackwards(Evidence):
 
     name = "own_backwards"
     traced_only = True
+    calls = ("register_hook",)
 
     def install(self, module: Any) -> None:
         self._sites: set[SiteId | None] = set()  # those that were looked at
@@ -36,8 +37,12 @@ class OwnBackwards(Evidence):
         self._discoveries = -1
 
     def after_call(self, call: Call) -> None:
-        if call.name == "register_hook" and (entry := self._entry(next(calling_modules(), None))):
+        if entry := self._entry(next(calling_modules(), None)):
             entry.delegates = True
+
+    def on_glance(self, call: Call) -> None:
+        if self._found:
+            self._note_backward_calls()
 
     def on_output(self, output: Output) -> None:
         if self._found and output.site not in self._callers:

@@ -36,6 +36,7 @@ class PeerDigests(Evidence):
     def on_output(self, output: Output) -> None:
         if self._passes >= _PASSES or output.node is None or world()[1] == 1:
             return
+        output.repeatable &= not any(is_data(tensor) for tensor, _ in output.operands)
         for tensor, marks in output.operands:
             loader = marks.batch[0][0] if marks is not None and marks.batch else None
             if is_data(tensor) and tensor.numel() > 1 and self._taken[loader is None] < _TENSORS:

@@ -13,9 +13,9 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.distributed.exchange import world
 from gradlab._capture.distributed.step_history import History, Place, histories, place_of, site_of
 from gradlab._capture.hooks import Update
-from gradlab._capture.measure.fingerprints import Fingerprint, samples
 from gradlab._capture.measure.snapshots import whole
 from gradlab._capture.measure.tensors import readable
+from gradlab._capture.measure.weight_samples import WeightSample, samples
 from gradlab._capture.patches import Around
 from gradlab._capture.state.calls import Call
 from gradlab._capture.state.registry import Live
@@ -60,18 +60,20 @@ class RankComparisons(Evidence):
 
     name = "ranks"
     feature = RANKS
-    keys_from = (Comparison,)
+    may_be_skipped = True  # the step log is not used where there are other ranks
+    events = (Comparison,)
+    calls = _REDUCING
 
     def install(self, module: Any) -> None:
         self._pending: deque[tuple[str, Step, _Message, dict[str, ParamId]]] = deque(maxlen=_KEPT)
         self._posted: deque[str] = deque()
         self._reduced: dict[ParamId, SiteId] = {}  # until their next step
 
-    def keys(self, event: Comparison) -> Iterator[Hashable]:
+    def on_event(self, event: Comparison) -> Iterator[Hashable]:
         return ((Comparison, param) for param in event.apart_after)
 
     def after_call(self, call: Call) -> None:
-        if call.name in _REDUCING and (site := self.context.sites.here()) is not None:
+        if (site := self.context.sites.here()) is not None:
             for marks in map(self.context.registry.marks.get, call.inputs()):
                 if marks is not None and marks.grad_of is not None:
                     self._reduced[marks.grad_of] = site
@@ -182,7 +184,7 @@ def _agreed(own: History, other: History) -> bool:
 
 def _checksums(params: list[Live]) -> list[Checksum]:
     """NaN, which differs from nothing, for a weight that cannot be read."""
-    found = samples([Fingerprint.of(weight, checksum=False) for weight, _ in params])
+    found = samples([WeightSample.of(weight, checksum=False) for weight, _ in params])
     found = [sample if len(sample) else np.array([math.nan]) for sample in found]
     with np.errstate(all="ignore"):
         # Uneven factors, so that changes of opposite sign do not cancel.

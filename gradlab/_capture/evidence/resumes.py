@@ -48,8 +48,8 @@ class Resumes(Evidence):
     """
 
     name = "resumes"
-    keys_from = (Resume,)
-    dormant = True
+    events = (Resume,)
+    dormant = may_be_skipped = True
 
     def install(self, module: Any) -> None:
         self._read: WeakTable[_Loaded] = WeakTable()  # by tensor read from a file
@@ -66,7 +66,7 @@ class Resumes(Evidence):
             "safetensors.torch", lambda found: patches.around(found, "load_file", self._load_file)
         )
 
-    def keys(self, event: Resume) -> Iterator[Hashable]:
+    def on_event(self, event: Resume) -> Iterator[Hashable]:
         yield Resume, event.site, event.had_state, event.schedule_position > 0
 
     def _load_file(self, call: PatchedCall) -> Around:

@@ -1,8 +1,9 @@
 """Notices graphs that outlive their step, and finds the variable that holds them."""
 
 import ast
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.source.namespace import Variable, is_a, variables
-from gradlab._capture.source.running import RunningSource
+from gradlab._capture.source.running import RunningSource, syntax_nodes
 from gradlab._capture.state.graph import Generation, grad_fn, live_nodes
 from gradlab._capture.state.weak import WeakTable
 from gradlab._trace.events import Retention
@@ -27,7 +28,7 @@ _STORING_METHODS = ("append", "appendleft", "extend", "insert", "setdefault", "u
 class _Pile:
     """One loop's graphs that are still alive, and when to search for what holds them."""
 
-    alive: WeakTable[None] = field(default_factory=WeakTable)  # by generation
+    alive: WeakTable[bool] = field(default_factory=WeakTable)  # by generation
     size_to_search: int = _FIRST_SEARCH
     search_from: int = 0  # the step by which enough of them will have been traced
 
@@ -40,16 +41,28 @@ class RetainedGraphs(Evidence):
     """
 
     name = "retention"
+    may_be_skipped = True
 
     def install(self, module: Any) -> None:
         self._piles: dict[int, _Pile] = defaultdict(_Pile)
+        self._marked: Callable[[], Generation | None] = type(None)
+
+    def before_logged_pass(self, top: Any) -> None:
+        """The steps that wait in the log share one generation, so only the first is marked."""
+        loop = self.context.thread.loop
+        if loop.generation is not self._marked():
+            pile, self._marked = self._piles[loop.number], weakref.ref(loop.generation)
+            top.metadata[_ROOT] = loop.generation
+            pile.alive.set(loop.generation, True)
+            if len(pile.alive) > pile.size_to_search and loop.counter.steps > 2 * pile.search_from:
+                self.context.log.forget()  # so that `on_backward` sees this pass
 
     def on_backward(self, backward: BackwardPass) -> None:
         loop = self.context.thread.loop
         pile, steps = self._piles[loop.number], loop.counter.steps
         if backward.tops and backward.tops[0] is not None:
             backward.tops[0].metadata[_ROOT] = loop.generation  # all that a steady step marks
-        pile.alive.set(loop.generation, None)
+        pile.alive.set(loop.generation, True)
         if len(pile.alive) <= pile.size_to_search:
             return
         if not loop.sampling.traced and steps > 2 * pile.search_from:
@@ -95,8 +108,7 @@ class RetainedGraphs(Evidence):
         """Those that put items into this container, the nearest first. No torch call marks them."""
         found = {}
         for frame in (item.frame, *self.context.sites.user_frames()):
-            tree = RunningSource.for_frame(frame).tree
-            for node in ast.walk(tree) if tree is not None else ():
+            for node in syntax_nodes(RunningSource.for_frame(frame)):
                 if isinstance(node, ast.Call | ast.Assign | ast.AugAssign):
                     box = _stored_into(node)
                     if box is not None and _base_name(box) == holder.rpartition(".")[2]:

@@ -35,7 +35,7 @@ class Schedules(Evidence):
         stepper = next(kind for kind in type(scheduler).__mro__ if "step" in vars(kind))
         torchs = stepper.__module__ == lr_scheduler.__name__
         if optimizer is not None and torchs and len(before) < _MOST:
-            context.patches.around(stepper, "step", self._step)
+            context.patches.around(stepper, "step", self._step, keeps_log=True)
             schedule = Schedule(optimizer, type(scheduler).__name__, context.sites.here())
             context.record.schedules.append(self._known.set(scheduler, schedule))
 

@@ -11,7 +11,9 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass, Peak, Update
 from gradlab._capture.measure.batches import outlier
 from gradlab._capture.measure.ranges import RecentRange
+from gradlab._capture.measure.snapshots import known_norm
 from gradlab._capture.patches import Around
+from gradlab._capture.state.feeds import Fetched
 from gradlab._capture.training.dumps import Dumper
 from gradlab._capture.training.loop_tensors import LoopTensors
 from gradlab._trace.events import Backward
@@ -34,7 +36,8 @@ class Spikes(Evidence):
     """
 
     name = "spikes"
-    keys_from = (Backward,)
+    may_be_skipped = True
+    events = (Backward,)
 
     def install(self, module: Any) -> None:
         self._losses: dict[Hashable, RecentRange] = {}
@@ -44,26 +47,28 @@ class Spikes(Evidence):
         folder = self.context.options.dump
         self._dumper = folder and Dumper(self.context, folder)
 
-    def keys(self, event: Backward) -> Iterable[Hashable | Peak]:
+    def on_event(self, event: Backward) -> Iterable[Hashable]:
         return () if event.spike is None else (self.name, Peak(self.name, event.id))
 
     def on_step(self, update: Update) -> Around | None:
         return self._dumper.after_step() if self._dumper else None
 
-    def on_backward(self, backward: BackwardPass) -> Around:
-        event, given = backward.event, self.context.feeds.given
-        if event.roots and not given:
-            self._variables.learn(event.site)
-        yield
-        if not event.accumulates or event.error is not None:
-            return
+    def on_backward(self, backward: BackwardPass) -> None:
+        if backward.event.roots and not self.context.feeds.given:
+            self._variables.learn(backward.event.site)
+
+    def after_backward(self, event: Backward, given: list[Fetched], late: bool) -> None:
+        if event.accumulates and event.error is None:
+            self._compare(event, given, late)
+        if self._dumper:
+            self._dumper.note_generators("after the backward pass before")
+
+    def _compare(self, event: Backward, given: list[Fetched], late: bool) -> None:
         # Another model, another formula or a new stage of the training has a range of its own.
         stage = next(reversed(self.context.record.optimizers), None)
         key = event.site, event.reached[:1], event.outline, stage
         loss = event.value
-        norm = math.hypot(
-            *[stats.norm for stats in event.grads.values() if stats and not stats.unread]
-        )
+        norm = known_norm(event.grads.values())
         if len(self._norms) > _MOST_RANGES:
             self._losses.clear()
             self._norms.clear()
@@ -74,11 +79,9 @@ class Spikes(Evidence):
             spike = self._gradient_spike(key, norm)
             event.spike = event.spike or spike
         elif event.scale is None or bad_loss:  # else a scaler is looking for its scale
-            self._describe(event, finite=False)
+            self._describe(event, given, late, finite=False)
         if event.spike is not None and not event.batches:
-            self._describe(event, finite=True)
-        if self._dumper:
-            self._dumper.note_generators("after the backward pass before")
+            self._describe(event, given, late, finite=True)
 
     def _loss_spike(self, key: Hashable, loss: float) -> Spike | None:
         if (recent := self._losses.get(key)) is None:
@@ -108,13 +111,13 @@ class Spikes(Evidence):
         recent.add(norm)
         return spike
 
-    def _describe(self, event: Backward, finite: bool) -> None:
+    def _describe(self, event: Backward, given: list[Fetched], late: bool, finite: bool) -> None:
         self._described[finite] += 1
         if self._described[finite] > _DESCRIBED:
             return
         tensors: dict[str, Tensor] = {}
-        for index, fetched in enumerate(self.context.feeds.given):
-            own = fetched.tensors(f"batch{index or ''}")
+        for index, fetched in enumerate(given):
+            own = {} if late else fetched.tensors(f"batch{index or ''}")
             odd, samples = outlier(own), fetched.samples()
             if odd is not None and len(own[odd.tensor]) != len(samples):
                 # Its rows are not the samples, so neither may be read as the other.
@@ -122,7 +125,7 @@ class Spikes(Evidence):
                 odd = None
             event.batches += (Batch(fetched.loader, samples, odd),)
             tensors |= own
-        if not tensors:
+        if not tensors and not late:
             tensors = self._variables.current(event.site)
             event.batches += (Batch(outlier=outlier(tensors)),)
         if self._dumper:

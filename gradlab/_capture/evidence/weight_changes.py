@@ -8,7 +8,7 @@ from torch import Tensor
 from gradlab._capture.context import Evidence
 from gradlab._capture.distributed.dtensors import local_part
 from gradlab._capture.hooks import Update
-from gradlab._capture.measure.fingerprints import Fingerprint, changes
+from gradlab._capture.measure.weight_samples import WeightSample, changes
 from gradlab._capture.patches import Around
 from gradlab._capture.state.registry import Tracked
 from gradlab._capture.training.gradients import grad_of
@@ -18,18 +18,20 @@ from gradlab._trace.record import UNREADABLE
 
 
 class WeightChanges(Evidence):
-    """Stores the `moved` and `update_ratios` of traced steps, which are all kept."""
+    """Stores the `moved` and `update_ratios` of measured steps, which are all kept."""
 
     name = "weight_changes"
+    may_be_skipped = True
 
     def install(self, module: Any) -> None:
         # Their last update showed in most of a sample, so they need no checksum.
         self._move_throughout: set[ParamId] = set()
 
     def on_step(self, update: Update) -> Around | None:
-        params = update.params if self.context.registry.any_sharded else ()
-        sharded = [tracked for _, tracked in params if tracked.sharded]
-        if self.context.traced:
+        sharded = []
+        if self.context.registry.any_sharded:
+            sharded = [tracked for _, tracked in update.params if tracked.sharded]
+        if self.context.thread.loop.sampling.measured:
             return self._compare(update, sharded)
         return self._stand_by(sharded) if sharded else None
 
@@ -52,9 +54,9 @@ class WeightChanges(Evidence):
                 and (any_may_move or tracked.sharded or grad_of(tensor) is not None)
             )
         ]
-        before = [*itertools.starmap(self._fingerprint, held)]
+        before = [*itertools.starmap(self._sample, held)]
         yield
-        after = [*itertools.starmap(self._fingerprint, held)]
+        after = [*itertools.starmap(self._sample, held)]
         pairs = {
             param: (earlier, now)
             for (_, param), earlier, now in zip(held, before, after, strict=True)
@@ -72,5 +74,5 @@ class WeightChanges(Evidence):
             event = update.event
             event.measured, event.moved, event.update_ratios = complete, tuple(ratios), ratios
 
-    def _fingerprint(self, weight: Tensor, param: ParamId) -> Fingerprint:
-        return Fingerprint.of(local_part(weight), checksum=param not in self._move_throughout)
+    def _sample(self, weight: Tensor, param: ParamId) -> WeightSample:
+        return WeightSample.of(local_part(weight), checksum=param not in self._move_throughout)

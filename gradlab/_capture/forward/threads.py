@@ -20,7 +20,7 @@ class Threads(Observer):
     def install(self, module: Any) -> None:
         self._submitted_by: WeakTable[tuple[Loop, bool]] = WeakTable()
         # Not `attending`: a thread belongs to a watch only once these have run.
-        self._patches = Patches(self.context.guard, lambda: True)
+        self._patches = Patches(self.context.guard, lambda _: True)
         self.context.patches.on_undo(self._patches.undo)
         around = self._patches.around
         around(threading.Thread, "start", self._start)
@@ -53,7 +53,7 @@ class Threads(Observer):
     def _work_for(self, loop: Loop, inside: bool) -> Around:
         thread = self.context.thread
         thread.loop, thread.inside = loop, inside
-        if self.context.attending():
+        if self.context.attending(keep_log=True):
             self.context.mode.follow_depth()
         try:
             yield

@@ -1,38 +1,26 @@
 """Turns torch calls into graph nodes, and follows values across the places that cut the graph."""
 
 import math
-import os
-import sys
-import threading
-from types import FrameType
 from typing import Any, TypeGuard
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointFunction
 
-from gradlab._analysis.graph import SILENT_CUTS
 from gradlab._capture.context import Observer
-from gradlab._capture.forward.repeats import MAX_CUTS, Block, Repeats
+from gradlab._capture.forward.cuts import NO_CUTS, Block, Cuts, CutSet
+from gradlab._capture.forward.repeats import Earlier, Repeats
 from gradlab._capture.forward.term_weights import coefficients, note_elements
 from gradlab._capture.hooks import BackwardPass, Output, Update
-from gradlab._capture.source.attributes import stored
-from gradlab._capture.state.calls import ESCAPES, GATHERS, Call, tensors_in
-from gradlab._capture.state.graph import edges_of, grad_fn, shape_of
-from gradlab._capture.state.marks import Operand
+from gradlab._capture.state.calls import ESCAPES, GATHERS, Call, tensors_in, works_in_place
+from gradlab._capture.state.graph import edges_of, grad_fn
+from gradlab._capture.state.marks import Marks, Operand
 from gradlab._capture.torch_internals import base_of
-from gradlab._trace.model import Node, NodeId, SiteId
+from gradlab._trace.model import ModuleId, Node, NodeId, SiteId
 
-_NO_CUTS: frozenset[NodeId] = frozenset()
-_CHECKPOINT_FORWARD = CheckpointFunction.forward.__code__
-_DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__)
-
-
-class _PerThread(threading.local):
-    """The grad mode is each thread's own."""
-
-    no_grad: Block | None = None  # the one that is open
+_IN_FULL = 16  # like calls without their stack that are worked out, before the rest are looked up
+_MOST_REPEATS = 4096  # with no graph. After as many in one no_grad block, results get no marks
+# These say something of their operand, which a repeat would not.
+_NEVER_REPEATS = frozenset({"grad", "requires_grad_", "detach_", "deepcopy", "data", "detach"})
 
 
 class Tracer(Observer):
@@ -47,40 +35,101 @@ class Tracer(Observer):
         context = self.context
         self._registry, self._record = context.registry, context.record
         self._sites, self._graph, self._thread = context.sites, context.graph, context.thread
-        self._here, self._repeats = _PerThread(), Repeats(context)
-
-    def skim(self, call: Call, caller: FrameType) -> bool:
-        return self._repeats.skim(call, self._here.no_grad, caller)
-
-    def on_glance(self, call: Call) -> None:
-        if not self.context.traced:
-            self._repeats.glance(call, self._here.no_grad)
+        self._cuts, self._repeats = Cuts(context), Repeats(context)
+        self._hits: dict[Block | None, int] = {}  # repeats since the last pass or update
 
     def on_backward(self, backward: BackwardPass) -> None:
-        self._repeats.forget()
+        self._forget()
 
     def on_step(self, update: Update) -> None:
-        self._repeats.forget()
+        self._forget()
+
+    def _forget(self) -> None:
+        """Each stretch between two passes or updates has cuts of its own."""
+        self._cuts.forget()
+        self._hits.clear()
+        self._repeats.of_this_pass.clear()
+        self.context.mode.skip_results(False)
+
+    def on_glance(self, call: Call) -> None:
+        """Pass on only the cuts, so that what is cached between steady steps keeps its sources."""
+        result, registry = call.result, self._registry
+        if type(result) is not Tensor or result.requires_grad or call.written():
+            return
+        inputs = [t for t in call.inputs() if not t.requires_grad or registry.params.get(t)]
+        if not any(tensor is result for tensor in inputs):
+            site = self._sites.here()
+            if cuts := self._cuts.behind(inputs, call.cut_kind(result), site):
+                registry.marks.set(result, Marks(site, registry.clock.now, cuts, unchecked=True))
 
     def before_call(self, call: Call) -> None:
-        if call.name == "detach_":
-            if grad_fn(tensor := call.args[0]) is not None:  # which it is about to erase
-                cuts = self._cuts_through([tensor], _NO_CUTS, "detach", self._sites.here())
-                self._registry.marks_of(tensor).cuts = cuts
-            return
-        enabled = call.args[0]
-        if enabled or torch.is_grad_enabled():
-            self._here.no_grad = None
-        if not enabled and self._here.no_grad is None:
-            self._here.no_grad = _open_block(self._sites.here())
-            self._repeats.enter(self._here.no_grad)
+        if call.name != "detach_":
+            self._cuts.set_grad_enabled(call.args[0])
+            block = self._cuts.here.block
+            is_long = block is not None and self._hits.get(block, 0) > _MOST_REPEATS
+            self.context.mode.skip_results(is_long)
+        elif grad_fn(tensor := call.args[0]) is not None:  # which it is about to erase
+            cuts = self._cuts.behind([tensor], "detach", self._sites.here())
+            self._registry.marks_of(tensor).cuts = cuts
 
     def after_call(self, call: Call) -> None:
-        loop = self._thread.loop
+        """Look the call up, and work it out if it is no repeat."""
+        loop, result, name = self._thread.loop, call.result, call.name
         if loop.open_step is not None and loop.open_step.caller() is not None:
             return
+        makes_one = type(result) is Tensor and name not in _NEVER_REPEATS
+        if not makes_one or works_in_place(name) or (call.kwargs and call.written()):
+            self._work_out(call, None)
+            return
+        if call.args and result is call.args[0]:  # such as a cast to the dtype that it has
+            return
+        live, block, sampling = grad_fn(result), self._cuts.here.block, loop.sampling
+        module = site = None
+        # Under no_grad, and late in a long loop, a result with no graph is given the line of an
+        # earlier call, and its values go unchecked.
+        rough = live is None and (block is not None or self._hits.get(None, 0) > _MOST_REPEATS)
+        if exact := not rough or sampling.thorough or not call.caller:
+            site, frame = self._sites.locate(call.caller)
+            if live is not None and frame is not None:
+                module = self._registry.current_module(frame)
+            known = self._repeats.look_up(call, (site, module, block), live is not None, 1)
+        else:
+            place = block, id(call.caller.f_code), call.caller.f_lasti
+            known = self._repeats.look_up(call, place, False, _IN_FULL)
+        if known is None or known.wanted or self._registry.marks.get(result) is not None:
+            self._work_out(call, known if known and known.wanted else None)
+            return
+        marks = self._registry.marks.set(result, replace(known.marks))
+        node = known.node and self._repeat_op(known.node, call, site, module)
+        marks.time = self._registry.clock.now
+        if live is None and not sampling.thorough:
+            self._hits[block] = hits = self._hits.get(block, 0) + 1
+            if hits > _MOST_REPEATS and block is not None:
+                self.context.mode.skip_results(True)
+        if exact and sampling.checks_values:
+            operands = [(tensor, self._registry.marks.get(tensor)) for tensor in call.inputs()]
+            shown = Output(result, marks, node, call, operands, site, False)
+            for hook in self.context.hooks.on_values:
+                hook(shown)
+
+    def _repeat_op(
+        self, like: Node, call: Call, site: SiteId | None, module: ModuleId | None
+    ) -> Node:
+        live = call.result.grad_fn
+        node = self._record.nodes[self._graph.copy(live, site, module, call.name)]
+        node.frozen, node.reduction = like.frozen, like.reduction
+        if like.weights is not None:  # they may depend on a size or a number
+            linear = coefficients(live, call.operands(), call.kwargs, call.result) or ()
+            edges = zip(linear, live.next_functions, strict=False)
+            node.weights = tuple([weight for (_, weight), (edge, _) in edges if edge is not None])
+            note_elements(node, live, call.operands())
+        return node
+
+    def _work_out(self, call: Call, known: Earlier | None) -> None:
+        """`known` is where to remember the result, for repeats."""
+        loop = self._thread.loop
         if call.name in ("requires_grad", "requires_grad_") and self._is_prepared(call.args[0]):
-            self._registry.marks_of(call.args[0]).cuts = _NO_CUTS
+            self._registry.marks_of(call.args[0]).cuts = NO_CUTS
         if call.access == "__set__" or (call.access and call.name == "grad"):
             loop.edits.attribute(call)
             computed = call.name == "data" and grad_fn(call.args[1]) is not None
@@ -99,7 +148,7 @@ class Tracer(Observer):
         outputs = written or tensors_in((call.result,))
         if not outputs and call.name not in ESCAPES:
             return
-        site = self._sites.here()
+        site, _ = self._sites.locate(call.caller)
         inputs = call.inputs()
         if any(map(nn.parameter.is_lazy, (*inputs, *outputs))):
             return  # it has no values yet
@@ -108,25 +157,32 @@ class Tracer(Observer):
             for hook in self.context.hooks.on_write:
                 hook(call, tensor, site)
         if call.name in ESCAPES:
-            cuts = self._cuts_through(inputs, self._cuts_in(inputs), ESCAPES[call.name], site)
+            cuts = self._cuts.behind(inputs, ESCAPES[call.name], site)
             if cuts and site is not None:
-                loop.escapes.leave(site, call.result).cuts |= frozenset(map(self._asked_for, cuts))
+                loop.escapes.leave(site, call.result).cuts |= self._cuts.asked_for(cuts)
             return
         marks_of, over_lists = self._registry.marks.get, call.is_over_lists
         operands = [(tensor, marks_of(tensor)) for tensor in inputs]
+        shown = None
         for position, output in enumerate(outputs):
             if over_lists:
                 operands = [(tensor, marks_of(tensor)) for tensor in call.inputs_at(position)]
             if not written and any(output is tensor for tensor, _ in operands):
                 self._note_unchanged(call, output, site)
+            elif shown and shown.node is None and not written and _are_rows(shown.tensor, output):
+                self._registry.marks.set(output, replace(shown.marks))
             elif not (written and output.requires_grad and grad_fn(output) is None):
-                self._follow(call, operands, output, site, bool(written))
+                shown = self._follow(call, operands, output, site, bool(written))
+                if known is not None and shown.repeatable:
+                    self._repeats.remember(known, shown.marks, shown.node)
 
     def _cut_into(self, targets: list[Tensor], source: Tensor, kind: str) -> None:
         """The targets have taken the source's numbers, and left its graph behind."""
         site = self._sites.here()
-        cuts = self._cuts_through([source], self._cuts_in([source]), kind, site)
-        for target in targets if cuts else ():
+        cuts = self._cuts.behind([source], kind, site)
+        if not cuts:
+            return
+        for target in targets:
             marks = self._registry.marks_of(target)
             marks.cuts, marks.node = cuts, None
             marks.site = site if marks.site is None or kind == "gather" else marks.site
@@ -155,7 +211,7 @@ class Tracer(Observer):
         output: Tensor,
         site: SiteId | None,
         in_place: bool,
-    ) -> None:
+    ) -> Output:
         inputs = [tensor for tensor, _ in operands]
         marks, node = self._registry.marks_of(output), None
         if grad_fn(output) is not None:
@@ -164,28 +220,25 @@ class Tracer(Observer):
         shown = Output(output, marks, node, call, operands, site, in_place)
         for hook in self.context.hooks.on_output:
             hook(shown)
+        if self._thread.loop.sampling.checks_values:
+            for hook in self.context.hooks.on_values:
+                hook(shown)
 
         if node is not None or (
             isinstance(output, nn.Parameter) and self._copies_weights(inputs, in_place)
         ):
-            marks.cuts = _NO_CUTS
+            marks.cuts = NO_CUTS
         else:
-            cuts = self._cuts_in(inputs)
+            cuts = self._cuts.inherited(inputs)
             for argument in call.arguments():
                 cuts |= self._returning(argument, site)
-            marks.cuts = self._cuts_through(inputs, cuts, call.cut_kind(output), site, call.name)
+            marks.cuts = self._cuts.behind(inputs, call.cut_kind(output), site, call.name, cuts)
             if call.name in ("detach", "data"):
-                marks.cuts = frozenset(map(self._asked_for, marks.cuts))
+                marks.cuts = self._cuts.asked_for(marks.cuts)
             if in_place and marks.cuts and (base := base_of(output)) is not None:
                 self._registry.marks_of(base).cuts |= marks.cuts
         marks.site, marks.time, marks.node = site, self._registry.clock.now, None
-
-    def _asked_for(self, cut: NodeId) -> NodeId:
-        """A silent cut as it is for a value that the user goes on to take out of the graph."""
-        node = self._record.nodes.get(cut)
-        if node is None or node.asked or node.op not in SILENT_CUTS:
-            return cut
-        return self._graph.add(replace(node, asked=True))
+        return shown
 
     def _copies_weights(self, inputs: list[Tensor], in_place: bool) -> bool:
         """Whether a Parameter is being initialized, loaded or copied, and not made in a forward."""
@@ -202,7 +255,7 @@ class Tracer(Observer):
         known = graph.id_of(live)
         if known is not None:
             return known
-        module = self._registry.current_module()
+        module = self._registry.current_module(call.caller)
         if call.is_over_lists:  # its results may share one node
             inputs = call.inputs()
         for tensor in inputs:
@@ -255,58 +308,12 @@ class Tracer(Observer):
         newest = self._record.nodes.get(max(cuts))
         return self._graph.value(cuts, newest.site if newest else site, operand)
 
-    def _cuts_in(self, inputs: list[Tensor]) -> frozenset[NodeId]:
-        cuts = _NO_CUTS
-        for tensor in inputs:
-            marks = self._registry.marks.get(tensor)
-            if marks is not None and marks.cuts and grad_fn(tensor) is None:
-                cuts |= marks.cuts
-        return cuts
-
-    def _returning(self, operand: object, site: SiteId | None) -> frozenset[NodeId]:
+    def _returning(self, operand: object, site: SiteId | None) -> CutSet:
         """The cuts behind an operand that may have been outside torch."""
         escapes = self._thread.loop.escapes.entering(operand, site)
-        return _NO_CUTS.union(*(escape.cuts for escape in escapes))
-
-    def _cuts_through(
-        self,
-        inputs: list[Tensor],
-        cuts: frozenset[NodeId],
-        kind: str,
-        site: SiteId | None,
-        call: str | None = None,
-    ) -> frozenset[NodeId]:
-        """The cuts behind a result with no graph: those inherited, and this call if it is one."""
-        sources = [t for t in inputs if t.requires_grad and not _is_ungraphed_view(t)]
-        if sources:
-            nodes = self._record.nodes
-            module = self._registry.current_module()
-            behind = tuple(self._graph.node_of(tensor, site) for tensor in sources)
-            if not torch.is_grad_enabled():
-                kind, site, opener = self._here.no_grad or ("no_grad", site, None)
-                call = opener or call
-                block = {c for c in cuts if c in nodes and nodes[c].op == kind}
-                block = {c for c in block if self._here.no_grad is None or nodes[c].site == site}
-                behind, cuts = behind + tuple(sorted(block)), cuts - block
-            shape = shape_of(sources[0])
-            cuts |= {self._graph.add(Node("cut", kind, behind, site, module, shape, call=call))}
-        return cuts if len(cuts) <= MAX_CUTS else frozenset(sorted(cuts)[-MAX_CUTS:])
+        return NO_CUTS.union(*(escape.cuts for escape in escapes))
 
 
-def _open_block(site: SiteId | None) -> Block:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code is _CHECKPOINT_FORWARD:
-            return Block("checkpoint", site)
-        if code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS):
-            smooth = stored(frame.f_locals.get("self"), "has_rsample") is True
-            return Block("sample" if smooth else "draw", site, "sample")
-        frame = frame.f_back
-    return Block("no_grad", site)
-
-
-def _is_ungraphed_view(tensor: Tensor) -> bool:
-    """A view made under no_grad claims to require grad, but has no graph."""
-    base = base_of(tensor)
-    return base is not None and grad_fn(tensor) is None and base.requires_grad
+def _are_rows(first: Tensor, second: Tensor) -> bool:
+    """Whether they are views of one tensor, as `unbind` gives, and so have the same sources."""
+    return (base := base_of(first)) is not None and base is base_of(second)

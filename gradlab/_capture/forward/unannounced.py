@@ -24,10 +24,12 @@ class UnannouncedCalls(Observer):
         around(nn.Parameter, "__deepcopy__", self._copy)
         around(torch.utils, "swap_tensors", self._swap_tensors)
         # These are needed for as long as any thread has the mode, which may be after the watch.
-        lasting = Patches(context.guard, lambda: True, when_off=context.mode.withdraw)
+        lasting = Patches(context.guard, lambda _: True, when_off=context.mode.withdraw)
         context.patches.on_undo(lambda: context.mode.when_gone(lasting.undo))
         for attention in (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention):
-            lasting.around(attention, "forward", self._attention, compiles=True)
+            lasting.around(
+                attention, "forward", self._attention, compiles=True, shortcut=self._is_not_traced
+            )
         lasting.around(DeviceContext, "__exit__", self._leave_default_device)
 
     def _construct(self, name: str, call: PatchedCall) -> Around:
@@ -44,6 +46,9 @@ class UnannouncedCalls(Observer):
         with self.context.mode.absent() as tracing:
             if tracing:
                 self._show(Call("deepcopy", call.args[:1], {}, call.result))
+
+    def _is_not_traced(self, args: Any, kwargs: Any) -> bool:
+        return not self.context.mode.placed
 
     def _attention(self, call: PatchedCall) -> Around | None:
         """In eval, a mode turns off a fused path with other numbers, so trace it as one call."""
@@ -70,5 +75,5 @@ class UnannouncedCalls(Observer):
             yield
 
     def _show(self, call: Call) -> None:
-        for hook in self.context.hooks.after_call:
+        for hook in self.context.hooks.after_call(call.name):
             hook(call)

@@ -15,27 +15,30 @@ SMALLEST = 1e-15  # below this, float32 squares may have underflowed
 # Each norm is a tensor. A few at a time reuse the same memory, which stays in the CPU's cache;
 # thousands at once scatter over the heap, and set off garbage collections.
 _AT_ONCE = 32
-_KIND = attrgetter("is_cpu", "dtype")
-_DIRECT = {(True, torch.float32), (True, torch.float64)}  # no transfer, and no wider dtype
+_DTYPE = attrgetter("dtype")
+_WIDE_ENOUGH = {torch.float32, torch.float64}
 
 
 def norms(readings: Readings, grads: list[Tensor]) -> list[float]:
-    """Norms of dense real tensors, with one transfer from each device.
+    """Norms of dense real tensors, now, with one transfer from each device.
 
     One that is tiny or not finite may only have left its dtype's range.
     """
-    found: list[float] = []
-    if {*map(_KIND, grads)} <= _DIRECT:
-        for start in range(0, len(grads), _AT_ONCE):
-            found += map(Tensor.item, foreach_norm(grads[start : start + _AT_ONCE]))
-        readings.fetch()
-        return found
-    found = [_in_parts(grad) if grad.is_cpu else 0.0 for grad in grads]
+    on_cpu = [index for index, grad in enumerate(grads) if grad.is_cpu]
+    found = dict(zip(on_cpu, cpu_norms([grads[index] for index in on_cpu]), strict=True))
     batches = by_device(grads)
     asked = [batch_norms([grads[index] for index in indexes]) for indexes in batches]
     for indexes, values in zip(batches, readings.read(asked), strict=True):
-        for index, norm in zip(indexes, values, strict=True):
-            found[index] = norm
+        found.update(zip(indexes, values, strict=True))
+    return [found[index] for index in range(len(grads))]
+
+
+def cpu_norms(grads: list[Tensor]) -> list[float]:
+    if not _WIDE_ENOUGH.issuperset(map(_DTYPE, grads)):
+        return [*map(_in_parts, grads)]
+    found: list[float] = []
+    for start in range(0, len(grads), _AT_ONCE):
+        found += map(Tensor.item, foreach_norm(grads[start : start + _AT_ONCE]))
     return found
 
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,9 +14,11 @@ from torch import Tensor
 from gradlab._capture.measure.tensors import Condition, condition, is_summable, number
 
 Store = Callable[[list[float]], object]
-Glance = Callable[[], Condition]
+AwaitedCondition = Callable[[], Condition]
 
 _MOST_WAITING = 8192
+_FORM = attrgetter("is_cpu", "dtype", "layout", "ndim")
+_USUAL = True, torch.float32, torch.strided, 0
 
 
 class Readings:
@@ -24,47 +27,65 @@ class Readings:
     On a CPU nothing waits: each action runs at once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], int] = int) -> None:
+        self._clock = clock
+        self.waiting_since = 0  # by the clock
         self._actions: list[tuple[Tensor | None, Callable[..., object]]] = []
         self._waiting: dict[tuple[torch.device, Any], list[Tensor]] = defaultdict(list)
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._actions)
 
     def later(self, small: Tensor, store: Store) -> None:
         """Give `store` the values by the next `fetch`. The tensor must not change meanwhile."""
         if small.is_cpu:
-            self.then(partial(store, small.tolist() if small.dim() else [small.item()]))
+            self.then(store, small.tolist() if small.dim() else [small.item()])
             return
         # Only the stream that computes a value is sure to find it ready.
         stream = torch.cuda.current_stream(small.device) if small.is_cuda else None
         self._waiting[small.device, stream].append(small)
+        if not self._actions:
+            self.waiting_since = self._clock()
         self._actions.append((small, store))
         if len(self._actions) > _MOST_WAITING:
             self.fetch()
 
-    def then(self, action: Callable[[], object]) -> None:
+    def then(self, action: Callable[..., object], *arguments: object) -> None:
         """Run it once all that was asked for until now has arrived."""
         if self._actions:
-            self._actions.append((None, action))
+            self._actions.append((None, partial(action, *arguments)))
         else:
-            action()
+            action(*arguments)
 
     def number(self, operand: object, store: Callable[[float | None], object]) -> None:
         """Give `store` the operand's value if that is one real number, and otherwise None."""
-        on_device = isinstance(operand, Tensor) and not operand.is_cpu and is_summable(operand)
-        if isinstance(operand, Tensor) and on_device and operand.numel() == 1:
-            self.later(operand.detach().clone(), lambda values: store(values[0]))
+        on_device = isinstance(operand, Tensor) and not operand.is_cpu
+        if on_device and is_summable(tensor := cast(Tensor, operand)) and tensor.numel() == 1:
+            self.later(tensor.detach().clone(), lambda values: store(values[0]))
         else:
             store(number(operand))
+
+    def awaited(self, operand: Any) -> list[float | None]:
+        """A list that holds the operand's `number`, now or by the next `fetch`."""
+        # The quick way, for the usual loss. A tensor whose memory was freed has no address.
+        usual = type(operand) is Tensor and _FORM(operand) == _USUAL
+        if usual and operand.data_ptr() and not operand.storage_offset():
+            return [operand.item()]
+        found: list[float | None] = []
+        self.number(operand, found.append)
+        return found
 
     def is_immediate(self, tensors: Sequence[Tensor | None]) -> bool:
         return not self._actions and all(tensor is None or tensor.is_cpu for tensor in tensors)
 
-    def glances(self, tensors: Sequence[Tensor | None]) -> list[Glance]:
+    def conditions(self, tensors: Sequence[Tensor | None]) -> list[AwaitedCondition]:
         """Each tensor's condition, to be asked for by the action of the next `then`."""
         if self.is_immediate(tensors):
             return [partial(condition, tensor) for tensor in tensors]  # most are never asked for
-        return [*map(self._glance, tensors)]
+        return [*map(self._awaited_condition, tensors)]
 
-    def _glance(self, tensor: Tensor | None) -> Glance:
+    def _awaited_condition(self, tensor: Tensor | None) -> AwaitedCondition:
         if tensor is None or tensor.is_cpu or not (is_summable(tensor) and tensor.numel()):
             known = condition(tensor)
             return lambda: known

@@ -2,10 +2,12 @@
 
 import functools
 import math
-from typing import Literal
+from collections.abc import Sequence
+from operator import attrgetter, ge
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn.parameter import is_lazy
 
 from gradlab._capture.torch_internals import dispatches_to_python
@@ -15,10 +17,14 @@ HEAD = 5
 PART = 1 << 20  # the most values that are ever widened at once
 Condition = Literal["ordinary", "zero", "NaN", "Inf", "unknown"]
 _BLOCK = 1024
-_SUMMABLE = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+REAL = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 _WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_COMPUTABLE = frozenset((*_SUMMABLE, *_COMPLEX, *_WHOLE))  # most kernels refuse the others
+_COMPUTABLE = frozenset((*REAL, *_COMPLEX, *_WHOLE))  # most kernels refuse the others
+_ONLY_TENSORS = {Tensor}
+_FORM = attrgetter("dtype", "layout", "is_nested", "is_meta")
+_DENSE = {(dtype, torch.strided, False, False) for dtype in REAL}
+_NBYTES, _OFFSET = attrgetter("nbytes"), Tensor.storage_offset
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -88,9 +94,10 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 def head_of(tensor: Tensor) -> Tensor:
     """Its first values, in the order of its indexes."""
-    for axis in () if tensor.is_contiguous() else range(tensor.dim()):
-        rows = -(-HEAD // math.prod(tensor.shape[axis + 1 :]))
-        tensor = tensor.narrow(axis, 0, min(rows, tensor.shape[axis]))
+    if not tensor.is_contiguous():  # so that `reshape` has little to copy
+        for axis in range(tensor.dim()):
+            rows = -(-HEAD // math.prod(tensor.shape[axis + 1 :]))
+            tensor = tensor.narrow(axis, 0, min(rows, tensor.shape[axis]))
     return tensor.reshape(-1)[:HEAD]
 
 
@@ -176,7 +183,21 @@ def _name_of(dtype: torch.dtype) -> str:
 
 
 def is_summable(tensor: Tensor) -> bool:
-    return tensor.dtype in _SUMMABLE and tensor.layout is torch.strided and readable(tensor)
+    return tensor.dtype in REAL and tensor.layout is torch.strided and is_in_memory(tensor)
+
+
+def all_summable(tensors: Sequence[Any]) -> bool:
+    """A quick yes for many tensors that are ordinary and not empty. A no may be wrong."""
+    if not (
+        _ONLY_TENSORS.issuperset(map(type, tensors)) and _DENSE.issuperset(map(_FORM, tensors))
+    ):
+        return False
+    try:
+        rooms = map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+        sizes = [*map(_NBYTES, tensors)]
+        return all(sizes) and all(map(ge, rooms, sizes)) and not any(map(_OFFSET, tensors))
+    except RuntimeError:
+        return False
 
 
 def quick_sum(tensor: Tensor) -> float | None:
@@ -189,8 +210,8 @@ def quick_sum(tensor: Tensor) -> float | None:
 
 
 def is_ordinary(tensor: Tensor | None) -> bool:
-    """True for most tensors that are neither zero nor non-finite, and for no other."""
-    total = None if tensor is None else quick_sum(tensor)
+    """True for most CPU tensors that are neither zero nor non-finite, and for no other."""
+    total = quick_sum(tensor) if tensor is not None and tensor.is_cpu else None
     return total is not None and 0 < abs(total) < math.inf
 
 
@@ -198,8 +219,9 @@ def number(operand: object) -> float | None:
     """The operand's value if it is one real number."""
     if isinstance(operand, (float, int)):
         return float(operand)
-    single = isinstance(operand, Tensor) and not operand.is_nested and operand.numel() == 1
-    return quick_sum(operand) if single else None  # type: ignore[arg-type]
+    if isinstance(operand, Tensor) and is_summable(operand) and operand.numel() == 1:
+        return operand.item()
+    return None
 
 
 def condition(tensor: Tensor | None) -> Condition:

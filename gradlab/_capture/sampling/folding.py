@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
-from gradlab._capture.sampling.lives import Entry, Life, likeness, lives
+from gradlab._capture.sampling.lifetimes import Entry, Lifetime, lifetimes, likeness
 from gradlab._capture.sampling.novelty import SIGHTINGS
 from gradlab._capture.sampling.policy import SamplingPolicy, around
 from gradlab._capture.sampling.thinning import drop_events
@@ -23,8 +23,8 @@ _LEAST_GROWTH = 256  # in entries, between two looks
 class Folder:
     """Keeps a loop that builds a model or an optimizer again and again from filling the record.
 
-    To thinning each of them is new, and so are its first steps. Once it is gone, its whole life is
-    known. The first few lives of each kind stay, and so do those with a step that is kept for
+    To thinning each of them is new, and so are its first steps. Once it is gone, all its events are
+    known. The first few of each kind stay, and so do those with a step that is kept for
     another reason. The rest become gaps, whole, so that no rule sees half of one.
     """
 
@@ -58,9 +58,9 @@ class Folder:
         ended = set().union(*(life.gone for life in repeats))
         self._remove(self._unused(ended | self._rest_of_models(ended, gone)))
 
-    def _repeats(self, gone: set[Entry], policy: SamplingPolicy, now: int) -> list[Life]:
+    def _repeats(self, gone: set[Entry], policy: SamplingPolicy, now: int) -> list[Lifetime]:
         seen: Counter[Hashable] = Counter()
-        found, needed, rare = [*lives(self._record, gone)], policy.needed(now), set[int]()
+        found, needed, rare = [*lifetimes(self._record, gone)], policy.needed(now), set[int]()
         for life in found:
             seen[kind := likeness(self._record, life)] += 1
             if seen[kind] <= SIGHTINGS:

@@ -19,7 +19,8 @@ def stored(owner: object, name: str, default: Any = None) -> Any:
 
 
 def is_training(module: object) -> bool:
-    return stored(module, "training", True)
+    training = vars(module).get("training")
+    return stored(module, "training", True) if training is None else training
 
 
 def groups_of(optimizer: Any) -> list[dict[str, Any]]:

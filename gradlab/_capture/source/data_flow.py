@@ -32,7 +32,7 @@ class _Store(NamedTuple):
 
 
 @dataclass
-class Flow:
+class ValueFlow:
     """Where one value is within one function: in an expression's result, or in some places."""
 
     source: ast.AST | None = None
@@ -40,7 +40,7 @@ class Flow:
     held: set[_Place] = field(default_factory=set)  # as the function begins
     barred: Collection[str] = ()  # variables that are known to hold something else
 
-    def returned_to(self, call: ast.AST) -> "Flow | None":
+    def returned_to(self, call: ast.AST) -> "ValueFlow | None":
         """The flow in the caller, if the function returns or yields the value."""
         scope, parts = _scope(self.source), set[int | None]()
         for result in _results(scope):
@@ -50,13 +50,13 @@ class Flow:
             elif self._is_in(result, held):
                 parts |= {None} if result is not self.source else self.parts or {None}
         positions = None if None in parts else {part for part in parts if part is not None}
-        return Flow(call, positions) if parts else None
+        return ValueFlow(call, positions) if parts else None
 
-    def passed_to(self, call: ast.AST, inside: ast.AST) -> "Flow":
+    def passed_to(self, call: ast.AST, inside: ast.AST) -> "ValueFlow":
         """The flow in the function that `call` led to, and that holds the expression `inside`."""
         held, callee = self._before(call), _scope(inside)
         if not isinstance(callee, _FUNCTIONS):
-            return Flow()
+            return ValueFlow()
         declared = [a.arg for a in ast.walk(callee.args) if isinstance(a, ast.arg)]
         names = [a.arg for a in (*callee.args.posonlyargs, *callee.args.args)]
         entered = set()
@@ -64,7 +64,7 @@ class Flow:
             entered = {place for place in held if place.name.partition(".")[0] not in declared}
         if not isinstance(call, ast.Call):
             given = names if self._is_in(call, held) else ()
-            return Flow(held=entered | set(map(_Place, given)))
+            return ValueFlow(held=entered | set(map(_Place, given)))
         if _takes_self(callee):
             own, *names = names
             owner = ast.unparse(call.func).removesuffix(f".{getattr(callee, 'name', '')}")
@@ -80,7 +80,7 @@ class Flow:
             if self._is_in(keyword, held):
                 known = [keyword.arg] if keyword.arg in declared else rest
                 entered.update(map(_Place, known if keyword.arg else (*names, *rest)))
-        return Flow(held=entered)
+        return ValueFlow(held=entered)
 
     def reaches(self, expression: ast.AST) -> bool:
         return self._is_in(expression, self._before(expression))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from gradlab._capture.source.data_flow import Flow, evaluated, share_a_function
+from gradlab._capture.source.data_flow import ValueFlow, evaluated, share_a_function
 from gradlab._capture.source.namespace import variables
 from gradlab._capture.source.sites import Sites
 from gradlab._trace.model import NodeId, Site, SiteId
@@ -101,7 +101,7 @@ class EscapedValues:
         sinks = [level.syntax for level in down if level.syntax is not None]
         if len(sources + sinks) < len(up + down) or not share_a_function(sources[0], sinks[0]):
             return False
-        flow: Flow | None = Flow(sources[-1])
+        flow: ValueFlow | None = ValueFlow(sources[-1])
         for call in reversed(sources[:-1]):
             flow = flow and flow.returned_to(call)
         if flow is None:

@@ -7,7 +7,7 @@ has to be known before the first forward pass ends, so it cannot wait for the fi
 from collections.abc import Iterator, Sequence
 from inspect import currentframe
 from itertools import islice
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -26,12 +26,11 @@ class _Call(NamedTuple):
     calls_a_module: bool
 
 
-class Handovers:
+class TrainingLibraries:
     """The user's calls under which a library trains, and the packages that do that training."""
 
     def __init__(self) -> None:
-        # By the ids of code objects, which `Sites` keeps taken.
-        self._calls: set[tuple[int, int, int]] = set()
+        self._calls: set[tuple[CodeType, int, CodeType]] = set()
         self._packages: set[str] = set()
 
     @property
@@ -51,7 +50,7 @@ class Handovers:
             _Call(frame, _package(frame), _calls_a_module(frame, below))
             for frame, below in zip(frames, inner, strict=True)
         ]
-        key = (id(caller.f_code), caller.f_lasti, id(frames[0].f_code))
+        key = (caller.f_code, caller.f_lasti, frames[0].f_code)
         if key not in self._calls:
             trains = any(map(_calls_backward, frames)) or _runs_a_model(calls, callback)
             if not trains or _was_given_a_loss(frames[0]):  # which it would only pass on

@@ -4,14 +4,14 @@ import ast
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import executing
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradlab._capture.source.namespace import Variable, is_a, parameter_names, variables
-from gradlab._capture.source.running import RunningSource
+from gradlab._capture.source.running import RunningSource, syntax_nodes
 from gradlab._capture.source.sites import Sites
 from gradlab._capture.source.wrappers import unwrapped
 from gradlab._capture.torch_internals import CHILDREN, children_of, parameters_of
@@ -76,12 +76,12 @@ class Names:
         return ((variable.value, _short(variable)) for variable in sorted(found, key=rank))
 
 
-def loss_variables(sites: Sites) -> Iterator[Variable]:
+def loss_variables(sites: Sites, only: Container[str] | None = None) -> Iterator[Variable]:
     """The variables that could name a loss. The fields of a library's own records name none.
 
     Those that a finished loop left behind, as one that logs the losses does, come last.
     """
-    for variable in sorted(variables(sites.user_frames(), depth=1), key=_is_left_by_a_loop):
+    for variable in sorted(variables(sites.user_frames(), 1, only), key=_is_left_by_a_loop):
         name = variable.path.removeprefix("self.")
         if "." not in _KEY.sub("", name) or not sites.in_library(variable.frame):
             yield variable if name is variable.path else variable._replace(path=name)
@@ -138,7 +138,7 @@ def _is_left_by_a_loop(variable: Variable) -> bool:
 def _loop_variables(source: executing.Source) -> dict[str, list[range]]:
     """Each with the lines of its loops."""
     found: dict[str, list[range]] = {}
-    for node in ast.walk(source.tree) if source.tree is not None else ():
+    for node in syntax_nodes(source):
         if isinstance(node, ast.For):
             lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
             for name in ast.walk(node.target):

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from inspect import CO_OPTIMIZED, CO_VARARGS, CO_VARKEYWORDS
 from types import FrameType, FunctionType, ModuleType
@@ -27,6 +27,7 @@ class Variable(NamedTuple):
     value: Any
     frame: FrameType
     depth: int
+    root: str  # the frame's variable that the path begins with
 
 
 def is_a(value: object, kinds: Any) -> bool:
@@ -46,16 +47,22 @@ def parameter_names(frame: FrameType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
-def variables(frames: list[FrameType], depth: int) -> Iterator[Variable]:
-    """Values reachable from the frames' variables: shortest paths first, then outer frames."""
+def variables(
+    frames: list[FrameType], depth: int, only: Container[str] | None = None
+) -> Iterator[Variable]:
+    """Values reachable from the frames' variables, or from those that `only` names.
+
+    The shortest paths come first, and among those the outer frames'.
+    """
     queue: deque[Variable] = deque()
     scopes = [(frame, _locals(frame)) for frame in reversed(frames)]
     scopes += [(f, [*f.f_globals.items()]) for f in {id(f.f_globals): f for f in frames}.values()]
     not_the_users = shell_variables()
     for frame, items in scopes:
         queue.extend(
-            Variable(name, value, frame, 0)
+            Variable(name, value, frame, 0, name)
             for name, value in items
+            if only is None or name in only
             if not issubclass(type(value), _OPAQUE) and type(name) is str and name[:1] != "_"
             if not_the_users.get(name) is not value
         )
@@ -72,7 +79,7 @@ def variables(frames: list[FrameType], depth: int) -> Iterator[Variable]:
             queue.extend(_module_parts(found))
         elif found.depth < depth and not is_a(found.value, torch.Tensor):
             queue.extend(
-                Variable(found.path + step, part, found.frame, found.depth + 1)
+                Variable(found.path + step, part, found.frame, found.depth + 1, found.root)
                 for step, part in _parts(found.value)
             )
 
@@ -92,10 +99,12 @@ def _locals(frame: FrameType) -> list[tuple[str, Any]]:
 def _module_parts(found: Variable) -> Iterator[Variable]:
     attributes = dict(vars(found.value))  # copies, since another thread may be changing them
     plain = {k: v for k, v in attributes.items() if k not in _MODULE_INTERNALS}
-    for group in (attributes.get(CHILDREN), attributes.get(BUFFERS), plain):
-        for name, part in [*group.items()] if group is not None else ():
+    for group in (attributes.get(CHILDREN, {}), attributes.get(BUFFERS, {}), plain):
+        for name, part in [*group.items()]:
             # A module's own tree costs no depth, however deep it is.
-            yield Variable(f"{found.path}.{name}", part, found.frame, min(found.depth, 1))
+            yield Variable(
+                f"{found.path}.{name}", part, found.frame, min(found.depth, 1), found.root
+            )
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:

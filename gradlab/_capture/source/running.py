@@ -34,6 +34,12 @@ class RunningSource(executing.Source):
         return _source_of(code, id(code), code.co_filename)
 
 
+def syntax_nodes(source: executing.Source) -> Iterator[ast.AST]:
+    """There are none if the text does not parse."""
+    if source.tree is not None:
+        yield from ast.walk(source.tree)
+
+
 def was_lost(frame: FrameType) -> bool:
     """Whether the frame's file was edited or deleted before its text could be kept."""
     file = frame.f_code.co_filename
@@ -85,8 +91,7 @@ def _compiles_to(lines: tuple[str, ...], code: CodeType) -> bool:
     skipped: set[int] = set()
     if any(name.startswith("@py") for name in (*code.co_names, *code.co_varnames)):
         # pytest has rewritten its assertions.
-        tree = _parsed(lines).tree
-        for node in ast.walk(tree) if tree is not None else ():
+        for node in syntax_nodes(_parsed(lines)):
             if isinstance(node, ast.Assert):
                 skipped.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
     alike = (other for other in _compiled(lines) if other.co_qualname == code.co_qualname)

@@ -3,6 +3,7 @@
 import ast
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 
 from gradlab._capture.source.ipython import cell_name, only_calls_a_magic
-from gradlab._capture.source.libraries import Handovers
-from gradlab._capture.source.running import RunningSource, was_lost
+from gradlab._capture.source.libraries import TrainingLibraries
+from gradlab._capture.source.running import RunningSource, syntax_nodes, was_lost
 from gradlab._capture.source.stand_ins import STAND_IN
 from gradlab._capture.torch_internals import MODULE_CALL
 from gradlab._support.secrets import masked_source
@@ -26,16 +27,19 @@ _MAX_DEPTH = 12  # of the user's frames
 _OWN_FRAMES = 4  # at least: `here`, an observer, the guard, and the patch or hook that called it
 _MAX_CODE = 80
 _MAX_LINES = 8
-_MAX_STACKS = 20_000
+_MAX_FRAMES = 1_000_000  # in all the chains of calls that are remembered
+_CODE, _POSITION = operator.attrgetter("f_code"), operator.attrgetter("f_lasti")
 _USER, _LIBRARY = "user", "library"
 _Span = tuple[int, int, int, int | None]  # the first and last line, then the columns
 
 
 @dataclass(slots=True)
 class _Stack:
-    """What was worked out for one chain of calls."""
+    """What was worked out for one chain of calls. Its frames are numbered from the innermost."""
 
-    shown: list[int]  # the frames that become sites, innermost first
+    codes: list[CodeType]
+    module: int | None  # the innermost call of a module
+    shown: list[int]  # the frames that become sites
     site: SiteId | None = None
 
 
@@ -52,54 +56,64 @@ class Sites:
         self._record, self._miss = record, miss
         self._user_roots = tuple(user_roots)
         self._owner = functools.cache(self._owner_of)
-        self._handovers = Handovers()
-        # Keyed by id, since hashing code is slow; `_codes` keeps those ids taken.
-        self._stacks: dict[tuple[int, ...], _Stack] = {}
+        self._libraries = TrainingLibraries()
+        # By where each frame is in its code. Hashing the code itself would be slow.
+        self._stacks: dict[tuple[int, ...], list[_Stack]] = {}
+        # These two by the ids of code objects, which `_codes` keeps taken.
         self._ids: dict[tuple[int, int, SiteId | None], SiteId] = {}
         self._spans: dict[tuple[int, _Span, SiteId | None], SiteId] = {}
         self._codes: dict[int, CodeType] = {}
+        self._room = _MAX_FRAMES
         self.syntax: dict[SiteId, ast.AST] = {}
 
     def user_frames(self) -> list[FrameType]:
         """The user's frames and those of a library that trains for them, innermost first."""
-        frames, stack = self._look(1, sys.maxsize)
+        frames, stack = self._look(sys._getframe(1))
         return [frames[index] for index in stack.shown]
 
     def here(self) -> SiteId | None:
         """The expression that is running now. Only observers ask this."""
-        frames, stack = self._look(_OWN_FRAMES, _MAX_DEPTH)
+        return self.locate(sys._getframe(_OWN_FRAMES))[0]
+
+    def locate(self, frame: FrameType | None) -> tuple[SiteId | None, FrameType | None]:
+        """The expression that runs in or above the frame, and the innermost call of a module."""
+        frames, stack = self._look(frame or sys._getframe(_OWN_FRAMES))
         if stack.site is None:
-            site = None
-            for frame in (frames[index] for index in reversed(stack.shown)):
-                key = (id(frame.f_code), frame.f_lasti, site)
+            shown, users = [], 0
+            for index in stack.shown:
+                if users < _MAX_DEPTH:
+                    shown.append(frames[index])
+                    users += not self.in_library(frames[index])
+            for frame in reversed(shown):
+                key = (id(frame.f_code), frame.f_lasti, stack.site)
                 if key not in self._ids:
-                    self._ids[key] = self._of_frame(frame, site)
-                site = self._ids[key]
-            stack.site = site
-        return stack.site
+                    self._codes[id(frame.f_code)] = frame.f_code
+                    self._ids[key] = self._of_frame(frame, stack.site)
+                stack.site = self._ids[key]
+        return stack.site, None if stack.module is None else frames[stack.module]
 
     def in_library(self, frame: FrameType) -> bool:
         return self._owner(frame.f_code.co_filename) is _LIBRARY
 
-    def _look(self, skip: int, most: int) -> tuple[list[FrameType], _Stack]:
-        """The frames out to the `most`th of the user's. `skip` spares a look at gradlab's own."""
-        frames, owner_of = [], self._owner
-        path: list[int] = []
-        frame: FrameType | None = sys._getframe(skip + 1)
-        while frame and most:
-            code = frame.f_code
-            if (owner := owner_of(code.co_filename)) and code.co_name != STAND_IN:
-                frames.append(frame)
-                path += id(code), frame.f_lasti
-                most -= owner is _USER
+    def _look(self, frame: FrameType | None) -> tuple[list[FrameType], _Stack]:
+        frames = []
+        while frame is not None:
+            frames.append(frame)
             frame = frame.f_back
-        if (stack := self._stacks.get(key := tuple(path))) is None:
-            self._codes.update((id(frame.f_code), frame.f_code) for frame in frames)
-            known = self._handovers.known
-            stack = _Stack(sorted(self._shown(frames)))
-            if known != self._handovers.known or len(self._stacks) >= _MAX_STACKS:
-                self._stacks.clear()
-            self._stacks[key] = stack
+        for stack in self._stacks.get(key := tuple(map(_POSITION, frames)), ()):
+            if all(map(operator.is_, stack.codes, map(_CODE, frames))):
+                return frames, stack
+        codes = [*map(_CODE, frames)]
+        known = self._libraries.known
+        owned = [
+            i for i, c in enumerate(codes) if self._owner(c.co_filename) and c.co_name != STAND_IN
+        ]
+        shown = sorted(owned[index] for index in self._shown([frames[i] for i in owned]))
+        module = next((index for index, code in enumerate(codes) if code is MODULE_CALL), None)
+        self._room -= len(codes)
+        if known != self._libraries.known or self._room < 0:
+            self._stacks, self._room = {}, _MAX_FRAMES
+        self._stacks.setdefault(key, []).append(stack := _Stack(codes, module, shown))
         return frames, stack
 
     def _shown(self, frames: list[FrameType]) -> Iterator[int]:
@@ -113,7 +127,7 @@ class Sites:
                 yield index
                 if called:
                     below = [frames[i] for i in called]
-                    yield from called[: self._handovers.shown(frame, below, callback)]
+                    yield from called[: self._libraries.shown(frame, below, callback)]
                 called, callback = [], frame
 
     def _was_generated_for_a_library(self, frame: FrameType) -> bool:
@@ -222,12 +236,12 @@ class Sites:
         kept.update({n: text if kept.get(n, text) == text else "" for n, text in lines.items()})
 
 
-def calling_modules() -> Iterator[torch.nn.Module]:
-    """The modules whose forward is running, innermost first.
+def calling_modules(frame: FrameType | None = None) -> Iterator[torch.nn.Module]:
+    """The modules whose forward is running, innermost first, from the frame outwards.
 
     Read from the stack because module hooks change how torch.compile and torch.jit behave.
     """
-    frame: FrameType | None = sys._getframe(1)
+    frame = frame or sys._getframe(1)
     while frame is not None:
         if frame.f_code is MODULE_CALL:
             yield frame.f_locals["self"]
@@ -240,8 +254,7 @@ def _span(node: ast.expr | ast.stmt) -> _Span:
 
 def _expression_at(frame: FrameType, span: _Span) -> ast.expr | None:
     """`executing` gives up on a warm call of a built-in, and on a cell's line of statements."""
-    tree = RunningSource.for_frame(frame).tree
-    nodes = ast.walk(tree) if tree is not None else ()
+    nodes = syntax_nodes(RunningSource.for_frame(frame))
     return next((n for n in nodes if isinstance(n, ast.expr) and _span(n) == span), None)
 
 

@@ -1,9 +1,10 @@
 """One call of a torch function, and what its name says about it."""
 
 import functools
-from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Literal
 
+from msgspec import Struct
 from torch import Tensor
 
 from gradlab._capture.torch_internals import BASE
@@ -28,8 +29,7 @@ _NO_TENSORS = frozenset({int, float, bool, str, slice, type(None)})
 _IN_PLACE_OPERATORS = {"__setitem__", "__iand__", "__ior__", "__ipow__", "__imod__", "__idiv__"}
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """A call of a torch function, or an access to a tensor's attribute, with its result."""
 
     name: str  # the function's, or the attribute's for a getter or a setter
@@ -37,6 +37,7 @@ class Call:
     kwargs: dict[str, Any]
     result: Any
     access: str = ""  # "__get__" or "__set__" for an attribute
+    caller: FrameType | None = None  # the frame that made it, if the mode saw it
 
     def inputs(self) -> list[Tensor]:
         """The tensors whose values go into the result."""
@@ -74,7 +75,7 @@ class Call:
         kwargs = self.kwargs
         if kwargs and kwargs.get("out") is not None:
             return tensors_in((kwargs["out"],))
-        if _works_in_place(self.name) or (kwargs and kwargs.get("inplace")):
+        if works_in_place(self.name) or (kwargs and kwargs.get("inplace")):
             if self.args:
                 return tensors_in(self.args[:1])  # a list, for the _foreach_ functions
             return tensors_in(kwargs.values())[:1]  # as in nn.init.uniform_(tensor=weight)
@@ -102,7 +103,7 @@ def _arguments_read(name: str, access: str) -> int | None:
 
 
 @functools.cache
-def _works_in_place(name: str) -> bool:
+def works_in_place(name: str) -> bool:
     by_name = name[-1] == "_" and name[-2:] != "__" and name not in _KEEPS_VALUES
     return by_name or name in _IN_PLACE_OPERATORS
 

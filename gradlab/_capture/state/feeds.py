@@ -1,12 +1,12 @@
 """Which of a DataLoader's batches a backward pass was given.
 
 It need not be the latest, as Accelerate fetches one ahead and a trainer may fetch a whole window.
-Traced steps show which it is. Steady steps follow the habit that those showed, or name no batch.
+Traced steps show which it is. Steady steps assume the order that those showed, or name no batch.
 """
 
 import operator
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import repeat
@@ -17,6 +17,8 @@ from torch.utils.data import Subset
 
 from gradlab._capture.measure.tensors import readable
 from gradlab._trace.model import SiteId
+
+FeedKey = tuple[SiteId, SiteId | None]  # where the loader is built, and where it is iterated
 
 _WAITING = 64  # batches that are remembered until a pass uses them
 _HELD = 8  # and of those, how many with their tensors
@@ -91,7 +93,7 @@ class Feed:
 
 
 @dataclass(slots=True)
-class Habit:
+class BatchOrder:
     """How the passes on one line have taken a feed's batches, in every traced step."""
 
     last: int
@@ -119,3 +121,12 @@ class Feeds:
     def __init__(self) -> None:
         self.given: list[Fetched] = []  # to the pass that is running
         self.on_fetch: Callable[[], object] = bool
+        self.by_key: dict[FeedKey, Feed] = defaultdict(Feed)
+        self.orders: dict[SiteId | None, dict[FeedKey, BatchOrder]] = {}  # by the line of the pass
+
+    def follow(self, site: SiteId | None) -> None:
+        """Name the batches of a pass that is not traced."""
+        self.given = []
+        if orders := self.orders.get(site):
+            found = [order.follow(self.by_key[key]) for key, order in orders.items()]
+            self.given = [fetched for fetched in found if fetched is not None]

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
@@ -18,10 +19,9 @@ from gradlab._capture.torch_internals import AccumulateGrad, saved_attributes
 from gradlab._trace.model import ModuleId, Node, NodeId, SiteId
 
 AutogradNode = Any
-# A node; its inputs' ids; the inputs that have none yet, by place; and whether one is a hook.
-_Visit = tuple[AutogradNode, list[Any], list[tuple[int, AutogradNode]], bool]
 _graph_numbers = itertools.count()
 _INTEGER = {int}
+_MOST_DEPTH = 24
 
 
 class Generation:
@@ -31,7 +31,7 @@ class Generation:
         self.owner, self.step = owner, step
 
 
-class Stamp(NamedTuple):
+class Stamp(Struct):
     """What a live autograd node carries, to say which recorded node is its copy."""
 
     node: NodeId
@@ -95,7 +95,7 @@ class Graph:
         return self.add(node)
 
     def leaf(self, tensor: Tensor) -> NodeId:
-        tracked = self._registry.track(tensor)
+        tracked = self._registry.params.get(tensor) or self._registry.track(tensor)
         if tracked.leaf not in self._record.nodes:
             marks = self._registry.marks.get(tensor)
             cuts = self._known(marks.cuts) if marks is not None else ()
@@ -122,37 +122,50 @@ class Graph:
         """Copy `top` and its unstamped ancestors, inputs first. `values` also enter `top`."""
         if (copied := self.id_of(top)) is not None:
             return copied
-        generation, pending = self._generation(), [self._visit(top)]
-        while True:
-            live, inputs, unknown, hooked = pending[-1]
-            if unknown:
-                place, edge = unknown[-1]
-                if (known := self.id_of(edge)) is None:
-                    pending.append(self._visit(edge))
-                else:
-                    inputs[place] = known
-                    unknown.pop()
-                continue
-            kind: type = type(live)
-            sources = (*inputs, *values) if live is top else tuple(inputs)
-            node = Node("op", kind.__name__, sources, site, module, output_shape(live), call=call)
-            node.saves, node.hooked = bool(saved_attributes(kind)), hooked
-            live.metadata[self._key] = Stamp(copied := self.add(node), generation)
-            pending.pop()
-            if not pending:
-                return copied
+        notes, pending = (site, module, call, self._generation()), [top]
+        while pending:  # in stretches, since a graph may be deeper than Python's stack
+            live = pending[-1]
+            copied = self.id_of(live) or self._copy(
+                live, notes, pending, values if live is top else ()
+            )
+            if copied is not None:
+                pending.pop()
+        assert copied is not None
+        return copied
 
-    def _visit(self, live: AutogradNode) -> _Visit:
-        inputs: list[Any] = []
-        unknown, hooked = [], False
+    def _copy(
+        self,
+        live: AutogradNode,
+        notes: tuple[SiteId | None, ModuleId | None, str | None, Generation],
+        deeper: list[AutogradNode],
+        values: tuple[NodeId, ...] = (),
+        depth: int = 0,
+    ) -> NodeId | None:
+        """None if some ancestors lie too deep. Those are added to `deeper`, to be copied first."""
+        if depth > _MOST_DEPTH:
+            deeper.append(live)
+            return None
+        key, nodes, inputs, hooked = self._key, self._record.nodes, [], False
         for edge, output in live.next_functions:
-            if edge is not None:
-                if (kind := type(edge).__name__) in internals.PASS_THROUGH:
-                    edge, hooked = _past_wrappers(edge, output), hooked or kind == internals.HOOK
-                if (known := self.id_of(edge)) is None:
-                    unknown.append((len(inputs), edge))
-                inputs.append(known)
-        return live, inputs, unknown[::-1], hooked
+            if edge is None:
+                continue
+            if (name := type(edge).__name__) in internals.PASS_THROUGH:
+                edge, hooked = _past_wrappers(edge, output), hooked or name == internals.HOOK
+            if type(edge) is AccumulateGrad:
+                inputs.append(self.leaf(edge.variable))
+            elif (stamp := edge.metadata.get(key)) is not None and stamp.node in nodes:
+                inputs.append(stamp.node)
+            elif (copied := self._copy(edge, notes, deeper, (), depth + 1)) is not None:
+                inputs.append(copied)
+            else:
+                return None
+        site, module, call, generation = notes
+        kind: type = type(live)
+        node = Node("op", kind.__name__, (*inputs, *values), site, module, output_shape(live))
+        node.call, node.saves, node.hooked = call, bool(saved_attributes(kind)), hooked
+        nodes[copied := self._registry.clock.tick()] = node
+        live.metadata[key] = Stamp(copied, generation)
+        return copied
 
     def _copy_unseen(self, tensor: Tensor, site: SiteId | None) -> NodeId:
         """A node that no traced call returned, such as a custom Function's."""
@@ -252,26 +265,25 @@ def saved_slots(live: AutogradNode) -> Iterator[tuple[str, Any]]:
 
 def raw_saved(live: AutogradNode) -> Iterator[tuple[str, Tensor]]:
     """The node's saved tensors that no hook has packed."""
-    for name, slot in () if internals.lacking(internals.SAVED_TENSORS) else saved_slots(live):
+    if internals.lacking(internals.SAVED_TENSORS):
+        return
+    for name, slot in saved_slots(live):
         value = internals.packed_value_of(slot)
         if internals.unpack_hook_of(slot) is None and isinstance(value, Tensor):
             yield name, value
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...] | None:
+    """None for a lazy, ragged or symbolic shape."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested:
         return None
-    return _fixed(tensor.shape)
-
-
-def _fixed(shape: Iterable[object]) -> tuple[int, ...] | None:
-    """None for a ragged or symbolic shape."""
-    sizes = tuple(shape)
-    return sizes if _INTEGER.issuperset(map(type, sizes)) else None  # type: ignore[return-value]
+    sizes = tuple(tensor.shape)
+    return sizes if _INTEGER.issuperset(map(type, sizes)) else None
 
 
 def output_shape(live: AutogradNode) -> tuple[int, ...] | None:
     try:
-        return _fixed(internals.outputs_of(live)[0].shape)
+        sizes = tuple(internals.outputs_of(live)[0].shape)
     except (RuntimeError, IndexError, AttributeError):  # nested tensors have no plain shape
         return None
+    return sizes if _INTEGER.issuperset(map(type, sizes)) else None

@@ -1,7 +1,6 @@
 """What the tracer knows about a live tensor that autograd does not."""
 
-from dataclasses import dataclass
-
+from msgspec import Struct
 from torch import Tensor
 
 from gradlab._trace.model import Broadcast, NodeId, Origin, ParamId, SiteId
@@ -10,8 +9,7 @@ from gradlab._trace.model import Broadcast, NodeId, Origin, ParamId, SiteId
 BatchMark = tuple[tuple[SiteId, SiteId | None], int]
 
 
-@dataclass(slots=True)
-class Marks:
+class Marks(Struct, gc=False):
     """The notes on one tensor. They last as long as it does."""
 
     site: SiteId | None = None  # where it was made
@@ -25,18 +23,12 @@ class Marks:
     frozen_by: tuple[SiteId | None, int] | None = None  # where and when it was frozen
     uniform: tuple[int, SiteId | None] | None = None  # the one integer that fills it, and whence
     non_finite: Origin | None = None
-    skimmed: bool = False  # so nothing has looked at its values
+    unchecked: bool = False  # nothing has looked at its values
     broadcasts: tuple[Broadcast, ...] = ()
     batch: BatchMark | None = None  # that its value came from, if it has no graph
     axis_added: bool = False  # made by unsqueeze or the like
     grad_of: ParamId | None = None  # it is, or is a view of, this parameter's `.grad`
     weights_of: ParamId | None = None  # it shares this parameter's memory
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether a result takes nothing from it but its `cuts`, `frozen` and `batch`."""
-        aliases = self.grad_of is not None or self.weights_of is not None
-        return not (aliases or self.non_finite or self.broadcasts)
 
 
 Operand = tuple[Tensor, Marks | None]

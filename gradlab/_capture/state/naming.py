@@ -83,7 +83,9 @@ class _Namer:
             if tracked.info.plain and id(tensor) not in self._done
             if tracked.owned or tracked.passes or not registry.record.steps
         }
-        for module, key in registry.modules.items() if nameless else ():
+        if not nameless:
+            return
+        for module, key in registry.modules.items():
             for path, value in _holdings(module):
                 if id(value) in nameless:
                     self._name_param(value, f"{registry.record.modules[key].name}.{path}", None)

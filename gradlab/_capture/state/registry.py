@@ -4,14 +4,16 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor, nn
 
 from gradlab._capture.distributed.dtensors import is_dtensor
-from gradlab._capture.measure.fingerprints import Fingerprint
 from gradlab._capture.measure.tensors import dtype_name
+from gradlab._capture.measure.weight_samples import WeightSample
 from gradlab._capture.source.attributes import groups_of, is_training
 from gradlab._capture.source.sites import Sites, calling_modules
 from gradlab._capture.source.wrappers import unwrapped
@@ -32,6 +34,7 @@ from gradlab._trace.model import (
 )
 from gradlab._trace.record import Record
 
+_MOST_GROUPS = 256  # besides one for each parameter
 _LASTING_PASSES = 3  # a tensor that nothing owns and that dies after fewer was an input
 
 
@@ -40,12 +43,12 @@ class Clock:
 
     now = 0
 
-    def tick(self) -> int:
+    def tick(self) -> Any:
         self.now += 1
         return self.now
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Tracked:
     """A parameter's state as last seen."""
 
@@ -55,7 +58,7 @@ class Tracked:
     stats: Stats | None = None
     grad_token: tuple[int, int] | None = None
     leaf: NodeId | None = None
-    weights: Fingerprint | None = None  # kept while no optimizer steps it
+    weights: WeightSample | None = None  # kept while no optimizer steps it
     passes: int = 0  # backward passes that reached it
     owned: bool = False  # by a module that ran, by an optimizer, or named by the user
     stepped: bool = False
@@ -71,19 +74,11 @@ class Tracked:
 Live = tuple[Tensor, Tracked]
 
 
-class Held(NamedTuple):
+class Held(Struct):
     """An optimizer's parameters. `ids` is one object for as long as it holds the same ones."""
 
     key: OptimizerId
     params: list[Live]
-    ids: tuple[ParamId, ...]
-
-
-class _Holdings(NamedTuple):
-    """What an optimizer held when it was last looked at, without the tensors themselves."""
-
-    addresses: list[int]
-    tracked: list[Tracked]
     ids: tuple[ParamId, ...]
 
 
@@ -101,14 +96,18 @@ class Registry:
         self.twins: WeakTable[Tracked] = WeakTable()  # stand-ins that the forward pass uses
         self.modules: WeakTable[ModuleId] = WeakTable()
         self.optimizers: WeakTable[OptimizerId] = WeakTable()
-        self._held: WeakTable[_Holdings] = WeakTable()
+        # The sets of tensors that calls were given, by the tensors' addresses.
+        self._groups: dict[tuple[int, ...], tuple[list[Tracked], tuple[ParamId, ...]]] = {}
         self._copies: WeakTable[tuple[SiteId | None, int]] = WeakTable()  # where and when made
+        self._first_made_at: dict[SiteId, Parameter] = {}
+        self._strays: WeakTable[bool] = WeakTable()  # modules that ran, and belong to no model
         self._modes: dict[ModuleId, bool] = {}  # `training`, as each module last ran
         # By table. Folding takes entries out, and their ids are not given again.
         self._ids: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.given: WeakTable[str] = WeakTable()  # the names that the user chose
         self.freed: list[Tracked] = []  # those that may have been updated by hand just before
         self.discoveries = 0  # grows whenever there is something new to name
+        self.regroupings = 0  # grows whenever a call is given another set of tensors
         self.any_sharded = False  # spares most runs the search for such a parameter
 
     def forget_tensors(self) -> None:
@@ -116,7 +115,7 @@ class Registry:
         self.marks.clear()
         self.params.clear()
         self.twins.clear()
-        self._held.clear()
+        self._groups.clear()
         self.given.clear()
 
     def marks_of(self, tensor: Tensor) -> Marks:
@@ -126,12 +125,24 @@ class Registry:
         return self.params.get(tensor) or self.twins.get(tensor)
 
     def live(self, tensors: list[Tensor]) -> list[Live]:
-        return list(zip(tensors, self.own(tensors), strict=True))
+        return self.group(tensors)[0]
+
+    def group(self, tensors: list[Tensor]) -> tuple[list[Live], tuple[ParamId, ...]]:
+        """The tensors with their states, and their ids. It is a lookup from the second time on."""
+        self.params.report_deaths()  # a new tensor may have a dead one's address
+        if (known := self._groups.get(addresses := tuple(map(id, tensors)))) is None:
+            if len(self._groups) > _MOST_GROUPS + len(self.params):
+                self._groups.clear()
+            self.regroupings += 1
+            owned = self.own(tensors)
+            known = self._groups[addresses] = owned, tuple(tracked.id for tracked in owned)
+        return [*zip(tensors, known[0], strict=True)], known[1]
 
     def track(self, tensor: Tensor) -> Tracked:
         """The state of a tensor that can collect `.grad`, which is registered if it is new."""
         tracked = self.find(tensor)
         if tracked is None:
+            self.params.report_deaths()
             marks = self.marks.get(tensor) or Marks()
             param = ParamId(next(self._ids["params"]))
             info = self.record.params[param] = Parameter(
@@ -149,7 +160,12 @@ class Registry:
             )
             tracked = self.params.set(tensor, Tracked(param, info, sharded=is_dtensor(tensor)))
             describe(tensor, info)
-            self.discoveries += 1
+            # An input that needs a gradient is new in each step, and its name is sought once.
+            earlier = self._first_made_at.setdefault(marks.site, info) if marks.site else info
+            if info.plain and earlier.transient and earlier is not info:
+                info.name = earlier.name
+            else:
+                self.discoveries += 1
             self.any_sharded |= tracked.sharded
         return tracked
 
@@ -207,18 +223,32 @@ class Registry:
                 if child is not None:
                     pending.append((child, f"{name}.{attribute}", key))
 
-    def current_module(self) -> ModuleId | None:
+    def current_module(self, frame: FrameType | None = None) -> ModuleId | None:
         """The innermost running module that belongs to a tree with parameters."""
-        for module in calling_modules():
-            if self.modules.get(module) is None:
-                for outer in reversed(list(calling_modules())):
-                    if next(nn.Module.parameters(outer), None) is not None:
-                        self.adopt(outer)
+        for module in calling_modules(frame):
             key = self.modules.get(module)
+            if key is None and not self._strays.get(module):
+                self._adopt_running()
+                if (key := self.modules.get(module)) is None:
+                    self._strays.set(module, True)
             if key is not None:
                 self._modes[key] = is_training(module)
                 return key
         return None
+
+    def _adopt_running(self) -> None:
+        """Register the running modules that are new, if they or their parent have parameters."""
+        outer = None  # the last that is known
+        for module in reversed([*calling_modules()]):
+            if self.modules.get(module) is None:
+                has_params = next(nn.Module.parameters(module), None) is not None
+                siblings = children_of(outer).values() if outer is not None else ()
+                if outer is not None and (has_params or any(module is s for s in siblings)):
+                    self.adopt(outer)  # it may have been added since
+                if has_params and self.modules.get(module) is None:
+                    self.adopt(module)
+            if self.modules.get(module) is not None:
+                outer = module
 
     def settle_modes(self) -> None:
         """Called at a backward pass or a step, so that an evaluation alone changes no mode."""
@@ -243,20 +273,15 @@ class Registry:
             created, born = self._copies.get(optimizer) or (created, born)
             self.record.optimizers[key] = Optimizer(kind, kind, (), created, born, bases=bases)
             self.discoveries += 1
-        tensors = held_by(optimizer) if tensors is None else tensors
-        self.params.report_deaths()  # a new tensor may have a dead one's address
-        held, addresses = self._held.get(optimizer), [*map(id, tensors)]
-        if held is None or held.addresses != addresses:
-            owned = self.own(tensors)
-            ids = self.record.optimizers[key].params = tuple(tracked.id for tracked in owned)
-            held = self._held.set(optimizer, _Holdings(addresses, owned, ids))
-        return Held(key, [*zip(tensors, held.tracked, strict=True)], held.ids)
+        params, ids = self.group(held_by(optimizer) if tensors is None else tensors)
+        self.record.optimizers[key].params = ids
+        return Held(key, params, ids)
 
     def _note_death(self, tracked: Tracked) -> None:
         if tracked.passes > tracked.applied_passes and not tracked.stepped:
             self.freed.append(tracked)
         if tracked.owned:
-            self._held.clear()
+            self._groups.clear()
         elif not tracked.by_hand and tracked.passes < _LASTING_PASSES:
             tracked.info.transient = True
 

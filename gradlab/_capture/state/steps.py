@@ -44,6 +44,10 @@ class StepCounter:
         self._passes: set[SiteId | None] = set()  # the lines of those since the last update
         self._backward_at = self._gradients_changed_at = 0
 
+    @property
+    def updates_in_step(self) -> int:
+        return len(self._current.updates)
+
     def note_change(self, event: Backward | Edit) -> None:
         self._gradients_changed_at = event.id
         if type(event) is Backward:

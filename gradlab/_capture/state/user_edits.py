@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradlab._capture.measure.fingerprints import Fingerprint
 from gradlab._capture.measure.tensors import dtype_name
+from gradlab._capture.measure.weight_samples import WeightSample
 from gradlab._capture.source.sites import Sites
 from gradlab._capture.state.calls import ESCAPES, Call
 from gradlab._capture.state.graph import grad_fn
@@ -40,9 +40,14 @@ class UserEdits:
         self.activation_read: Access | None = None
         self.grads_edited: dict[ParamId, Access] = {}
         self.weights_written: dict[ParamId, Access] = {}
-        self.seen_by_hand = False  # the user's code has cleared or applied a gradient itself
+        self.by_hand = False  # the user's code has zeroed or applied a gradient itself
+        self.assigns = False  # it has given a gradient to a parameter that had none
         # Weights just after an update by hand, as they may be freed before that is recorded.
-        self.updated: dict[ParamId, Fingerprint] = {}
+        self.updated: dict[ParamId, WeightSample] = {}
+
+    def any(self) -> bool:
+        accesses = self.grads_read or self.grads_edited or self.weights_written
+        return bool(accesses or self.activation_read)
 
     def clear(self) -> None:
         self.grads_read.clear()
@@ -115,7 +120,7 @@ class UserEdits:
         if (param := self._weights_in(tensor)) is not None:
             self.weights_written[param] = Access(site)
             if param in self.grads_read:
-                self.updated[param] = Fingerprint.of(tensor)
+                self.updated[param] = WeightSample.of(tensor)
         if isinstance(tensor, torch.nn.Parameter):
             self._registry.marks_of(tensor).initialized = site
 

@@ -12,7 +12,7 @@ Note = TypeVar("Note")
 _REFERENCE, _NOTE = itemgetter(0), itemgetter(1)
 
 
-class _Obituary(weakref.ref):
+class _NotedReference(weakref.ref):
     """A reference that keeps the note of its object, for after that has died."""
 
     __slots__ = ("note",)
@@ -28,9 +28,9 @@ class WeakTable(Generic[Note]):
     """
 
     def __init__(self, on_death: Callable[[Note], None] | None = None) -> None:
-        self._rows: dict[int, tuple[weakref.ref[Any], Note, _Obituary | None]] = {}
+        self._rows: dict[int, tuple[weakref.ref[Any], Note, _NotedReference | None]] = {}
         self._on_death = on_death
-        self._dead: list[_Obituary] = []
+        self._dead: list[_NotedReference] = []
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -40,12 +40,12 @@ class WeakTable(Generic[Note]):
         return None if row is None else row[1]
 
     def set(self, key: object, note: Note) -> Note:
-        obituary = None
+        noted = None
         if self._on_death is not None:
-            obituary = _Obituary(key, self._dead.append)
-            obituary.note = note
+            noted = _NotedReference(key, self._dead.append)
+            noted.note = note
         forget = partial(self._rows.pop, id(key))  # called with the reference, as `pop`'s default
-        self._rows[id(key)] = (weakref.ref(key, forget), note, obituary)
+        self._rows[id(key)] = (weakref.ref(key, forget), note, noted)
         return note
 
     def report_deaths(self) -> None:
@@ -61,6 +61,12 @@ class WeakTable(Generic[Note]):
         rows = [*self._rows.values()]
         keys = [*map(call, map(_REFERENCE, rows))]
         return compress(zip(keys, map(_NOTE, rows), strict=True), map(is_not, keys, repeat(None)))
+
+    def items_where(self, wanted: Callable[[Note], object]) -> list[tuple[Any, Note]]:
+        """As `items`, but quick where the notes of few objects are wanted."""
+        rows = [*self._rows.values()]
+        chosen = compress(rows, map(wanted, map(_NOTE, rows)))
+        return [(key, note) for ref, note, _ in chosen if (key := ref()) is not None]
 
     def clear(self) -> None:
         self._rows.clear()

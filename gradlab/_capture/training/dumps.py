@@ -60,14 +60,15 @@ class Dumper:
             return
         counter, (rank, size) = self._context.thread.loop.counter, world()
         step = event.step - bool(event.step and not counter.step_is_complete())
-        name = f"step-{step}" + f"-rank-{rank}" * (size > 1)
+        name = f"step-{step}-rank-{rank}" if size > 1 else f"step-{step}"
         cause = f"{event.spike.of} spike" if finite and event.spike else "non-finite gradient"
         dump = Dump(str(self._folder / name), step, cause, has_batch=bool(batch))
         draft = draft_beside(self._folder / name)
         try:
             draft.mkdir(parents=True)
             self._write(draft, dump, event, batch)
-            paths = (self._folder / f"{name}{f'.{n}' * (n > 1)}" for n in itertools.count(1))
+            names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
+            paths = map(self._folder.joinpath, names)
             dump.folder = str(draft.rename(next(path for path in paths if not path.exists())))
         except Exception as error:
             if is_device_error(error):

@@ -1,56 +1,54 @@
 """Finds the gradients that have changed, and takes their snapshots at the loop's depth."""
 
-import inspect
-import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradlab._capture.context import Context
 from gradlab._capture.distributed.dtensors import is_dtensor, local_part, piece_of
-from gradlab._capture.measure.snapshots import brief, whole
-from gradlab._capture.measure.tensors import readable
+from gradlab._capture.measure.snapshots import are_ordinary, awaited_norms, brief, whole
+from gradlab._capture.measure.tensors import all_summable, is_summable, readable
 from gradlab._capture.state.registry import Live, Tracked
-from gradlab._capture.torch_internals import FSDP2, lacking, version_of
+from gradlab._capture.torch_internals import FSDP2, autograds_grad, lacking, version_of
 from gradlab._capture.training.shards import Piece, whole_gradients
 from gradlab._trace.model import UNREAD, Grads, Stats
 from gradlab._trace.record import UNREADABLE
 
-Change = tuple[Tracked, Tensor | None]
+Changes = dict[Tracked, Tensor | None]
+ONLY_NONE = {type(None)}
 UNKNOWN = (0, -1)  # a token that no gradient has
-_autograds_grad = inspect.getattr_static(Tensor, "grad").__get__  # past a subclass's property
-_REAL = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
 
 
-def changed(context: Context, params: Iterable[Live]) -> list[Change]:
+def changed(context: Context, params: Iterable[Live]) -> Changes:
     """The gradients that are not as last seen, which from now on count as seen."""
-    changes: list[Change] = []
+    changes: Changes = {}
     if edited := context.thread.loop.edits.grads_edited:
         for _, tracked in (params := [*params]):
             # Writes through `.data` change neither the tensor nor its version.
             if edited.pop(tracked.id, None) and tracked.grad_token:
                 tracked.grad_token = UNKNOWN
     for tensor, tracked in params:
-        if not tensor.is_leaf or (grad := _autograds_grad(tensor)) is None:
+        if not tensor.is_leaf or (grad := autograds_grad(tensor)) is None:
             if tracked.grad_token:
-                tracked.grad_token = None
-                changes.append((tracked, None))
+                tracked.grad_token = changes[tracked] = None
         elif (token := (id(grad), version_of(grad))) != tracked.grad_token:
             if tracked.sharded and is_dtensor(grad):
                 token = (token[0], token[1] + version_of(local_part(grad)) + 1)
                 if token == tracked.grad_token:
                     continue
-            tracked.grad_token = token
-            changes.append((tracked, grad))
+            tracked.grad_token, changes[tracked] = token, grad
     return changes
 
 
-def references(params: Iterable[Live]) -> list[tuple[Tracked, weakref.ref[Tensor]]]:
+def references(holders: Iterable[Live]) -> list[tuple[Tracked, weakref.ref[Tensor]]]:
     """To the gradients that there are, for `forget_freed`."""
-    held = ((tracked, grad_of(weight)) for weight, tracked in params if tracked.grad_token)
-    return [(tracked, weakref.ref(grad)) for tracked, grad in held if grad is not None]
+    return [
+        (tracked, weakref.ref(grad))
+        for weight, tracked in holders
+        if (grad := grad_of(weight)) is not None
+    ]
 
 
 def forget_freed(earlier: list[tuple[Tracked, weakref.ref[Tensor]]]) -> None:
@@ -60,16 +58,12 @@ def forget_freed(earlier: list[tuple[Tracked, weakref.ref[Tensor]]]) -> None:
             tracked.grad_token = UNKNOWN
 
 
-def measure(
-    context: Context, params: list[Live], force: bool = False, creates: bool = True
-) -> Grads:
-    """Snapshots of the gradients that a call has changed, or with `force` of all of them.
-
-    Unless the call `creates` gradients, parameters that had none are passed over.
-    """
-    for _, tracked in params if force else ():
-        tracked.grad_token = tracked.grad_token and UNKNOWN
-    changes = changed(context, params if creates else [p for p in params if p[1].grad_token])
+def measure(context: Context, params: list[Live], force: bool = False) -> Grads:
+    """Snapshots of the gradients that a call has changed, or with `force` of all of them."""
+    if force:
+        for _, tracked in params:
+            tracked.grad_token = tracked.grad_token and UNKNOWN
+    changes = changed(context, params)
     grads = snapshots(context, changes) if changes else {}
     return grads | _from_shards(params) if context.registry.any_sharded else grads
 
@@ -79,53 +73,93 @@ def _from_shards(params: list[Live]) -> Grads:
     return read({tracked.id for _, tracked in params}) if read is not None else {}
 
 
-def snapshots(context: Context, changes: list[Change]) -> Grads:
-    """Whole ones in a traced step. In a steady one, only the norm of each ordinary gradient."""
+def snapshots(context: Context, changes: Changes) -> Grads:
+    """Whole ones in a measured step. In a steady one, only the norm of each ordinary gradient.
+
+    On a device, a steady step's result is filled in when the readings are next fetched. Until
+    then the parameters' `stats` are out of date too.
+    """
     grads: Grads = {}
-    pieces, owners, dense, detailed = [], [], [], []
-    steady, readings = not context.traced, context.readings
-    for tracked, grad in changes:
+    readings, owners, found = context.readings, [*changes], [*changes.values()]
+    steady = not context.thread.loop.sampling.measured
+    if context.registry.any_sharded:
+        _one_by_one(context, grads, changes, steady)
+    elif ONLY_NONE.issuperset(map(type, found)):
+        readings.then(store_cleared, grads, owners)
+    elif not all_summable(found):
+        _one_by_one(context, grads, changes, steady)
+    elif not steady:
+        _whole(context, grads, owners, found)
+    else:
+        _brief(context, grads, owners, found)
+    if readings.waiting and context.needs_numbers:
+        readings.fetch()
+    return grads
+
+
+def _one_by_one(context: Context, grads: Grads, changes: Changes, steady: bool) -> None:
+    """Sort gradients of all kinds by the way that they can be measured, if at all."""
+    readings = context.readings
+    pieces, dense, detailed = [], {}, {}
+    for tracked, grad in changes.items():
         if tracked.engine_holds_grad:
             continue
         if grad is None:
-            grads[tracked.id] = tracked.stats = None
-            tracked.scale = 1.0
-        elif (
-            steady
-            and type(grad) is Tensor
-            and grad.dtype in _REAL
-            and grad.layout is torch.strided
-            and readable(grad)
-        ):
-            owners.append(tracked)
-            dense.append(grad)
+            readings.then(store_cleared, grads, [tracked])
+        elif steady and type(grad) is Tensor and is_summable(grad) and grad.numel():
+            dense[tracked] = grad
         elif readable(grad):
-            detailed.append((tracked, grad))
+            detailed[tracked] = grad
         elif (piece := _piece_of(grad)) is not None:
             pieces.append((tracked, piece))
         else:
-            grads[tracked.id] = tracked.stats = UNREAD
+            readings.then(_store, grads, [tracked], [UNREAD])
             context.miss("gradients", UNREADABLE)
     if dense:
-        for tracked, grad, stats in zip(owners, dense, brief(readings, owners, dense), strict=True):
-            if stats is None:
-                detailed.append((tracked, grad))
-            else:
-                grads[tracked.id] = tracked.stats = stats
+        _brief(context, grads, [*dense], [*dense.values()])
     if detailed:
-        owners, dense = map(list, zip(*detailed, strict=True))
-        for tracked, stats in zip(
-            owners, whole(readings, owners, dense, context.options.tensors), strict=True
-        ):
-            if stats.zero:
-                tracked.scale = 1.0
-            if stats != tracked.stats:
-                grads[tracked.id] = tracked.stats = stats
+        _whole(context, grads, [*detailed], [*detailed.values()])
     if pieces:
+        readings.fetch()
         grads |= whole_gradients(context, pieces)
         for tracked, _ in pieces:
             tracked.stats = grads[tracked.id]
-    return grads
+
+
+def _brief(context: Context, grads: Grads, owners: list[Tracked], found: list[Any]) -> None:
+    sizes = awaited_norms(context.readings, found)
+    if not are_ordinary(sizes):
+        odd = [index for index, size in enumerate(sizes) if not are_ordinary([size])]
+        _whole(context, grads, [owners[i] for i in odd], [found[i] for i in odd])
+        rest = sorted({*range(len(sizes))} - {*odd})
+        owners, sizes = [owners[i] for i in rest], [sizes[i] for i in rest]
+    context.readings.then(store_norms, grads, owners, sizes)
+
+
+def store_norms(grads: Grads, owners: list[Tracked], sizes: list[float]) -> None:
+    _store(grads, owners, brief(owners, sizes))
+
+
+def _whole(context: Context, grads: Grads, owners: list[Tracked], found: list[Any]) -> None:
+    measured = whole(context.readings, owners, found, context.options.tensors)
+    for tracked, stats in zip(owners, measured, strict=True):
+        if stats.absmax == 0:
+            tracked.scale = 1.0
+        if stats != tracked.stats:
+            grads[tracked.id] = tracked.stats = stats
+
+
+def _store(grads: Grads, owners: list[Tracked], found: Iterable[Stats]) -> None:
+    for tracked, stats in zip(owners, found, strict=True):
+        grads[tracked.id] = tracked.stats = stats
+        if not stats.absmax:
+            tracked.scale = 1.0
+
+
+def store_cleared(grads: Grads, owners: list[Tracked]) -> None:
+    for tracked in owners:
+        grads[tracked.id] = tracked.stats = None
+        tracked.scale = 1.0
 
 
 def _piece_of(grad: Tensor) -> Piece | None:
@@ -133,20 +167,34 @@ def _piece_of(grad: Tensor) -> Piece | None:
     return piece_of(grad) if sharded and readable(local_part(grad)) else None
 
 
-def rescaled(context: Context, params: list[Live], factor: float) -> Grads:
-    """Snapshots after a multiplication by a known factor, without a second look if steady."""
-    if context.registry.any_sharded and any(tracked.read_shards for _, tracked in params):
+def rescaled(context: Context, params: list[Live], factor: Callable[[], float]) -> Grads:
+    """Snapshots after a multiplication, without a second look unless the step is traced.
+
+    `factor` is asked once the readings that are now awaited have arrived.
+    """
+    if context.traced or context.registry.any_sharded:
         return measure(context, params)
-    changes = changed(context, params)
-    known = all(t.stats is not None and t.stats.brief and not t.stats.unread for t, _ in changes)
-    if context.traced or not known or not 0 < factor < math.inf:
-        return snapshots(context, changes)
     grads: Grads = {}
-    for tracked, _ in changes if factor != 1 else ():
-        norm = tracked.stats.norm * factor if tracked.stats is not None else 0.0
-        grads[tracked.id] = tracked.stats = Stats(0.0, norm, norm, True)
+    owners = [*changed(context, params)]
+    context.readings.then(lambda: store_rescaled(grads, owners, factor()))
     return grads
 
 
+def store_rescaled(grads: Grads, owners: list[Tracked], factor: float) -> None:
+    if factor == 1:
+        return
+    for tracked in owners:
+        if (stats := tracked.stats) is not None and not (stats.unread or stats.zero):
+            grads[tracked.id] = tracked.stats = _multiplied(stats, factor)
+
+
+def _multiplied(stats: Stats, factor: float) -> Stats:
+    norm = stats.norm * factor
+    if stats.brief or stats.imag_sum is not None:
+        return Stats(0.0, norm, norm, True)
+    head = tuple(value * factor for value in stats.head)
+    return Stats(stats.sum * factor, norm, stats.absmax * factor, head=head)
+
+
 def grad_of(tensor: Tensor) -> Tensor | None:
-    return _autograds_grad(tensor) if tensor.is_leaf else None
+    return autograds_grad(tensor) if tensor.is_leaf else None

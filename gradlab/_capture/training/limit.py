@@ -38,6 +38,11 @@ def enforce_limit_after_a_fault(context: Context) -> None:
     never_compile(after_update)
     context.patches.on_undo(register_optimizer_step_post_hook(after_update).remove)
     if hasattr(torch.autograd, RUN_BACKWARD):
-        patches = Patches(Guard(Record()), lambda: True)
-        patches.around(torch.autograd, RUN_BACKWARD, before_backward)
+        patches = Patches(Guard(Record()), lambda _: True)
+        patches.around(
+            torch.autograd,
+            RUN_BACKWARD,
+            before_backward,
+            shortcut=lambda *_: context.guard.on and context.log.in_use,
+        )
         context.patches.on_undo(patches.undo)

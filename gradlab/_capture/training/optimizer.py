@@ -2,10 +2,13 @@
 
 import functools
 import inspect
-from contextlib import nullcontext
+from collections.abc import Callable
+from itertools import compress
+from operator import ne
 from types import CodeType
 from typing import Any
 
+from msgspec.structs import replace
 from torch import nn
 from torch.optim.optimizer import (
     Optimizer,
@@ -16,12 +19,23 @@ from torch.optim.optimizer import (
 from gradlab._capture.context import Observer
 from gradlab._capture.loops import OpenStep
 from gradlab._capture.patches import Around, PatchedCall
-from gradlab._capture.state.registry import Held
+from gradlab._capture.state.registry import Held, Live, Tracked
+from gradlab._capture.step_log import NO_GRADIENT, Known
 from gradlab._capture.torch_internals import STEP_LINE
 from gradlab._capture.training import gradients
-from gradlab._capture.training.steps import after_update, record_update, steps_on_the_stack
+from gradlab._capture.training.steps import (
+    after_update,
+    count_logged_update,
+    count_update,
+    record_update,
+    steps_on_the_stack,
+)
 from gradlab._capture.training.user_changes import catch_up
 from gradlab._trace.events import Step, ZeroGrad
+
+LEARNING_RATES = "learning_rates"  # the key of a step's `evidence`
+_CLEARED = {NO_GRADIENT}
+_NO_CLOSURES: frozenset[CodeType | None] = frozenset()
 
 
 class OptimizerObserver(Observer):
@@ -31,13 +45,17 @@ class OptimizerObserver(Observer):
         patches = self.context.patches
         patches.around(Optimizer, "__init__", self._construct)
         patches.around(Optimizer, "__setstate__", self._set_state)
-        patches.around(Optimizer, "zero_grad", self._zero_grad)
-        patches.around(nn.Module, "zero_grad", self._zero_grad)
+        patches.around(Optimizer, "zero_grad", self._zero_grad, shortcut=self._log_clearing)
+        patches.around(nn.Module, "zero_grad", self._zero_grad, shortcut=self._log_clearing)
         patches.on_undo(
-            register_optimizer_step_pre_hook(self.context.guard.hook(self._begin_step)).remove
+            register_optimizer_step_pre_hook(
+                self.context.guard.hook(self._begin_step, self._log_step)
+            ).remove
         )
         patches.on_undo(
-            register_optimizer_step_post_hook(self.context.guard.hook(self._end_step)).remove
+            register_optimizer_step_post_hook(
+                self.context.guard.hook(self._end_step, self._append_step)
+            ).remove
         )
 
     def _construct(self, call: PatchedCall) -> Around:
@@ -54,6 +72,29 @@ class OptimizerObserver(Observer):
         if "param_groups" not in vars(call.args[0]):  # `load_state_dict` comes here too
             self.context.registry.note_copy(call.args[0], self.context.sites.here())
 
+    def _log_clearing(self, args: tuple[Any, ...], kwargs: Any) -> Callable[..., None] | None:
+        log = self.context.log
+        if not log.in_use or self.context.thread.loop.open_step is not None:
+            return None
+        known = log.begin([ZeroGrad, id(args[0])], looks=False)
+        return None if known is None else functools.partial(self._append_clearing, known)
+
+    def _append_clearing(self, known: Known, error: BaseException | None) -> None:
+        log = self.context.log
+        _, tokens = log.look()
+        changed = [*map(ne, tokens, log.tokens)]
+        if tokens and changed == known.changed and _CLEARED.issuperset(compress(tokens, changed)):
+            log.entries.append((known, changed, None))
+            log.tokens = tokens
+        else:
+            known.changed = changed
+            self.context.guard.run(self._end_clearing, replace(known.event), None)
+
+    def _finish_clearing(self, event: ZeroGrad, cleared: list[Tracked], _: None) -> None:
+        event.grads = {}
+        self.context.readings.then(gradients.store_cleared, event.grads, cleared)
+        self.context.emit(event, logged=True)
+
     def _zero_grad(self, call: PatchedCall) -> Around:
         context, owner = self.context, call.args[0]
         step = context.thread.loop.open_step
@@ -61,21 +102,74 @@ class OptimizerObserver(Observer):
             return  # the step, or a hook after it, clears what it has applied
         event = ZeroGrad(site=context.sites.here())
         if isinstance(owner, Optimizer):
-            _, params, event.params = context.registry.optimizer(owner)
+            held = context.registry.optimizer(owner)
+            params, event.params = held.params, held.ids
         else:
-            params, event.by = context.registry.live(list(nn.Module.parameters(owner))), "module"
-            event.params = tuple(tracked.id for _, tracked in params)
-        loop = context.loops.join(lambda: params, ZeroGrad)
-        if loop.sampling.traced or loop.edits.seen_by_hand or loop.open_step:
+            params, event.params = context.registry.group([*nn.Module.parameters(owner)])
+            event.by = "module"
+        loop = context.loops.join(params.__iter__, ZeroGrad)
+        context.log.learn(event, self._finish_clearing)
+        if loop.sampling.traced or loop.edits.by_hand or loop.open_step:
             # An update by hand is told from a mere write only while its gradient is there.
-            catch_up(context, thorough=any(tracked.by_hand for _, tracked in params))
+            by_hand = any(tracked.by_hand for _, tracked in params)
+            catch_up(context, None if by_hand else params, thorough=by_hand)
             context.mode.follow_depth()  # the loop may be new to this thread
             with context.mode.absent():
                 yield
         else:
             yield  # what a clearing finds matters only if the next event finds it too
-        event.grads = gradients.measure(context, params, creates=False)
+        self._end_clearing(event, params)
+
+    def _end_clearing(self, event: ZeroGrad, params: list[Live] | None) -> None:
+        context = self.context
+        context.log.close()
+        if params is None:
+            own, holders = {*event.params}, context.loops.holders(context.thread.loop)
+            params = [live for live in holders if live[1].id in own]
+        elif not context.registry.any_sharded:
+            params = [live for live in params if live[1].grad_token]  # it creates no gradient
+        event.grads = gradients.measure(context, params)
         context.emit(event)
+
+    def _log_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> bool:
+        """The step log's way: a known update needs only its learning rates."""
+        log, loop = self.context.log, self.context.thread.loop
+        if not log.in_use or loop.open_step is not None or len(args) > 1 or any(kwargs.values()):
+            return False
+        rates: list[float] = []
+        facts: list[object] = [Step, id(optimizer)]
+        for group in vars(optimizer).get("param_groups", ()):
+            if type(rate := group.get("lr")) is not float:
+                return False
+            rates.append(rate)
+            facts += map(id, group["params"])
+        if not rates or (known := log.begin(facts)) is None:
+            return False
+        loop.open_step = OpenStep(None, _NO_CLOSURES, entry=(known, [], rates))
+        return True
+
+    def _append_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> bool:
+        log, loop = self.context.log, self.context.thread.loop
+        step = loop.open_step
+        if step is None or step.entry is None or step.nested:
+            return False
+        if log.updates_left <= 1 or not log.is_open:
+            return False
+        log.entries.append(step.entry)
+        loop.open_step, log.updates_left = None, log.updates_left - 1
+        return True
+
+    def _finish_step(self, event: Step, changed: object, rates: list[float]) -> None:
+        event.evidence = {LEARNING_RATES: rates}
+        count_logged_update(self.context, event)
+
+    def _end_logged_step(self, known: Known, changed: object, rates: list[float]) -> None:
+        """For an update that began in the log, and cannot wait there."""
+        context = self.context
+        context.log.close()
+        context.thread.loop.open_step = None
+        count_update(context, replace(known.event, evidence={LEARNING_RATES: rates}))
+        after_update(context)
 
     def _begin_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         context = self.context
@@ -85,8 +179,9 @@ class OptimizerObserver(Observer):
             step.nested = True  # a subclass or a wrapper calls an inner step
             return
         held = context.registry.optimizer(optimizer)
-        loop = context.loops.join(lambda: held.params, Step)
-        loop.abandon_step()
+        loop = context.loops.join(held.params.__iter__, Step)
+        if loop.open_step is not None:
+            loop.abandon_step()
         closures = frozenset(map(_code_of, filter(callable, (*args[1:], *kwargs.values()))))
         next(rest := self._step(optimizer, held, bool(closures)))
         loop.open_step = OpenStep(rest, closures)
@@ -94,18 +189,30 @@ class OptimizerObserver(Observer):
     def _end_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         loop = self.context.thread.loop
         step = loop.open_step
-        if step is not None and not (step.nested and steps_on_the_stack() > 1):
+        if step is None or (step.nested and steps_on_the_stack() > 1):
+            return
+        if step.rest is not None:
             next(step.rest, None)
+        elif step.entry is not None:
+            self._end_logged_step(*step.entry)
 
     def _step(self, optimizer: Optimizer, held: Held, has_closure: bool) -> Around:
         context, event = self.context, Step(measured=False)
         loop = context.thread.loop
-        for _, tracked in () if loop.optimizers.get(held.key) is held.ids else held.params:
-            tracked.stepped, tracked.by_hand, tracked.weights = True, False, None
-        catch_up(context)
+        holds_new_params = loop.optimizers.get(held.key) is not held.ids
+        if holds_new_params:
+            for _, tracked in held.params:
+                tracked.stepped, tracked.by_hand, tracked.weights = True, False, None
+                tracked.loop = loop.number
+        catch_up(context, held.params)
         next(rest := record_update(context, optimizer, held, event, has_closure))
+        if not has_closure and held.key not in loop.editing_optimizers:
+            context.log.learn(event, self._finish_step)
         # The optimizer's own calls are many, and say nothing.
-        with nullcontext() if has_closure or not context.mode.placed else context.mode.absent():
+        if context.mode.placed and not has_closure:
+            with context.mode.absent():
+                yield
+        else:
             yield
         if has_closure:
             catch_up(context)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradlab._capture.context import Context
 from gradlab._capture.measure import snapshots
+from gradlab._capture.measure.norms import SMALLEST, norms
 from gradlab._capture.measure.tensors import HEAD, is_summable
 from gradlab._capture.state.registry import Tracked
 from gradlab._trace.model import Grads, ParamId, RawTensor, Stats
@@ -94,8 +95,10 @@ def whole_gradients(context: Context, pieces: list[tuple[Tracked, Piece]]) -> Gr
 def _at_depth(context: Context, owners: list[Tracked], parts: list[Tensor]) -> list[Stats]:
     """In a steady step, only the norm of each ordinary part."""
     known: list[Stats | None] = [None] * len(parts)
-    if not context.traced and all(map(is_summable, parts)):
-        known = snapshots.brief(context.readings, owners, parts)
+    if not context.thread.loop.sampling.measured and all(map(is_summable, parts)):
+        for index, norm in enumerate(norms(context.readings, parts)):
+            if SMALLEST < norm < math.inf:
+                known[index] = Stats(0.0, size := norm / owners[index].scale, size, True)
     rest = [index for index, stats in enumerate(known) if stats is None]
     owners, parts = [owners[index] for index in rest], [parts[index] for index in rest]
     detailed = iter(snapshots.whole(context.readings, owners, parts, context.options.tensors))

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from gradlab._capture.context import Context
 from gradlab._capture.distributed.exchange import world
-from gradlab._capture.measure.fingerprints import Fingerprint, changes
+from gradlab._capture.measure.weight_samples import WeightSample, changes
 from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.state.user_edits import Access
 from gradlab._capture.training import gradients
@@ -14,26 +14,32 @@ from gradlab._trace.model import Grads, ParamId, SiteId
 from gradlab._trace.record import UNREADABLE
 
 
-def catch_up(context: Context, thorough: bool = False) -> None:
+def catch_up(context: Context, own: list[Live] | None = None, thorough: bool = False) -> None:
     """Compare `.grad` and the weights with their last known state. It precedes every event.
 
-    In a steady step an update by hand is costly to see, and is looked for only when `thorough`.
+    A call that concerns only its `own` parameters looks at no others, unless the user's code was
+    seen to touch some. In a steady step an update by hand is costly to see, and is looked for only
+    when `thorough`.
     """
-    loop = context.thread.loop
+    loop, registry = context.thread.loop, context.registry
     edits, traced = loop.edits, loop.sampling.traced
-    context.registry.params.report_deaths()
+    context.log.close()
+    registry.params.report_deaths()
     if loop.open_step is not None and not steps_on_the_stack():
         loop.abandon_step()
     if thorough:
         if traced and (ranks := world())[1] > 1:
             context.record.rank, context.record.world_size = ranks
         context.update_names()
-    if not traced and not edits.seen_by_hand:
-        if context.registry.freed:
+    if not edits.by_hand and (not traced or (own is not None and not edits.any())):
+        if registry.freed and not traced:
             _take_freed(context)
-        if edited := gradients.changed(context, context.loops.params(loop)):
+        if own is None:
+            own = [*context.loops.params(loop)] if edits.assigns else context.loops.holders(loop)
+        if own and (edited := gradients.changed(context, own)):
             _record_edits(context, edited, {})
         return
+    context.readings.fetch()
     params = [*context.loops.params(loop)]
     if not traced and not thorough:
         params = [live for live in params if not live[1].by_hand]  # their step may be half done
@@ -55,7 +61,7 @@ def remember_weights(context: Context) -> None:
     for tensor, tracked in context.loops.params(context.thread.loop):
         unannounced = tracked.passes and tracked.stats and not (tracked.stepped or tracked.sharded)
         if unannounced and tracked.weights is None:
-            tracked.weights = Fingerprint.of(tensor)
+            tracked.weights = WeightSample.of(tensor)
 
 
 def _take_freed(context: Context) -> list[Tracked]:
@@ -69,24 +75,36 @@ def _suspect_data_writes(context: Context, params: list[Live]) -> None:
     """In a steady step, `grad.data.zero_()` leaves no sign but the values."""
     fed = [(t, gradients.grad_of(w)) for w, t in params if t.stats is not None and not t.stats.zero]
     held = [(tracked, grad) for tracked, grad in fed if grad is not None]
-    glances = context.readings.glances([grad for _, grad in held])
+    looks = context.readings.conditions([grad for _, grad in held])
     context.readings.fetch()
-    for (tracked, _), glance in zip(held, glances, strict=True):
-        if glance() == "zero":
+    for (tracked, _), look in zip(held, looks, strict=True):
+        if look() == "zero":
             tracked.grad_token = gradients.UNKNOWN
 
 
 def _record_edits(
-    context: Context, edited: list[gradients.Change], accesses: dict[ParamId, Access]
+    context: Context, edited: gradients.Changes, accesses: dict[ParamId, Access]
 ) -> None:
-    had = {tracked.id: tracked.stats for tracked, _ in edited}
+    if not edited:
+        return
+    context.thread.loop.is_plain = False
+    if context.readings.waiting and all(grad is None for grad in edited.values()):
+        # `p.grad = None` needs no number, so it need not wait for a device.
+        ids, grads = tuple(t.id for t in edited), gradients.snapshots(context, edited)
+        context.emit(ZeroGrad(params=ids, by="hand", grads=grads))
+        return
+    context.readings.fetch()
+    had = {tracked.id: tracked.stats for tracked in edited}
+    found = gradients.snapshots(context, edited)
+    context.readings.fetch()
+    context.thread.loop.edits.assigns |= None in had.values()
     groups: dict[tuple[bool, Access], Grads] = defaultdict(dict)
-    for param, stats in gradients.snapshots(context, edited).items():
+    for param, stats in found.items():
         cleared = had[param] is not None and (stats is None or stats.zero)
         groups[cleared, accesses.get(param, Access(None, whole=had[param] is None))][param] = stats
     for (cleared, access), grads in groups.items():
         if cleared:
-            context.thread.loop.edits.seen_by_hand = True
+            context.thread.loop.edits.by_hand |= any(grads.values())  # zeroed, and not removed
             context.emit(ZeroGrad(site=access.site, params=tuple(grads), by="hand", grads=grads))
         else:
             context.emit(Edit(site=access.site, replaced=access.whole, grads=grads))
@@ -99,15 +117,16 @@ def _record_writes(context: Context, params: list[Live], freed: list[Tracked]) -
     applied: list[Tracked] = []
     site: SiteId | None = None
     watched = [(w, t) for w, t in params if t.weights and (loop.sampling.traced or t.by_hand)]
-    now = [(tracked, Fingerprint.of(weight)) for weight, tracked in watched]
+    now = [(tracked, WeightSample.of(weight)) for weight, tracked in watched]
     now += [
         (tracked, edits.updated[tracked.id]) for tracked in freed if tracked.id in edits.updated
     ]
     ratios, unknown = _moved(now)
     if not loop.sampling.traced:  # such a loop has ended, and is taken to have made its last update
         unknown.update((tracked.id, True) for tracked in freed if tracked.by_hand)
-    candidates = [*(tracked for _, tracked in params), *freed]
-    for tracked in candidates if ratios or unknown or edits.weights_written else ():
+    may_have_changed = ratios or unknown or edits.weights_written
+    candidates = [*(tracked for _, tracked in params), *freed] if may_have_changed else []
+    for tracked in candidates:
         if tracked.engine_holds_grad and not tracked.read_shards:  # it swaps its weights in and out
             continue
         access = edits.weights_written.get(tracked.id)
@@ -120,7 +139,7 @@ def _record_writes(context: Context, params: list[Live], freed: list[Tracked]) -
         if access is not None and unknown.get(tracked.id) is False and not was_read:
             continue  # offloaded weights that come back
         if not tracked.stepped and was_read:
-            tracked.by_hand = edits.seen_by_hand = True
+            tracked.by_hand = edits.by_hand = True
         if tracked.by_hand and tracked.stats is not None:
             applied.append(tracked)
             tracked.applied_passes, tracked.info.transient = tracked.passes, False
@@ -129,7 +148,7 @@ def _record_writes(context: Context, params: list[Live], freed: list[Tracked]) -
             written[tracked.id] = access or Access(None)
     for access, changed in _by_access(written).items():
         context.emit(Write(site=access.site, params=changed))
-    if any(t.by_hand and not fingerprint.readable for t, fingerprint in now):
+    if any(t.by_hand and not sample.readable for t, sample in now):
         context.miss("weight_changes", UNREADABLE)
     if applied:
         held = tuple(tracked.id for tracked in applied)
@@ -141,21 +160,21 @@ def _record_writes(context: Context, params: list[Live], freed: list[Tracked]) -
 
 
 def _moved(
-    now: list[tuple[Tracked, Fingerprint]],
+    now: list[tuple[Tracked, WeightSample]],
 ) -> tuple[dict[ParamId, float], dict[ParamId, bool]]:
-    """Compare each with its last fingerprint, which is renewed.
+    """Compare each with its last sample, which is renewed.
 
     Gives the size of each change and, for weights that cannot be read, whether there was a write.
     """
     pairs, unknown = {}, {}
-    for tracked, fingerprint in now:
+    for tracked, sample in now:
         before = tracked.weights
         if before is not None and (tracked.read_shards or not tracked.engine_holds_grad):
-            tracked.weights = fingerprint
-            if before.readable and fingerprint.readable:
-                pairs[tracked.id] = before, fingerprint
+            tracked.weights = sample
+            if before.readable and sample.readable:
+                pairs[tracked.id] = before, sample
             else:
-                unknown[tracked.id] = before.version != fingerprint.version
+                unknown[tracked.id] = before.version != sample.version
     found = zip(pairs, changes([*pairs.values()]), strict=True)
     return {param: ratio for param, ratio in found if ratio is not None}, unknown
 

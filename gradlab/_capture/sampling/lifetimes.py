@@ -1,4 +1,4 @@
-"""Parts a record's events into the lives of models and optimizers that are gone."""
+"""Parts a record's events into the lifetimes of models and optimizers that are gone."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ _MANY_STEPS = 21  # no rule tells a longer repeat from this one
 
 
 @dataclass
-class Life:
+class Lifetime:
     """A stretch of whole iterations, outside which no event names those that died in it."""
 
     iterations: list[list[Event]] = field(default_factory=list)
@@ -31,12 +31,12 @@ class Life:
         return [event for iteration in self.iterations for event in iteration]
 
 
-def lives(record: Record, gone: Container[Entry]) -> Iterator[Life]:
+def lifetimes(record: Record, gone: Container[Entry]) -> Iterator[Lifetime]:
     """In order. An iteration that involves nothing that is gone stands alone."""
     events = [event for event in record.events if type(event) is not Gap]
     named = [{entry for entry in references(event) if entry in gone} for event in events]
     last = {entry: place for place, entries in enumerate(named) for entry in entries}
-    life, until, start = Life(), -1, 0
+    life, until, start = Lifetime(), -1, 0
     for end in _ends(events, sorted(set(last.values()))):
         life.iterations.append(events[start:end])
         entries = set().union(*named[start:end])
@@ -44,7 +44,7 @@ def lives(record: Record, gone: Container[Entry]) -> Iterator[Life]:
         until, start = max([until, *map(last.__getitem__, entries)]), end
         if until < end:
             yield life
-            life = Life()
+            life = Lifetime()
 
 
 def _ends(events: list[Event], deaths: list[int]) -> Iterator[int]:
@@ -58,7 +58,7 @@ def _ends(events: list[Event], deaths: list[int]) -> Iterator[int]:
         yield len(events)
 
 
-def likeness(record: Record, life: Life) -> Hashable:
+def likeness(record: Record, life: Lifetime) -> Hashable:
     """What happened in it, with no sizes or times, and with those that are gone by their roles."""
     roles: dict[Entry, Hashable] = {}
 

@@ -3,10 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from gradlab._capture.measure.tensors import in_memory_order, readable
@@ -17,8 +17,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _AT_ONCE = 2048  # pairs, which bounds the memory that a comparison takes
 
 
-@dataclass(slots=True)
-class Fingerprint:
+class WeightSample(Struct):
     """An evenly spaced sample of a tensor's values, and perhaps a checksum of them all.
 
     Both stay on the tensor's device.
@@ -31,26 +30,26 @@ class Fingerprint:
     most_moved: bool = False  # set by `changes`
 
     @classmethod
-    def of(cls, weight: Tensor, checksum: bool = True) -> "Fingerprint":
+    def of(cls, weight: Tensor, checksum: bool = True) -> "WeightSample":
         version = 0 if weight.is_inference() else version_of(weight)
         if not readable(weight):
             return cls(torch.empty(0, device="cpu"), None, version, readable=False)
-        values = weight.detach()
-        flat = in_memory_order(values if values.layout is torch.strided else values.to_dense())
-        if flat.is_complex():
-            flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
-        count = flat.numel()
-        if count <= _SAMPLE:
-            return cls(flat.clone(), None, version)
+        flat = weight.data
+        if flat.layout is not torch.strided or not flat.is_contiguous() or flat.is_complex():
+            flat = in_memory_order(flat.to_dense())
+            flat = torch.view_as_real(flat.resolve_conj()) if flat.is_complex() else flat
+            flat = flat.contiguous()
         # An odd stride visits every column of the usual even-width matrix.
-        sample = flat[:: count // _SAMPLE | 1].clone()
-        if not checksum:
+        count = flat.numel()
+        stride = count // _SAMPLE | 1
+        sample = flat.as_strided((-(-count // stride),), (stride,)).clone()
+        if count <= _SAMPLE or not checksum:
             return cls(sample, None, version)
-        bits = flat.view(_BITS[flat.element_size()])
+        bits = flat.view(-1).view(_BITS[flat.element_size()])
         return cls(sample, bits.sum(dtype=bits.dtype), version)
 
 
-def changes(pairs: Sequence[tuple[Fingerprint, Fingerprint]]) -> list[float | None]:
+def changes(pairs: Sequence[tuple[WeightSample, WeightSample]]) -> list[float | None]:
     """For each (before, now), |change| / |weight| over the sample, or None if nothing moved.
 
     Both must be readable.
@@ -70,20 +69,20 @@ def changes(pairs: Sequence[tuple[Fingerprint, Fingerprint]]) -> list[float | No
     return found
 
 
-def samples(prints: Sequence[Fingerprint]) -> list[np.ndarray]:
+def samples(taken: Sequence[WeightSample]) -> list[np.ndarray]:
     """Their samples, on the host."""
     found: dict[int, np.ndarray] = {}
-    for batch in _batches(prints):
-        parts = [prints[index].sample for index in batch]
+    for batch in _batches(taken):
+        parts = [taken[index].sample for index in batch]
         ends = np.cumsum([part.numel() for part in parts])
         found.update(zip(batch, np.split(_to_host(parts), ends[:-1]), strict=True))
-    return [found[index] for index in range(len(prints))]
+    return [found[index] for index in range(len(taken))]
 
 
-def _batches(prints: Sequence[Fingerprint]) -> list[list[int]]:
+def _batches(taken: Sequence[WeightSample]) -> list[list[int]]:
     alike = defaultdict(list)
-    for index, fingerprint in enumerate(prints):
-        alike[fingerprint.sample.device].append(index)
+    for index, sample in enumerate(taken):
+        alike[sample.sample.device].append(index)
     return [own[i : i + _AT_ONCE] for own in alike.values() for i in range(0, len(own), _AT_ONCE)]
 
 
@@ -93,7 +92,7 @@ def _to_host(parts: list[Tensor]) -> np.ndarray:
     return torch.cat(parts).cpu().double().numpy()
 
 
-def _compare(pairs: list[tuple[Fingerprint, Fingerprint]]) -> list[float | None]:
+def _compare(pairs: list[tuple[WeightSample, WeightSample]]) -> list[float | None]:
     new_parts = [now.sample for _, now in pairs]
     device, counts = new_parts[0].device, np.array([part.numel() for part in new_parts])
     summed = [(a.checksum, b.checksum) for a, b in pairs]
