@@ -1,4 +1,5 @@
 import math
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal
@@ -12,23 +13,25 @@ Fate = Literal["used", "empty", "nothing new", "added to", "cleared", "open"]
 
 def check(run: DescribedRun) -> Iterator[Finding]:
     fates = defaultdict(list)
-    for position, clip in enumerate(run.record.events):
+    # No clip decides another's fate, and a loop may make one for each parameter.
+    others: list[Event] = [event for event in run.record.events if not isinstance(event, Clip)]
+    for clip in run.record.events:
         # An infinite limit is the usual way to measure the norm.
         if isinstance(clip, Clip) and math.isfinite(clip.limit):
-            fates[clip.site].append((clip, *_fate(run, clip, position)))
+            fates[clip.site].append((clip, *_fate(run, clip, others)))
     if run.updates:
         yield from run.one_per_line(_judge(run, clips) for clips in fates.values())
 
 
-def _fate(run: DescribedRun, clip: Clip, position: int) -> tuple[Fate, Event | None]:
+def _fate(run: DescribedRun, clip: Clip, events: list[Event]) -> tuple[Fate, Event | None]:
     """What became of the clipped gradient, and the event that decided it."""
     if not clip.params:
         return "empty", None
     fresh = run.ledger.fresh_at_clip[clip.id]
     if not fresh:
         return "nothing new", None
-    events = run.record.events
-    for event in map(events.__getitem__, range(position + 1, len(events))):
+    following = bisect_right(events, clip.id, key=lambda event: event.id)
+    for event in map(events.__getitem__, range(following, len(events))):
         match event:
             case Gap():
                 break
