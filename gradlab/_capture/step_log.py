@@ -50,6 +50,9 @@ class Known(Struct):
     event: Any
     finish: Finish
     highs: tuple[float, float] = (0.0, 0.0)  # of a pass's recent losses and norms
+    node_count: int = 0  # autograd's running count, at the last such pass
+    operations: int = 0  # by how much that had grown
+    streak: int = 0  # and in how many passes before it just as much
     changed: list[bool] = []  # which gradients it changed the last time
 
 

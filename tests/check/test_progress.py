@@ -97,7 +97,8 @@ def test_ctrl_c_prints_the_findings_so_far_and_names_the_other_rules(
 ):
     assert checked(trained(False), html=tmp_path / "r.html", save=tmp_path / "t.json") == 130
     text = " ".join(capfd.readouterr().err.split())
-    assert "warning[stale-gradient]" in text and "r.html was not written" in text
+    assert "warning[stale-gradient]" in text
+    assert "r.htmlwasnotwritten" in text.replace(" ", "")  # a long path wraps anywhere
     listed = re.search(r"not checked (.*?): judging was interrupted", text)[1]
     assert re.split(", | and ", listed) == [*RULES][[*RULES].index(STOPPED_IN) :]
     assert [path.name for path in tmp_path.iterdir()] == ["t.json"]

@@ -11,8 +11,8 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import Individual, Update
 from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.sampling.novelty import LEARNING_RATES
 from gradlab._capture.source.attributes import groups_of
-from gradlab._capture.training.optimizer import LEARNING_RATES
 from gradlab._trace.events import Step
 from gradlab._trace.model import OptimizerId
 

@@ -7,13 +7,13 @@ much cheaper than one at a time, and spares a device its syncs.
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import pairwise
-from operator import attrgetter
 from typing import Any
 
 from gradlab._capture.hooks import HookTable, Individual, KeepOnly, Peak
 from gradlab._capture.measure.readings import Readings
 from gradlab._trace.events import Backward, Clip, Event, Step, Unscale, ZeroGrad
 
+LEARNING_RATES = "learning_rates"  # the key of a step's `evidence`
 SIGHTINGS = 5  # of each key are kept: no rule asks for more before it believes in a pattern
 STEPS_AT_ONCE = 32
 _MOST_STRUCTURES = 4096
@@ -24,8 +24,8 @@ _FEW_COUNTS = 4
 
 # What each call of the loop adds to its step's structure. No size of a tensor is among it.
 _STRUCTURE: dict[type[Event], Callable[[Any], Hashable]] = {
-    Backward: attrgetter("site", "outline", "reduced_axes", "in_eval", "error"),
-    Step: attrgetter("site", "optimizer", "effective", "scaled"),
+    Backward: lambda e: (e.site, e.outline, e.reduced_axes, e.in_eval, e.error, *e.evidence),
+    Step: lambda e: (e.site, e.optimizer, e.effective, e.scaled, _has_zero_rate(e)),
     # A clearing by hand has a line only when it is traced.
     ZeroGrad: lambda e: (e.by, e.effective) if e.by == "hand" else (e.site, e.params[:1]),
     Clip: lambda e: ("clip", e.site, bool(e.params)),
@@ -142,6 +142,10 @@ class Novelty:
             self._news.wants_tracing |= count == 0 and type(key) is not KeepOnly
             if not _is_individual(key):
                 self.rare_steps.add(step)
+
+
+def _has_zero_rate(update: Step) -> bool:
+    return 0 in update.evidence.get(LEARNING_RATES, ())
 
 
 def _has_resized(known: _Structure, operations: int, traced: bool) -> bool:

@@ -40,6 +40,7 @@ from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId, SiteId
 
 _FADING = 0.02  # of a pass's highest loss and norm, with each later one
+_SOON = 4  # updates
 _ID = attrgetter("id")
 
 
@@ -76,6 +77,13 @@ class BackwardObserver(Observer):
         if error is None and not known.event.accumulates and log.is_open:
             log.entries.append((known, [], (value, count, [], [])))
             return
+        operations, known.node_count = count - known.node_count, count
+        if operations == known.operations:
+            known.streak += 1
+        else:  # if that lasts, it is to be traced soon
+            if known.streak >= _SOON:
+                log.updates_left = min(log.updates_left, _SOON)
+            known.operations, known.streak = operations, 0
         grads, tokens = log.look()
         changed = [*map(ne, tokens, log.tokens)]
         if error is None and tokens and all_summable(grads := [*compress(grads, changed)]):

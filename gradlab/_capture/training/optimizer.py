@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
 from gradlab._capture.context import Observer
 from gradlab._capture.loops import OpenStep
 from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.sampling.novelty import LEARNING_RATES
 from gradlab._capture.state.registry import Held, Live, Tracked
 from gradlab._capture.step_log import NO_GRADIENT, Known
 from gradlab._capture.torch_internals import STEP_LINE
@@ -33,7 +34,6 @@ from gradlab._capture.training.steps import (
 from gradlab._capture.training.user_changes import catch_up
 from gradlab._trace.events import Step, ZeroGrad
 
-LEARNING_RATES = "learning_rates"  # the key of a step's `evidence`
 _CLEARED = {NO_GRADIENT}
 _NO_CLOSURES: frozenset[CodeType | None] = frozenset()
 
@@ -142,7 +142,7 @@ class OptimizerObserver(Observer):
             if type(rate := group.get("lr")) is not float:
                 return False
             rates.append(rate)
-            facts += map(id, group["params"])
+            facts += rate == 0, *map(id, group["params"])
         if not rates or (known := log.begin(facts)) is None:
             return False
         loop.open_step = OpenStep(None, _NO_CLOSURES, entry=(known, [], rates))

@@ -77,7 +77,8 @@ def after_update(context: Context, by_hand: bool = False) -> None:
     if was_traced and len(context.loops.all) == 1:
         drop_unused_nodes(context.record, loop.step_began)
     loop.sampled_steps, loop.step_began = steps, context.registry.clock.now
-    up_to_date = loop.sampling.after_step(steps, by_hand, context.needs_numbers)
+    at_once = context.needs_numbers or not context.readings.waiting  # so it costs no sync
+    up_to_date = loop.sampling.after_step(steps, by_hand, at_once)
     context.mode.follow_depth()
     if up_to_date and len(context.loops.all) == 1:
         context.folder.after_step(loop.sampling, steps)
