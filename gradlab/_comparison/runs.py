@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 from msgspec.structs import replace
@@ -58,9 +58,10 @@ class Run:
 
     @cached_property
     def sketched(self) -> dict[int, Frame]:
+        ranks = [(record, _with_repeats(record.sketches)) for record in self.records]
         steps = set.intersection(*({*record.sketches} for record in self.records))
         return {
-            step: _frame([(record, record.sketches[step]) for record in self.records])
+            step: _frame([(record, sketches[step]) for record, sketches in ranks])
             for step in sorted(steps)
         }
 
@@ -73,6 +74,17 @@ class Run:
 
     def passes_in(self, step: int) -> int:
         return sum(isinstance(e, Backward) and e.step == step for e in self.record.events)
+
+
+def _with_repeats(sketches: dict[int, StepSketch]) -> dict[int, StepSketch]:
+    """The steps with an entry for every parameter, in the order of the parameters."""
+    latest: dict[ParamId, ParamSketch] = {}
+    whole = {}
+    for number, step in sorted(sketches.items()):
+        latest |= step.params
+        params = sorted({*step.params, *step.repeated})
+        whole[number] = replace(step, params={param: latest[param] for param in params})
+    return whole
 
 
 def _lasting(record: Record) -> list[ParamId]:
@@ -140,7 +152,8 @@ def _frame(ranks: list[tuple[Record, StepSketch]]) -> Frame:
 
 
 def _sum(sketches: list[Sketch]) -> Vector:
-    return sum((np.array(sketch) for sketch in sketches if sketch), np.zeros(BUCKETS))
+    vectors = [np.array(sketch) for sketch in sketches if sketch]
+    return reduce(np.add, vectors) if vectors else np.zeros(BUCKETS)
 
 
 def _joined(taps: list[Tap]) -> Tap:

@@ -50,16 +50,18 @@ def has_kinks(record: Record) -> bool:
 
 
 def size(vector: Vector) -> float:
-    return math.hypot(*vector[np.isfinite(vector)])
+    return math.hypot(*filter(math.isfinite, vector.tolist()))
 
 
 def distance(a: Vector, b: Vector) -> float:
     """NaN or Inf in both runs is no difference, and in one alone an infinite one."""
+    if a.tobytes() == b.tobytes():
+        return 0.0
     a, b = a[: len(b)], b[: len(a)]
     finite = np.isfinite(a)
     if (finite != np.isfinite(b)).any():
         return math.inf
-    return math.hypot(*(a[finite] - b[finite]))
+    return math.hypot(*(a[finite] - b[finite]).tolist())
 
 
 def ratio(part: float, whole: float) -> float:

@@ -72,6 +72,7 @@ class StepSketch(Data):
     """One step. Only a traced one has taps other than the data."""
 
     params: dict[ParamId, ParamSketch] = {}
+    repeated: list[ParamId] = []  # left out of `params`, as their last entry still holds
     taps: list[Tap] = []  # in the order of the forward pass
     loss: float | None = None  # summed over the passes
     backward: SiteId | None = None

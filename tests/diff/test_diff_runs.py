@@ -172,9 +172,9 @@ def test_sketching_changes_neither_the_weights_nor_the_generator():
 def test_the_sketches_of_shards_add_up_and_keep_the_norm():
     whole = torch.randn(300_000, generator=torch.Generator().manual_seed(0))
     cuts = [0, 7, 130_001, 300_000]
-    parts = [sketch(whole[start:end], start) for start, end in itertools.pairwise(cuts)]
-    expected = torch.tensor(sketch(whole))
-    torch.testing.assert_close(torch.tensor(parts).sum(0), expected, rtol=0, atol=1e-3)
+    parts = [sketch(whole[None, start:end], start) for start, end in itertools.pairwise(cuts)]
+    expected = sketch(whole[None])
+    torch.testing.assert_close(sum(parts), expected, rtol=0, atol=1e-3)
     assert expected.norm().item() == pytest.approx(whole.norm().item(), rel=0.3)
 
 

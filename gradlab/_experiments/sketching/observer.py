@@ -1,8 +1,10 @@
 """Takes the sketches of each step: of its weights and gradients here, and the rest in taps.py."""
 
+from collections.abc import Hashable
 from itertools import zip_longest
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gradlab._capture.context import Observer
@@ -10,17 +12,29 @@ from gradlab._capture.distributed.dtensors import is_dtensor, local_part, piece_
 from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.patches import Around
-from gradlab._capture.state.registry import Live, Tracked
+from gradlab._capture.state.calls import Call
+from gradlab._capture.state.registry import Live
 from gradlab._capture.torch_internals import CALL_IMPL
 from gradlab._capture.training.gradients import grad_of
 from gradlab._experiments.sketching.perturbation import Perturbation
-from gradlab._experiments.sketching.projection import checksum, sketch
+from gradlab._experiments.sketching.projection import BLOCK, checksums, listed, rows_of, sketch
 from gradlab._experiments.sketching.taps import Taps
 from gradlab._experiments.state import generator_checksums
+from gradlab._trace.model import ParamId
 from gradlab._trace.record import UNREADABLE
 from gradlab._trace.sketches import ParamSketch, StepSketch
 
 _EITHER_END = 200  # steps are sketched at the start of a run, and before its limit
+
+
+class _Group(NamedTuple):
+    """Parameters that are sketched in one go. Either all have a gradient or none has."""
+
+    start: int
+    scale: float
+    params: list[ParamId]
+    weights: list[Tensor]
+    grads: list[Tensor]
 
 
 def sketcher(probe: tuple[int, float] | None = None) -> type[Observer]:
@@ -40,6 +54,7 @@ class _Sketcher(Observer):
         context = self.context
         self._taps = Taps(context, self._on_model)
         self._open, self._step = StepSketch(), 0
+        self._latest: dict[ParamId, ParamSketch] = {}
         self._passes = 0
         self._perturbation = Perturbation(*self.probe) if self.probe else None
         self._first_checksums = generator_checksums()
@@ -58,6 +73,9 @@ class _Sketcher(Observer):
         if self._perturbation is not None:
             self._perturbation.apply(model, step)
         return self._wanted(step)
+
+    def after_call(self, call: Call) -> None:
+        self._taps.last = None
 
     def on_backward(self, backward: BackwardPass) -> Around:
         context, event = self.context, backward.event
@@ -80,18 +98,18 @@ class _Sketcher(Observer):
         if event.value is not None:
             self._open.loss = (self._open.loss or 0.0) + event.value
         held = {param for info in context.record.optimizers.values() for param in info.params}
+        others = []
         for weight, tracked in context.loops.params(context.thread.loop):
             kept = tracked.owned or tracked.info.trainable
             if kept and tracked.id not in held and (weight.requires_grad or not step):
-                self._take(weight, tracked, tracked.scale)
+                others.append((weight, tracked))
+        self._take(others)
 
     def on_step(self, update: Update) -> Around:
         event, passes = update.event, self._passes
         if not self._wanted(self.context.thread.loop.counter.steps):
             return
-        for weight, tracked in update.params:
-            # A fused optimizer divides the loss scale out itself.
-            self._take(weight, tracked, 1.0 if event.scaled else tracked.scale, product=True)
+        self._take(update.params, event.scaled, product=True)
         yield
         if not event.effective:
             self._open = StepSketch()
@@ -106,44 +124,65 @@ class _Sketcher(Observer):
         if self._step < max(1, record.steps):  # else no update followed
             self._close(self._step)
 
-    def _take(self, weight: Tensor, tracked: Tracked, scale: float, product: bool = False) -> None:
-        """Sketch a weight and its gradient, and with `product` also the two multiplied."""
-        piece = piece_of(weight) if is_dtensor(weight) else (0, weight)
-        if nn.parameter.is_lazy(weight):
-            return
-        if piece is None or tracked.engine_holds_grad:
-            self.context.miss("sketches", "parameters that an engine holds in its own layout")
-            return
-        if not self._can_read(weight):
-            return
-        start, values = piece
-        entry = ParamSketch(start, sketch(values, start), bits=(checksum(values), 0, 0))
-        self._open.params[tracked.id] = entry
-        if (grad := _local_grad(weight)) is not None:
-            _take_grad(entry, grad, scale)
-            entry.product = sketch(values, start, grad) if product and scale == 1 else ()
+    def _take(self, params: list[Live], scaled: bool = False, product: bool = False) -> None:
+        """Sketch the weights and their gradients, and with `product` also the two multiplied.
 
-    def _can_read(self, weight: Tensor) -> bool:
-        parts = (local_part(weight), _local_grad(weight))
-        if all(readable(part) for part in parts if part is not None):
-            return True
-        self.context.miss("sketches", UNREADABLE)
-        return False
+        A fused optimizer, which is `scaled`, divides the loss scale out itself.
+        """
+        for group in self._groups(params):
+            start, scale = group.start, 1.0 if scaled else group.scale
+            weights = rows_of(group.weights)
+            found = zip(listed(sketch(weights, start)), checksums(weights), strict=True)
+            entries = [ParamSketch(start, sums, bits=(bits, 0, 0)) for sums, bits in found]
+            self._open.params.update(zip(group.params, entries, strict=True))
+            if not group.grads:
+                continue
+            _take_grads(entries, grads := rows_of(group.grads), scale)
+            if product and scale == 1:
+                for entry, sums in zip(entries, listed(sketch(weights, start, grads)), strict=True):
+                    entry.product = sums
 
     def _finish(self, params: list[Live], ran_closure: bool) -> None:
         """Sketch the weights after their update. A closure has only now given their gradients."""
+        taken = self._open.params
+        for group in self._groups([live for live in params if live[1].id in taken]):
+            entries, weights = [taken[param] for param in group.params], rows_of(group.weights)
+            if group.grads and ran_closure:
+                _take_grads(entries, rows_of(group.grads), group.scale)
+            elif group.grads:
+                products = listed(sketch(weights, group.start, grads := rows_of(group.grads)))
+                for entry, sums, bits in zip(entries, products, checksums(grads), strict=True):
+                    is_intact = bits == entry.bits[1]  # some optimizers overwrite the gradient
+                    entry.product_after = sums if entry.product and is_intact else ()
+            after = listed(sketch(weights, group.start))
+            for entry, sums, bits in zip(entries, after, checksums(weights), strict=True):
+                entry.after, entry.bits = sums, (*entry.bits[:2], bits)
+
+    def _groups(self, params: list[Live]) -> list[_Group]:
+        """What can be read of the parameters, with small ones of one kind together."""
+        groups: list[_Group] = []
+        latest: dict[Hashable, _Group] = {}
         for weight, tracked in params:
-            if (entry := self._open.params.get(tracked.id)) is None or not self._can_read(weight):
+            if nn.parameter.is_lazy(weight):
                 continue
-            values, grad = local_part(weight), _local_grad(weight)
-            if ran_closure and grad is not None:
-                _take_grad(entry, grad, tracked.scale)
-            # Some optimizers overwrite the gradient.
-            if entry.product and not ran_closure and grad is not None:
-                intact = checksum(grad) == entry.bits[1]
-                entry.product_after = sketch(values, entry.start, grad) if intact else ()
-            entry.after = sketch(values, entry.start)
-            entry.bits = (*entry.bits[:2], checksum(values))
+            piece = piece_of(weight) if is_dtensor(weight) else (0, weight)
+            if piece is None or tracked.engine_holds_grad:
+                self.context.miss("sketches", "parameters that an engine holds in its own layout")
+                continue
+            (start, values), grad = piece, _local_grad(weight)
+            if not readable(values) or not (grad is None or readable(grad)):
+                self.context.miss("sketches", UNREADABLE)
+                continue
+            kind = start, tracked.scale, _kind_of(values), grad is None or _kind_of(grad)
+            group = latest.get(kind)
+            if group is None or (len(group.params) + 1) * values.numel() > BLOCK:
+                group = latest[kind] = _Group(start, tracked.scale, [], [], [])
+                groups.append(group)
+            group.params.append(tracked.id)
+            group.weights.append(values)
+            if grad is not None:
+                group.grads.append(grad)
+        return groups
 
     def _close(self, number: int) -> None:
         """Store what was gathered as step `number`, or add it if another optimizer has done so."""
@@ -151,17 +190,25 @@ class _Sketcher(Observer):
         new.taps = self._taps.take()
         if not new.params:
             return
-        checksums = zip_longest(generator_checksums(), self._first_checksums)
-        new.random = tuple(0 if now == first else now for now, first in checksums)
+        states = zip_longest(generator_checksums(), self._first_checksums)
+        new.random = tuple(0 if now == first else now for now, first in states)
+        self._leave_out_repeats(new)
         step = self.context.record.sketches.setdefault(number, new)
         if step is not new:
             later = 1 + max((tap.call for tap in step.taps), default=0)
             for tap in new.taps:
                 tap.call += later
             step.params, step.taps = step.params | new.params, step.taps + new.taps
-            step.random = new.random
+            step.repeated, step.random = step.repeated + new.repeated, new.random
             if new.loss is not None:
                 step.loss = (step.loss or 0.0) + new.loss
+
+    def _leave_out_repeats(self, step: StepSketch) -> None:
+        """Most experts of a large pool are idle in any one step."""
+        step.repeated = [p for p, entry in step.params.items() if self._latest.get(p) == entry]
+        self._latest |= step.params
+        for param in step.repeated:
+            del step.params[param]
 
 
 def _local_grad(weight: Tensor) -> Tensor | None:
@@ -169,6 +216,14 @@ def _local_grad(weight: Tensor) -> Tensor | None:
     return None if grad is None else local_part(grad)
 
 
-def _take_grad(entry: ParamSketch, grad: Tensor, scale: float) -> None:
-    entry.grad = tuple(value / scale for value in sketch(grad, entry.start))
-    entry.bits = entry.bits[0], checksum(grad), 0
+def _kind_of(tensor: Tensor) -> Hashable:
+    """Tensors of one kind can be stacked. A sparse one is a kind of its own."""
+    if tensor.layout is not torch.strided:
+        return id(tensor)
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _take_grads(entries: list[ParamSketch], grads: Tensor, scale: float) -> None:
+    sketches = listed(sketch(grads, entries[0].start), scale)
+    for entry, sums, bits in zip(entries, sketches, checksums(grads), strict=True):
+        entry.grad, entry.bits = sums, (entry.bits[0], bits, 0)

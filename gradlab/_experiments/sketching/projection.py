@@ -6,6 +6,7 @@ Each element is multiplied by a fixed random factor, and element `i` is added to
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -41,60 +42,67 @@ def _factors_between(device: torch.device, start: int, stop: int) -> Tensor:
     return factors_on(device)[start:stop]
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    """The values as a real vector with no graph. A complex number gives two."""
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.layout is not torch.strided:
-        tensor = tensor.to_dense()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    return tensor.flatten()
+def rows_of(tensors: Sequence[Tensor]) -> Tensor:
+    """The values of tensors of one kind and shape, a row for each. A complex number gives two.
 
-
-def sketch(tensor: Tensor, start: int = 0, times: Tensor | None = None) -> Sketch:
-    """Sketch the tensor, or its product with `times`. A shard's `start` is its place in the whole.
-
-    It uses no matrix product, which autocast and TF32 would round.
+    Small tensors cost only their calls, so they are copied together. One alone is not copied.
     """
-    values, other = _flat(tensor), None if times is None else _flat(times)
-    if tensor.is_complex():
-        start *= 2
-    count, done, total = values.numel(), 0, None
+    first = tensors[0].detach()
+    if len(tensors) > 1:
+        with torch.no_grad():  # `out` keeps autocast away
+            first = torch.stack([*tensors], out=first.new_empty((len(tensors), *first.shape)))
+    elif first.layout is not torch.strided:
+        first = first.to_dense()
+    if first.is_complex():
+        first = torch.view_as_real(first.resolve_conj())
+    return first.reshape(len(tensors), first.numel() // len(tensors))
+
+
+def sketch(rows: Tensor, start: int = 0, times: Tensor | None = None) -> Tensor:
+    """Sketch each row, or its product with that of `times`.
+
+    A shard's `start` is its place in the whole. No matrix product is used, as autocast and TF32
+    would round it.
+    """
+    count, done, total = rows.shape[1], 0, None
     while done < count:
         block, offset = divmod(start + done, BLOCK)
         size = min(BLOCK - offset, count - done)
-        part = _piece(values, done, size) * _factors_between(values.device, offset, offset + size)
-        if other is not None:
-            part *= _piece(other, done, size)
+        part = _piece(rows, done, size) * _factors_between(rows.device, offset, offset + size)
+        if times is not None:
+            part *= _piece(times, done, size)
         sums = _bucket_sums(part, offset % BUCKETS)
         if block > 0 and _table()[-block % BLOCK] < 0:
             sums = -sums
         total = sums if total is None else total + sums
         done += size
-    return (0.0,) * BUCKETS if total is None else tuple(total.tolist())
+    return torch.zeros(len(rows), BUCKETS, device="cpu") if total is None else total
 
 
-def _piece(values: Tensor, start: int, size: int) -> Tensor:
-    return values if size == values.numel() else values[start : start + size]
+def listed(sketches: Tensor, scale: float = 1.0) -> list[Sketch]:
+    """As plain numbers. `scale` is a loss scale to divide out."""
+    return [*map(tuple, (sketches if scale == 1 else sketches / scale).tolist())]
+
+
+def _piece(rows: Tensor, start: int, size: int) -> Tensor:
+    return rows if size == rows.shape[1] else rows[:, start : start + size]
 
 
 def _bucket_sums(part: Tensor, first_bucket: int) -> Tensor:
-    """Add each element to its bucket, in float64 but for the first sum over a long part's rows."""
-    length = first_bucket + part.numel()
+    """Add each element to its bucket, in float64 but for the first sum over a long part."""
+    count, length = part.shape[0], first_bucket + part.shape[1]
     row = _ROW if length > _ROW else BUCKETS
     if first_bucket or length % row:
         part = torch.constant_pad_nd(part, (first_bucket, -length % row))
     if row == _ROW:
-        part = part.view(-1, _ROW).sum(0)
-    return widen(part).view(-1, BUCKETS).sum(0)
+        part = part.view(count, -1, _ROW).sum(1)
+    return widen(part).view(count, -1, BUCKETS).sum(1)
 
 
-def checksum(tensor: Tensor) -> int:
-    """A sum of the bits, which shows a change that is too small for a sketch to show."""
-    values = _flat(tensor)
-    bits = values.view(_BITS[values.element_size()])
-    return int(bits.sum(dtype=bits.dtype))
+def checksums(rows: Tensor) -> list[int]:
+    """A sum of each row's bits, which shows a change that is too small for a sketch to show."""
+    bits = rows.view(_BITS[rows.element_size()])
+    return bits.sum(1, dtype=bits.dtype).tolist()
 
 
 def width_of(tensor: Tensor) -> int:
@@ -108,14 +116,12 @@ def flow(tensor: Tensor, scale: float = 1.0) -> Flow:
     `scale` is a loss scale to divide out.
     """
     width = 2 * width_of(tensor) if tensor.is_complex() else width_of(tensor)
-    rows = _flat(tensor).view(-1, width)
+    rows = rows_of([tensor]).view(-1, width)
     blocks = rows.split(max(1, BLOCK // width)) if rows.numel() > BLOCK else (rows,)
     first = widen(blocks[0])
-    sums, norm = first.sum(0), torch.linalg.vector_norm(first)
+    sums, norm = first.sum(0, keepdim=True), torch.linalg.vector_norm(first)
     for block in map(widen, blocks[1:]):
         sums += block.sum(0)
         norm = torch.hypot(norm, torch.linalg.vector_norm(block))
-    if scale != 1:
-        sums /= scale
     size = norm.item() / scale
-    return Flow(sketch(sums), size * size, tensor.numel())
+    return Flow(listed(sketch(sums), scale)[0], size * size, tensor.numel())

@@ -4,10 +4,11 @@ Each such tensor gives one `Tap`.
 """
 
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.source.namespace import is_a
 from gradlab._capture.source.wrappers import unwrapped
 from gradlab._capture.state.graph import grad_fn
-from gradlab._capture.torch_internals import running_backward_id
+from gradlab._capture.torch_internals import running_backward_id, version_of
 from gradlab._experiments.sketching.projection import flow, width_of
 from gradlab._trace.model import ModuleId
 from gradlab._trace.sketches import Flow, Tap, coarsest
@@ -36,6 +37,14 @@ class _Calls(threading.local):
         self.stack: list[ModuleId] = []
         self.counts: Counter[ModuleId] = Counter()
         self.ignoring = False
+
+
+class _Sketched(NamedTuple):
+    """A tensor's sketch, with the version and the loss scale that it was taken at."""
+
+    tensor: weakref.ref[Tensor]
+    state: tuple[int, float]
+    flow: Flow
 
 
 class Taps:
@@ -55,6 +64,7 @@ class Taps:
         self._ungraphed: dict[tuple[ModuleId, str, int], list[Tap]] = {}
         self._arrivals = 0  # how many different gradients have been received
         self._last_arrival = (0, 0)  # the id of the last one, and the hash of its sketch
+        self.last: _Sketched | None = None  # until a torch call, which may write through `.data`
         self.scale: float | None = None  # of the running pass, if it writes `.grad`
 
     def mark_used(self) -> None:
@@ -131,7 +141,7 @@ class Taps:
                 side=side,
                 position=position,
                 width=width_of(tensor),
-                value=flow(tensor),
+                value=self._flow(tensor, 1.0),
                 caller=calls.stack[-1] if calls.stack else None,
                 site=context.sites.here(),
             )
@@ -149,6 +159,14 @@ class Taps:
             elif not torch.is_grad_enabled():
                 self._ungraphed.setdefault((module, side, position), []).append(tap)
 
+    def _flow(self, tensor: Tensor, scale: float) -> Flow:
+        """One module's output is often the next one's input, and its caller's output too."""
+        last, state = self.last, (version_of(tensor), scale)
+        if last and last.tensor() is tensor and last.state == state and self._context.traced:
+            return last.flow
+        self.last = _Sketched(weakref.ref(tensor), state, flow(tensor, scale))
+        return self.last.flow
+
     def _note_precision(self, tensor: Tensor) -> None:
         """The graph does not show what runs inside a compiled or a checkpointed region."""
         record, device = self._context.record, tensor.device.type
@@ -164,7 +182,7 @@ class Taps:
     def _receive(self, tap: Tap, grad: Tensor | None) -> None:
         if self.scale is None or grad is None or not _is_plain(grad):
             return
-        received = flow(grad, self.scale)
+        received = self._flow(grad, self.scale)
         if (identity := (id(grad), hash(received.sketch))) != self._last_arrival:
             self._arrivals, self._last_arrival = self._arrivals + 1, identity
         tap.grad, tap.arrival = _plus(tap.grad, received), tap.arrival or self._arrivals
