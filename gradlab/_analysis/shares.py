@@ -13,6 +13,9 @@ from gradlab._trace.events import Attribution
 from gradlab._trace.model import ParamId, TermKey
 from gradlab._trace.record import Record
 
+_Terms = tuple[str, ...]
+_Products = dict[tuple[str, str], float]
+
 
 class Shares:
     """One step's attribution. A figure is None where a term does not reach the parameters."""
@@ -24,9 +27,10 @@ class Shares:
         self.step = step
         self.terms: list[str] = []
         self.rank_local = False
-        # For each parameter, the inner product of each two terms' gradients.
-        self.products: dict[ParamId, dict[tuple[str, str], float]] = defaultdict(dict)
-        self._sums: dict[tuple[ParamId, ...], dict[tuple[str, str], float]] = {}
+        # For each parameter and pass: the terms that reached it, and each two's inner product.
+        self.reach: dict[ParamId, tuple[_Terms, ...]] = {}
+        self._products: dict[ParamId, list[Sequence[float]]] = defaultdict(list)
+        self._sums: dict[tuple[ParamId, ...], _Products] = {}
         self._totals: dict[tuple[ParamId, ...], float] = {}  # of all the terms' norms
         for event in events:
             terms = list(event.terms)
@@ -35,14 +39,11 @@ class Shares:
             self.terms = list(dict.fromkeys(self.terms + terms))
             self.rank_local |= event.rank_local
             for param, reach in event.reach.items():
-                pairs = [(terms[a], terms[b]) for a in reach for b in reach]
-                sums: dict[tuple[str, str], float] = defaultdict(float)
-                for pair, product in zip(pairs, event.products[param], strict=True):
-                    sums[pair] += product
-                self.products[param].update(sums)
+                self.reach[param] = (*self.reach.get(param, ()), tuple(terms[i] for i in reach))
+                self._products[param].append(event.products[param])
 
     def norm(self, term: str, params: Iterable[ParamId]) -> float | None:
-        square = self._product(term, term, params)
+        square = self._summed(params).get((term, term))
         return None if square is None else math.sqrt(abs(square))
 
     def share(self, term: str, params: Iterable[ParamId]) -> float | None:
@@ -57,20 +58,36 @@ class Shares:
 
     def cosine(self, first: str, second: str, params: Iterable[ParamId]) -> float | None:
         """None too where either gradient is all zero, and so has no direction."""
-        params = list(params)
-        a, b = self.norm(first, params), self.norm(second, params)
+        sums = self._summed(params)
+        a, b = sums.get((first, first)), sums.get((second, second))
         if not a or not b:
             return None
-        cosine = (self._product(first, second, params) or 0.0) / a / b
+        cosine = sums.get((first, second), 0.0) / math.sqrt(abs(a)) / math.sqrt(abs(b))
         return math.copysign(1.0, cosine) if abs(cosine) > 1 else cosine
 
-    def _product(self, first: str, second: str, params: Iterable[ParamId]) -> float | None:
-        if (key := tuple(params)) not in self._sums:
+    def _summed(self, params: Iterable[ParamId]) -> _Products:
+        """There may be many pairs, so parameters that the same terms reach are added up first."""
+        if (sums := self._sums.get(key := tuple(params))) is None:
+            alike = defaultdict(list)
+            for param in filter(self.reach.__contains__, key):
+                alike[self.reach[param]].append(self._products[param])
             sums = self._sums[key] = defaultdict(float)
-            for param in key:
-                for pair, product in self.products.get(param, {}).items():
+            for passes, products in alike.items():
+                latest: _Products = {}  # a later pass's figure replaces an earlier one's
+                for terms, rows in zip(passes, zip(*products, strict=True), strict=True):
+                    latest |= _by_pair(terms, rows)
+                for pair, product in latest.items():
                     sums[pair] += product
-        return self._sums[key].get((first, second))
+        return sums
+
+
+def _by_pair(terms: _Terms, rows: Iterable[Sequence[float]]) -> _Products:
+    """Add up the rows, each of which has a product for every pair of the terms."""
+    found: _Products = defaultdict(float)
+    totals = map(sum, zip(*rows, strict=True))
+    for pair, product in zip(itertools.product(terms, terms), totals, strict=True):
+        found[pair] += product
+    return found
 
 
 class Spread(NamedTuple):
@@ -105,10 +122,13 @@ class RunShares:
         self.steps = max(record.steps, max(steps, default=-1) + 1)
         edges = [0, *((a + b + 1) / 2 for a, b in itertools.pairwise(steps)), self.steps]
         self.spans = [end - start for start, end in itertools.pairwise(edges)] if steps else []
+        self._met: dict[_Terms, set[ParamId]] = defaultdict(set)  # where they did, in one pass
         reach: dict[ParamId, set[str]] = defaultdict(set)
         for shares in self.samples:
-            for param, known in shares.products.items():
-                reach[param].update(term for term, _ in known)
+            for param, passes in shares.reach.items():
+                for terms in passes:
+                    self._met[terms].add(param)
+                    reach[param].update(terms)
         self.reach = dict(reach)  # the terms that gave each parameter gradient, in any sample
 
     def norm(self, term: str, params: Sequence[ParamId]) -> Spread | None:
@@ -133,10 +153,9 @@ class RunShares:
     def pairs(self) -> list[Pair]:
         """The terms that meet on some parameter, the most opposed first."""
         met: dict[tuple[str, str], set[ParamId]] = defaultdict(set)
-        for shares in self.samples:
-            for param, known in shares.products.items():
-                for pair in known:
-                    met[pair].add(param)
+        for terms, reached in self._met.items():
+            for pair in itertools.product(terms, terms):
+                met[pair] |= reached
         found = []
         for first, second in itertools.combinations(self.terms, 2):
             params = tuple(sorted(met.get((first, second), ())))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from gradlab._comparison.result import Incomparable
-from gradlab._experiments.sketching.projection import sketch
+from gradlab._experiments.sketching.projection import checksums, rows_of, sketch
 from gradlab._views.diff import diff_json, diff_text
 from gradlab._views.report.diff_page import diff_html
 
@@ -176,6 +176,52 @@ def test_the_sketches_of_shards_add_up_and_keep_the_norm():
     expected = sketch(whole[None])
     torch.testing.assert_close(sum(parts), expected, rtol=0, atol=1e-3)
     assert expected.norm().item() == pytest.approx(whole.norm().item(), rel=0.3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.complex64])
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 7), (60, 50)])
+def test_tensors_are_sketched_together_as_they_are_alone(shape, dtype):
+    source = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(shape, generator=source, dtype=dtype).requires_grad_() for _ in range(3)]
+    with torch.autocast("cpu", torch.bfloat16):
+        together, alone = rows_of(tensors), [rows_of([tensor]) for tensor in tensors]
+        assert torch.equal(sketch(together), torch.cat([sketch(rows) for rows in alone]))
+        assert checksums(together) == [checksums(rows)[0] for rows in alone]
+
+
+def take_turns(nudged=None):
+    torch.manual_seed(0)
+    pool = nn.ModuleList(nn.Linear(4, 4) for _ in range(8))
+    optimizer = torch.optim.SGD(pool.parameters(), 0.1)
+    for step in range(6):
+        pool[step](torch.ones(2, 4)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == nudged:
+            pool[7].weight.data += 0.5
+
+
+def test_an_idle_parameter_is_stored_once_and_still_compared():
+    sketches = run(take_turns, None).record.sketches
+    # The layer whose turn it is, and the one whose gradient has just gone.
+    assert [len(step.params) for step in sketches.values()] == [16, 4, 4, 4, 4, 4]
+    assert diff(take_turns, take_turns, None).result.verdict == "identical"
+    parting = diff(take_turns, partial(take_turns, 3), None).result.parting
+    assert (parting.step, parting.stage, parting.parameters) == (3, "update", ["pool.7.weight"])
+
+
+def test_a_write_through_data_between_two_modules_shows_in_the_taps():
+    def clamped():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        hidden = model[0](torch.ones(2, 4))
+        hidden.data.fill_(3.0)
+        model[1](hidden).sum().backward()
+        optimizer.step()
+
+    taps = run(clamped, None).record.sketches[0].taps
+    assert [tap.side for tap in taps] == ["in", "out", "in", "out"]
+    assert taps[1].value.squares != pytest.approx(72) == taps[2].value.squares
 
 
 def test_the_json_has_every_key_and_the_page_keeps_text_as_text():

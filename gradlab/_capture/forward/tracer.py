@@ -116,7 +116,7 @@ class Tracer(Observer):
         self, like: Node, call: Call, site: SiteId | None, module: ModuleId | None
     ) -> Node:
         live = call.result.grad_fn
-        node = self._record.nodes[self._graph.copy(live, site, module, call.name)]
+        node = self._record.nodes[self._graph.copy_result(call.result, site, module, call.name)]
         node.frozen, node.reduction = like.frozen, like.reduction
         if like.weights is not None:  # they may depend on a size or a number
             linear = coefficients(live, call.operands(), call.kwargs, call.result) or ()

@@ -133,6 +133,15 @@ class Graph:
         assert copied is not None
         return copied
 
+    def copy_result(
+        self, tensor: Tensor, site: SiteId | None, module: ModuleId | None, call: str
+    ) -> NodeId:
+        """`copy`, for what a call has just made. Its shape is slow to read from its node."""
+        live, notes = tensor.grad_fn, (site, module, call, self._generation())
+        shape = None if tensor.output_nr else shape_of(tensor)
+        copied = self.id_of(live) or self._copy(live, notes, [], shape=shape)
+        return copied or self.copy(live, site, module, call)
+
     def _copy(
         self,
         live: AutogradNode,
@@ -140,6 +149,7 @@ class Graph:
         deeper: list[AutogradNode],
         values: tuple[NodeId, ...] = (),
         depth: int = 0,
+        shape: tuple[int, ...] | None = None,
     ) -> NodeId | None:
         """None if some ancestors lie too deep. Those are added to `deeper`, to be copied first."""
         if depth > _MOST_DEPTH:
@@ -161,7 +171,8 @@ class Graph:
                 return None
         site, module, call, generation = notes
         kind: type = type(live)
-        node = Node("op", kind.__name__, (*inputs, *values), site, module, output_shape(live))
+        shape = output_shape(live) if shape is None else shape
+        node = Node("op", kind.__name__, (*inputs, *values), site, module, shape)
         node.call, node.saves, node.hooked = call, bool(saved_attributes(kind)), hooked
         nodes[copied := self._registry.clock.tick()] = node
         live.metadata[key] = Stamp(copied, generation)

@@ -161,8 +161,10 @@ class Taps:
 
     def _flow(self, tensor: Tensor, scale: float) -> Flow:
         """One module's output is often the next one's input, and its caller's output too."""
+        if not self._context.traced or tensor.is_inference():  # a write to it would not show
+            return flow(tensor, scale)
         last, state = self.last, (version_of(tensor), scale)
-        if last and last.tensor() is tensor and last.state == state and self._context.traced:
+        if last is not None and last.tensor() is tensor and last.state == state:
             return last.flow
         self.last = _Sketched(weakref.ref(tensor), state, flow(tensor, scale))
         return self.last.flow
