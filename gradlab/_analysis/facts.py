@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from gradlab._analysis.curves import curves_of
 from gradlab._analysis.evidence import EVENTS, Cache, cached, declared, note_read
-from gradlab._analysis.graph import ParamSet, graph_of, params_among
+from gradlab._analysis.graph import graph_of, params_among
+from gradlab._analysis.graph.param_set import ParamSet
 from gradlab._analysis.ledger import Ledger
 from gradlab._analysis.sources import SourceIndex, source_index
 from gradlab._trace.events import Backward, Edit, Gap, Step, Write

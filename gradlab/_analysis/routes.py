@@ -6,7 +6,8 @@ from functools import cached_property
 
 from gradlab._analysis.columns import columns, join_repeats
 from gradlab._analysis.coverage import has_all_of
-from gradlab._analysis.graph import ParamSet, blocking_cuts, ops, params_among, upstream
+from gradlab._analysis.graph import blocking_cuts, ops, params_among, upstream
+from gradlab._analysis.graph.param_set import ParamSet
 from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.memo import once, reading
 from gradlab._analysis.reach import HIDDEN, LEFT_NOTHING, UNRECORDED, UNSEEN_USE, Reach

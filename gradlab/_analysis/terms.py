@@ -5,8 +5,8 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from gradlab._analysis.graph import LinearForm, describe, first_inputs, ops, size
-from gradlab._analysis.graph.linear_form import rescales, weights_of_parts
+from gradlab._analysis.graph import describe, first_inputs, ops, size
+from gradlab._analysis.graph.linear_form import LinearForm, rescales, weights_of_parts
 from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, NodeId, SiteId, TermKey

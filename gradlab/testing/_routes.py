@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from gradlab._analysis.graph import graph_inputs, walk
 from gradlab._analysis.graph.ops import CHECKPOINT
-from gradlab._analysis.graph.walks import graph_inputs, walk
 from gradlab._analysis.reach import HIDDEN, OPAQUE, Reach, Route
 from gradlab._analysis.routes import Routes
 from gradlab._api.trace import Trace

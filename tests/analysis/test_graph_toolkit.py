@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import gradlab
-from gradlab._analysis.graph import LinearForm, ParamSet, ops, walk
-from gradlab._analysis.graph.param_set import ParamNumbers
+from gradlab._analysis.graph import ops, walk
+from gradlab._analysis.graph.linear_form import LinearForm
+from gradlab._analysis.graph.param_set import ParamNumbers, ParamSet
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node
 

@@ -8,8 +8,7 @@ import math
 from collections.abc import Container, Sequence
 from functools import cached_property
 
-from gradlab._analysis.graph import ops
-from gradlab._analysis.graph.walks import first_inputs, upstream, walk
+from gradlab._analysis.graph import first_inputs, ops, size, upstream, walk
 from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, NodeId
@@ -91,11 +90,6 @@ class LinearForm:
 @once
 def linear_form_of(record: Record, backward: Backward) -> LinearForm:
     return LinearForm(record, backward.roots)
-
-
-def size(node: Node) -> int:
-    """How many elements it has."""
-    return math.prod(node.shape or ())
 
 
 def rescales(node: Node) -> bool:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import SILENT_CUTS, ParamSet, describe, ops
+from gradlab._analysis.graph import SILENT_CUTS, describe, ops
+from gradlab._analysis.graph.param_set import ParamSet
 from gradlab._analysis.memo import once
 from gradlab._analysis.routes import distinct_passes
 from gradlab._analysis.terms import given_name

@@ -5,7 +5,9 @@ import operator
 from dataclasses import dataclass
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import ParamSet, graph_of, linear_form_of, ops
+from gradlab._analysis.graph import graph_of, ops
+from gradlab._analysis.graph.linear_form import linear_form_of
+from gradlab._analysis.graph.param_set import ParamSet
 from gradlab._analysis.memo import once
 from gradlab._rules.shared.stopped_values import stops_of
 from gradlab._trace.events import Backward, Read

@@ -5,14 +5,8 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import (
-    computed_from,
-    graph_of,
-    linear_form_of,
-    operand_params,
-    ops,
-    upstream,
-)
+from gradlab._analysis.graph import computed_from, graph_of, operand_params, ops, upstream
+from gradlab._analysis.graph.linear_form import linear_form_of
 from gradlab._analysis.ledger import Application
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import NodeId

@@ -9,16 +9,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gradlab._analysis.facts import Facts
-from gradlab._analysis.graph import (
-    SILENT_CUTS,
-    ParamSet,
-    graph_of,
-    is_reshape,
-    linear_form_of,
-    ops,
-    users_in,
-    walk,
-)
+from gradlab._analysis.graph import SILENT_CUTS, graph_of, is_reshape, ops, users_in, walk
+from gradlab._analysis.graph.linear_form import linear_form_of
+from gradlab._analysis.graph.param_set import ParamSet
 from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId

@@ -9,14 +9,7 @@ from msgspec.structs import replace
 
 from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.evidence import wording
-from gradlab._analysis.graph import (
-    downstream,
-    first_inputs,
-    graph_of,
-    ops,
-    params_among,
-    walk,
-)
+from gradlab._analysis.graph import downstream, first_inputs, graph_of, ops, params_among, walk
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.blocked_terms import blocked_finding, blocked_terms
 from gradlab._rules.zero_gradient.reasons import LABEL, advice, explain
