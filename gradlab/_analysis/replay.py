@@ -1,4 +1,4 @@
-"""Replays a record's events into a state for each step. Check1-4 are defined here."""
+"""Splits a record's events by loop and by step, and finds the gradients at a step's Check1-4."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -8,13 +8,36 @@ from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 
-from gradlab._analysis.loops import by_loop, params_of
+from msgspec.structs import replace
+
 from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward, Event, Gap, Step, ZeroGrad
 from gradlab._trace.model import Grads, ParamId, Stats
 from gradlab._trace.record import Record
 
 _TIME = attrgetter("id")
+CHECKS = {1: "after zero_grad", 2: "after forward", 3: "after backward", 4: "after step"}
+
+
+@once
+def by_loop(record: Record) -> list[Record]:
+    """One record for each training loop, with its own events and steps. They share the tables."""
+    events: dict[int, list[Event]] = {}
+    for event in record.events:
+        events.setdefault(event.loop, []).append(event)
+    if len(events) < 2:
+        return [record]
+    return [replace(record, events=own, steps=_steps(own)) for _, own in sorted(events.items())]
+
+
+def _params_of(loop: Record) -> set[ParamId]:
+    """The parameters that the loop gave a gradient or updated."""
+    passes = (e.reached for e in loop.events if isinstance(e, Backward))
+    return set().union(*passes, *(e.params for e in loop.events if isinstance(e, Step)))
+
+
+def _steps(events: list[Event]) -> int:
+    return max((e.step + 1 for e in events if isinstance(e, Step) and e.effective), default=0)
 
 
 class EventIndex:
@@ -139,7 +162,7 @@ def replay(record: Record) -> dict[int, StepState]:
     index, loops = EventIndex(record.events), by_loop(record)
     states: dict[int, StepState] = {}
     for loop in loops:
-        params = tuple(params_of(loop) if len(loops) > 1 else record.params)
+        params = tuple(_params_of(loop) if len(loops) > 1 else record.params)
         names, by_step = record.by_name(params), defaultdict(list)
         for event in loop.events:
             by_step[event.step].append(event)
@@ -161,3 +184,48 @@ def replay(record: Record) -> dict[int, StepState]:
             state.params |= names
             state.ends.append(end)
     return dict(sorted(states.items()))
+
+
+def updates_in(record: Record, step: int) -> list[Step]:
+    state = replay(record).get(step)
+    return state.updates if state else []
+
+
+def grads_at(record: Record, check: int, step: int, optimizer: str | None = None) -> Grads:
+    """The gradient of each parameter that was known by then, by the timing of its own optimizer.
+
+    `optimizer` is a name, and keeps only its parameters. Raises LookupError for an unknown one, or
+    if the run never got that far.
+    """
+    if check not in CHECKS:
+        raise ValueError(f"check must be 1, 2, 3 or 4, not {check!r}")
+    state = replay(record).get(step)
+    if state is None and 0 <= step < record.steps:
+        raise LookupError(
+            f"step {step} showed nothing new and was not kept; to keep it, watch with"
+            f" deep=range({step}, {step + 1}), or check with --deep {step}:{step + 1}"
+        )
+    if state is None or (check == 4 and not state.updates):
+        raise LookupError(
+            f"step {step} has no Check{check}: the trace holds {record.steps} finished step(s)"
+        )
+    end = max(state.ends, key=lambda update: update.id)
+    times = state.check_times(check, state.updates)
+    if optimizer is not None:
+        named = {key: info for key, info in record.optimizers.items() if info.name == optimizer}
+        if not named:
+            known = sorted({info.name for info in record.optimizers.values()})
+            raise LookupError(f"no optimizer is called {optimizer!r}; the trace has {known}")
+        own = [update for update in state.updates if update.optimizer in named]
+        if not own:  # it is timed as if it had stepped last
+            held = tuple(
+                param for info in named.values() for param in info.params if param in times
+            )
+            own = [replace(end, params=held)]
+        times = state.check_times(check, own)
+        times = {param: times[param] for update in own for param in update.params}
+    return {
+        param: state.index.grad_before(time, param)
+        for param, time in times.items()
+        if record.params[param].seen < end.id and not record.params[param].transient
+    }

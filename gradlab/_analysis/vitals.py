@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from gradlab._analysis.columns import telling_marks
 from gradlab._analysis.curves import curves_of, ends, joined, length
-from gradlab._analysis.loops import by_loop
 from gradlab._analysis.memo import once
+from gradlab._analysis.replay import by_loop
 from gradlab._analysis.terms import loss_name, named_total, naming_stack, stem, terms
 from gradlab._support.name_patterns import fold_names
 from gradlab._trace.events import Backward, Step

@@ -9,8 +9,7 @@ from gradlab._diagnosis.selection import Names, SelectionError, choose, judge
 from gradlab._rules.finding import Severity
 from gradlab._support.files import working_folder
 from gradlab._trace.events import Backward
-from gradlab._trace.job import Job
-from gradlab._trace.record import Record
+from gradlab._trace.record import Job, Record
 from gradlab._views.finding import finding_json
 from gradlab._views.summary import Summary
 

@@ -4,13 +4,12 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from gradlab._analysis import checks
 from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.memo import reading
+from gradlab._analysis.replay import grads_at, updates_in
 from gradlab._api.snapshot import Snapshot, snapshot_of
 from gradlab._trace import storage
-from gradlab._trace.job import Job
-from gradlab._trace.record import UNREADABLE, Record
+from gradlab._trace.record import UNREADABLE, Job, Record
 from gradlab._views.history import history, timeline
 from gradlab._views.scalars import Scalars
 
@@ -63,7 +62,7 @@ class Trace:
         Raises LookupError if the run did not get that far, or the step was not kept.
         """
         record, index = self._record, self._index(step)
-        grads = checks.grads_at(record, check, index, optimizer)
+        grads = grads_at(record, check, index, optimizer)
         return {record.params[p].name: snapshot_of(grads[p], index) for p in sorted(grads)}
 
     def moved(self, step: int = 0) -> dict[str, bool]:
@@ -73,7 +72,7 @@ class Trace:
         """
         record, index = self._record, self._index(step)
         with reading():
-            known, updates = checks.grads_at(record, 4, index), checks.updates(record, index)
+            known, updates = grads_at(record, 4, index), updates_in(record, index)
         if not all(update.measured for update in updates):
             if UNREADABLE in self._data.missed.get("weight_changes", ()):
                 raise LookupError(

@@ -12,8 +12,7 @@ from gradlab._launch.messages import Ending, Outcome
 from gradlab._support.secrets import masked
 from gradlab._trace import storage
 from gradlab._trace.events import Backward, Step
-from gradlab._trace.job import Job
-from gradlab._trace.record import CHILD_PROCESSES, Record
+from gradlab._trace.record import CHILD_PROCESSES, Job, Record
 
 _Loaded = tuple[Outcome, Record | None]
 

@@ -25,8 +25,7 @@ from gradlab._support.secrets import masked
 from gradlab._support.stderr import conclude
 from gradlab._support.wording import printable
 from gradlab._trace import storage
-from gradlab._trace.job import Job
-from gradlab._trace.record import Record
+from gradlab._trace.record import Job, Record
 from gradlab._views import annotations
 from gradlab._views.check_json import check_json
 from gradlab._views.prose import hanging, stacked

@@ -13,7 +13,7 @@ from gradlab._support.wording import command_line
 from gradlab._teaching import catalogue
 
 if TYPE_CHECKING:
-    from gradlab._rules.rule import Rule
+    from gradlab._rules import Rule
 
 
 def register(commands: argparse._SubParsersAction) -> None:

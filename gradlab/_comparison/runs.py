@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from gradlab._analysis.loops import by_loop
-from gradlab._analysis.replay import StepState, replay
+from gradlab._analysis.replay import StepState, by_loop, replay
 from gradlab._comparison.result import Incomparable
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import ParamId, SiteId, Stats

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from gradlab._analysis.coverage import backward_count, missed_evidence
 from gradlab._analysis.evidence import declared, guarded
-from gradlab._analysis.loops import by_loop
 from gradlab._analysis.memo import reading
+from gradlab._analysis.replay import by_loop
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, no_gradient
 from gradlab._rules.catalogue import RULES
 from gradlab._support.progress import stage

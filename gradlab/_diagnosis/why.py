@@ -10,10 +10,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gradlab._analysis.checks import grads_at
 from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.memo import reading
 from gradlab._analysis.reach import LEFT_NOTHING, Reach, Route
+from gradlab._analysis.replay import grads_at
 from gradlab._analysis.routes import Routes, routes_of
 from gradlab._diagnosis.diagnose import diagnose
 from gradlab._rules import DescribedRun, Finding

@@ -1,7 +1,13 @@
+"""stale-gradient: finds gradient from an earlier step, or from another model's loss."""
+
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import permutations
 
-from gradlab._analysis.graph import graph_of
+from gradlab._analysis.facts import Facts
+from gradlab._analysis.graph import computed_from, graph_of, operand_params, ops, upstream
+from gradlab._analysis.graph.linear_form import linear_form_of
 from gradlab._analysis.ledger import Application
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.between_step_passes import (
@@ -10,12 +16,21 @@ from gradlab._rules.shared.between_step_passes import (
     is_evaluation,
     same_kind,
 )
-from gradlab._rules.shared.judged_models import TrainedJudge, trained_judges
 from gradlab._support.wording import counted
 from gradlab._trace.events import Backward, Edit, Event, Step, ZeroGrad
-from gradlab._trace.model import ParamId, SiteId
+from gradlab._trace.model import NodeId, ParamId, SiteId
 
 Leak = tuple[Application, Backward | None]  # an update, and the pass that it should not include
+
+
+@dataclass
+class _TrainedJudge:
+    """A step of the judge that applied both its `own` loss and the `foreign` one."""
+
+    use: Application
+    own: Backward
+    foreign: Backward
+    other: Step  # that of the model which is judged
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
@@ -35,7 +50,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     yield from (_leaked(run, group) for key, group in leaks.items() if key not in never_cleared)
     judges = defaultdict(list)
     reported = never_cleared | leaks.keys()
-    for judge in trained_judges(run):
+    for judge in _trained_judges(run):
         if judge.use.step.optimizer not in reported:
             judges[run.line(judge.foreign.site)].append(judge)
     yield from (_judge_is_trained(run, group) for group in judges.values())
@@ -170,7 +185,7 @@ def _leaked(run: DescribedRun, group: list[Leak]) -> Finding:
     )
 
 
-def _judge_is_trained(run: DescribedRun, group: list[TrainedJudge]) -> Finding:
+def _judge_is_trained(run: DescribedRun, group: list[_TrainedJudge]) -> Finding:
     first, params = group[0], sorted({judge.use.param for judge in group})
     names, step = run.names(params), first.use.step
     judged = run.names(set(first.other.params).intersection(first.foreign.reached))
@@ -213,6 +228,67 @@ def _between_steps(run: DescribedRun, group: list[BetweenStepPass]) -> Iterator[
         ),
         step=step.step,
     )
+
+
+def _trained_judges(run: Facts) -> Iterator[_TrainedJudge]:
+    """A loss that one model is judged by, and that also trains the judge, such as a critic."""
+    verdicts: dict[object, bool] = {}
+    found: dict[object, tuple[Backward, Backward, Step] | None] = {}
+    for use in run.ledger.applications:
+        if len(use.fresh) > 1:
+            # The parameters of one model are in the same passes.
+            passes = [backward for backward in use.fresh if backward]
+            key = use.step.id, *(backward.id for backward in passes)
+            if key not in found:
+                found[key] = _first_pair(run, passes, use.step, verdicts)
+            if pair := found[key]:
+                yield _TrainedJudge(use, *pair)
+
+
+def _first_pair(
+    run: Facts, passes: list[Backward], step: Step, verdicts: dict[object, bool]
+) -> tuple[Backward, Backward, Step] | None:
+    """The judge's own pass, the foreign one, and the step that the foreign one is for."""
+    appliers = run.ledger.applied_by
+    fed = {b.id: frozenset(s.optimizer for s in appliers[b.id]) for b in passes}
+    if len(set(fed.values())) < 2:
+        return None
+    # Micro-batches of one loss reach the same parameters, and one of them will do.
+    for own, foreign in permutations({b.reached: b for b in passes}.values(), 2):
+        other = next((s for s in appliers[foreign.id] if s.optimizer not in fed[own.id]), None)
+        if other is None:
+            continue
+        key = (own.site, foreign.site, step.optimizer, other.optimizer)
+        if key not in verdicts:
+            verdicts[key] = _judges(run, run.with_graph(own), run.with_graph(foreign), step, other)
+        if verdicts[key]:
+            return own, foreign, other
+    return None
+
+
+def _judges(run: Facts, own: Backward, foreign: Backward, step: Step, other: Step) -> bool:
+    """Whether the step's model scores the other's output, unlike a head that two losses share.
+
+    A shared head fits a target in both. A judge either learns from the other's output through a
+    cut, or has a loss of its own while the foreign one only pushes its score up or down.
+    """
+    record = run.record
+    ours = set(step.params).intersection(own.reached)
+    theirs = set(other.params).intersection(foreign.reached).difference(own.reached)
+    graph = graph_of(record, foreign)
+    after_theirs = computed_from(record, graph, theirs)
+    scoring = {key for key in after_theirs if ours & operand_params(record, key)}
+    if not scoring or _may_reverse(run, upstream(record, scoring) & after_theirs):
+        return False
+    if run.shaping(own) & theirs:
+        return True
+    fitted = not any(ours & operand_params(record, k) for k in linear_form_of(record, own).pushed)
+    return fitted and not scoring.isdisjoint(linear_form_of(record, foreign).pushed)
+
+
+def _may_reverse(run: Facts, between: set[NodeId]) -> bool:
+    """Whether a custom Function is among them: by reversing, it lets one loss serve both sides."""
+    return any(ops.kind(run.record.nodes[key]) == ops.CUSTOM for key in between)
 
 
 RULE = Rule(

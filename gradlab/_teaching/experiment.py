@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gradlab._analysis.checks import grads_at, updates
+from gradlab._analysis.replay import grads_at, updates_in
 from gradlab._trace.model import Data, Stats
 from gradlab._trace.record import Record
 
@@ -33,7 +33,7 @@ class OptionResult(Data):
         return {self.record.params[p].name: grads[p] for p in sorted(grads)}
 
     def moved(self) -> list[str]:
-        moved = {p for update in updates(self.record, 0) for p in update.moved}
+        moved = {p for update in updates_in(self.record, 0) for p in update.moved}
         return [self.record.params[p].name for p in sorted(moved)]
 
 

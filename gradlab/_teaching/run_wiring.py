@@ -9,7 +9,7 @@ import graphviz
 import msgspec
 
 import gradlab._cases.options as options
-from gradlab._analysis.checks import CHECKS
+from gradlab._analysis.replay import CHECKS
 from gradlab._api.report import judged
 from gradlab._rules.catalogue import RULES
 from gradlab._support import outputs
@@ -17,9 +17,8 @@ from gradlab._teaching import wiring_view
 from gradlab._teaching.catalogue import WiringCase
 from gradlab._teaching.experiment import Experiment, OptionResult, Plan
 from gradlab._teaching.script import measure
-from gradlab._trace.job import Job
 from gradlab._trace.model import Stats
-from gradlab._trace.record import Record
+from gradlab._trace.record import Job, Record
 from gradlab._views import terminal
 from gradlab._views.graph import draw_step
 from gradlab._views.plots import checks_figure

@@ -10,9 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from gradlab._trace.events import Attribution
-from gradlab._trace.job import Job
 from gradlab._trace.model import ModuleId, NodeId, OptimizerId, ParamId, SiteId
-from gradlab._trace.record import Record
+from gradlab._trace.record import Job, Record
 
 _TABLES = {
     SiteId: "sites",

@@ -6,10 +6,9 @@ import msgspec
 
 from gradlab._support.secrets import masked, masked_source
 from gradlab._trace.events import Attribution, Backward, Gap
-from gradlab._trace.job import Job
 from gradlab._trace.model import Broadcast, NodeId
 from gradlab._trace.progress import Tally
-from gradlab._trace.record import MAX_ERROR, Record
+from gradlab._trace.record import MAX_ERROR, Job, Record
 
 _EVIDENCE_OF_FORMAT_1 = """broadcasts calls clipping edge_gradients gradients learning_rates
     non_finite order overwrites ranks resumes retention symmetry weight_changes"""

@@ -1,8 +1,9 @@
-"""The whole of a trace as plain data."""
+"""The whole of a trace as plain data: the record of each process, and the job of them all."""
 
 import difflib
 import traceback
 from collections.abc import Iterable
+from typing import Literal
 
 from msgspec import field
 
@@ -111,3 +112,28 @@ class Record(Data):
             hint = f"did you mean {close[0]!r}?" if close else f"there are {roots[:8]}"
             raise LookupError(f"no parameter or module is called {name!r}; {hint}")
         return params
+
+
+class Job(Data):
+    """All that a report is made from, so that a saved trace gives the live run's report."""
+
+    records: dict[int, Record] = {}  # by rank or process, of those that left one
+    lead: int = 0  # whose record a file has as its `trace`
+    processes: int = 1
+    noun: str = "rank"  # or "process", where the script started them in no one group
+    followed: bool = False  # the script started some of them
+    whole: bool = True  # False for a lone record, which knows nothing of other ranks or of the end
+    ended: Literal["finished", "limit", "failed", "signal", "stopped"] = "finished"
+    detail: str = ""  # of the ending, in words
+    traceback: str = ""
+    culprits: tuple[int, ...] = ()  # the ranks whose own failure ended it
+    waiting: str = ""  # where the others were
+    held_back: tuple[str, ...] = ()  # the files that were put back, as it was stopped
+
+    @classmethod
+    def of(cls, record: Record) -> "Job":
+        return cls({record.rank: record}, record.rank, whole=False)
+
+    @property
+    def record(self) -> Record:
+        return self.records[self.lead]

@@ -9,9 +9,8 @@ import msgspec
 
 from gradlab._support.files import strict_json, write_atomically
 from gradlab._trace.integrity import broken_job
-from gradlab._trace.job import Job
 from gradlab._trace.migrations import from_format_1, mask_secrets
-from gradlab._trace.record import Record
+from gradlab._trace.record import Job, Record
 
 FORMAT = "gradlab-trace"
 VERSION = 3

@@ -7,9 +7,8 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gradlab._analysis.checks import CHECKS, grads_at
 from gradlab._analysis.memo import reading
-from gradlab._analysis.replay import replay
+from gradlab._analysis.replay import CHECKS, grads_at, replay
 from gradlab._support.wording import printable
 from gradlab._trace.record import Record
 from gradlab._views.layers import HEALTHY_RATIO, Size, by_layer, layer_sizes

@@ -5,7 +5,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable
 
-from gradlab._rules.rule import Rule
+from gradlab._rules import Rule
 
 # Plain strings, without rich: `explain` should start at once.
 _WIDTH = 80

@@ -16,8 +16,7 @@ from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES
 from gradlab._support.progress import interrupted, stage
 from gradlab._support.wording import counted, listing, printable, quoted
-from gradlab._trace.job import Job
-from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Record
+from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Job, Record
 from gradlab._views.attribution import attribution_text
 from gradlab._views.finding import STYLES, finding_text
 from gradlab._views.prose import hanging, short_path, stacked

@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.text import Text
 
 from gradlab._analysis.coverage import backward_count, traced_steps
-from gradlab._analysis.loops import by_loop
+from gradlab._analysis.replay import by_loop
 from gradlab._analysis.vitals import (
     ClipCounts,
     FirstAndLast,

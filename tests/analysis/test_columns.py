@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradlab
-from gradlab._analysis.short_code import short_code
+from gradlab._analysis.columns import short_code
 from gradlab._views.diagram import build_step
 from gradlab.testing import assert_isolated, assert_reaches
 

@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradlab
-from gradlab._analysis.checks import grads_at
+from gradlab._analysis.replay import grads_at
 from gradlab._analysis.route_table import route_table
 from gradlab._api.report import judged
 from gradlab._trace import storage
 from gradlab._trace.events import Attribution
-from gradlab._trace.job import Job
+from gradlab._trace.record import Job
 from gradlab._views.attribution import attribution_json, attribution_text
 from gradlab._views.diagram import build_step
 from gradlab._views.layers import by_layer, layer_sizes

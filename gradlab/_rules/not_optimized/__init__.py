@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
-from gradlab._rules.not_optimized.inputs import differentiated_inputs
-from gradlab._rules.not_optimized.left_out import left_out, made_anew
+from gradlab._rules.not_optimized.left_out import differentiated_inputs, left_out, made_anew
 from gradlab._rules.not_optimized.not_updated import (
     ENOUGH_PASSES,
     NAME,

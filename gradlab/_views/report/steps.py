@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from gradlab._analysis.checks import CHECKS, grads_at
 from gradlab._analysis.inputs import mere_inputs
-from gradlab._analysis.replay import StepState, replay
+from gradlab._analysis.replay import CHECKS, StepState, grads_at, replay
 from gradlab._support.wording import counted, printable
 from gradlab._trace.events import Backward, Clip, Edit, Event, Step, Unscale, ZeroGrad
 from gradlab._trace.model import ParamId, SiteId
