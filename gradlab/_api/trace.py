@@ -1,17 +1,17 @@
-"""The `Trace` that users hold."""
+"""The `Trace` that users hold, and the `Snapshot` of a gradient that it gives."""
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gradlab._analysis.coverage import how_to_trace
 from gradlab._analysis.memo import reading
 from gradlab._analysis.replay import grads_at, updates_in
-from gradlab._api.snapshot import Snapshot, snapshot_of
 from gradlab._trace import storage
+from gradlab._trace.model import Stats
 from gradlab._trace.record import UNREADABLE, Job, Record
-from gradlab._views.history import history, timeline
-from gradlab._views.scalars import Scalars
+from gradlab._views.history import Scalars, history, timeline
 
 if TYPE_CHECKING:
     import graphviz
@@ -21,6 +21,81 @@ if TYPE_CHECKING:
     from gradlab._api.attribution import Attribution
     from gradlab._api.report import Finding
     from gradlab._capture.state.registry import Registry
+
+
+@dataclass(frozen=True, repr=False)
+class Snapshot:
+    """One parameter's `.grad` at one check. A `.grad` of None is None, not a snapshot.
+
+    `sum`, `absmax` and `head` raise ValueError in a step that kept only norms. Every attribute
+    does if the gradient could not be read, as when it was offloaded.
+    """
+
+    _stats: Stats | None = field(hash=False)  # None if it could not be read
+    _step: int = field(compare=False)
+
+    @property
+    def norm(self) -> float:
+        return self._read().norm
+
+    @property
+    def zero(self) -> bool:
+        return self._read().zero
+
+    @property
+    def finite(self) -> bool:
+        return self._read().finite
+
+    @property
+    def sum(self) -> float | complex:
+        stats = self._measured("sum")
+        return stats.sum if stats.imag_sum is None else complex(stats.sum, stats.imag_sum)
+
+    @property
+    def absmax(self) -> float:
+        return self._measured("absmax").absmax
+
+    @property
+    def head(self) -> tuple[float | complex, ...]:
+        stats = self._measured("head")
+        if stats.imag_sum is None:
+            return stats.head
+        return tuple(map(complex, stats.head, stats.imag_head))
+
+    @property
+    def tensor(self) -> "Tensor":
+        """The whole gradient, dense and on the CPU. Needs `watch(tensors=True)`."""
+        if (raw := self._read().raw) is None:
+            raise ValueError("whole gradients were not kept: use gradlab.watch(tensors=True)")
+        from gradlab._capture.measure.tensors import from_raw
+
+        return from_raw(raw)
+
+    def __repr__(self) -> str:
+        if self._stats is None:
+            return "Snapshot(not read)"
+        names = ("norm",) if self._stats.brief else ("sum", "norm", "absmax", "head")
+        fields = (f"{name}={getattr(self, name)!r}" for name in (*names, "zero", "finite"))
+        return f"Snapshot({', '.join(fields)})"
+
+    def _read(self) -> Stats:
+        if self._stats is None:
+            raise ValueError(f"this gradient is set, but gradlab cannot read {UNREADABLE}")
+        return self._stats
+
+    def _measured(self, name: str) -> Stats:
+        if self._read().brief:
+            raise ValueError(
+                f"only the norm of this gradient was measured in step {self._step}, not its"
+                f" `{name}`; {how_to_trace(self._step)}"
+            )
+        return self._read()
+
+
+def _snapshot_of(stats: Stats | None, step: int) -> Snapshot | None:
+    if stats is None:
+        return None
+    return Snapshot(None if stats.unread else stats, step)
 
 
 class Trace:
@@ -63,7 +138,7 @@ class Trace:
         """
         record, index = self._record, self._index(step)
         grads = grads_at(record, check, index, optimizer)
-        return {record.params[p].name: snapshot_of(grads[p], index) for p in sorted(grads)}
+        return {record.params[p].name: _snapshot_of(grads[p], index) for p in sorted(grads)}
 
     def moved(self, step: int = 0) -> dict[str, bool]:
         """Whether the step changed each parameter: the other half of Check4.

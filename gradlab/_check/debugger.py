@@ -21,8 +21,7 @@ from gradlab._support.wording import counted
 from gradlab._trace.events import Backward
 from gradlab._trace.record import Record
 from gradlab._views.finding import finding_text
-from gradlab._views.prose import hanging
-from gradlab._views.terminal import rendered, takes_colour
+from gradlab._views.terminal import hanging, rendered, takes_colour
 
 if TYPE_CHECKING:
     from gradlab._capture.context import Context, Observer

@@ -22,8 +22,7 @@ from gradlab._support.wording import counted
 from gradlab._trace import storage
 from gradlab._trace.record import Record
 from gradlab._views.finding import finding_text
-from gradlab._views.prose import hanging
-from gradlab._views.terminal import rendered, takes_colour
+from gradlab._views.terminal import hanging, rendered, takes_colour
 
 _HOLD_SECONDS = 5.0  # a run that ends within them has only its report, and is judged only once
 _SHARE = 0.004  # of the run's time that judging may take, and again that saving may

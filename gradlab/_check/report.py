@@ -27,10 +27,9 @@ from gradlab._support.wording import printable
 from gradlab._trace import storage
 from gradlab._trace.record import Job, Record
 from gradlab._views import annotations
-from gradlab._views.check_json import check_json
-from gradlab._views.prose import hanging, stacked
+from gradlab._views.annotations import check_json
 from gradlab._views.summary import headline, held_back_text, shortfall, summary_text
-from gradlab._views.terminal import rendered, takes_colour
+from gradlab._views.terminal import hanging, rendered, stacked, takes_colour
 
 Show = Callable[[list[Text], str], None]  # is given the report's blocks, and their gist
 INCOMPLETE = 4  # the exit code under --strict

@@ -18,11 +18,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradlab._launch.backups import Backups, HeldBack, Restorer
+from gradlab._launch.blame import Blame, blame, hand_in_problems
 from gradlab._launch.links import Link
 from gradlab._launch.messages import Ending, Message, Outcome
 from gradlab._launch.supervisor import RESERVE, RESERVE_BYTES, STOP, Child, Supervisor, no_room
 from gradlab._launch.task import Announce, Task
-from gradlab._support.commands import UsageError
+from gradlab._support.commands import ScriptError, UsageError
+from gradlab._support.stderr import write
 
 _RANK_SCRIPT = Path(__file__).with_name("rank.py")
 # How long the other ranks get to end by themselves, after one has ended in this way.
@@ -227,3 +229,31 @@ def environments(processes: int) -> list[dict[str, str]]:
         "MASTER_PORT": str(port),
     }
     return [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)]
+
+
+class RankError(ScriptError):
+    """A job failed. It holds the cause, and what the first rank at fault wrote to stderr."""
+
+    def __init__(self, cause: Blame, stderr: str) -> None:
+        parts = (cause.ending.detail, stderr, cause.ending.traceback)
+        super().__init__("\n".join(part.rstrip() for part in parts if part))
+        self.cause, self.stderr = cause, stderr
+
+
+def results(task: Task, processes: int) -> list[bytes | None]:
+    """Each rank's result, in order.
+
+    The ranks share this process's stdout. Their stderr is held back, so that a failure shows only
+    its cause; after a success, rank 0's is passed on.
+    """
+    with started(task, environments(processes), hold_stderr=True) as launcher:
+        outcomes = launcher.gather()
+        launcher.raise_if_interrupted()
+        cause = blame(outcomes, None)
+        stderr = launcher.ranks[min(cause.culprits, default=0)].held_stderr()
+    if cause.ending.kind != "finished":
+        raise RankError(cause, stderr)
+    if problems := hand_in_problems(outcomes):
+        raise UsageError("; ".join(problems))
+    write(sys.stderr, stderr)
+    return [outcome.result for outcome in outcomes]

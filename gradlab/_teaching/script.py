@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from gradlab._launch import program
+from gradlab._launch.job import RankError, results
 from gradlab._launch.messages import Ending
-from gradlab._launch.results import RankError, results
 from gradlab._launch.task import Task
 from gradlab._support.commands import ScriptError, UsageError
 from gradlab._teaching.experiment import Plan

@@ -1,4 +1,4 @@
-"""Findings for other programs: a line each for editors and for GitHub Actions, and SARIF."""
+"""A check's results for other programs: JSON, SARIF, and a line for each finding."""
 
 import os
 import re
@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
+from gradlab._analysis.vitals import vitals
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._rules.catalogue import RULES
 from gradlab._support.wording import printable
 from gradlab._trace.model import Site
-from gradlab._views.finding import from_the_users_line
-from gradlab._views.prose import short_path
+from gradlab._views.attribution import attribution_json
+from gradlab._views.finding import finding_json, from_the_users_line
+from gradlab._views.places import short_path
 from gradlab._views.summary import Summary, shortfall
 
 _SCHEMA = (
@@ -21,6 +25,38 @@ _SCHEMA = (
 _ROOT = "%SRCROOT%"
 # What GitHub's runner takes for a command: the first at the start of a line, the second anywhere.
 _COMMAND = re.compile(r"(^\s*:)(?=:)|(#)(?=#\[)", re.MULTILINE)
+
+
+def check_json(summary: Summary, findings: Sequence[MergedFinding]) -> dict[str, Any]:
+    verdict, table = summary.verdict, summary.routes
+    routes = table.records(summary.record)
+    for cell in routes:
+        cell["file"] = cell["file"] and short_path(cell["file"], summary.base)
+    return {
+        "steps": summary.furthest.steps,
+        "world_size": summary.world_size,
+        "processes": summary.job.processes,
+        "missing_ranks": summary.missing,
+        "shown_rank": summary.shown.rank if summary.shown else None,
+        "findings": [
+            finding_json(s.source.record, s.finding, s.source.base)
+            | ({"ranks": s.ranks} if summary.job.processes > 1 else {})
+            for s in findings
+        ],
+        "not_checked": [{"rule": gap.rule, "reason": gap.reason} for gap in verdict.not_checked],
+        "not_seen": summary.unseen,
+        "held_back": [short_path(file, summary.base) for file in summary.job.held_back],
+        "silenced": len(verdict.silenced),
+        "vitals": msgspec.to_builtins(vitals(summary.record)),
+        "dumps": [
+            {"folder": dump.folder, "step": dump.step, "cause": dump.cause, "error": dump.error}
+            for rank in summary.ranks
+            for dump in rank.record.dumps
+        ],
+        "routes": routes,
+        "route_caveats": table.caveats,
+        "attribution": attribution_json(summary.record),
+    }
 
 
 def concise_line(merged: MergedFinding, script: Path) -> str:

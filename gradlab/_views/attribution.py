@@ -14,8 +14,7 @@ from gradlab._analysis.shares import Pair, RunShares, Shares, Spread, reasons_de
 from gradlab._rules import DescribedRun
 from gradlab._support.wording import counted, printable, quoted
 from gradlab._trace.record import Record
-from gradlab._views.grid import MAX_LOSSES, grid
-from gradlab._views.prose import hanging, stacked
+from gradlab._views.terminal import MAX_LOSSES, grid, hanging, stacked
 
 MAX_PAIRS = 6  # of terms, whose cosines are shown
 

@@ -11,8 +11,7 @@ from gradlab._support.wording import counted, listing
 from gradlab._trace.model import Site
 from gradlab._trace.record import Record
 from gradlab._views.excerpt import Excerpt, Mark, diagnostic_text, excerpts
-from gradlab._views.places import users_call
-from gradlab._views.prose import short_path
+from gradlab._views.places import short_path, users_call
 
 _STYLES = {"identical": "green", "rounding": "green", "scaled": "yellow", "different": "red"}
 

@@ -10,8 +10,8 @@ from rich.text import Text
 from gradlab._support.wording import printable
 from gradlab._trace.model import Site
 from gradlab._trace.record import Record
-from gradlab._views.prose import hanging, short_path, stacked
-from gradlab._views.terminal import WIDTH
+from gradlab._views.places import short_path
+from gradlab._views.terminal import WIDTH, hanging, stacked
 
 _FRAME = "bold blue"
 _WHOLE_STATEMENT = 4  # lines; of a longer statement, only the marked line is shown

@@ -13,8 +13,7 @@ from gradlab._support.user_files import as_imported
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 from gradlab._views.excerpt import Excerpt, Mark, diagnostic_text, excerpts
-from gradlab._views.places import users_call
-from gradlab._views.prose import short_path
+from gradlab._views.places import short_path, users_call
 
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 

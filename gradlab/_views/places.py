@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
+from gradlab._support.user_files import as_imported
 from gradlab._support.wording import printable
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
-from gradlab._views.prose import short_path
 
-_INSTALLED = ("site-packages", "dist-packages")
+
+def short_path(file: str, base: Path) -> str:
+    path = Path(file)
+    return str(path.relative_to(base)) if path.is_relative_to(base) else file
 
 
 def brief_places(record: Record, sites: Iterable[SiteId]) -> dict[SiteId, str]:
@@ -31,10 +34,8 @@ def full_place(record: Record, key: SiteId | None, base: Path) -> str:
     if key is None:
         return ""
     site = record.sites[key]
-    parts = PureWindowsPath(site.file).parts
-    roots = [i for i, part in enumerate(parts) if part in _INSTALLED and site.library]
-    file = "/".join(parts[roots[-1] + 1 :]) if roots else short_path(site.file, base)
-    return printable(f"{file}:{site.line}")
+    file = as_imported(site.file) if site.library else site.file
+    return printable(f"{short_path(file, base)}:{site.line}")
 
 
 def code_at(record: Record, key: SiteId | None) -> str:

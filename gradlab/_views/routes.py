@@ -13,10 +13,9 @@ from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 from gradlab._views import short_table
-from gradlab._views.grid import block_lines, blocks
 from gradlab._views.places import brief_places, full_place, users_call
-from gradlab._views.prose import hanging, stacked
 from gradlab._views.short_table import Cells, Column, ShortRow
+from gradlab._views.terminal import block_lines, blocks, hanging, stacked
 
 _STYLES = {"reached": "green", "partly": "cyan", "cut": "bold yellow", "cannot tell": "magenta"}
 _MEANINGS = {

@@ -19,8 +19,9 @@ from gradlab._support.wording import counted, listing, printable, quoted
 from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Job, Record
 from gradlab._views.attribution import attribution_text
 from gradlab._views.finding import STYLES, finding_text
-from gradlab._views.prose import hanging, short_path, stacked
+from gradlab._views.places import short_path
 from gradlab._views.routes import routes_text
+from gradlab._views.terminal import hanging, stacked
 from gradlab._views.vitals import dumps_text, vitals_rows, watched_text
 
 _LISTED, _LISTED_IN_FULL = 4, 100

@@ -21,7 +21,8 @@ from gradlab._trace.events import Step
 from gradlab._trace.model import Parameter
 from gradlab._trace.progress import Dump
 from gradlab._trace.record import COMPILED_REGION, Record
-from gradlab._views.prose import hanging, short_path, stacked
+from gradlab._views.places import short_path
+from gradlab._views.terminal import hanging, stacked
 
 _ROOM = 64  # characters beside a label
 _LINES = 3  # of one kind, in a summary

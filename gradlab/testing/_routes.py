@@ -21,7 +21,7 @@ from gradlab._support.files import working_folder
 from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import NodeId, ParamId, SiteId
 from gradlab._trace.record import Record
-from gradlab._views.prose import short_path
+from gradlab._views.places import short_path
 from gradlab.testing._shared import checked_trace
 
 Target = nn.Module | Tensor | str | Iterable[nn.Module | Tensor | str]

@@ -5,8 +5,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from gradlab._api.snapshot import Snapshot
-from gradlab._api.trace import Trace
+from gradlab._api.trace import Snapshot, Trace
 from gradlab._support.wording import listing, stands_for
 from gradlab.testing._shared import (
     Failure,

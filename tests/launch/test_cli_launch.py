@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
+from gradlab._launch.job import RankError, results
 from gradlab._launch.program import find
-from gradlab._launch.results import RankError, results
 from gradlab._launch.task import Task
 
 pytestmark = [
@@ -100,9 +100,9 @@ def test_stopping_the_launcher_stops_the_ranks(tmp_path, number):
     (tmp_path / "script.py").write_text(HANG)
     script = """
 import signal, sys
-from gradlab._launch import program, results, task
+from gradlab._launch import job, program, task
 signal.signal(signal.SIGINT, signal.default_int_handler)
-results.results(task.Task(program.find(sys.argv[1:])), 2)
+job.results(task.Task(program.find(sys.argv[1:])), 2)
 """
     command = [sys.executable, "-c", script, str(tmp_path / "script.py"), str(ids)]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as launcher:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from gradlab._launch.job import results
 from gradlab._launch.program import find
-from gradlab._launch.results import results
 from gradlab._launch.task import Task
 
 

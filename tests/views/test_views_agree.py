@@ -21,9 +21,9 @@ import gradlab
 from gradlab._check.report import report, report_ranks
 from gradlab._check.request import Request
 from gradlab._cli.main import main
+from gradlab._launch.job import results
 from gradlab._launch.messages import AT_LIMIT, Ending, Outcome
 from gradlab._launch.program import find
-from gradlab._launch.results import results
 from gradlab._launch.task import Task
 from gradlab._rules.catalogue import RULES
 from gradlab._trace import storage

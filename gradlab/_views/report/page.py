@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from markupsafe import Markup
 
@@ -11,11 +12,12 @@ from gradlab._analysis.vitals import vitals
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._support.files import strict_json
 from gradlab._support.wording import counted
+from gradlab._trace.events import Backward
+from gradlab._trace.model import SiteId
+from gradlab._views.excerpt import Excerpt, Mark, excerpts
 from gradlab._views.finding import finding_excerpts
 from gradlab._views.report.charts import curves, shares_over_time
-from gradlab._views.report.graph_choice import GraphChoice, Spot
-from gradlab._views.report.graphs import graphs
-from gradlab._views.report.lesson import Lesson
+from gradlab._views.report.graphs import GraphChoice, Spot, graphs
 from gradlab._views.report.losses import heat_map
 from gradlab._views.report.steps import step_through
 from gradlab._views.report.template import asset, filled
@@ -24,6 +26,34 @@ from gradlab._views.vitals import vitals_rows
 
 _VITALS = 12  # lines of one kind
 _SCRIPTS = "vendor/dagre.min common rows charts checks layout camera graph"
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A case in its own words, and the results as the terminal gives them."""
+
+    title: str
+    setting: str
+    wiring: str
+    text: str
+    script: str  # the case's own file, as opposed to the helpers that it calls
+    results: str
+
+    def source(self, summary: Summary) -> list[Excerpt]:
+        """The script's cuts, losses and calls of backward."""
+        record, table = summary.record, summary.routes
+        places: list[tuple[SiteId | None, str, bool]] = [
+            (cell.site, "gradient stops here", True) for row in table.rows for cell in row.cells
+        ]
+        places += [(site, "", False) for reach in table.reaches for site in reach.stack[:1]]
+        places += [(e.site, "", False) for e in record.events if isinstance(e, Backward)]
+        marks = [
+            Mark(record.sites[key], label, primary)
+            for site, label, primary in dict.fromkeys(places)
+            for key in record.stack(site)
+            if record.sites[key].file == self.script
+        ]
+        return excerpts(record, marks, summary.base)
 
 
 @reading()
