@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
-from gradlab._analysis.routes import reach_of_run
+from gradlab._analysis.routes import routes_of
 from gradlab._analysis.shares import RunShares, Shares, Spread
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
@@ -79,5 +79,5 @@ def _factors(run: RunShares, terms: list[str], params: list[ParamId]) -> dict[st
 
 
 def _fixed_weights(record: Record) -> dict[str, float]:
-    reaches, _ = reach_of_run(record)
+    reaches = routes_of(record).terms
     return {r.name: r.weight for r in reaches if math.isfinite(r.weight) and not r.varies}

@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Sequence
 from pathlib import PurePath
 
@@ -77,10 +76,7 @@ def _same_line(record: Record, reaches: list[Reach]) -> list[Reach]:
 
 
 def _name_apart(record: Record, reaches: list[Reach]) -> None:
-    namesakes = defaultdict(list)
-    for reach in reaches:
-        namesakes[reach.name].append(reach)
-    for name, group in namesakes.items():
+    for name, group in grouped(reaches, lambda reach: reach.name).items():
         if len(group) == 1:
             continue
         marks = telling_marks(record, [reach.stack for reach in group])

@@ -37,9 +37,9 @@ class Reach:
 
     name: str
     stack: list[SiteId] = field(default_factory=list)  # from the line that names it outwards
-    weight: float = 1.0
+    weight: float = 1.0  # the latest; NaN where it is not one known number
     keys: list[TermKey] = field(default_factory=list)
-    varies: bool = False
+    varies: bool = False  # the weight changed during the run
     nodes: list[NodeId] = field(default_factory=list)  # one for each time that it was computed
     passes: dict[SiteId | None, None] = field(default_factory=dict)  # where it was differentiated
     reached: set[ParamId] = field(default_factory=set)

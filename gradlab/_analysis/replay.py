@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from gradlab._analysis.facts import grouped
 from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward, Event, Gap, Step, ZeroGrad
 from gradlab._trace.model import Grads, ParamId, Stats
@@ -22,9 +23,7 @@ CHECKS = {1: "after zero_grad", 2: "after forward", 3: "after backward", 4: "aft
 @once
 def by_loop(record: Record) -> list[Record]:
     """One record for each training loop, with its own events and steps. They share the tables."""
-    events: dict[int, list[Event]] = {}
-    for event in record.events:
-        events.setdefault(event.loop, []).append(event)
+    events = grouped(record.events, lambda event: event.loop)
     if len(events) < 2:
         return [record]
     return [replace(record, events=own, steps=_steps(own)) for _, own in sorted(events.items())]
@@ -163,10 +162,8 @@ def replay(record: Record) -> dict[int, StepState]:
     states: dict[int, StepState] = {}
     for loop in loops:
         params = tuple(_params_of(loop) if len(loops) > 1 else record.params)
-        names, by_step = record.by_name(params), defaultdict(list)
-        for event in loop.events:
-            by_step[event.step].append(event)
-        for step, events in by_step.items():
+        names = record.by_name(params)
+        for step, events in grouped(loop.events, lambda event: event.step).items():
             if len(names) < len(params):
                 given = {p for event in events for p, stats in event.grads.items() if stats}
                 names |= record.by_name(given.intersection(params))

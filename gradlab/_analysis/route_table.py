@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.memo import once
 from gradlab._analysis.reach import Reach, Route, Status
-from gradlab._analysis.routes import few_names, reach_of_run
+from gradlab._analysis.routes import few_names, routes_of
 from gradlab._analysis.row_tree import Part, choose_rows, module_tree
 from gradlab._trace.events import Backward, Edit
 from gradlab._trace.model import ParamId, SiteId
@@ -16,15 +16,6 @@ from gradlab._trace.record import Record
 
 AT_TIMES = "cut in some steps"  # the reason of a cell that is reached only in the others
 _ORDER: tuple[Status, ...] = get_args(Status)  # a row shows the first that a parameter has
-
-
-@dataclass(frozen=True)
-class Loss:
-    """A column of the table: one loss term."""
-
-    name: str
-    weight: float  # the latest; NaN where it is not one known number
-    varies: bool = False  # the weight changed during the run
 
 
 @dataclass(frozen=True)
@@ -49,10 +40,9 @@ class Row:
 class RouteTable:
     """Loss terms against parts of the model, over the whole run."""
 
-    losses: list[Loss] = field(default_factory=list)
+    losses: list[Reach] = field(default_factory=list)  # one for each column
     rows: list[Row] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # why some cells cannot be trusted
-    reaches: list[Reach] = field(default_factory=list)  # what the cells come from
 
     def records(self, record: Record) -> list[dict[str, Any]]:
         """One for each cell. `file` and `line` are the cut's."""
@@ -74,7 +64,7 @@ class RouteTable:
 
 @once
 def route_table(record: Record) -> RouteTable:
-    reaches, caveats = reach_of_run(record)
+    reaches, caveats = routes_of(record).terms, routes_of(record).caveats()
     if not reaches:
         return RouteTable(caveats=caveats)
 
@@ -100,8 +90,7 @@ def route_table(record: Record) -> RouteTable:
     caveats += dict.fromkeys(
         cell.reason for row in rows for cell in row.cells if cell.status == "cannot tell"
     )
-    losses = [Loss(reach.name, reach.weight, reach.varies) for reach in reaches]
-    return RouteTable(losses, rows, caveats, reaches)
+    return RouteTable(reaches, rows, caveats)
 
 
 def route_row(record: Record, reaches: list[Reach], part: Part) -> Row:

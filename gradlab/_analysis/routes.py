@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gradlab._analysis.columns import columns, join_repeats
 from gradlab._analysis.coverage import has_all_of
+from gradlab._analysis.facts import grouped
 from gradlab._analysis.graph import blocking_cuts, ops, params_among, upstream
 from gradlab._analysis.graph.param_set import ParamSet
 from gradlab._analysis.inputs import mere_inputs
@@ -176,11 +177,8 @@ class Routes:
 
     def _find_lapses(self, reach: Reach, passes: dict[NodeId, int]) -> None:
         """The cuts that keep the loss, for a whole pass, from what it reaches in other passes."""
-        by_pass = defaultdict(list)
-        for node in reach.nodes:
-            by_pass[passes[node]].append(node)
         sought = self._sources.empty | reach.reached
-        for nodes in by_pass.values():
+        for nodes in grouped(reach.nodes, lambda node: passes[node]).values():
             sources = self._sources.of(nodes)
             if lapsed := (sought & sources.shaping) - sources.linked - sources.frozen:
                 sought -= lapsed
@@ -219,12 +217,6 @@ class Routes:
 @once
 def routes_of(record: Record) -> Routes:
     return Routes(record)
-
-
-def reach_of_run(record: Record) -> tuple[list[Reach], list[str]]:
-    """Every different term, uniquely named, and what their routes leave out."""
-    routes = routes_of(record)
-    return routes.terms, routes.caveats()
 
 
 @once

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
+from gradlab._analysis.facts import grouped
 from gradlab._trace.model import ParamId
 from gradlab._trace.record import Record
 
@@ -85,12 +86,9 @@ def _fit(
     """The siblings that keep a row each, and the shared rows. The largest groups share first."""
     if len(parts) <= room:
         return parts, []
-    groups = defaultdict(list)
-    for part in parts:
-        groups[likeness(part)].append(part)
     single = {part.name: part for part in parts}
     shared: list[Part] = []
-    for alike in sorted(groups.values(), key=len, reverse=True):
+    for alike in sorted(grouped(parts, likeness).values(), key=len, reverse=True):
         if len(alike) == 1 or len(single) + len(shared) <= room:
             break
         names = tuple(part.name for part in alike)

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from gradlab._analysis.facts import grouped
 from gradlab._analysis.graph import describe, first_inputs, ops, size
 from gradlab._analysis.graph.linear_form import LinearForm, rescales, weights_of_parts
 from gradlab._analysis.memo import once
@@ -127,9 +128,7 @@ def _name_repeats(record: Record, names: dict[NodeId, str | None]) -> set[NodeId
 
     Only the ends of a long list have names, and a loop's variable holds only the last result.
     """
-    by_site = defaultdict(list)
-    for node in names:
-        by_site[record.nodes[node].site, record.nodes[node].op].append(node)
+    by_site = grouped(names, lambda node: (record.nodes[node].site, record.nodes[node].op))
     alike = set()
     for (site, _), group in by_site.items():
         held = [name for node in group if (name := record.nodes[node].name)]

@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gradlab._analysis.coverage import how_to_trace
+from gradlab._analysis.facts import grouped
 from gradlab._analysis.memo import reading
 from gradlab._analysis.reach import LEFT_NOTHING, Reach, Route
 from gradlab._analysis.replay import grads_at
@@ -41,9 +42,7 @@ def why(record: Record, target: str | list[ParamId]) -> Answer:
     """What reached and updated these parameters, or those of a name, over the whole run."""
     params = record.params_called(target) if isinstance(target, str) else target
     explainer = Explainer(record)
-    groups: dict[tuple[str, ...], list[ParamId]] = {}
-    for param in params:
-        groups.setdefault((*explainer.routes(param), explainer.updates(param)), []).append(param)
+    groups = grouped(params, lambda param: (*explainer.routes(param), explainer.updates(param)))
     return Answer.of([explainer.heading(group), *lines] for lines, group in groups.items())
 
 

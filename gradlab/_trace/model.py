@@ -157,7 +157,7 @@ class Broadcast(Struct, frozen=True):
     result: tuple[int, ...]
     # Of the operand with more axes:
     axis_added: bool = False  # it came straight from `unsqueeze` or the like,
-    axis_added_at: SiteId | None = None
+    axis_added_at: SiteId | None = None  # only in format 2, which must load whole
     one_source: bool = False  # and is a view of the same tensor as the other
     both_trained: bool = False  # both operands require grad
     mapped_by: tuple[str, ...] = ()  # the calls since that kept the result's shape, each once

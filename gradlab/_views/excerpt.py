@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
+from gradlab._analysis.facts import grouped
 from gradlab._support.wording import printable
 from gradlab._trace.model import Site
 from gradlab._trace.record import Record
@@ -43,12 +44,9 @@ class Excerpt:
 
 
 def excerpts(record: Record, marks: Iterable[Mark], base: Path, suffix: str = "") -> list[Excerpt]:
-    by_file: dict[str, list[Mark]] = {}
-    for mark in marks:
-        by_file.setdefault(mark.site.file, []).append(mark)
     return [
         Excerpt(short_path(file, base), record.sources.get(file, {}), own, suffix)
-        for file, own in by_file.items()
+        for file, own in grouped(marks, lambda mark: mark.site.file).items()
     ]
 
 

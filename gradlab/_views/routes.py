@@ -1,13 +1,14 @@
 """Which loss trains which module, as a table for the terminal."""
 
 import math
-from collections import defaultdict
 from pathlib import Path
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from gradlab._analysis.route_table import AT_TIMES, Cell, Loss, RouteTable, route_table
+from gradlab._analysis.facts import grouped
+from gradlab._analysis.reach import Reach
+from gradlab._analysis.route_table import AT_TIMES, Cell, RouteTable, route_table
 from gradlab._support.name_patterns import common_prefix
 from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import SiteId
@@ -83,9 +84,7 @@ def _texts(record: Record, columns: list[Column], lines: list[ShortRow]) -> list
     if set(weights) != {"1"}:
         rows.append([Text("(weight)", "dim"), *(Text(weight, "dim") for weight in weights)])
     places = brief_places(record, _cuts([cells for line in lines for cells in line.cells]))
-    models = defaultdict(list)
-    for line in lines:
-        models[line.names[0].partition(".")[0]].append(line)
+    models = grouped(lines, lambda line: line.names[0].partition(".")[0])
     headings = {}
     for model, own in models.items():
         prefix = common_prefix([name for line in own for name in line.names])
@@ -105,7 +104,7 @@ def _texts(record: Record, columns: list[Column], lines: list[ShortRow]) -> list
     return rows
 
 
-def weight_text(losses: tuple[Loss, ...]) -> str:
+def weight_text(losses: tuple[Reach, ...]) -> str:
     if any(math.isnan(loss.weight) for loss in losses):
         return "unknown"
     low, high = (f"{end(loss.weight for loss in losses):.3g}" for end in (min, max))

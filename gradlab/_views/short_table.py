@@ -1,11 +1,13 @@
 """Joins the like rows and columns of a routes table, as far as it takes to fit a screen."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from gradlab._analysis.route_table import Cell, Loss, RouteTable
+from gradlab._analysis.facts import grouped
+from gradlab._analysis.reach import Reach
+from gradlab._analysis.route_table import Cell, RouteTable
 from gradlab._support.name_patterns import common_prefix, ranges, shared_start
 from gradlab._trace.record import Record
 
@@ -22,7 +24,7 @@ class Column:
     """One loss, or several that share a column."""
 
     title: str
-    losses: tuple[Loss, ...]
+    losses: tuple[Reach, ...]
     cells: tuple[Cells, ...]  # one for each row of the whole table
 
 
@@ -91,16 +93,13 @@ def by_cells(columns: list[Column]) -> list[Column]:
 def _joined_columns(
     columns: list[Column], key: Callable[[Column], Hashable], title: Callable[[list[Column]], str]
 ) -> list[Column]:
-    groups = defaultdict(list)
-    for column in columns:
-        groups[key(column)].append(column)
     return [
         Column(
             title(group) if group[1:] else group[0].title,
             tuple(loss for column in group for loss in column.losses),
             tuple(frozenset().union(*row) for row in zip(*(c.cells for c in group), strict=True)),
         )
-        for group in groups.values()
+        for group in grouped(columns, key).values()
     ]
 
 

@@ -75,7 +75,7 @@ def _made(output: Output) -> list[Broadcast]:
     if not ((grows and output.tensor.shape == result) or output.call.name.endswith("_loss")):
         return []
     (column, marks), (row, _) = sorted(output.operands, key=lambda operand: -operand[0].dim())
-    base, axis_added = base_of(column), marks is not None and marks.axis_added
+    base = base_of(column)
     return [
         Broadcast(
             output.call.name.strip("_"),
@@ -83,8 +83,7 @@ def _made(output: Output) -> list[Broadcast]:
             left,
             right,
             result,
-            axis_added,
-            marks.site if marks and axis_added else None,
+            axis_added=marks is not None and marks.axis_added,
             one_source=base is not None and (base is row or base is base_of(row)),
             both_trained=column.requires_grad and row.requires_grad,
         )

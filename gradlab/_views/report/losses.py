@@ -98,7 +98,7 @@ def _rows(record: Record, table: RouteTable, room: int, opened: bool) -> tuple[l
         parts = row.routes.part.split()
         is_layer = not row.routes.part.members and not any(part.children for part in parts)
         if is_layer and all(
-            route_row(record, table.reaches, part).cells == row.routes.cells for part in parts
+            route_row(record, table.losses, part).cells == row.routes.cells for part in parts
         ):
             continue  # its weight and bias would only repeat its cells
         if count + len(parts) > room:
@@ -109,7 +109,7 @@ def _rows(record: Record, table: RouteTable, room: int, opened: bool) -> tuple[l
         if opened and visible + len(parts) <= _OPENING_ROWS and not (row.hidden or is_block):
             row.open = True
             visible += len(parts)
-        inner = [route_row(record, table.reaches, part) for part in parts]
+        inner = [route_row(record, table.losses, part) for part in parts]
         row.inside = [HeatRow(routes, row.depth + 1, hidden=not row.open) for routes in inner]
         pending += row.inside
     return [*_in_order(top)], shut

@@ -45,7 +45,7 @@ class Lesson:
         places: list[tuple[SiteId | None, str, bool]] = [
             (cell.site, "gradient stops here", True) for row in table.rows for cell in row.cells
         ]
-        places += [(site, "", False) for reach in table.reaches for site in reach.stack[:1]]
+        places += [(site, "", False) for reach in table.losses for site in reach.stack[:1]]
         places += [(e.site, "", False) for e in record.events if isinstance(e, Backward)]
         marks = [
             Mark(record.sites[key], label, primary)
