@@ -1,1 +1,1 @@
-"""One file for each kind of evidence. The recorder finds them, and rules ask for them by name."""
+"""The kinds of evidence, by subject. The recorder finds them, and rules ask for them by name."""

@@ -1,4 +1,4 @@
-"""Which frozen parameters a value came from. Autograd keeps no trace of them."""
+"""Which line froze a parameter, and which frozen parameters a value came from."""
 
 import functools
 import operator
@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradlab._analysis.graph.param_set import members
-from gradlab._capture.context import Evidence
+from gradlab._capture.context import Evidence, Observer
 from gradlab._capture.hooks import BackwardPass, Output
 from gradlab._capture.source.sites import calling_modules
 from gradlab._capture.state.calls import ESCAPES, Call
@@ -17,15 +17,50 @@ from gradlab._capture.state.marks import Marks
 from gradlab._capture.torch_internals import base_of
 from gradlab._trace.model import FROZEN_EVIDENCE, Node, ParamId
 
+_SET_THE_FLAG = ("requires_grad", "requires_grad_")
 _OVERWRITING = {"copy_", "zero_", "fill_", "normal_", "uniform_"}
+
+
+class Freezing(Observer):
+    """Stores the `frozen_by` and `frozen_at` of the parameters that a traced pass finds frozen.
+
+    It only gives findings a better line, so it is no kind of evidence that a rule needs.
+    """
+
+    traced_only = True
+    calls = (*_SET_THE_FLAG, "Parameter")
+
+    def after_call(self, call: Call) -> None:
+        param = call.args[0] if call.name in _SET_THE_FLAG and call.args else None
+        if call.name == "Parameter":
+            param = call.result
+        if not isinstance(param, nn.Parameter):
+            return
+        registry = self.context.registry
+        marks = registry.marks_of(param)
+        if param.requires_grad:
+            marks.frozen_by = None
+        elif marks.frozen_by is None:
+            marks.frozen_by = self.context.sites.here(), registry.clock.tick()
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        registry = self.context.registry
+        for param, tracked in registry.params.items():
+            marks = registry.marks.get(param)
+            if marks is None or marks.frozen_by is None:
+                continue
+            if param.requires_grad:  # thawed in a steady step
+                marks.frozen_by = None
+            else:
+                tracked.info.frozen_by, tracked.info.frozen_at = marks.frozen_by
 
 
 class FrozenSources(Evidence):
     """Stores the `frozen` of each node that frozen parameters enter, in traced steps.
 
-    Each frozen parameter gets a bit, and a tensor with no graph carries the bits of its sources
-    until it enters one. Only then is the parameter registered, so a model that only evaluates
-    stays out of the record.
+    Autograd keeps no trace of them. So each gets a bit, and a tensor with no graph carries the
+    bits of its sources until it enters one. Only then is the parameter registered, so a model that
+    only evaluates stays out of the record.
     """
 
     name = FROZEN_EVIDENCE

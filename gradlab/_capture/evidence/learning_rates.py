@@ -1,10 +1,10 @@
-"""The learning rate of each group of parameters."""
+"""The learning rate of each group of parameters, and whether torch's schedulers are stepped."""
 
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim import lr_scheduler
 
 from gradlab._analysis.curves import LEAP
 from gradlab._capture.context import Evidence
@@ -13,8 +13,13 @@ from gradlab._capture.measure.tensors import number
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.sampling.novelty import LEARNING_RATES
 from gradlab._capture.source.attributes import groups_of
+from gradlab._capture.state.weak import WeakTable
 from gradlab._trace.events import Step
 from gradlab._trace.model import OptimizerId
+from gradlab._trace.progress import Schedule
+
+_MOST_SCHEDULES = 64
+_OWN_INIT = ("LRScheduler", "SequentialLR", "ChainedScheduler", "ReduceLROnPlateau")
 
 
 class LearningRates(Evidence):
@@ -31,7 +36,7 @@ class LearningRates(Evidence):
 
     def install(self, module: Any) -> None:
         self._highest: dict[OptimizerId | None, float] = {}
-        self.context.patches.around(LRScheduler, "__init__", self._schedule)
+        self.context.patches.around(lr_scheduler.LRScheduler, "__init__", self._schedule)
 
     def _schedule(self, call: PatchedCall) -> Around:
         optimizer, context = call.argument(1, "optimizer"), self.context
@@ -69,3 +74,36 @@ class LearningRates(Evidence):
 
 def _paused(optimizer: Any) -> bool:
     return all(number(group.get("lr")) == 0 for group in groups_of(optimizer))
+
+
+class Schedules(Evidence):
+    """Is the record's `schedules`. One whose class has a `step` of its own is left out."""
+
+    name = "schedules"
+
+    def install(self, module: Any) -> None:
+        self._known: WeakTable[Schedule] = WeakTable()
+        for name in _OWN_INIT:
+            self.context.patches.around(getattr(lr_scheduler, name), "__init__", self._construct)
+
+    def _construct(self, call: PatchedCall) -> Around:
+        context, scheduler = self.context, call.args[0]
+        before = [
+            (schedule, schedule.steps, schedule.stepped) for schedule in context.record.schedules
+        ]
+        yield
+        for schedule, steps, site in before:  # one that chains others steps them as it is built
+            schedule.steps, schedule.stepped = steps, site
+        optimizer = context.registry.optimizers.get(vars(scheduler).get("optimizer"))
+        stepper = next(kind for kind in type(scheduler).__mro__ if "step" in vars(kind))
+        torchs = stepper.__module__ == lr_scheduler.__name__
+        if optimizer is not None and torchs and len(before) < _MOST_SCHEDULES:
+            context.patches.around(stepper, "step", self._step, keeps_log=True)
+            schedule = Schedule(optimizer, type(scheduler).__name__, context.sites.here())
+            context.record.schedules.append(self._known.set(scheduler, schedule))
+
+    def _step(self, call: PatchedCall) -> None:
+        if (schedule := self._known.get(call.args[0])) is not None:
+            if not schedule.steps:
+                schedule.stepped = self.context.sites.here()
+            schedule.steps += 1

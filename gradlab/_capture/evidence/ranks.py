@@ -1,29 +1,31 @@
-"""Whether the ranks of a job hold the same weights and gradients."""
+"""Whether the ranks of a job hold the same weights and gradients, and where they gather tensors."""
 
 import math
+import os
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
-from gradlab._capture.context import Evidence
+from gradlab._capture.context import Evidence, Observer
 from gradlab._capture.distributed.exchange import world
-from gradlab._capture.distributed.step_history import History, Place, histories, place_of, site_of
 from gradlab._capture.hooks import Update
 from gradlab._capture.measure.snapshots import whole
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.measure.weight_samples import WeightSample, samples
 from gradlab._capture.patches import Around
-from gradlab._capture.state.calls import Call
+from gradlab._capture.state.calls import GATHERS, Call
 from gradlab._capture.state.registry import Live
 from gradlab._capture.torch_internals import FSDP1, RANKS, lacking
 from gradlab._capture.training.gradients import grad_of
-from gradlab._trace.events import Comparison, Step
-from gradlab._trace.model import ParamId, SiteId
-from gradlab._trace.record import UNREADABLE
+from gradlab._trace.events import Backward, Clip, Comparison, Edit, Gap, Step, Write
+from gradlab._trace.model import ParamId, Site, SiteId
+from gradlab._trace.record import UNREADABLE, Record
 
 _AWAITED = 2  # later comparisons take whatever has arrived, and wait for nobody
 _AS_IT_IS = SimpleNamespace(scale=1.0)
@@ -36,20 +38,41 @@ _REDUCING = ("all_reduce", "all_reduce_coalesced", "reduce")
 Checksum = tuple[float | None, float]  # a sum, if it was measured, and a norm
 
 
+class _History(Struct, array_like=True):
+    """What a rank did to one parameter on the way to a step. Its sites are the last first."""
+
+    at_backward: Checksum | None = None
+    reduced: list[SiteId] = []
+    edited: list[SiteId] = []
+    written: list[SiteId] = []
+
+
+class _Place(Struct, array_like=True):
+    """A site without its callers, and the text of its statement."""
+
+    site: Site
+    lines: dict[int, str]
+
+    @property
+    def key(self) -> tuple[str, int, int]:
+        """The same on every machine."""
+        return os.path.basename(self.site.file), self.site.line, self.site.column
+
+
 class _Report(msgspec.Struct, array_like=True):
     """One rank's account of one parameter in one step."""
 
     before: Checksum
     grad: Checksum
     after: Checksum
-    history: History
+    history: _History
 
 
 class _Message(msgspec.Struct, array_like=True):
     """One rank's account of one step. Parameters go by name and shape, as ids differ by rank."""
 
     reports: dict[str, _Report]
-    places: dict[SiteId, Place]  # those of the histories
+    places: dict[SiteId, _Place]  # those of the histories
 
 
 class RankComparisons(Evidence):
@@ -96,7 +119,7 @@ class RankComparisons(Evidence):
         if not params or not event.effective:
             return
         record, own, ids = self.context.record, _Message({}, {}), {}
-        past = histories(record, event, self._reduced)
+        past = _histories(record, event, self._reduced)
         self._reduced = {param: site for param, site in self._reduced.items() if param not in past}
         checksums = zip(before, grads, _checksums(params), strict=True)
         for (_, tracked), (earlier, grad, later) in zip(params, checksums, strict=True):
@@ -104,7 +127,7 @@ class RankComparisons(Evidence):
             own.reports[key] = _Report(earlier, grad, later, history)
             ids[key] = tracked.id
             for site in {*history.reduced, *history.edited, *history.written} - own.places.keys():
-                own.places[site] = place_of(record, site)
+                own.places[site] = _place_of(record, site)
         topic = f"step{event.step}/{event.optimizer}"
         exchange.post(topic, msgspec.msgpack.encode(own))
         self._posted.append(topic)
@@ -157,7 +180,7 @@ class RankComparisons(Evidence):
             only_here = [site for site in ours if own.places[site].key not in there]
             only_there = [other.places[s] for s in theirs if other.places[s].key not in here]
             if only_there and not only_here:
-                sites[param] = site_of(self.context.record, only_there[0])
+                sites[param] = _site_of(self.context.record, only_there[0])
             elif ours:
                 sites[param] = (only_here or ours)[0]
 
@@ -177,7 +200,18 @@ class RankComparisons(Evidence):
             note(event.written, param, *(history.written for history in past[param]))
 
 
-def _agreed(own: History, other: History) -> bool:
+class Gathers(Observer):
+    """Stores the record's `gathers`. One of a detached tensor leaves no cut of its own."""
+
+    calls = GATHERS
+
+    def after_call(self, call: Call) -> None:
+        site, known = self.context.sites.here(), self.context.record.observations.gathers
+        if site is not None and site not in known:
+            known.append(site)
+
+
+def _agreed(own: _History, other: _History) -> bool:
     ours, theirs = own.at_backward, other.at_backward
     return ours is not None and theirs is not None and not _differ(ours, theirs)
 
@@ -197,3 +231,51 @@ def _differ(own: Checksum, other: Checksum) -> bool:
     if not all(math.isfinite(a) and math.isfinite(b) for a, b in pairs):
         return False
     return any(abs(a - b) > _TOLERANCE * max(own[1], other[1]) for a, b in pairs)
+
+
+def _histories(
+    record: Record, step: Step, reduced: Mapping[ParamId, SiteId]
+) -> dict[ParamId, _History]:
+    """Those of the step's parameters, back to its optimizer's previous step."""
+    found = {param: _History() for param in step.params}
+    for param in found.keys() & reduced.keys():
+        found[param].reduced.append(reduced[param])
+    for event in reversed(record.events):
+        if event is step or event.loop != step.loop:
+            continue
+        if isinstance(event, Gap) or (isinstance(event, Step) and _precedes(event, step)):
+            break
+        if isinstance(event, Write) and event.site is not None:
+            for param in found.keys() & event.params:
+                found[param].written.append(event.site)
+        for param in found.keys() & event.grads.keys():
+            history, stats = found[param], event.grads[param]
+            if history.at_backward is not None or stats is None:
+                continue
+            if isinstance(event, Backward):
+                history.at_backward = None if stats.brief else stats.sum, stats.norm
+            elif isinstance(event, Edit | Clip) and event.site is not None:
+                history.edited.append(event.site)
+    return found
+
+
+def _precedes(earlier: Step, step: Step) -> bool:
+    return earlier.effective and earlier.optimizer == step.optimizer
+
+
+def _place_of(record: Record, site: SiteId) -> _Place:
+    """The innermost of the user's own lines on the site's stack."""
+    stack = [record.sites[key] for key in record.stack(site)]
+    info = next((info for info in stack if not info.library), stack[0])
+    (first, last), text = info.lines, record.sources.get(info.file, {})
+    lines = {number: text[number] for number in range(first, last + 1) if number in text}
+    return _Place(replace(info, caller=None), lines)
+
+
+def _site_of(record: Record, place: _Place) -> SiteId:
+    """Another rank's place as a site of this record, so that both ranks mark the same line."""
+    site = next((key for key, info in record.sites.items() if info == place.site), None)
+    if site is None:
+        record.sites[site := SiteId(len(record.sites))] = place.site
+        record.sources[place.site.file] = place.lines | record.sources.get(place.site.file, {})
+    return site
