@@ -6,7 +6,7 @@ from pathlib import Path
 from rich.text import Text
 
 from gradlab._analysis.coverage import backward_count, traced_steps
-from gradlab._analysis.loops import by_loop
+from gradlab._analysis.replay import by_loop
 from gradlab._analysis.vitals import (
     ClipCounts,
     FirstAndLast,
@@ -21,7 +21,8 @@ from gradlab._trace.events import Step
 from gradlab._trace.model import Parameter
 from gradlab._trace.progress import Dump
 from gradlab._trace.record import COMPILED_REGION, Record
-from gradlab._views.prose import hanging, short_path, stacked
+from gradlab._views.places import short_path
+from gradlab._views.terminal import hanging, stacked
 
 _ROOM = 64  # characters beside a label
 _LINES = 3  # of one kind, in a summary
