@@ -1,7 +1,7 @@
 """How much of a run a thinned record shows, and how to get the rest."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from gradlab._support.wording import listing
 from gradlab._trace.events import Backward, Gap, Step
@@ -36,7 +36,17 @@ def traced_like(record: Record, step: int) -> int | None:
     if step in traced or step not in measured:
         return None
     alike = (other for other in traced if passes[other] == passes[step])
-    return min(alike, key=lambda other: abs(other - step), default=None)
+    sizes = operations_by_step(record)
+    return min(alike, key=lambda n: (sizes[n] != sizes[step], abs(n - step)), default=None)
+
+
+def operations_by_step(record: Record) -> Counter[int]:
+    """How many nodes autograd made in each kept step."""
+    counts: Counter[int] = Counter()
+    for event in record.events:
+        if isinstance(event, Backward):
+            counts[event.step] += event.operations
+    return counts
 
 
 def steps_around(step: int) -> tuple[int, int]:

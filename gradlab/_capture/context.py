@@ -81,7 +81,7 @@ class Context:
             self.registry.given.set(value, self.registry.given.get(value) or name)
         self.readings = Readings(lambda: self.registry.clock.now)
         self.graph: Graph = Graph(self.registry, self.readings, lambda: self.thread.loop.generation)
-        self.log = StepLog(self.registry)
+        self.log = StepLog(self.registry, self.guard.stand_down)
         self.loops = Loops(self.registry, self.log, self._new_loop, self._note_overlap)
         self.thread, self.emit = self.loops.thread, self.loops.emit
         self.mode = TracingMode(self.guard, self.attending, self.hooks, self.thread)

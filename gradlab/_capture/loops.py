@@ -167,9 +167,12 @@ class Loops:
         loop = self.thread.loop
         if not logged:
             self._log.close()
+            self._log.ignore_call()
             event.in_closure = loop.open_step is not None
             loop.calls += type(event) is not Backward
             loop.is_plain &= type(event) in _LOGGED and not event.in_closure
+        elif type(event) is not Clip:  # as `join` would have noted
+            loop.doing = type(event)
         event.id, event.step, event.loop = (
             self._registry.clock.tick(),
             loop.counter.steps,

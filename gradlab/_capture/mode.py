@@ -17,7 +17,7 @@ from gradlab._capture.guard import Guard
 from gradlab._capture.hooks import HookTable
 from gradlab._capture.loops import ThreadState
 from gradlab._capture.source.stand_ins import drop_stand_ins, through_stand_ins
-from gradlab._capture.state.calls import ESCAPES, GATHERS, LOOKS, Call, works_in_place
+from gradlab._capture.state.calls import ESCAPES, GATHERS, LOOKS, Call
 
 _BUILD_NO_GRAPH = frozenset({"shape", "dtype", "device", "requires_grad", "grad_fn", "size", "dim"})
 _RESULTS = (Tensor, tuple, list)
@@ -30,10 +30,9 @@ class _Placement:
 
 
 class _PerThread(threading.local):
-    """Whether this thread has the mode, and what it is spared."""
+    """Whether this thread has the mode."""
 
     placement: _Placement | None = None
-    skips_results = False  # of calls that write nothing, until the grad mode next changes
 
 
 class TracingMode(TorchFunctionMode):
@@ -80,10 +79,6 @@ class TracingMode(TorchFunctionMode):
         except BaseException as error:
             drop_stand_ins(error.__traceback__)
             raise
-        if self._here.skips_results and not torch.is_grad_enabled():
-            only_reads = not (access or name in _SHOWN_FIRST or works_in_place(name))
-            if only_reads:
-                return result
         if traced and (isinstance(result, _RESULTS) or result is None or name in _SHOWN_ANYWAY):
             self._guard.run(self._show, None, Call(name, args, kwargs, result, access, caller))
         elif not traced and (sampling := self._thread.loop.sampling).glancing:
@@ -98,10 +93,6 @@ class TracingMode(TorchFunctionMode):
         if self._attending():
             for hook in self._hooks.after_call(call.name) if hooks is None else hooks:
                 hook(call)
-
-    def skip_results(self, skips: bool) -> None:
-        """Show this thread's calls under no_grad only if they write, or touch an attribute."""
-        self._here.skips_results = skips
 
     def follow_depth(self) -> None:
         """Join this thread's stack if its loop is traced or glanced at, and leave it if not."""

@@ -59,10 +59,10 @@ class Known(Struct):
 class StepLog:
     """The known calls of a watch that has one training loop, and those that wait to be finished."""
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, stand_down: Callable[[str], None]) -> None:
         self.updates_left = 0  # that may wait before the loop's depth must be chosen again
         self.in_use = False  # in this step, if only to learn its calls
-        self._registry = registry
+        self._registry, self._stand_down = registry, stand_down
         self._known: dict[Hashable, Known] = {}
         self._known_as_of = 0, 0
         self._unknown: tuple[Any, ...] = ()  # the key of the call that is being interpreted
@@ -108,19 +108,27 @@ class StepLog:
         # A loop whose steps keep differing would only pay for opening it.
         self._misses = 0 if self.updates_left < self._updates else self._misses + 1
         self._rest = max(0, min(self._misses - _FREE_MISSES, _LONGEST_REST)) ** 2
-        self.discard()
-        for known, changed, numbers in entries:
-            known.finish(replace(known.event), [*compress(everyone, changed)], numbers)
+        try:
+            self.discard()
+            for known, changed, numbers in entries:
+                known.finish(replace(known.event), [*compress(everyone, changed)], numbers)
+        except KeyboardInterrupt:  # a call that is missing in between would look like a fault
+            self._stand_down("an interrupt")
+            raise
 
     def discard(self) -> None:
         self._thread, self.entries, self._weights = None, [], []
+
+    def takes_calls(self) -> bool:
+        """A shortcut asks this first, so that no call is learned under the key of another."""
+        self._unknown = ()
+        return self.in_use
 
     def begin(self, facts: list[Any], looks: bool = True) -> Known | None:
         """The call that is about to run, if it can wait. The first fact is its kind of event.
 
         One that `looks` cannot wait if a gradient has changed since the last call.
         """
-        self._unknown = ()
         if mode_count() or dispatch_mode_count():
             return None
         frame: FrameType | None = sys._getframe(_OWN_FRAMES)
@@ -154,7 +162,7 @@ class StepLog:
             self._known[key] = Known(replace(event), finish)
 
     def ignore_call(self) -> None:
-        """The call that `begin` did not know makes no event, so there is nothing to learn."""
+        """The call that `begin` did not know is over, or makes no event."""
         self._unknown = ()
 
     def forget(self) -> None:

@@ -69,7 +69,7 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     # Cheap to read at any depth: the kinds of node at the top of the graph, and how many nodes
     # autograd made since the last pass.
     outline: tuple[str, ...] = ()
-    reduced_axes: int = 0  # the most axes longer than 1 that are reduced on the way to those
+    reduced_axes: int = 0  # the axes longer than 1 that are reduced on the way to those, in all
     operations: int = 0
     graph_size: int | None = None  # counted when traced, or when other parameters were reached
     accumulates: bool = True  # False for autograd.grad

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import graphviz
 
-from gradlab._analysis.coverage import traced_like
+from gradlab._analysis.coverage import operations_by_step, traced_like
 from gradlab._trace.model import NodeId
 from gradlab._trace.record import Record
 from gradlab._views import diagram
@@ -29,7 +29,10 @@ def draw_step(record: Record, step: int = 0) -> graphviz.Digraph:
     """The graph of the losses that a step differentiated. Raises LookupError if it has none."""
     if (like := traced_like(record, step)) is None:
         return to_dot(diagram.build_step(record, step))
-    remark = f"Drawn from step {like}, whose losses were built as those of step {step}."
+    remark = f"Step {step} was not traced. This is the graph of step {like}, with its shapes."
+    counts = operations_by_step(record)
+    if counts[like] != counts[step]:
+        remark += f" It ran {counts[like]:,} operations, and step {step} ran {counts[step]:,}."
     return to_dot(diagram.build_step(record, like), remark)
 
 

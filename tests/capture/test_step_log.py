@@ -213,6 +213,6 @@ def test_the_first_twenty_steps_have_whole_snapshots_movement_and_a_graph():
     for step in range(20):
         assert trace.grads(step=step)["weight"].sum == pytest.approx(6 * 0.8**step, rel=1e-5)
         assert trace.moved(step) == {"weight": True}
-        assert ("Drawn from step 5" in trace.graph(step).source) == (step > 5)
+        assert ("This is the graph of step 5" in trace.graph(step).source) == (step > 5)
     with pytest.raises(LookupError, match="deep=range"):
         trace.graph(25)

@@ -52,7 +52,7 @@ class Clipping(Evidence):
     def _log(self, args: tuple[Any, ...], kwargs: Any) -> Callable[..., None] | None:
         """The step log's way: a known clipping needs only the norm that it was given."""
         log = self.context.log
-        if not log.in_use or len(args) < 3:
+        if not log.takes_calls() or len(args) < 3:
             return None
         tensors, limit, total = args[:3]
         if (
@@ -61,8 +61,7 @@ class Clipping(Evidence):
             or type(total) is not Tensor
         ):
             return None
-        # An edit since the pass shows in the norm, which then disagrees with the snapshots.
-        known = log.begin([Clip, limit, *map(id, tensors)], looks=False)
+        known = log.begin([Clip, limit, *map(id, tensors)])
         return None if known is None else partial(self._append, known, tensors, total)
 
     def _append(self, known: Known, tensors: list[Tensor], total: Tensor, error: Any) -> None:
@@ -139,7 +138,7 @@ class Clipping(Evidence):
             event.measured = max((stats.absmax * scale for stats, scale in held), default=0.0)
             return
         known = math.hypot(*[stats.norm * scale for stats, scale in held])
-        event.measured = norm[0] or known
+        event.measured = known if norm[0] is None else norm[0]
         # A norm of half-precision gradients is itself rounded to that precision.
         tolerance = 2 * torch.finfo(dtype).eps if dtype in _HALF else 1e-4
         # If the two differ, a write through `.data` has outdated the snapshots.

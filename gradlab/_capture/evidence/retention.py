@@ -1,9 +1,8 @@
 """Notices graphs that outlive their step, and finds the variable that holds them."""
 
 import ast
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,17 +44,18 @@ class RetainedGraphs(Evidence):
 
     def install(self, module: Any) -> None:
         self._piles: dict[int, _Pile] = defaultdict(_Pile)
-        self._marked: Callable[[], Generation | None] = type(None)
+        self._marked = 0  # the log's `updates_left` at the last pass that was marked
 
     def before_logged_pass(self, top: Any) -> None:
-        """The steps that wait in the log share one generation, so only the first is marked."""
-        loop = self.context.thread.loop
-        if loop.generation is not self._marked():
-            pile, self._marked = self._piles[loop.number], weakref.ref(loop.generation)
-            top.metadata[_ROOT] = loop.generation
-            pile.alive.set(loop.generation, True)
-            if len(pile.alive) > pile.size_to_search and loop.counter.steps > 2 * pile.search_from:
-                self.context.log.forget()  # so that `on_backward` sees this pass
+        """The steps that wait in the log are not yet counted, so each gets a generation here."""
+        loop, log = self.context.thread.loop, self.context.log
+        if log.updates_left == self._marked:
+            return
+        pile, self._marked = self._piles[loop.number], log.updates_left
+        generation = top.metadata[_ROOT] = Generation(self.context, loop.counter.steps)
+        pile.alive.set(generation, True)
+        if len(pile.alive) > pile.size_to_search and loop.counter.steps > 2 * pile.search_from:
+            log.forget()  # so that `on_backward` sees this pass
 
     def on_backward(self, backward: BackwardPass) -> None:
         loop = self.context.thread.loop
@@ -76,8 +76,8 @@ class RetainedGraphs(Evidence):
 
     def _search(self, finished: set[Generation]) -> None:
         def count(held: list[Variable]) -> int:
-            stamps = map(self.context.graph.stamp_of, live_nodes(grad_fn(v.value) for v in held))
-            return len({stamp.generation for stamp in stamps if stamp is not None} & finished)
+            nodes = live_nodes(grad_fn(variable.value) for variable in held)
+            return len({*map(self._generation_of, nodes)} & finished)
 
         holders: dict[str, list[Variable]] = defaultdict(list)
         for variable in variables(self.context.sites.user_frames(), _SEARCH_DEPTH):
@@ -90,6 +90,10 @@ class RetainedGraphs(Evidence):
                 event.site = self._made_at((chain or held[0]).value, event.chained)
                 event.stores = () if chain else tuple(self._statements_storing(name, held[0]))
                 self.context.emit(event)
+
+    def _generation_of(self, live: Any) -> Generation | None:
+        stamp = self.context.graph.stamp_of(live)
+        return live.metadata.get(_ROOT) if stamp is None else stamp.generation
 
     def _made_at(self, tensor: Tensor, chained: bool) -> SiteId | None:
         """The line that made the tensor or, in a chain, that joins two steps' graphs."""

@@ -60,10 +60,10 @@ class Repeats:
                     key.append(_INHERITED(marks))
                     if marks.cuts or marks.batch:
                         table = self.of_this_pass
+                largest = max(largest, argument.numel())
                 if has_graph:
                     if marks is None and not argument.is_leaf:
                         return None  # no traced call made it
-                    largest = max(largest, argument.numel())
                     key.append(argument.requires_grad)
                 elif argument.requires_grad:
                     if (tracked := self._registry.params.get(argument)) is None:
@@ -82,9 +82,8 @@ class Repeats:
                     cuts = None if has_graph else escape.cuts
                     key.append((origin, cuts, escape.frozen, argument is escape.value))
                 table = table if has_graph else self.of_this_pass
-        if has_graph:
-            size = call.result.numel()
-            key.append((size > largest, size == 1))  # it may have broadcast, or be a loss
+        size = call.result.numel()
+        key.append((size > largest, size == 1))  # it may have broadcast, or be a loss
         if (known := table.get(whole := tuple(key))) is None:
             if len(table) >= _MOST:
                 table.clear()

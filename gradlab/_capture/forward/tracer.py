@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from gradlab._capture.context import Observer
-from gradlab._capture.forward.cuts import NO_CUTS, Block, Cuts, CutSet
+from gradlab._capture.forward.cuts import NO_CUTS, Cuts, CutSet
 from gradlab._capture.forward.repeats import Earlier, Repeats
 from gradlab._capture.forward.term_weights import coefficients, note_elements
 from gradlab._capture.hooks import BackwardPass, Output, Update
@@ -18,7 +18,7 @@ from gradlab._capture.torch_internals import base_of
 from gradlab._trace.model import ModuleId, Node, NodeId, SiteId
 
 _IN_FULL = 16  # like calls without their stack that are worked out, before the rest are looked up
-_MOST_REPEATS = 4096  # with no graph. After as many in one no_grad block, results get no marks
+_MOST_REPEATS = 4096  # with no graph between two passes, after which they go without their stack
 # These say something of their operand, which a repeat would not.
 _NEVER_REPEATS = frozenset({"grad", "requires_grad_", "detach_", "deepcopy", "data", "detach"})
 
@@ -36,7 +36,7 @@ class Tracer(Observer):
         self._registry, self._record = context.registry, context.record
         self._sites, self._graph, self._thread = context.sites, context.graph, context.thread
         self._cuts, self._repeats = Cuts(context), Repeats(context)
-        self._hits: dict[Block | None, int] = {}  # repeats since the last pass or update
+        self._hits = 0  # repeats with no graph outside no_grad, since the last pass or update
 
     def on_backward(self, backward: BackwardPass) -> None:
         self._forget()
@@ -47,9 +47,8 @@ class Tracer(Observer):
     def _forget(self) -> None:
         """Each stretch between two passes or updates has cuts of its own."""
         self._cuts.forget()
-        self._hits.clear()
+        self._hits = 0
         self._repeats.of_this_pass.clear()
-        self.context.mode.skip_results(False)
 
     def on_glance(self, call: Call) -> None:
         """Pass on only the cuts, so that what is cached between steady steps keeps its sources."""
@@ -65,9 +64,6 @@ class Tracer(Observer):
     def before_call(self, call: Call) -> None:
         if call.name != "detach_":
             self._cuts.set_grad_enabled(call.args[0])
-            block = self._cuts.here.block
-            is_long = block is not None and self._hits.get(block, 0) > _MOST_REPEATS
-            self.context.mode.skip_results(is_long)
         elif grad_fn(tensor := call.args[0]) is not None:  # which it is about to erase
             cuts = self._cuts.behind([tensor], "detach", self._sites.here())
             self._registry.marks_of(tensor).cuts = cuts
@@ -87,7 +83,7 @@ class Tracer(Observer):
         module = site = None
         # Under no_grad, and late in a long loop, a result with no graph is given the line of an
         # earlier call, and its values go unchecked.
-        rough = live is None and (block is not None or self._hits.get(None, 0) > _MOST_REPEATS)
+        rough = live is None and (block is not None or self._hits > _MOST_REPEATS)
         if exact := not rough or sampling.thorough or not call.caller:
             site, frame = self._sites.locate(call.caller)
             if live is not None and frame is not None:
@@ -102,10 +98,7 @@ class Tracer(Observer):
         marks = self._registry.marks.set(result, replace(known.marks))
         node = known.node and self._repeat_op(known.node, call, site, module)
         marks.time = self._registry.clock.now
-        if live is None and not sampling.thorough:
-            self._hits[block] = hits = self._hits.get(block, 0) + 1
-            if hits > _MOST_REPEATS and block is not None:
-                self.context.mode.skip_results(True)
+        self._hits += live is None and block is None
         if exact and sampling.checks_values:
             operands = [(tensor, self._registry.marks.get(tensor)) for tensor in call.inputs()]
             shown = Output(result, marks, node, call, operands, site, False)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradlab._analysis.graph import upstream
 from gradlab._capture import hooks
@@ -57,7 +57,9 @@ class BackwardObserver(Observer):
     def _log(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., None] | None:
         """The step log's way: a known pass of one loss needs only its value and its norms."""
         context, roots = self.context, args[0]
-        if not context.log.in_use or len(roots) != 1 or type(loss := roots[0]) is not Tensor:
+        if not context.log.takes_calls() or len(roots) != 1:
+            return None
+        if type(loss := roots[0]) is not Tensor:
             return None
         if (top := loss.grad_fn) is None or running_backward_id() != -1:
             return None
@@ -165,7 +167,7 @@ class BackwardObserver(Observer):
             event.error = _error_text(error)
         if looks:
             before = reached.get(event.site)
-            self._record_gradients(event, loop)
+            self._record_gradients(event, loop, shown.tops)
         if event.roots or (looks and before != event.reached):
             event.graph_size = len(shown.nodes)
         context.emit(event)
@@ -191,6 +193,12 @@ class BackwardObserver(Observer):
     def _params_behind(self, tops: Sequence[Any]) -> list[Live]:
         leaves = (leaf.variable for leaf in leaves_behind(tops))
         return [(t, tracked) for t in leaves if (tracked := self.context.registry.find(t))]
+
+    def _new_params(self, tops: Sequence[Any]) -> list[Live]:
+        """Those of a layer that was added since the last traced step."""
+        registry, leaves = self.context.registry, (leaf.variable for leaf in leaves_behind(tops))
+        new = [t for t in leaves if isinstance(t, nn.Parameter) and registry.find(t) is None]
+        return [(tensor, registry.track(tensor)) for tensor in new]
 
     def _record_graph(self, event: Backward, roots: Sequence[Any], inputs: Sequence[Any]) -> None:
         context = self.context
@@ -222,9 +230,12 @@ class BackwardObserver(Observer):
             return graph.node_of(source, site)
         return graph.copy(source.node, site)
 
-    def _record_gradients(self, event: Backward, loop: Loop) -> None:
+    def _record_gradients(self, event: Backward, loop: Loop, tops: Sequence[Any]) -> None:
         context = self.context
         changes = gradients.changed(context, context.loops.params(loop))
+        is_as_before = tuple(map(_ID, changes)) == self._reached.get(event.site)
+        if loop.sampling.measured and not event.roots and not is_as_before:
+            changes |= gradients.changed(context, self._new_params(tops))
         fed = [*changes]
         if context.registry.any_sharded:
             fed = [tracked for tracked in fed if not tracked.engine_holds_grad]

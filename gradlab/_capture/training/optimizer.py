@@ -74,7 +74,7 @@ class OptimizerObserver(Observer):
 
     def _log_clearing(self, args: tuple[Any, ...], kwargs: Any) -> Callable[..., None] | None:
         log = self.context.log
-        if not log.in_use or self.context.thread.loop.open_step is not None:
+        if not log.takes_calls() or self.context.thread.loop.open_step is not None:
             return None
         known = log.begin([ZeroGrad, id(args[0])], looks=False)
         return None if known is None else functools.partial(self._append_clearing, known)
@@ -134,7 +134,9 @@ class OptimizerObserver(Observer):
     def _log_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> bool:
         """The step log's way: a known update needs only its learning rates."""
         log, loop = self.context.log, self.context.thread.loop
-        if not log.in_use or loop.open_step is not None or len(args) > 1 or any(kwargs.values()):
+        if not log.takes_calls() or loop.open_step is not None:
+            return False
+        if len(args) > 1 or any(kwargs.values()):  # a closure
             return False
         rates: list[float] = []
         facts: list[object] = [Step, id(optimizer)]
