@@ -2,8 +2,10 @@
 
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,6 +47,8 @@ def train(loop, late=None):
                     norms.append(head.weight.grad.norm().item())
             if now == "edit":
                 head.bias.grad.mul_(2)
+            if now == "cleared before a clip":
+                head.weight.grad = None
             if loop == "clip" or now == "spike":
                 nn.utils.clip_grad_norm_(models.parameters(), 0.5)
             for optimizer in optimizers:
@@ -74,6 +78,7 @@ def summary(trace, steps):
 LOOPS = ["plain", "clip", "zeros", "two optimizers", "accumulation", "inner gradient", "evaluation"]
 CASES = [(loop, None) for loop in LOOPS]
 CASES += [("plain", late) for late in ("not cleared", "spike", "nan", "detach", "edit")]
+CASES += [("clip", late) for late in ("edit", "cleared before a clip")]
 
 
 @pytest.mark.parametrize(("loop", "late"), CASES)
@@ -109,6 +114,58 @@ def test_a_trace_that_is_read_during_the_run_is_up_to_date():
             if step % 11 == 0:
                 assert trace.steps == step + 1
                 assert trace.grads(step=step)["weight"].norm == pytest.approx(norm)
+
+
+def test_a_call_that_the_log_passes_over_is_not_learned_as_another():
+    """The first optimizer edits its gradients, and the second has a rate that is no plain float."""
+    torch.manual_seed(0)
+    body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+    sgd = torch.optim.SGD(body.parameters(), 0.01, momentum=0.9, nesterov=True, foreach=True)
+    adam = torch.optim.Adam(head.parameters(), np.float64(0.01))
+    with gradlab.watch() as trace:
+        for _ in range(50):
+            head(body(torch.randn(8, 4))).square().mean().backward()
+            for optimizer in (sgd, adam):
+                optimizer.step()
+            body.zero_grad()
+            head.zero_grad()
+    assert (trace.steps, trace.findings()) == (50, [])
+
+
+def test_an_optimizer_that_begins_to_edit_gradients_leaves_the_log():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], 1e-4, momentum=0.9, foreach=True)
+    with gradlab.watch() as trace:
+        for step in range(80):
+            optimizer.param_groups[0]["nesterov"] = step >= 40
+            optimizer.zero_grad()
+            weight.square().sum().backward()
+            optimizer.step()
+    assert trace.grads(4, step=79)["weight"].norm == pytest.approx(weight.grad.norm().item())
+
+
+def test_threads_that_begin_to_take_turns_late_are_one_loop():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], 0.01)
+    with gradlab.watch() as trace, ThreadPoolExecutor(1) as pool:
+        for step in range(58):
+            optimizer.zero_grad()
+            weight.square().sum().backward()
+            pool.submit(optimizer.step).result() if step > 50 else optimizer.step()
+    assert (trace.steps, trace._record.missed.get("gradients")) == (58, None)
+
+
+def test_an_interrupt_that_loses_waiting_steps_is_said(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    step = stepper(1)
+    with pytest.raises(KeyboardInterrupt), gradlab.watch() as trace:
+        for number in range(100):
+            if number == 30:
+                monkeypatch.setattr("gradlab._capture.step_log.replace", interrupted)
+            step()
+    assert trace._record.stop_cause == "an interrupt"
 
 
 def frames(step, skipped, counted=1):
@@ -216,3 +273,30 @@ def test_the_first_twenty_steps_have_whole_snapshots_movement_and_a_graph():
         assert ("This is the graph of step 5" in trace.graph(step).source) == (step > 5)
     with pytest.raises(LookupError, match="deep=range"):
         trace.graph(25)
+
+
+def test_the_graph_of_an_untraced_step_says_where_it_cannot_be_right():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], 0.1)
+    with gradlab.watch() as trace:
+        for step in range(12):
+            optimizer.zero_grad()
+            (weight.tanh() if step == 10 else weight).square().mean().backward()
+            optimizer.step()
+    assert "It ran 2 operations, and step 10 ran 3." in trace.graph(10).source
+    assert "It ran" not in trace.graph(9).source
+
+
+def test_a_layer_that_is_new_in_a_measured_step_has_its_gradient_there():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with gradlab.watch() as trace:
+        for step in range(16):
+            if step == 12:
+                model.append(nn.Linear(1, 1))
+            model.zero_grad()
+            model(torch.ones(3, 2)).square().mean().backward()
+            if step == 12:
+                norm = model[2].bias.grad.norm().item()
+            optimizer.step()
+    assert trace.grads(step=12)["model.2.bias"].norm == pytest.approx(norm)

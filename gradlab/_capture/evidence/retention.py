@@ -12,6 +12,7 @@ from gradlab._capture.context import Evidence
 from gradlab._capture.hooks import BackwardPass
 from gradlab._capture.source.namespace import Variable, is_a, variables
 from gradlab._capture.source.running import RunningSource, syntax_nodes
+from gradlab._capture.state.calls import Call
 from gradlab._capture.state.graph import Generation, grad_fn, live_nodes
 from gradlab._capture.state.weak import WeakTable
 from gradlab._trace.events import Retention
@@ -57,6 +58,11 @@ class RetainedGraphs(Evidence):
         if len(pile.alive) > pile.size_to_search and loop.counter.steps > 2 * pile.search_from:
             log.forget()  # so that `on_backward` sees this pass
 
+    def on_glance(self, call: Call) -> None:
+        """An evaluation that builds graphs has no backward pass at which to mark them."""
+        if type(call.result) is Tensor and (live := grad_fn(call.result)) is not None:
+            live.metadata[_ROOT] = self.context.thread.loop.generation
+
     def on_backward(self, backward: BackwardPass) -> None:
         loop = self.context.thread.loop
         pile, steps = self._piles[loop.number], loop.counter.steps
@@ -92,8 +98,9 @@ class RetainedGraphs(Evidence):
                 self.context.emit(event)
 
     def _generation_of(self, live: Any) -> Generation | None:
+        """A steady step's node gets its stamp only when a later step uses it."""
         stamp = self.context.graph.stamp_of(live)
-        return live.metadata.get(_ROOT) if stamp is None else stamp.generation
+        return live.metadata.get(_ROOT, stamp and stamp.generation)
 
     def _made_at(self, tensor: Tensor, chained: bool) -> SiteId | None:
         """The line that made the tensor or, in a chain, that joins two steps' graphs."""

@@ -76,10 +76,10 @@ class SamplingPolicy:
         if more > 0 and self._spend(more, now):
             self._traced_until = now + steps
 
-    def before_training(self, now: int) -> None:
-        """An optimizer was built: trace what follows, even if a long preparation had ended that."""
+    def trace_now(self, now: int, steps: int = _FOLLOW_UP_STEPS) -> None:
+        """The same from this moment on, even if a long stretch of calls had ended the tracing."""
         if not self.traced:
-            self.follow_up(now)
+            self.follow_up(now, steps)
             self._choose_depth(now)
 
     def glance(self) -> None:

@@ -49,6 +49,7 @@ class BackwardObserver(Observer):
 
     def install(self, module: Any) -> None:
         self._reached: dict[SiteId | None, tuple[ParamId, ...]] = {}  # by each line's last pass
+        self._sizes: dict[SiteId | None, tuple[int, int]] = {}  # its gradients and operations
         self._names = TensorNames(self.context)
         self.context.patches.around(
             torch.autograd, RUN_BACKWARD, self._backward, shortcut=self._log
@@ -233,9 +234,11 @@ class BackwardObserver(Observer):
     def _record_gradients(self, event: Backward, loop: Loop, tops: Sequence[Any]) -> None:
         context = self.context
         changes = gradients.changed(context, context.loops.params(loop))
-        is_as_before = tuple(map(_ID, changes)) == self._reached.get(event.site)
-        if loop.sampling.measured and not event.roots and not is_as_before:
-            changes |= gradients.changed(context, self._new_params(tops))
+        if loop.sampling.measured:
+            size = len(changes), event.operations
+            if not event.roots and size != self._sizes.get(event.site):
+                changes |= gradients.changed(context, self._new_params(tops))
+            self._sizes[event.site] = size
         fed = [*changes]
         if context.registry.any_sharded:
             fed = [tracked for tracked in fed if not tracked.engine_holds_grad]

@@ -65,7 +65,7 @@ class OptimizerObserver(Observer):
         # Name the models now, in case their variables are reused before training starts.
         context.update_names(and_later=True)
         loop = context.loops.join(list, None)
-        loop.sampling.before_training(loop.counter.steps)
+        loop.sampling.trace_now(loop.counter.steps)
         context.mode.follow_depth()
 
     def _set_state(self, call: PatchedCall) -> None:

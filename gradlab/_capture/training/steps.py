@@ -39,8 +39,9 @@ def record_update(
     may_edit = has_closure or held.key in loop.editing_optimizers
     if may_edit or loop.sampling.measured or context.needs_numbers:
         event.grads = gradients.measure(context, held.params)
-        if event.grads:
+        if event.grads and held.key not in loop.editing_optimizers:
             loop.editing_optimizers.add(held.key)
+            context.log.forget()
     count_update(context, event)
     hooks.finish(begun)
 
