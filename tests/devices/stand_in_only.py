@@ -243,6 +243,15 @@ def test_numbers_that_were_fetched_late_are_their_own_steps(loop):
         optimizer.step()
 
 
+def test_each_term_of_one_line_has_its_value():
+    model, x = torch.nn.Linear(3, 1).to("fake"), torch.randn(8, 3).to("fake")
+    with gradlab.watch() as trace:
+        terms = [model(x[:rows]).square().mean() for rows in (2, 5, 8)]
+        sum(terms).backward()
+    means = [node for node in trace._record.nodes.values() if node.op == "MeanBackward0"]
+    assert [node.evidence["curves"] for node in means] == [term.item() for term in terms]
+
+
 @pytest.mark.parametrize(("bad", "rule"), [(1e3, "loss-spike"), (torch.nan, "non-finite")])
 def test_a_spike_and_a_nan_keep_their_exact_step(bad, rule):
     findings = long_run("plain", watched=True, steps=180, bad=bad).findings()

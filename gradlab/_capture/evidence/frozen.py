@@ -82,7 +82,7 @@ class FrozenSources(Evidence):
 
     def on_output(self, output: Output) -> None:
         tensor, node, bits = output.tensor, output.node, 0
-        escapes = self.context.thread.loop.escapes
+        escapes, numbered = self.context.thread.loop.escapes, len(self._ids)
         if self._ids and escapes.latest:
             for argument in output.call.arguments():
                 for escape in escapes.entering(argument, output.site):
@@ -97,6 +97,8 @@ class FrozenSources(Evidence):
             else:
                 self._store(own, carried)
                 output.repeatable = False
+        if len(self._ids) > numbered:  # an operand had no bit when the call was looked up
+            output.repeatable = False
         if node is not None and bits:
             self._store(node, bits)
         if output.call.name == "Parameter":

@@ -57,6 +57,7 @@ class OwnBackwards(Evidence):
             entry.delegates |= _in_a_function()
             entry.ran = output.site if entry.ran is None else entry.ran
             entry.changes_values |= not _keeps_values(output)
+            output.repeatable &= entry.changes_values  # a factor of 1 may be another next time
         else:
             self._sites.add(output.site)
 

@@ -34,7 +34,8 @@ class Earlier(Struct):
 class Repeats:
     """The calls that were worked out, by a key that holds all that their results depend on.
 
-    No size is part of a key, so a batch of another length repeats the calls of the last.
+    A key holds the number of axes and none of their sizes, so a batch of another length repeats
+    the calls of the last.
     """
 
     def __init__(self, context: Context) -> None:
@@ -44,7 +45,11 @@ class Repeats:
 
     def look_up(self, call: Call, place: Hashable, has_graph: bool, in_full: int) -> Earlier | None:
         """None for a call that must be worked out each time. A new one is, `in_full` times."""
-        key: list[Hashable] = [place, call.name, has_graph]
+        result = call.result
+        size = result.numel()
+        if has_graph and size == 1:
+            return None  # it may be a loss or a term, whose value is read
+        key: list[Hashable] = [place, call.name, has_graph, result.dim(), result.dtype]
         marks_of, escapes = self._registry.marks.get, self._thread.loop.escapes.latest
         arguments, largest, table = [*call.arguments()], 0, self._lasting
         for argument in arguments:
@@ -61,6 +66,10 @@ class Repeats:
                     if marks.cuts or marks.batch:
                         table = self.of_this_pass
                 largest = max(largest, argument.numel())
+                key.append(argument.dim())
+                is_frozen = kind is nn.Parameter and not argument.requires_grad
+                if is_frozen and (marks is None or marks.bit is None):
+                    return None  # nothing tells it from other parameters yet
                 if has_graph:
                     if marks is None and not argument.is_leaf:
                         return None  # no traced call made it
@@ -70,8 +79,6 @@ class Repeats:
                         return None
                     key.append(tracked.id)
                     table = self.of_this_pass
-                elif kind is nn.Parameter and (marks is None or marks.bit is None):
-                    return None
             elif kind is list or kind is tuple or kind is torch.Size:
                 arguments += argument
                 continue
@@ -82,8 +89,7 @@ class Repeats:
                     cuts = None if has_graph else escape.cuts
                     key.append((origin, cuts, escape.frozen, argument is escape.value))
                 table = table if has_graph else self.of_this_pass
-        size = call.result.numel()
-        key.append((size > largest, size == 1))  # it may have broadcast, or be a loss
+        key.append(size > largest)  # it may have broadcast
         if (known := table.get(whole := tuple(key))) is None:
             if len(table) >= _MOST:
                 table.clear()
