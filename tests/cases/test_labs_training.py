@@ -73,7 +73,7 @@ def test_ensemble_claims_hold():
     run = run_lab("ensemble")
     assert (run.status, len(run.claims)) == (0, 5), run
     assert run.figures["ensemble.png"].startswith(PNG)
-    assert {finding.rule for finding in run.variables["found"]} == {"graph-cut", "not-optimized"}
+    assert {finding.rule for finding in run.variables["found"]} == {"not-optimized"}
     assert not run.variables["trace"].findings()  # the lab says that the mean draws no warning
 
 

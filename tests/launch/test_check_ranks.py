@@ -305,7 +305,10 @@ def test_processes_is_refused_under_a_launcher(tmp_path):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_accelerates_own_sync_tests_still_pass(tmp_path, processes):
     script = Path(find_spec("accelerate").origin).parent / "test_utils/scripts/test_sync.py"
-    options = ["--processes", str(processes), str(script)]
+    # On unseeded data it fails once in a thousand runs by itself, when a gradient nearly cancels.
+    seeded = script.read_text().replace("RegressionDataset(", "RegressionDataset(seed=0, ")
+    (tmp_path / "sync.py").write_text(seeded)
+    options = ["--processes", str(processes), "sync.py"]
     _, stdout, stderr = finish(start(tmp_path, *CHECK, *options, ACCELERATE_USE_CPU="1"))
     assert (result(tmp_path)["ended"], result(tmp_path)["world_size"]) == ("finished", processes)
     assert ("Test Distributed `no_sync`" in stdout) == (processes == 2)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -54,14 +55,16 @@ STARTS = {
 
 def check(folder, main, *options, steps=4, path=()):
     (folder / "script.py").write_text(SCRIPT.format(main=main, steps=steps))
-    (folder / "tmp").mkdir()
     paths = os.pathsep.join(map(str, (STAND_IN, *path)))
-    env = os.environ | {"PYTHONPATH": paths, "TMPDIR": str(folder / "tmp")}
     command = [sys.executable, STAND_IN / "torch.py", "--json", "out.json", *options, "script.py"]
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
+    with tempfile.TemporaryDirectory() as temporary:  # `folder` is too long for a socket's path
+        env = os.environ | {"PYTHONPATH": paths, "TMPDIR": temporary}
+        done = subprocess.run(
+            command, cwd=folder, env=env, capture_output=True, text=True, timeout=120
+        )
+        assert not [*Path(temporary).glob("gradlab-*")]
     pids = filter(psutil.pid_exists, (int(file.stem) for file in folder.glob("*.pid")))
     assert not any(is_running(psutil.Process(pid)) for pid in pids)
-    assert not [*folder.glob("tmp/gradlab-*")]
     assert "gradlab/_" not in done.stderr  # a traceback through gradlab
     done.stderr = " ".join(done.stderr.split())
     return done, json.loads((folder / "out.json").read_text())
