@@ -52,7 +52,7 @@ class Counting:
                 return None
             curve = self._curves[key] = Curve(kind, event.site, optimizer, value)
             self._tally.curves.append(curve)
-        curve.last, spans = value, curve.spans
+        curve.last, curve.last_step, spans = value, event.step, curve.spans
         if not math.isfinite(value):
             curve.non_finite += 1
         elif spans and (span := spans[-1]).count < curve.width:

@@ -31,6 +31,7 @@ class Curve(Data):
     optimizer: OptimizerId | None
     first: float
     last: float = 0.0
+    last_step: int = 0
     non_finite: int = 0  # values that are in no span
     bites: int = 0  # of a clip: the calls that shrank the gradient
     width: int = 1  # values to a full span
