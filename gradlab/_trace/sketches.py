@@ -32,7 +32,7 @@ class Milestone(Struct, array_like=True, gc=False):
 class ParamSketch(Data):
     """One parameter in one step, or this rank's shard of it. Shards add up."""
 
-    start: int = 0  # of the shard, in the flattened whole
+    start: int = 0  # of the shard, among the real numbers of the flattened whole
     weights: Sketch = ()
     grad: Sketch = ()  # as the optimizer found it; empty for None
     after: Sketch = ()  # the weights after an optimizer's update

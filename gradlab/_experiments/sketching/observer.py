@@ -173,6 +173,8 @@ class _Sketcher(Observer):
             if not readable(values) or not (grad is None or readable(grad)):
                 self.context.miss("sketches", UNREADABLE)
                 continue
+            if values.is_complex():  # each number takes two places in its row
+                start *= 2
             kind = start, tracked.scale, _kind_of(values), grad is None or _kind_of(grad)
             group = latest.get(kind)
             if group is None or (len(group.params) + 1) * values.numel() > BLOCK:
