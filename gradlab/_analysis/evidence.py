@@ -43,6 +43,7 @@ FIELDS: dict[str, dict[type, str]] = {
     "own_backwards": {Observations: "backwards"},
     "peer_inputs": {events.Backward: "peer_inputs"},
     "ranks": {Parameter: "wrapped", events.Backward: "wrappers"},
+    "replays": {Record: "replays"},
     "schedules": {Record: "schedules"},
     "spikes": {events.Backward: "spike"},
     "symmetry": {Parameter: "symmetric"},

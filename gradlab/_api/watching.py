@@ -11,6 +11,7 @@ from gradlab._api.trace import Trace
 from gradlab._capture.context import Observer, Options
 from gradlab._capture.recorder import Recorder
 from gradlab._experiments.attribution.watched import Attributor
+from gradlab._experiments.replay.observer import Replayer
 
 
 @contextmanager
@@ -18,13 +19,15 @@ def watching(
     unnamed: Iterable[Any] = (),
     names: Mapping[str, Any] | None = None,
     attribute: bool = False,
+    replay: bool = False,
     observers: Iterable[type[Observer]] = (),
     **options: Any,
 ) -> Iterator[Trace]:
     """`watch`, with the further observers and `Options` that only gradlab's own commands use."""
     names = names or {}
     observers = [*observers, Attributor] if attribute else [*observers]
-    recorder = Recorder(Options(traces_measured=bool(observers), **options), names, observers)
+    settled = Options(traces_measured=bool(observers), **options)
+    recorder = Recorder(settled, names, [*observers, Replayer] if replay else observers)
     recorder.start([*unnamed, *names.values()])
     del unnamed, names  # the block may want to free them
     try:

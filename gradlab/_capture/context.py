@@ -70,7 +70,8 @@ class Context:
 
     def __init__(self, options: Options, names: Mapping[str, Any] | None = None) -> None:
         self.options = options
-        self.at_once = options.dump is not None  # each step's numbers are needed before the next
+        # Each step's numbers are needed before the next.
+        self.at_once = options.dump is not None or options.traces_measured
         self.record = Record()
         self.guard = Guard(self.record)
         self.patches = Patches(self.guard, self.attending)

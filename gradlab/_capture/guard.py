@@ -50,6 +50,11 @@ def _from_a_signal_handler(error: Exception) -> bool:
     return False
 
 
+def is_the_trainings(error: Exception) -> bool:
+    """Whether an error that came up in gradlab's code is the user's to handle."""
+    return is_device_error(error) or _from_a_signal_handler(error)
+
+
 class Guard:
     """Runs gradlab's code one thread at a time, unseen by torch modes, and unable to raise.
 
@@ -107,7 +112,7 @@ class Guard:
 
     def _is_the_trainings(self, error: Exception) -> bool:
         """Turn the watch off, and say whether the error has to be raised."""
-        if is_device_error(error) or _from_a_signal_handler(error):
+        if is_the_trainings(error):
             self.stand_down("the device's error" if is_device_error(error) else "a signal")
             return True
         place = traceback.extract_tb(error.__traceback__)[-1]

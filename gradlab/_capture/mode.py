@@ -49,6 +49,8 @@ class TracingMode(TorchFunctionMode):
         self._here = _PerThread()
         self.threads: dict[int, weakref.ref[_Placement]] = {}  # those that have it
         self._when_gone: list[Callable[[], None]] = []
+        # Is shown each traced call before it runs, and may give a function to show the result to.
+        self.around_call: Callable[[Any, Call], Callable[[Any], object] | None] | None = None
 
     @property
     def placed(self) -> bool:
@@ -75,12 +77,17 @@ class TracingMode(TorchFunctionMode):
             self._guard.run(self._show, self._hooks.before_call, Call(name, args, kwargs, None))
         if name == internals.SET_GRAD_ENABLED:  # it has no result, and gives no warning
             return func(*args, **kwargs)
+        after = None
+        if traced and (around := self.around_call):
+            after = self._guard.run(around, func, Call(name, args, kwargs, None, access, caller))
         function, positional, keywords = through_stand_ins(caller, (func, args, kwargs))
         try:
             result = function(*positional, **keywords)
         except BaseException as error:
             drop_stand_ins(error.__traceback__)
             raise
+        if after is not None:
+            self._guard.run(after, result)
         if traced and (isinstance(result, _RESULTS) or result is None or name in _SHOWN_ANYWAY):
             self._guard.run(self._show, None, Call(name, args, kwargs, result, access, caller))
         elif not traced and (sampling := self._thread.loop.sampling).glancing:

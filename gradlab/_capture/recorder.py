@@ -44,8 +44,6 @@ class Recorder:
     ) -> None:
         self._context = Context(options, names)
         self.record, self.registry = self._context.record, self._context.registry
-        extra = [*extra]
-        self._context.at_once |= bool(extra)
         self._kinds = [*_CORE, *_defined_in(adapters), *extra, *_defined_in(evidence)]
 
     def start(self, given: Iterable[Any]) -> None:

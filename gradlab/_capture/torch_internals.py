@@ -28,6 +28,7 @@ RANKS = "other ranks"
 FSDP1 = "FSDP1"
 FSDP2 = "FSDP2"
 ATTRIBUTION = "attribution"
+REPLAY = "the replay"
 
 FEATURES: dict[str, str] = {}  # by private name
 
@@ -137,6 +138,10 @@ packed_value_of = _getter("torch._C._autograd.SavedTensor.data", SAVED_TENSORS)
 function_of = _getter(
     "torch.utils.checkpoint.CheckpointFunction._backward_cls._forward_cls", ATTRIBUTION
 )
+next_sequence_number = _value("torch._C._autograd._get_sequence_nr", REPLAY)
+forward_grad_is_on = _value("torch._C._is_fwd_grad_enabled", REPLAY)  # not in a Function's forward
+FUNCTION_APPLY = torch.autograd.Function.apply.__code__
+_engine = _value("torch.autograd.Variable._execution_engine", REPLAY)
 # The node of an in-place call on a view. It hides the call's own node, which may be a Function's.
 WRITE_INTO_VIEW = "CopySlices"
 # These pass their last arguments' gradient through, and do bookkeeping that must not run twice.
@@ -232,6 +237,12 @@ def is_capturing() -> bool:
 def compiles_backward() -> bool:
     """Whether compiled autograd is on. It traces the hooks of each node into its graph."""
     return getattr(sys.modules.get(_COMPILED_AUTOGRAD), _COMPILES_BACKWARD, False)
+
+
+def gradients_unseen(outputs: list[Tensor], seeds: list[Tensor], inputs: list[Tensor]) -> Any:
+    """As `torch.autograd.grad`, but past the patches of every watch."""
+    arguments = tuple(outputs), tuple(seeds), False, False, tuple(inputs)
+    return _engine.run_backward(*arguments, allow_unreachable=True, accumulate_grad=False)
 
 
 def never_compile(function: Any, nor_its_calls: bool = False) -> None:

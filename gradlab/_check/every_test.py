@@ -110,7 +110,7 @@ def _watching() -> Iterator["Trace"]:
     """A watch that imports torch only when it is entered."""
     from gradlab._api.watching import watching
 
-    with watching() as trace:
+    with watching(replay=True) as trace:
         yield trace
 
 

@@ -24,6 +24,7 @@ class Request:
     steps: int | None = None
     deep: tuple[int, int] = (0, 0)
     attribute: bool = False
+    replay: bool = True
     eager: bool = False
     why: list[str] = field(default_factory=list)
     strict: bool = False
@@ -66,6 +67,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--attribute",
         action="store_true",
         help="measure how hard each loss pushes each module; costs extra backward passes",
+    )
+    add(
+        "--no-replay",
+        dest="replay",
+        action="store_false",
+        help="do not replay a forward pass to see which predictions depend on which inputs",
     )
     add(
         "--eager",

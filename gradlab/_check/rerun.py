@@ -6,7 +6,7 @@ A script runs in processes of its own, and its records come back with sketches o
 import os
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, replace, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ class SketchedScript(CheckedScript):
     def _checking(
         self, request: Request, announce: Announce, rank: int | None, **options: Any
     ) -> WatchOnImport:
+        request = replace(request, replay=False)  # no rule judges these runs
         return super()._checking(request, announce, rank, observers=self._observers(), **options)
 
     def _observers(self) -> Iterator[type]:

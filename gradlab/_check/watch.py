@@ -79,6 +79,7 @@ def checking(
         _uncompiled() if request.eager else nullcontext(),
         watching(
             attribute=request.attribute,
+            replay=request.replay,
             deep=range(*request.deep),
             step_limit=request.steps,
             dump=request.dump,

@@ -16,9 +16,11 @@ from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, no
 from gradlab._rules.catalogue import RULES
 from gradlab._support.progress import stage
 from gradlab._trace.record import Record
+from gradlab._trace.replays import REPLAY_EVIDENCE
 
 RULE_FAULT = "the rule itself failed"
 INTERRUPTED = "judging was interrupted"
+_ABSENT = {REPLAY_EVIDENCE: "no pass was replayed"}
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ def _apply(rule: Rule, run: DescribedRun, missed: dict[str, str]) -> list[Findin
     absent = [kind for kind in kinds if kind not in run.record.evidence]
     reasons = [missed[kind] for kind in kinds if kind in missed]
     if absent and not reasons:
-        reasons = [f"the trace has no evidence of the kind `{absent[0]}`"]
+        reasons = [_ABSENT.get(absent[0], f"the trace has no evidence of the kind `{absent[0]}`")]
     results: list[Finding | NotChecked] = []
     if set(absent).isdisjoint(rule.needs):
         try:

@@ -18,13 +18,23 @@ def default_devices() -> list[torch.device]:
     return []
 
 
+def state_of(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: Tensor = torch.get_device_module(device.type).get_rng_state(device)
+    return state
+
+
+def set_state(device: torch.device, state: Tensor) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device.type).set_rng_state(state, device)
+
+
 def _torch_states(devices: Iterable[torch.device]) -> dict[torch.device, Tensor]:
     """The state of the CPU's generator, and then of each device's."""
-    states = {torch.device("cpu"): torch.get_rng_state()}
-    for device in devices:
-        if device.type != "cpu":
-            states[device] = torch.get_device_module(device.type).get_rng_state(device)
-    return states
+    return {device: state_of(device) for device in (torch.device("cpu"), *devices)}
 
 
 @contextmanager
@@ -43,10 +53,7 @@ def undisturbed(devices: Iterable[torch.device]) -> Iterator[Callable[[], bool]]
     finally:
         if has_drawn():
             for device, state in before.items():
-                if device.type == "cpu":
-                    torch.set_rng_state(state)
-                else:
-                    torch.get_device_module(device.type).set_rng_state(state, device)
+                set_state(device, state)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from gradlab._trace.model import (
 )
 from gradlab._trace.observations import Observations
 from gradlab._trace.progress import Dump, Loader, Schedule, Tally
+from gradlab._trace.replays import Replay
 from gradlab._trace.sketches import Milestone, Precision, StepSketch
 
 CELL_MAGIC = "%%gradlab"  # the whole `command` of a notebook's cell
@@ -66,6 +67,7 @@ class Record(Data):
     schedules: list[Schedule] = []
     dumps: list[Dump] = []
     observations: Observations = field(default_factory=Observations)
+    replays: list[Replay] = []
 
     @property
     def stop_cause(self) -> str | None:

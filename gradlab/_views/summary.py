@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from gradlab._analysis.dependence import proved
 from gradlab._analysis.route_table import RouteTable, route_table
 from gradlab._analysis.vitals import vitals
 from gradlab._diagnosis.diagnose import INTERRUPTED
@@ -25,7 +26,7 @@ from gradlab._views.terminal import hanging, stacked
 from gradlab._views.vitals import dumps_text, vitals_rows, watched_text
 
 _LISTED, _LISTED_IN_FULL = 4, 100
-_COVERS = "gradient flow and updates; not a wrong formula or wrong labels"
+_COVERS = "gradient flow, updates and leaks; not a wrong formula or wrong labels"
 _REASONS = 3  # for what was not checked, in the terminal
 
 
@@ -154,6 +155,7 @@ def closing_rows(
         if with_vitals:
             rows += vitals_rows(vitals(summary.record))
         rows += [
+            ("proved", ", ".join(proved(summary.record))),
             ("checked", _checked(verdict)),
             ("covers", _COVERS if not (verdict.faults or shortfall(summary)) else ""),
             ("not checked", "\n".join(_not_checked(verdict, brief))),

@@ -40,6 +40,15 @@ RELIED_ON = {
         r"^warning\[lr-schedule\](.|\n)*^gradlab: 1 warning$",
         r"^  loss +`loss` 1.4\d* -> 1.3\d*; no clear trend",
     ],
+    "16": [
+        r"^warning\[batch-mixing\]",
+        r"^True$",  # changing an input finds what the Jacobian does
+        r"^warning\[label-leak\]",
+        r"^note\[padding-leak\]",
+        r"^note\[input-ignored\]",
+        r"^warning\[wrong-backward\]",
+        r"^gradlab: no gradient faults found$(.|\n)*^  proved +samples independent, causal",
+    ],
 }
 
 
@@ -53,8 +62,8 @@ def has_picture(output):
     return {"image/png", "image/svg+xml"} & data.keys() or "<img" in data.get("text/html", "")
 
 
-def test_the_course_has_its_fifteen_lessons_in_order():
-    assert [int(name[:2]) for name in LESSONS] == list(range(1, 16))
+def test_the_course_has_its_sixteen_lessons_in_order():
+    assert [int(name[:2]) for name in LESSONS] == list(range(1, 17))
     for name, following in pairwise(LESSONS):
         assert f"({following})" in nbformat.read(NOTEBOOKS / name, 4).cells[-1].source
 

@@ -70,7 +70,7 @@ class UnannouncedCalls(Observer):
     def _swap_tensors(self, call: PatchedCall) -> Around:
         registry, tensors = self.context.registry, (*call.args, *call.kwargs.values())
         with ExitStack() as stack:
-            for table in (registry.marks, registry.params, registry.given):
+            for table in registry.tables_by_tensor():
                 stack.enter_context(table.released(*tensors))
             yield
 

@@ -105,6 +105,7 @@ class Registry:
         # By table. Folding takes entries out, and their ids are not given again.
         self._ids: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self.given: WeakTable[str] = WeakTable()  # the names that the user chose
+        self.other_tables: WeakTable[bool] = WeakTable()  # those of observers, by tensor
         self.freed: list[Tracked] = []  # those that may have been updated by hand just before
         self.discoveries = 0  # grows whenever there is something new to name
         self.regroupings = 0  # grows whenever a call is given another set of tensors
@@ -112,11 +113,13 @@ class Registry:
 
     def forget_tensors(self) -> None:
         """Leave no weak reference behind on the user's tensors."""
-        self.marks.clear()
-        self.params.clear()
-        self.twins.clear()
+        for table in self.tables_by_tensor():
+            table.clear()
         self._groups.clear()
-        self.given.clear()
+
+    def tables_by_tensor(self) -> list[WeakTable[Any]]:
+        others = (table for table, _ in self.other_tables.items())
+        return [self.marks, self.params, self.twins, self.given, *others]
 
     def marks_of(self, tensor: Tensor) -> Marks:
         return self.marks.get(tensor) or self.marks.set(tensor, Marks())

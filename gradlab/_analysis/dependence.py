@@ -1,0 +1,74 @@
+"""What the replays of a record show about who sees whom."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradlab._trace.record import Record
+from gradlab._trace.replays import InputUse, Positions, Replay
+
+NO_EFFECT = 1e-4  # up to here an effect is rounding in any precision
+
+
+class Sight(NamedTuple):
+    """How far the prediction at `row` moved, when the input at `changed` was changed."""
+
+    effect: float
+    changed: int
+    row: int
+
+
+def sights(positions: Positions) -> Iterator[Sight]:
+    for changed, effects in zip(positions.changed, positions.effects, strict=False):
+        for row, effect in zip(positions.rows, effects, strict=False):
+            yield Sight(effect, changed, row)
+
+
+def strongest(positions: Positions, ahead: range) -> Sight:
+    """The largest effect of an input that lies so many positions ahead of its prediction."""
+    found = (sight for sight in sights(positions) if sight.changed - sight.row in ahead)
+    return max(found, default=Sight(0.0, 0, 0))
+
+
+def of_the_future(positions: Positions) -> Sight:
+    return strongest(positions, range(1, positions.lengths[0]))
+
+
+def of_the_past(positions: Positions) -> Sight:
+    return strongest(positions, range(-positions.lengths[1], 0))
+
+
+def of_the_target(positions: Positions) -> Sight:
+    return strongest(positions, range(positions.shift, positions.shift + 1))
+
+
+def is_causal(positions: Positions, replay: Replay) -> bool:
+    """A change moved the predictions from its own position on, and none before it."""
+    tested = positions.lengths[1] > 1 and any(positions.changed)
+    moved = strongest(positions, range(-positions.lengths[1], 1)).effect > replay.rounding
+    return tested and moved and of_the_future(positions).effect <= NO_EFFECT
+
+
+def uses_by_argument(record: Record) -> list[list[InputUse]]:
+    """All that was measured of each argument of each model's call."""
+    uses = defaultdict(list)
+    for replay in record.replays:
+        for use in replay.inputs:
+            uses[use.site, use.name].append(use)
+    return [*uses.values()]
+
+
+def proved(record: Record) -> list[str]:
+    """What held in every pass that was replayed, wherever it could be tested."""
+    replays = [replay for replay in record.replays if not replay.problem]
+    batches = [samples for replay in replays for samples in replay.samples if samples.count != 1]
+    sequences = [(p, r) for r in replays for p in r.positions if p.lengths[1] > 1 and p.shift]
+    padding = [region for replay in replays for region in replay.padding]
+    holds = {
+        "samples independent": [s.axis is not None and s.mixing <= NO_EFFECT for s in batches],
+        "causal": [is_causal(*pair) for pair in sequences],
+        "padding ignored": [r.effect <= NO_EFFECT for r in padding if r.kind == "padding"],
+        "documents apart": [r.effect <= NO_EFFECT for r in padding if r.kind == "document"],
+        "all inputs used": [any(use.used for use in uses) for uses in uses_by_argument(record)],
+    }
+    return [claim for claim, results in holds.items() if results and all(results)]

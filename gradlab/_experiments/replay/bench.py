@@ -1,0 +1,159 @@
+"""What every experiment starts from: a pass that was repeated, and ways to change and compare."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradlab._experiments.replay.player import Player, Values
+from gradlab._experiments.replay.tape import CannotReplay, Value
+from gradlab._experiments.replay.wiring import Prediction, Wiring
+
+Array = np.ndarray[Any, Any]
+_FINEST = 1e-4  # below this share of a prediction's size, a change may be rounding in float32
+_SAMPLED = 4096  # values from which a typical size is taken
+
+
+class Bench:
+    """A pass whose replay gave the loss that training got, with the values of that replay."""
+
+    def __init__(self, wiring: Wiring, player: Player, losses: Values, also: list[Value]) -> None:
+        self.wiring, self.player = wiring, player
+        self._generator = torch.Generator().manual_seed(0)
+        dtypes = {value.dtype for value in wiring.maker if value.dtype.is_floating_point}
+        self.epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+        self.rounding = max(_FINEST, 2 * self.epsilon)
+        predicted = {prediction.value for prediction in wiring.predictions}
+        targets = {prediction.target for prediction in wiring.predictions if prediction.target}
+        wanted = {*losses, *also, *predicted, *targets, *wiring.entries}
+        self.plain = self.exact = player.run(wanted, {})
+        for root, loss in losses.items():
+            gap, size = (self.plain[root] - loss).abs().max(), loss.abs().max()
+            if not size.isfinite():
+                raise CannotReplay("its loss is not finite")
+            if not gap <= size * max(_FINEST, self.epsilon) + 1e-7:
+                raise CannotReplay("its calls gave another loss the second time")
+        self.woken = self._wake_zero_weights()
+        if self.woken:
+            self.exact = {value: self.exact[value] for value in also}
+            del self.plain
+            player.forget_decisions()
+            self.plain = player.run(wanted, {})
+        self._sizes = {value: _typical_size(self.plain[value]) for value in predicted}
+        self._targets: dict[Prediction, tuple[Array, Array] | None] = {}
+
+    def _wake_zero_weights(self) -> int:
+        """A layer that starts at zero would hide every dependence, until training has moved it."""
+        leaves, factors = self.player.leaves, []
+        for op in self.wiring.ops:
+            if weights := [value for value in op.reads if value.is_weight and value.has_graph]:
+                matrices = [value for value in weights if len(value.shape) > 1]
+                factors += matrices or weights[: op.name != "add"]  # the rest are biases
+        factors = [v for v in dict.fromkeys(factors) if leaves[v].layout is torch.strided]
+        zero = [value for value in factors if value.size and not leaves[value].any()]
+        for value in zero:
+            fan_in = value.size // value.shape[0] if value.shape else 1
+            leaves[value] = self.noise(leaves[value]) * (0.5 / math.sqrt(fan_in))
+        return len(zero)
+
+    def noise(self, like: Tensor) -> Tensor:
+        drawn = torch.randn(like.shape, generator=self._generator, device="cpu")
+        return torch.empty_like(like).copy_(drawn)
+
+    def changed_entry(self, entry: Value, where: Array) -> Values:
+        """Other numbers in these places. An index becomes another that its embedding was given."""
+        old = self.plain[entry]
+        if old.is_floating_point():
+            other = old + self.noise(old) * max(2 * _typical_size(old), 0.1)
+        else:
+            known, places = np.unique(on_host(old), return_inverse=True)
+            other = torch.from_numpy(known[(places + max(1, len(known) // 2)) % len(known)])
+        chosen = torch.from_numpy(np.broadcast_to(where, old.shape).copy()).to(old.device)
+        return {entry: old.clone().copy_(other.to(old).view(old.shape).where(chosen, old))}
+
+    def changed_input(self, leaf: Value, axis: int, where: Array) -> Values:
+        """The numbers of another row along the axis, which are valid whatever they stand for."""
+        old = self.player.leaves[leaf]
+        rows = old.movedim(axis, 0)
+        other = rows.roll(1, 0)
+        for shift in range(2, min(len(rows), 6)):
+            if not (same := (other == rows).reshape(len(rows), -1).all(1)).any():
+                break
+            other = rows.roll(shift, 0).where(same.view(-1, *[1] * (rows.dim() - 1)), other)
+        chosen = torch.from_numpy(np.broadcast_to(where, old.shape).copy()).to(old.device)
+        return {leaf: old.clone().copy_(other.movedim(0, axis).where(chosen, old))}
+
+    def effects(
+        self, changes: Values, predictions: Iterable[Prediction], **options: bool
+    ) -> dict[Prediction, Array]:
+        """How far each prediction moves, as a share of its typical size.
+
+        Scores over classes count as one prediction, so that the result has its target's shape.
+        """
+        predictions = [*predictions]
+        moved = self.player.run({p.value for p in predictions}, changes, **options)
+        effects = {}
+        for prediction in predictions:
+            plain, other = self.plain[prediction.value], moved.pop(prediction.value)
+            gap = (other - plain).abs_() if not other.is_complex() else (other - plain).abs()
+            if gap.sum().isnan():  # masked scores are infinite in both
+                gap = gap.masked_fill_(other == plain, 0).nan_to_num_(1e30)
+            if (axis := self.class_axis(prediction)) is not None:
+                gap = torch.linalg.vector_norm(gap, dim=axis) / math.sqrt(gap.shape[axis])
+            size = self._sizes[prediction.value]
+            effects[prediction] = np.minimum(on_host(gap).astype(float) / size, 1e6)
+        return effects
+
+    def class_axis(self, prediction: Prediction) -> int | None:
+        if (target := self.target(prediction)) is None:
+            return None
+        shape, count = prediction.value.shape, target[0].size
+        axes = (1, -1) if prediction.reader.is_loss and len(shape) > 1 else (-1,)
+        fits = (a for a in axes if shape and shape[a] > 1 and count * shape[a] == math.prod(shape))
+        return next(fits, None)
+
+    def target(self, prediction: Prediction) -> tuple[Array, Array] | None:
+        """Its target's values, and which of them are not ignored."""
+        if prediction not in self._targets:
+            self._targets[prediction] = None
+            if prediction.target and self.plain[prediction.target].layout is torch.strided:
+                values = symbols(on_host(self.plain[prediction.target]))
+                ignored = prediction.reader.kwargs.get("ignore_index")
+                scored = np.isfinite(values) if ignored is None else values != ignored
+                self._targets[prediction] = values, scored
+        return self._targets[prediction]
+
+    def scored(self, prediction: Prediction, effect: Array) -> Array | None:
+        """Which of a prediction's effects the loss looks at. None if they match no target."""
+        target = self.target(prediction)
+        return target[1].reshape(effect.shape) if target and target[1].size == effect.size else None
+
+
+def on_host(tensor: Tensor) -> Array:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def symbols(values: Array) -> Array:
+    """One-hot rows as their indexes, and anything else as it is."""
+    if values.ndim > 1 and values.shape[-1] > 2 and values.dtype.kind != "c" and values.size:
+        first = values.reshape(-1, values.shape[-1])[0]
+        is_hot = first.max() == 1 == first.sum() and ((values == 0) | (values == 1)).all()
+        if is_hot and (values.sum(-1) == 1).all():
+            return np.asarray(values.argmax(-1))
+    return values
+
+
+def along(chosen: Array, axis: int, axes: int) -> Array:
+    """A vector, shaped to broadcast along one of so many axes."""
+    return chosen.reshape([-1 if index == axis else 1 for index in range(axes)])
+
+
+def _typical_size(tensor: Tensor) -> float:
+    """A median, which masked scores of -1e9 do not move."""
+    flat = tensor.reshape(-1) if tensor.size() else tensor[None]
+    sizes = np.abs(on_host(flat[:: len(flat) // _SAMPLED | 1]))
+    sizes = np.sort(sizes[(sizes > 0) & (sizes < 1e4)] if (sizes < 1e4).any() else sizes)
+    return float(sizes[len(sizes) // 2]) if len(sizes) else 1.0

@@ -1,0 +1,231 @@
+"""Chooses the passes to record and replay, and runs the experiments on them."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from torch import Tensor
+
+from gradlab._capture.context import Evidence
+from gradlab._capture.guard import is_the_trainings
+from gradlab._capture.hooks import BackwardPass
+from gradlab._capture.patches import Around
+from gradlab._capture.state.calls import Call
+from gradlab._capture.state.graph import grad_fn
+from gradlab._capture.torch_internals import REPLAY, next_sequence_number
+from gradlab._experiments.replay import inputs, padding, samples, slopes, targets
+from gradlab._experiments.replay.bench import Bench, on_host
+from gradlab._experiments.replay.player import Player, Values
+from gradlab._experiments.replay.recording import Recording
+from gradlab._experiments.replay.tape import CannotReplay, Op, Value, behind
+from gradlab._experiments.replay.wiring import Wiring
+from gradlab._trace.events import Backward
+from gradlab._trace.replays import REPLAY_EVIDENCE, Replay, Slope
+
+_MOST_TRIES = 4  # for one kind of pass
+_MOST_MODELS = 4  # that take turns on one line
+_MOST_KINDS = 16
+
+
+class Replayer(Evidence):
+    """Stores the record's `replays`: one for each kind of pass, and more while that leaves doubt.
+
+    A pass is replayed just after its backward, when its activations are freed and the weights are
+    still those that it used. Calls are recorded only while some kind is waiting for its turn.
+    """
+
+    name = REPLAY_EVIDENCE
+    feature = REPLAY
+    traced_only = True
+
+    def install(self, module: Any) -> None:
+        self._local = threading.local()
+        self._recordings: list[Recording] = []
+        self._latest: dict[Hashable, Replay] = {}  # by kind of pass
+        self._tries: Counter[Hashable] = Counter()
+        self._waiting: set[Hashable] = set()
+        self.context.mode.around_call = self._record
+
+    def _record(self, function: Any, call: Call) -> Callable[[Any], object] | None:
+        context = self.context
+        if context.registry.any_sharded or not context.attending():
+            return None
+        open_step = context.thread.loop.open_step
+        if open_step is not None and open_step.caller() is not None:
+            return None  # the optimizer's own work
+        return self._recording().before(function, call)
+
+    def _recording(self) -> Recording:
+        if not hasattr(self._local, "recording"):
+            self._local.recording = Recording(self.context)
+            self._recordings.append(self._local.recording)
+        recording: Recording = self._local.recording
+        return recording
+
+    def before_stop(self) -> None:
+        self._stop_recording()
+
+    def _stop_recording(self) -> None:
+        self.context.mode.around_call = None
+        for recording in self._recordings:
+            recording.clear()
+        self._local, self._recordings = threading.local(), []
+
+    def on_backward(self, backward: BackwardPass) -> Around:
+        context, event = self.context, backward.event
+        if not event.accumulates and event.retain_graph:
+            return  # a gradient inside a forward pass
+        recording, was_recorded = self._recording(), context.mode.around_call is not None
+        losses = [root for root in backward.roots if isinstance(root, Tensor)]
+        roots = {recording.value_of(loss): loss.detach() for loss in losses if was_recorded}
+        ops = behind(recording.ops, roots)
+        with ExitStack() as stack:
+            witnesses = slopes.witnesses(context, ops)
+            if witnesses and context.can_hook_nodes(self.name):
+                for witness in witnesses:
+                    slopes.listen(context, witness, stack)
+            yield
+        kind = self._kind(event)
+        is_due = kind is not None and (kind in self._waiting or kind not in self._latest)
+        if is_due:
+            replay = Replay(event.step, event.site, problem=Replay.NOT_RECORDED)
+            if was_recorded:
+                self._tries[kind] += 1
+                self._replay(replay, kind, recording, ops, roots, witnesses)
+            self._store(kind, replay)
+        if not (is_due or self._waiting):
+            self._stop_recording()
+        elif not event.retain_graph:
+            _forget_what_was_used(recording, ops, [*roots])
+        if self._waiting:
+            context.mode.around_call = self._record
+
+    def _kind(self, event: Backward) -> Hashable | None:
+        """Its line, the form of its loss, and the models that it trains. None past the limits."""
+        record, line = self.context.record, (event.site, event.outline)
+        modules = {record.params[param].module for param in event.reached}
+        kind = line, frozenset(record.lineage(module, built=True)[:1] for module in modules)
+        if kind in self._latest:
+            return kind
+        on_line = sum(other[0] == line for other in self._latest)  # type: ignore[index]
+        return kind if on_line < _MOST_MODELS and len(self._latest) < _MOST_KINDS else None
+
+    def _store(self, kind: Hashable, replay: Replay) -> None:
+        """A failure is kept only until a later pass of its kind succeeds."""
+        replays, earlier = self.context.record.replays, self._latest.get(kind)
+        if earlier is not None and earlier.problem:
+            replays.remove(earlier)
+        if not (replay.problem and earlier and not earlier.problem):
+            replays.append(replay)
+            self._latest[kind] = replay
+        self._waiting.discard(kind)
+        tries = _MOST_TRIES // 2 if replay.problem else _MOST_TRIES
+        if (replay.problem or _leaves_doubt(replay)) and self._tries[kind] < tries:
+            self._waiting.add(kind)
+
+    def _replay(
+        self,
+        replay: Replay,
+        kind: Hashable,
+        recording: Recording,
+        ops: list[Op],
+        roots: Values,
+        witnesses: list[slopes.Witness],
+    ) -> None:
+        context, nodes = self.context, next_sequence_number()
+        replay.functions = tuple(witness.call.owner.__name__ for witness in witnesses)
+        try:
+            if context.registry.any_sharded:
+                raise CannotReplay("its weights are sharded")
+            if recording.overflowed and not ops:
+                raise CannotReplay("it has too many calls or too much data")
+            for problem in (root.problem for root in roots if root.problem):
+                raise CannotReplay(problem)
+            weights = {value: tensor for tensor, value in recording.values.items() if value}
+            player, wiring = Player(ops, weights), Wiring(ops, [*roots])
+            del weights
+            with player.isolated():
+                kept = [value for w in witnesses for value in slopes.operands(ops, w)]
+                bench = Bench(wiring, player, roots, kept)
+                versions, earlier = player.versions(), self._latest.get(kind)
+                found = Replay(replay.step, replay.site, functions=replay.functions)
+                found.rounding, found.woken = bench.rounding, bench.woken
+                is_first = earlier is None or bool(earlier.problem)
+                proven = self._who_sees_whom(found, bench, recording) if is_first else set()
+                found.inputs = [*inputs.measure(bench, _escaped(recording), proven)]
+                for witness in witnesses:
+                    found.slopes += slopes.measure(context, bench, witness)
+                if player.versions() != versions:
+                    raise CannotReplay("a call wrote into its operand without saying so")
+            for field in found.__struct_fields__:
+                setattr(replay, field, getattr(found, field))
+        except CannotReplay as error:
+            replay.problem = str(error)
+        except Exception as error:  # an experiment's fault must not end the watch
+            if is_the_trainings(error):
+                raise
+            is_memory = isinstance(error, MemoryError) or "memory" in str(error)
+            fault = f"{Replay.OWN_FAULT} ({type(error).__name__})"
+            replay.problem = "there is too little memory" if is_memory else fault
+            import os, traceback  # DEBUG
+
+            if os.environ.get("REPLAY_DEBUG"):
+                traceback.print_exc()  # DEBUG
+        finally:
+            context.thread.loop.node_count += next_sequence_number() - nodes
+
+    def _who_sees_whom(self, replay: Replay, bench: Bench, recording: Recording) -> set[Value]:
+        """Gives the inputs that were seen to change a prediction."""
+        copies, regions = targets.copies(bench), padding.regions(bench)
+        axes = {region.entry: region.axis for region in regions}
+        shifted = (copy for copy in copies if copy.shift and copy.cells.shape[1] > 1)
+        axes |= {copy.source: copy.axis for copy in shifted if copy.axis is not None}
+        own = set(bench.wiring.ops)
+        elsewhere = {value for op in recording.ops if op not in own for value in op.reads}
+        hints = samples.Hints(axes, self._batch_sizes(recording), elsewhere)
+        replay.samples = [*samples.measure(bench, hints)]
+        independent = all(0 <= s.mixing <= bench.rounding for s in replay.samples)
+        for copy in copies:
+            is_known = copy.shift or copy.axis in (None, *(s.axis for s in replay.samples))
+            if is_known and (found := targets.measure(bench, copy, independent)):
+                replay.positions.append(found)
+        replay.padding = [found for r in regions if (found := padding.measure(bench, r))]
+        content = bench.wiring.upstream(bench.wiring.entries).intersection(bench.wiring.inputs)
+        return content if len(content) == 1 and any(s.first for s in replay.samples) else set()
+
+    def _batch_sizes(self, recording: Recording) -> set[int]:
+        """Rows that a loader gave together, or that were drawn in no order, are samples."""
+        counts = set()
+        for fetched in self.context.feeds.given:
+            with suppress(TypeError):
+                counts.add(len(fetched.indices))
+        for index in map(on_host, recording.draws):
+            if index.dtype.kind == "i" and (index[1:] < index[:-1]).sum() > 1:
+                counts.add(len(index))
+        return counts
+
+
+def _leaves_doubt(replay: Replay) -> bool:
+    """An input may be dropped on purpose in some steps, and a gradient may be zero at first."""
+    unused = any(use.used is False for use in replay.inputs)
+    return unused or any(slope.problem == Slope.NO_GRADIENT for slope in replay.slopes)
+
+
+def _escaped(recording: Recording) -> set[Value]:
+    """The data that Python or an unrecorded call may have passed on."""
+    found = set()
+    for op in reversed(recording.ops):
+        found.update(value for value in op.needs if value.escaped and not value.learned)
+        if any(v in found or (v.escaped and not v.learned) for v in op.outputs):
+            found.update(op.reads)
+    given = (v for op in recording.ops if op.model for v in op.model.arguments.values())
+    return found.union(value for value in given if value.escaped)
+
+
+def _forget_what_was_used(recording: Recording, ops: list[Op], roots: list[Value]) -> None:
+    """Keep the graphs that are yet to be used, as a generator's is during its critic's pass."""
+    used = {value for op in behind(ops, roots, past_detach=False) for value in op.outputs}
+    live = (value for tensor, value in recording.values.items() if grad_fn(tensor) is not None)
+    recording.keep_only([value for value in live if value and value not in used])

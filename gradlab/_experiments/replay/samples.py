@@ -1,0 +1,186 @@
+"""Changes one sample, and then all the others, to see whether any prediction follows both."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from gradlab._experiments.replay.bench import Array, Bench, along
+from gradlab._experiments.replay.crossing import Search
+from gradlab._experiments.replay.player import Values
+from gradlab._experiments.replay.tape import Value
+from gradlab._experiments.replay.wiring import Prediction
+from gradlab._trace.replays import SHOWN, Samples
+
+_MOST_BATCHES = 3  # of different shapes in one pass
+_MOST_SUSPECTS = 4
+
+
+@dataclass
+class Hints:
+    """What says along which axis the samples lie, other than the model itself."""
+
+    axes: dict[Value, int]  # by entry: from shifted targets, or from padding
+    counts: set[int]  # the sizes of the batches that were loaded or drawn
+    elsewhere: set[Value]  # the values that calls with no path to the loss have read
+
+
+def measure(bench: Bench, hints: Hints) -> Iterator[Samples]:
+    wiring = bench.wiring
+    content = [value for value in wiring.inputs if value in _content(bench)]
+    batches: dict[object, list[Prediction]] = defaultdict(list)
+    for prediction in wiring.predictions:
+        batches[prediction.value.shape[:2]].append(prediction)
+    for number, predictions in enumerate(batches.values()):
+        sources = wiring.upstream(prediction.value for prediction in predictions)
+        if inputs := [value for value in content if value in sources]:
+            tried = _measure(bench, hints, predictions, inputs) if number < _MOST_BATCHES else None
+            yield tried or Samples(wiring.name(inputs[0]), tuple(inputs[0].shape))
+        if number == _MOST_BATCHES:
+            return
+
+
+def _content(bench: Bench) -> set[Value]:
+    """Not lengths or edges: another sample's would give tensors of other shapes."""
+    sources = bench.wiring.upstream(bench.wiring.entries)
+    leaves = bench.player.leaves
+    return {v for v in sources if v in leaves and leaves[v].layout is torch.strided}
+
+
+def _measure(
+    bench: Bench, hints: Hints, predictions: list[Prediction], inputs: list[Value]
+) -> Samples | None:
+    """The first axis along which nothing mixes, or else the likeliest."""
+    for main in inputs:
+        known = _known_axes(bench, hints, main)
+        if not known and (main.shape[0] == 1 or 1 in hints.counts):
+            return Samples(bench.wiring.name(main), tuple(main.shape), axis=0, count=1)
+        mixed = None
+        for axis in known or _fitting_axes(main, predictions[0].value):
+            count = main.shape[axis]
+            if count == 1:
+                return Samples(bench.wiring.name(main), tuple(main.shape), axis=axis, count=1)
+            alike = [v for v in inputs if v.shape[axis:][:1] == (count,) and v is not main]
+            group = [main, *(value for value in alike if value.shape.count(count) == 1)]
+            if trial := _trial(bench, predictions, group, axis):
+                trial[0].known = bool(known)
+                if trial[0].mixing <= bench.rounding:
+                    return trial[0]
+                mixed = mixed or (trial, group, axis)
+        if mixed:
+            return _explain(bench, hints, predictions, *mixed)
+    return None
+
+
+def _known_axes(bench: Bench, hints: Hints, main: Value) -> list[int]:
+    for entry, axis in hints.axes.items():
+        if entry.shape[:1] == main.shape[:1] and main in bench.wiring.upstream([entry]):
+            return [axis] if axis < len(main.shape) else []
+    return [axis for axis, size in enumerate(main.shape[:2]) if size in hints.counts and size > 1]
+
+
+def _fitting_axes(main: Value, prediction: Value) -> list[int]:
+    """Those that the prediction has too, or else has merged with the positions."""
+    has_positions = len(main.shape) > 2 or not main.dtype.is_floating_point
+    sizes = main.shape[: 1 + has_positions]
+    axes = [axis for axis, size in enumerate(sizes) if size > 1]
+    if exact := [axis for axis in axes if sizes[axis] in prediction.shape[:2]]:
+        return exact
+    rows = prediction.shape[0] if prediction.shape else 0
+    merged = []
+    for axis in axes:
+        others = [size for other, size in enumerate(main.shape) if other != axis]
+        lengths = {math.prod(others[1:]), *others, *(size - 1 for size in others)}
+        if rows and rows / sizes[axis] in lengths:
+            merged.append(axis)
+    return merged
+
+
+def _changes(bench: Bench, inputs: list[Value], axis: int, first: bool) -> Values:
+    chosen = (np.arange(inputs[0].shape[axis]) == 0) == first
+    changes: Values = {}
+    for value in inputs:
+        changes |= bench.changed_input(value, axis, along(chosen, axis, len(value.shape)))
+    return changes
+
+
+def _trial(
+    bench: Bench, predictions: list[Prediction], inputs: list[Value], axis: int, hold: bool = True
+) -> tuple[Samples, Prediction] | None:
+    """The prediction that mixes most. None if the changes reached none, which proves nothing."""
+    count, results = inputs[0].shape[axis], []
+    first = bench.effects(_changes(bench, inputs, axis, True), predictions, hold=hold)
+    rest = bench.effects(_changes(bench, inputs, axis, False), predictions, hold=hold)
+    for prediction in predictions:
+        if first[prediction].any() and rest[prediction].any():
+            both = np.minimum(first[prediction], rest[prediction])
+            found = Samples(bench.wiring.name(inputs[0]), tuple(inputs[0].shape), axis, count)
+            found.mixing = float(both.max())
+            if rows := _by_sample(first[prediction], rest[prediction], count):
+                found.first, found.rest = (tuple(row[:SHOWN].tolist()) for row in rows)
+            results.append((found, prediction))
+    if not results and hold and bench.player.held:  # all passes through thresholds, as spikes do
+        unheld = _trial(bench, predictions, inputs, axis, hold=False)
+        return unheld if unheld and not unheld[0].mixing else None
+    return max(results, key=lambda result: result[0].mixing, default=None)
+
+
+def _by_sample(first: Array, rest: Array, count: int) -> tuple[Array, Array] | None:
+    """The largest effects on each sample, in the layout that keeps sample 0 most to itself."""
+    layouts = [
+        [np.moveaxis(effect, axis, 0) for effect in (first, rest)]
+        for axis, size in enumerate(first.shape[:2])
+        if size == count
+    ]
+    if not layouts and first.ndim and len(first) % count == 0:
+        layouts.append([first, rest])
+        layouts.append(
+            [e.reshape(len(e) // count, count, -1).swapaxes(0, 1) for e in (first, rest)]
+        )
+    rows = [(a.reshape(count, -1).max(1), b.reshape(count, -1).max(1)) for a, b in layouts]
+    return min(rows, key=lambda pair: pair[0][1:].sum(), default=None)
+
+
+def _explain(
+    bench: Bench,
+    hints: Hints,
+    predictions: list[Prediction],
+    trial: tuple[Samples, Prediction],
+    group: list[Value],
+    axis: int,
+) -> Samples | None:
+    """Find one input that mixes by itself, and the call where it does."""
+    known, suspect = trial[0].known, group[0]
+    if len(group) > 1:
+        singles = ((v, _trial(bench, predictions, [v], axis)) for v in group[:_MOST_SUSPECTS])
+        mixing = ((v, t) for v, t in singles if t and t[0].mixing > bench.rounding)
+        if (first := next(mixing, None)) is None:
+            return None
+        suspect, trial = first
+    found, prediction = trial
+    found.known, search = known, Search(bench, np.arange(found.count) == 0)
+    changes = _changes(bench, [suspect], axis, True)
+    found.crossing = search.find(changes, prediction.value, False, hold_statistics=True)
+    if search.statistics:
+        found.statistic = search.statistics[0][1]
+        found.averaged = any(op.outputs[0] in hints.elsewhere for op, _ in search.statistics)
+    found.tokens = not suspect.dtype.is_floating_point
+    if (target := bench.target(prediction)) is not None:
+        values = target[0].ravel()
+        found.labelled = (values != values[0]).any() and (values != np.arange(len(values))).any()
+        found.labelled = bool(found.labelled)
+    leaves, sources = bench.player.leaves, bench.wiring.upstream([prediction.value])
+    data = (v for v in sources if v in leaves and not v.is_weight and v is not suspect)
+    found.links = any(
+        leaves[value].layout is not torch.strided or _is_table(value, found.count, suspect)
+        for value in data
+    )
+    return found
+
+
+def _is_table(value: Value, count: int, suspect: Value) -> bool:
+    """Whether it has an entry for each pair of samples, and not of positions as many."""
+    return value.shape.count(count) > 1 and suspect.shape.count(count) == 1

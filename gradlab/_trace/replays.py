@@ -1,0 +1,136 @@
+"""What replays of a forward pass measured. Field names are the saved format.
+
+An effect is how far a prediction moved, as a share of the predictions' typical size. Nothing here
+holds a value of the data.
+"""
+
+from typing import ClassVar, Literal
+
+from gradlab._trace.model import Data, SiteId
+
+REPLAY_EVIDENCE = "replays"
+SHOWN = 16  # the first samples or positions, whose effects are kept for drawing
+
+
+class Crossing(Data):
+    """The call at which a change first reached another sample, or a position that it should not."""
+
+    call: str
+    site: SiteId | None
+    # reshape: it dealt the rows out anew; index: an index or a fixed order said which rows meet;
+    # statistic: it reduced the axis
+    kind: Literal["reshape", "index", "statistic", "call"]
+    given: tuple[int, ...] = ()  # the shape of its first changed operand
+    result: tuple[int, ...] = ()
+    operands: int = 1  # that had changed
+    in_model: bool = False  # it is a layer, or one follows it
+    on_zeros: bool = False  # the numbers that changed in its operand had all been zero
+    built: SiteId | None = None  # where its weights were made
+    mask: SiteId | None = None  # where the mask over pairs of positions was made, if it had one
+    mask_used: SiteId | None = None
+    mask_is_open: bool = False  # that mask treats the next position as it does the present one
+
+
+class Samples(Data):
+    """What followed when sample 0 of a batch was changed, and when all the others were."""
+
+    input: str  # the model's name for it, if it has one
+    shape: tuple[int, ...]
+    axis: int | None = None  # None if no axis could be tested
+    count: int = 0
+    known: bool = False  # a loader, a random index, padding or shifted targets showed the axis
+    mixing: float = 0.0  # the largest effect that both changes had on one prediction
+    first: tuple[float, ...] = ()  # by sample, the effect of changing sample 0
+    rest: tuple[float, ...] = ()
+    # The rest is measured only where they mix.
+    crossing: Crossing | None = None  # with statistics held
+    statistic: Crossing | None = None  # the first of those
+    averaged: bool = False  # one of them was also used outside the loss, as for a running mean
+    tokens: bool = False
+    labelled: bool = False  # the prediction has a target that is neither constant nor 0, 1, 2...
+    links: bool = False  # the pass has a sparse input, or one with an entry for each pair
+
+
+class Positions(Data):
+    """An input that holds a loss's targets, and what followed when each of some was changed."""
+
+    input: str
+    loss: SiteId | None
+    lengths: tuple[int, int]  # of the input, and of the target
+    shift: int  # the target of position `p` is the input at `p + shift`
+    matching: float  # the share of the targets for which that is so
+    tokens: bool
+    has_features: bool  # the input has a third axis
+    changed: tuple[int, ...]  # positions of the input
+    rows: tuple[int, ...]  # positions of the prediction, with the most changed one before each
+    effects: tuple[tuple[float, ...], ...]  # by those two
+    input_made: SiteId | None = None
+    target_made: SiteId | None = None
+    unscored: bool = False  # the prediction that saw its target has no effect on the loss
+    crossing: Crossing | None = None
+
+
+class Padding(Data):
+    """What followed when the padding, or the first document in each row, was changed."""
+
+    input: str
+    kind: Literal["padding", "document"]
+    count: int
+    effect: float  # the largest on a prediction at another position, or of a whole sample
+    positions: int = 0  # in the batch
+    masked: bool = False  # the model was given a mask of them, or made one
+    crossing: Crossing | None = None
+
+
+class InputUse(Data):
+    """Whether an argument of a model has any effect on a loss."""
+
+    name: str
+    model: str
+    site: SiteId | None  # the model's call
+    shape: tuple[int, ...]
+    tokens: bool = False
+    used: bool | None = None  # None if that is unknown. With an `axis`, it is about `unread` alone
+    escaped: bool = False  # it was also read out of sight, and may have come back another way
+    connected: bool = True  # some call passes it on towards the loss
+    axis: int | None = None
+    unread: tuple[int, ...] = ()  # the places along that axis that no slice takes
+    picked: SiteId | None = None  # the first slice
+
+
+class Slope(Data):
+    """One gradient that a custom Function returned, against that of its own forward."""
+
+    NO_GRADIENT: ClassVar[str] = "no gradient reached it"
+
+    name: str
+    defined: SiteId  # the `backward`
+    applied: SiteId | None
+    argument: int = 0  # among its tensors
+    problem: str = ""  # why they could not be compared
+    epsilon: float = 0.0  # of the coarsest dtype that it worked in
+    count: int = 0  # of the elements that were compared, where the forward has a slope
+    error: float = 0.0  # over those, as a share of the true gradient's norm
+    bias: float = 0.0  # the largest that inputs of about one value have in common
+    steps: bool = False  # the forward rounds, or has no slope at all
+    identity: bool = False  # it gives back its argument's values
+    passes_on: bool = False  # the backward returned just what it was given
+
+
+class Replay(Data):
+    """The experiments on one pass."""
+
+    NOT_RECORDED: ClassVar[str] = "no later traced step had one like it"
+    OWN_FAULT: ClassVar[str] = "the replay met a fault of its own"
+
+    step: int
+    site: SiteId | None  # of the backward pass
+    problem: str = ""  # why it could not be replayed
+    rounding: float = 0.0  # an effect up to this may be no more than that
+    woken: int = 0  # weights that were all zero, and were given small values for the experiments
+    functions: tuple[str, ...] = ()  # the user's custom Functions in it
+    samples: list[Samples] = []
+    positions: list[Positions] = []
+    padding: list[Padding] = []
+    inputs: list[InputUse] = []
+    slopes: list[Slope] = []
