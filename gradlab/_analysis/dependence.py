@@ -1,7 +1,7 @@
 """What the replays of a record show about who sees whom."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gradlab._trace.record import Record
@@ -58,17 +58,29 @@ def uses_by_argument(record: Record) -> list[list[InputUse]]:
     return [*uses.values()]
 
 
-def proved(record: Record) -> list[str]:
-    """What held in every pass that was replayed, wherever it could be tested."""
-    replays = [replay for replay in record.replays if not replay.problem]
+def conditions_of(replays: Sequence[Replay]) -> list[str]:
+    """What the replays kept as it was, and so did not test."""
+    held = dict.fromkeys(what for replay in replays for what in replay.held)
+    return [f"with {' and '.join(held)} held fixed"] * bool(held)
+
+
+def proved(records: Sequence[Record]) -> list[str]:
+    """What held on every rank and in every replayed pass that could test it, and on what terms."""
+    tried = [replay for record in records for replay in record.replays]
+    replays = [replay for replay in tried if not replay.problem]
     batches = [samples for replay in replays for samples in replay.samples if samples.count != 1]
     sequences = [(p, r) for r in replays for p in r.positions if p.lengths[1] > 1 and p.shift]
     padding = [region for replay in replays for region in replay.padding]
+    arguments = [uses for record in records for uses in uses_by_argument(record)]
     holds = {
         "samples independent": [s.axis is not None and s.mixing <= NO_EFFECT for s in batches],
         "causal": [is_causal(*pair) for pair in sequences],
         "padding ignored": [r.effect <= NO_EFFECT for r in padding if r.kind == "padding"],
         "documents apart": [r.effect <= NO_EFFECT for r in padding if r.kind == "document"],
-        "all inputs used": [any(use.used for use in uses) for uses in uses_by_argument(record)],
+        "all inputs used": [any(use.used for use in uses) for uses in arguments],
     }
-    return [claim for claim, results in holds.items() if results and all(results)]
+    claims = [claim for claim, results in holds.items() if results and all(results)]
+    terms = conditions_of(replays)
+    if len(replays) < len(tried):
+        terms.append("in the passes that could be replayed")
+    return claims and claims + terms

@@ -6,7 +6,7 @@ A script runs in processes of its own, and its records come back with sketches o
 import os
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, replace, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 

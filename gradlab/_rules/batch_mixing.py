@@ -23,8 +23,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
             yield from if_unclear(samples.mixing, replay)
             if samples.axis is None:
                 yield NotChecked("", "could not tell which predictions belong to which sample")
-            elif samples.mixing > replay.rounding and not _rows_are_meant_to_meet(samples):
-                findings.append(_judge(run, replay, samples))
+            elif crossing := culprit(samples, replay):
+                findings.append(_finding(run, replay, samples, crossing))
     yield from run.one_per_line(findings)
 
 
@@ -33,16 +33,17 @@ def _rows_are_meant_to_meet(samples: Samples) -> bool:
     return samples.links or not samples.labelled
 
 
-def _judge(run: DescribedRun, replay: Replay, samples: Samples) -> Finding | None:
+def culprit(samples: Samples, replay: Replay) -> Crossing | None:
+    """The call that mixes the samples, unless that is deliberate."""
     crossing, statistic = samples.crossing, samples.statistic
-    if crossing and not (_is_deliberate(crossing) or _may_be_one_sequence(samples, crossing)):
-        return _finding(run, replay, samples, crossing)
-    if statistic and statistic.in_model and not samples.averaged and not crossing:
-        if samples.known or _long_axes(samples.shape) > 1:
-            finding = _finding(run, replay, samples, statistic)
-            finding.severity = "note"
-            return finding
-    return None
+    if samples.mixing <= replay.rounding or _rows_are_meant_to_meet(samples):
+        return None
+    if crossing:
+        is_meant = _is_deliberate(crossing) or _may_be_one_sequence(samples, crossing)
+        return None if is_meant else crossing
+    are_samples = samples.known or _long_axes(samples.shape) > 1
+    is_suspect = statistic and statistic.in_model and not samples.averaged
+    return statistic if is_suspect and are_samples else None
 
 
 def _is_deliberate(crossing: Crossing) -> bool:
@@ -87,6 +88,7 @@ def _finding(run: DescribedRun, replay: Replay, samples: Samples, crossing: Cros
         if crossing.built is not None:
             site, label = crossing.built, "takes the axis of the samples for time"
     return Finding(
+        severity="note" if crossing is samples.statistic else "warning",
         message="one sample's prediction depends on the other samples in its batch",
         help=advice,
         site=site,
@@ -115,9 +117,9 @@ RULE = Rule(
     severity="warning",
     cause="""\
 A layer works along the wrong axis: an LSTM or attention without `batch_first`, a softmax over \
-`dim=0`, or a `view` where a `transpose` was meant. The shapes fit and the gradients flow, but each \
-prediction is made from its neighbours in the batch. The model learns badly, and gives another \
-answer when a sample comes alone.
+`dim=0`, or a `view` where a `transpose` was meant. The shapes fit and the gradients flow, but \
+each prediction is made from its neighbours in the batch. The model learns badly, and gives \
+another answer when a sample comes alone.
 
 gradlab replays one forward pass with sample 0 changed, and again with all the others changed. No \
 prediction may follow both.""",

@@ -20,16 +20,23 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     findings = []
     for replay in run.record.replays:
         for positions in replay.positions:
-            seen = of_the_target(positions).effect
-            if positions.unscored or _is_the_source_of_a_copy_task(positions, replay):
-                continue
-            if _holds_the_answer(positions):
-                yield from if_unclear(seen, replay)
-                if seen > replay.rounding:
-                    findings.append(_sees_target(run, replay, positions))
-            elif seen > replay.rounding and _is_asked_for_its_own_token(positions, replay):
-                findings.append(_not_shifted(run, replay, positions))
+            if leaks(positions, replay):
+                describe = _sees_target if _holds_the_answer(positions) else _not_shifted
+                findings.append(describe(run, replay, positions))
+            elif _must_not_be_seen(positions, replay):
+                yield from if_unclear(of_the_target(positions).effect, replay)
     yield from run.one_per_line(findings)
+
+
+def leaks(positions: Positions, replay: Replay) -> bool:
+    is_seen = of_the_target(positions).effect > replay.rounding
+    return is_seen and _must_not_be_seen(positions, replay)
+
+
+def _must_not_be_seen(positions: Positions, replay: Replay) -> bool:
+    if positions.unscored or _is_the_source_of_a_copy_task(positions, replay):
+        return False
+    return _holds_the_answer(positions) or _is_asked_for_its_own_token(positions, replay)
 
 
 def _is_the_source_of_a_copy_task(positions: Positions, replay: Replay) -> bool:
@@ -39,7 +46,7 @@ def _is_the_source_of_a_copy_task(positions: Positions, replay: Replay) -> bool:
 
 
 def _holds_the_answer(positions: Positions) -> bool:
-    """As a column of a table, or at the end of a sequence. Its start is asked for to test memory."""
+    """As a table's column, or at a sequence's end. Its start is asked for to test memory."""
     (length, targets), shift = positions.lengths, positions.shift
     if targets == 1 and not (positions.tokens or positions.has_features):
         return length > 1
@@ -48,7 +55,7 @@ def _holds_the_answer(positions: Positions) -> bool:
 
 
 def _is_asked_for_its_own_token(positions: Positions, replay: Replay) -> bool:
-    """An autoencoder looks both ways, or at one position alone, and a tagger changes some tokens."""
+    """An autoencoder looks both ways or at one position, and a tagger changes some tokens."""
     looks_back = of_the_past(positions).effect > replay.rounding
     is_copy = positions.tokens and not positions.shift and positions.matching == 1
     return is_copy and looks_back and is_causal(positions, replay)
@@ -141,7 +148,7 @@ RULE = Rule(
     severity="warning",
     cause="""\
 The answer is among the inputs, and the model has a path to it: a causal mask that is missing or \
-off by one, a `view` that scrambles positions, labels that were not shifted, a window that includes \
+off by one, a `view` that scrambles positions, labels that were not shifted, a window that holds \
 the value to forecast, or the target's column among the features. The loss falls quickly, because \
 the model learns to copy. It fails once the answer is no longer there.
 

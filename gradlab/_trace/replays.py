@@ -128,6 +128,7 @@ class Replay(Data):
     problem: str = ""  # why it could not be replayed
     rounding: float = 0.0  # an effect up to this may be no more than that
     woken: int = 0  # weights that were all zero, and were given small values for the experiments
+    held: tuple[str, ...] = ()  # what was kept as in the real pass: batch norm, computed choices
     functions: tuple[str, ...] = ()  # the user's custom Functions in it
     samples: list[Samples] = []
     positions: list[Positions] = []

@@ -155,7 +155,7 @@ def closing_rows(
         if with_vitals:
             rows += vitals_rows(vitals(summary.record))
         rows += [
-            ("proved", ", ".join(proved(summary.record))),
+            ("proved", ", ".join(proved([rank.record for rank in summary.ranks]))),
             ("checked", _checked(verdict)),
             ("covers", _COVERS if not (verdict.faults or shortfall(summary)) else ""),
             ("not checked", "\n".join(_not_checked(verdict, brief))),

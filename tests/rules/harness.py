@@ -17,6 +17,7 @@ from gradlab._diagnosis.diagnose import RULE_FAULT, diagnose
 from gradlab._rules.catalogue import RULES
 from gradlab._rules.finding import Finding
 from gradlab._trace.record import Record
+from gradlab._trace.replays import Replay
 
 NOTES = [name for name, rule in RULES.items() if rule.severity == "note"]
 
@@ -62,6 +63,7 @@ def observe(form, attribute=False):
             crash = error
     record = trace._record
     assert record.failure is None, record.failure
+    assert not [replay for replay in record.replays if Replay.OWN_FAULT in replay.problem]
     diagnosis = diagnose(record)
     assert not [item for item in diagnosis.not_checked if item.reason.startswith(RULE_FAULT)]
     checked = RULES.keys() - {item.rule for item in diagnosis.not_checked}

@@ -1,4 +1,4 @@
-"""Changes each argument of a model, and each part of one that no call picks, to see if it counts."""
+"""Changes each argument of a model, and each part that no call picks, to see if it counts."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ _MOST_RUNS = 4
 
 
 def measure(bench: Bench, escaped: set[Value], proven: set[Value]) -> Iterator[InputUse]:
-    """`escaped` values were read out of sight, and `proven` ones have already changed a prediction."""
+    """`escaped` values were read out of sight, and `proven` ones have changed a prediction."""
     wiring, runs, seen = bench.wiring, 0, set()
     reaching = wiring.upstream(wiring.roots)
     targets = wiring.upstream(p.target for p in wiring.predictions if p.target)
@@ -79,11 +79,10 @@ def _left_out(bench: Bench, leaf: Value) -> tuple[int, Array, SiteId | None] | N
                 operands = bench.player.leaves | {value: numbered[value].contiguous()}
                 numbered.update(zip(op.outputs, bench.player.call(op, operands), strict=True))
     for axis in range(len(leaf.shape) - 1, 0, -1):
-        unread = ~np.moveaxis(read.reshape(leaf.shape), axis, 0).reshape(leaf.shape[axis], -1).any(
-            1
-        )
+        others = tuple(other for other in range(len(leaf.shape)) if other != axis)
+        unread = ~read.reshape(leaf.shape).any(others)
         if unread.any():
-            return axis, unread, site
+            return axis, np.asarray(unread), site
     return None
 
 

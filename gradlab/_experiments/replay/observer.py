@@ -152,6 +152,7 @@ class Replayer(Evidence):
                 versions, earlier = player.versions(), self._latest.get(kind)
                 found = Replay(replay.step, replay.site, functions=replay.functions)
                 found.rounding, found.woken = bench.rounding, bench.woken
+                found.held = player.kinds_held()
                 is_first = earlier is None or bool(earlier.problem)
                 proven = self._who_sees_whom(found, bench, recording) if is_first else set()
                 found.inputs = [*inputs.measure(bench, _escaped(recording), proven)]
@@ -169,10 +170,6 @@ class Replayer(Evidence):
             is_memory = isinstance(error, MemoryError) or "memory" in str(error)
             fault = f"{Replay.OWN_FAULT} ({type(error).__name__})"
             replay.problem = "there is too little memory" if is_memory else fault
-            import os, traceback  # DEBUG
-
-            if os.environ.get("REPLAY_DEBUG"):
-                traceback.print_exc()  # DEBUG
         finally:
             context.thread.loop.node_count += next_sequence_number() - nodes
 
@@ -191,7 +188,7 @@ class Replayer(Evidence):
             is_known = copy.shift or copy.axis in (None, *(s.axis for s in replay.samples))
             if is_known and (found := targets.measure(bench, copy, independent)):
                 replay.positions.append(found)
-        replay.padding = [found for r in regions if (found := padding.measure(bench, r))]
+        replay.padding = [*filter(None, (padding.measure(bench, region) for region in regions))]
         content = bench.wiring.upstream(bench.wiring.entries).intersection(bench.wiring.inputs)
         return content if len(content) == 1 and any(s.first for s in replay.samples) else set()
 
@@ -215,7 +212,7 @@ def _leaves_doubt(replay: Replay) -> bool:
 
 def _escaped(recording: Recording) -> set[Value]:
     """The data that Python or an unrecorded call may have passed on."""
-    found = set()
+    found: set[Value] = set()
     for op in reversed(recording.ops):
         found.update(value for value in op.needs if value.escaped and not value.learned)
         if any(v in found or (v.escaped and not v.learned) for v in op.outputs):

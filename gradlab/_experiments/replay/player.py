@@ -52,6 +52,11 @@ class Player:
         self.held.clear()
         self._statistics.clear()
 
+    def kinds_held(self) -> tuple[str, ...]:
+        """What would otherwise have followed the samples, for a claim to name."""
+        chooses = any(value.learned for value in self.held)
+        return ("batch norm",) * bool(self._statistics) + ("computed choices",) * chooses
+
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Every run goes in here. It leaves no graph, warning or draw behind."""
@@ -156,7 +161,8 @@ class Player:
                 variance, mean = torch.var_mean(exact, [0, *range(2, exact.dim())], correction=0)
                 like = next((t for t in (kwargs["weight"], args[1]) if t is not None), args[0])
                 self._statistics[op] = mean.to(like.dtype), variance.to(like.dtype)
-            return F.batch_norm(args[0], *self._statistics[op], **kwargs | {"training": False})
+            args[1:], kwargs["training"] = self._statistics[op], False
+            return op.function(*args, **kwargs)
         if kwargs.get("max_norm") is not None:  # the first call has already shortened the rows
             kwargs["max_norm"] = None
         if any(part in op.name for part in _HIDDEN_WRITERS):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from gradlab._capture.context import Context
 from gradlab._capture.measure.tensors import is_in_memory
@@ -124,7 +125,7 @@ class Recording:
 
     def _pass_over(
         self, call: Call, tensors: list[Tensor], known: list[Value], written: list[Tensor]
-    ) -> Callable[[Any], None]:
+    ) -> Callable[[Any], None] | None:
         """Note only where data comes from."""
         for value in known:
             value.escaped = True
@@ -151,9 +152,8 @@ class Recording:
         if value is None or (node is not None and not value.has_graph):
             value = self._leaf(tensor, is_given)
             self.values.set(tensor, value)
-        elif node is not None and (custom := self._customs.pop(value, None)):
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                custom.outputs[tensor.output_nr], custom.node = value, weakref.ref(node)
+        elif isinstance(node, BackwardCFunction) and (custom := self._customs.pop(value, None)):
+            custom.outputs[tensor.output_nr], custom.node = value, weakref.ref(node)
         return value
 
     def _leaf(self, tensor: Tensor, is_given: bool) -> Value:
@@ -295,9 +295,9 @@ def _calling_frames(frame: FrameType | None) -> tuple[FrameType | None, FrameTyp
 def _parameter_names(module: nn.Module, count: int) -> list[str]:
     forward = inspect.getattr_static(type(module), "forward")
     names: tuple[str, ...] = ()
-    if isinstance(forward, FunctionType) and hasattr(
-        forward := inspect.unwrap(forward), "__code__"
-    ):
+    if isinstance(forward, FunctionType):
+        forward = inspect.unwrap(forward)
+    if isinstance(forward, FunctionType):
         names = forward.__code__.co_varnames[1 : forward.__code__.co_argcount]
     return [*names, *(f"args[{index}]" for index in range(len(names), count))]
 

@@ -77,8 +77,8 @@ def measure(context: Context, bench: Bench, witness: Witness) -> Iterator[Slope]
     if not any(seed.any() for seed in seeds.values()):
         yield Slope(name, defined, call.site, problem=Slope.NO_GRADIENT)
         return
-    returned = dict(zip(call.inputs, witness.returned, strict=False))
-    returned = {v: g for v, g in returned.items() if g is not None and call.inputs.count(v) == 1}
+    pairs = zip(call.inputs, witness.returned, strict=False)
+    returned = {v: g for v, g in pairs if g is not None and call.inputs.count(v) == 1}
     try:
         values = _forward(bench, ops, operands(ops, witness), returned)
         true = _gradients(values, seeds, returned)

@@ -60,8 +60,10 @@ def _copy_in(bench: Bench, source: Value, prediction: Prediction) -> Copy | None
     target = bench.target(prediction)
     if not target or tensor.layout is not torch.strided or source.size > _MOST_VALUES:
         return None
-    (y, scored), cells = target, prediction.value.size
-    if tensor.dim() > 3 or (y.size != cells and bench.class_axis(prediction) is None):
+    y, scored = target
+    if tensor.dim() > 3 or (
+        y.size != prediction.value.size and bench.class_axis(prediction) is None
+    ):
         return None
     x = symbols(on_host(tensor))
     clues = y[scored][:: max(1, int(scored.sum()) // 64)]
@@ -140,7 +142,7 @@ def _shift(x: Array, y: Array, scored: Array) -> tuple[int, int | None, Array, f
 
 
 def measure(bench: Bench, copy: Copy, independent: bool) -> Positions | None:
-    """Where samples are `independent`, each has another position changed, and one run tests many."""
+    """Where samples are `independent`, each has another position changed in one run."""
     wiring, prediction, shift = bench.wiring, copy.prediction, copy.shift
     at_entry, lengths = copy.source in wiring.entries, (copy.places.shape[1], copy.cells.shape[1])
     columns: dict[int, tuple[int, Array]] = {}  # by position: the sample, and its effects
@@ -189,7 +191,7 @@ def _original(bench: Bench, source: Value) -> torch.Tensor:
 
 
 def _plan(copy: Copy, at_once: int) -> Iterator[dict[int, int]]:
-    """For each run, a sample by position. Early ones come first: attention gives them most weight."""
+    """For each run, a sample by position. Early ones come first: attention weighs them most."""
     possible = [int(p) + copy.shift for p in np.flatnonzero(copy.matches.any(0))]
     count = min(SHOWN, at_once * min(_RUNS, math.ceil(_ENOUGH_POSITIONS / at_once)))
     early, later = possible[: count - count // 4], possible[count - count // 4 :]

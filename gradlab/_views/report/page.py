@@ -19,6 +19,7 @@ from gradlab._views.finding import finding_excerpts
 from gradlab._views.report.charts import curves, shares_over_time
 from gradlab._views.report.graphs import GraphChoice, Spot, graphs
 from gradlab._views.report.losses import heat_map
+from gradlab._views.report.sight import grids
 from gradlab._views.report.steps import step_through
 from gradlab._views.report.template import asset, filled
 from gradlab._views.summary import Summary, closing_rows, headline, shortfall
@@ -94,6 +95,7 @@ def report_html(
         vitals=vitals_rows(vitals(record), _VITALS),
         findings=[_card(summary, *pair) for pair in zip(findings, choice.spots, strict=True)],
         heat=heat,
+        sight=grids(record, {finding.rule for finding in own}),
         data=data,
         embedded=Markup(embedded),
         licence=asset("vendor/dagre.LICENSE"),
