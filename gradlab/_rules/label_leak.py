@@ -48,7 +48,7 @@ def _is_the_source_of_a_copy_task(positions: Positions, replay: Replay) -> bool:
 def _holds_the_answer(positions: Positions) -> bool:
     """As a table's column, or at a sequence's end. Its start is asked for to test memory."""
     (length, targets), shift = positions.lengths, positions.shift
-    if targets == 1 and not (positions.tokens or positions.has_features):
+    if targets == 1 and not (positions.tokens or positions.has_features or positions.cut_out):
         return length > 1
     is_rebuilt = shift + targets == length and targets > length / 2
     return shift > 0 and shift + targets >= length and not (is_rebuilt and not positions.tokens)
@@ -159,7 +159,8 @@ see which predictions follow.""",
         "Trusting the validation loss. It has the same leak.",
     ),
     quiet_on="Autoencoders, masked tokens and copy tasks; a model that looks ahead at inputs which "
-    "are not its targets; positions that the loss leaves out. It needs the target to equal an "
+    "are not its targets; positions that the loss leaves out; a toy task, whose script "
+    "slices a column other than the last from the whole input. It needs the target to equal an "
     "input, in enough places to rule out chance, so a rescaled copy or a proxy is not found.",
     check=check,
     needs=("replays",),

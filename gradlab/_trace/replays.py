@@ -64,6 +64,7 @@ class Positions(Data):
     changed: tuple[int, ...]  # positions of the input
     rows: tuple[int, ...]  # positions of the prediction, with the most changed one before each
     effects: tuple[tuple[float, ...], ...]  # by those two
+    cut_out: bool = False  # the script sliced the targets from a table that the input has whole
     input_made: SiteId | None = None
     target_made: SiteId | None = None
     unscored: bool = False  # the prediction that saw its target has no effect on the loss

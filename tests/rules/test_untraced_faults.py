@@ -43,7 +43,7 @@ def test_a_line_that_broadcasts_only_the_second_time():
         for _ in range(3):
             x, loss = torch.randn(8, 4), 0
             for head, offset in zip(heads, (torch.zeros(8), torch.zeros(8, 1)), strict=True):
-                target = x[:, 0] - offset
+                target = 2 * x[:, 0] - offset
                 loss = loss + (head(x).squeeze(1) - target).square().mean()
             update(optimizer, loss)
     assert warnings_of(trace) == ["loss-broadcast"]

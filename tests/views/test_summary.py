@@ -35,7 +35,7 @@ def test_inputs_are_no_models_and_frozen_parameters_need_no_update():
     said = words(summary(lambda net: [p for p in net.parameters() if p.requires_grad]))
     models = "`student` (4 parameters, 1 frozen) and `scale`, updated by `sgd`"
     assert f"backward passes {models} loss" in said
-    assert "frozen `student.0.bias`: 1 tensor; `teacher`: 2 tensors checked" in said
+    assert "frozen `student.0.bias`: 1 tensor; `teacher`: 2 tensors proved" in said
 
 
 def test_only_an_all_clear_says_what_it_covers():

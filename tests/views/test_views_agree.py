@@ -131,7 +131,7 @@ def in_html(page):
             r'">(\w+) · ([\w-]+)</span>.*?class="file">\S+?:(\d+)<(.*?)</article>', page, re.S
         )
     ]
-    losses = re.findall(r'<th scope="col">([^<\s]+)', page)[1:]
+    losses = re.findall(r'<th scope="col">([^<\s]+)', page.partition('id="sight"')[0])[1:]
     routes = {
         (module, loss, status)
         for module, row in re.findall(r'data-depth="0">\s*<th.*?>(.*?)</th>(.*?)</tr>', page, re.S)

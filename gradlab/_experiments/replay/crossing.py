@@ -135,7 +135,7 @@ class Search:
         after = wiring.downstream([result])
         later = (o for o in wiring.ops if o is op or not after.isdisjoint(o.reads))
         crossing.in_model = any(map(wiring.is_layer, later))
-        weights = (value.made for value in op.reads if value.is_weight)
+        weights = (value.origin.site for value in op.reads if value.is_weight)
         crossing.built = next(weights, None)
         if plain[operand].layout is torch.strided:
             crossing.on_zeros = not (plain[operand] * (plain[operand] != other[operand])).any()
@@ -150,7 +150,7 @@ class Search:
         wiring = self._wiring
         sources = wiring.upstream([mask])
         made = [op.site for op in wiring.ops if op.name in _TRIANGLES and op.outputs[0] in sources]
-        made += [v.made for v in wiring.readers if v in sources and v.is_leaf and len(v.shape) > 1]
+        made += [v.origin.site for v in wiring.readers if v in sources and len(v.shape) > 1]
         crossing.mask = next((site for site in made if site is not None), None)
         crossing.mask_used = use.site
         crossing.mask_is_open = bool((grid.diagonal(1) == grid.diagonal()[:-1]).any())

@@ -141,8 +141,9 @@ class Replayer(Evidence):
                 raise CannotReplay("its weights are sharded")
             if recording.overflowed and not ops:
                 raise CannotReplay("it has too many calls or too much data")
-            for problem in (root.problem for root in roots if root.problem):
-                raise CannotReplay(problem)
+            for root in roots:
+                if root.is_leaf:
+                    raise CannotReplay(root.problem or "its loss was not computed from a weight")
             weights = {value: tensor for tensor, value in recording.values.items() if value}
             player, wiring = Player(ops, weights), Wiring(ops, [*roots])
             del weights
@@ -198,7 +199,7 @@ class Replayer(Evidence):
         for fetched in self.context.feeds.given:
             with suppress(TypeError):
                 counts.add(len(fetched.indices))
-        for index in map(on_host, recording.draws):
+        for index in map(on_host, recording.provenance.draws):
             if index.dtype.kind == "i" and (index[1:] < index[:-1]).sum() > 1:
                 counts.add(len(index))
         return counts

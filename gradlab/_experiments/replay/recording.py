@@ -25,6 +25,7 @@ from gradlab._capture.torch_internals import (
     storage_of,
 )
 from gradlab._experiments.replay import calls
+from gradlab._experiments.replay.provenance import Provenance
 from gradlab._experiments.replay.tape import (
     FunctionCall,
     ModelCall,
@@ -34,7 +35,6 @@ from gradlab._experiments.replay.tape import (
     substituted,
 )
 from gradlab._experiments.state import state_of
-from gradlab._trace.model import SiteId
 
 UNSEEN = "a part of it ran out of sight, as compiled code and fused kernels do"
 _MOST_CALLS = 50_000
@@ -56,17 +56,15 @@ class Recording:
         self.ops: list[Op] = []
         self.values: WeakTable[Value | None] = WeakTable()
         self.writes: dict[Value, Value] = {}  # by memory, the latest
-        self.draws: list[Tensor] = []  # the indexes that last picked rows from data
+        self.provenance = Provenance(context.registry)
         self.overflowed = False
-        self._made: WeakTable[SiteId | None] = WeakTable()
         self._customs: dict[Value, FunctionCall] = {}  # of the values that a `forward` computed
         self._bytes = 0
-        for table in (self.values, self._made):
-            context.registry.other_tables.set(table, True)
+        context.registry.other_tables.set(self.values, True)
 
     def clear(self) -> None:
         self.keep_only([])
-        self._made.clear()
+        self.provenance.clear()
 
     def keep_only(self, wanted: list[Value]) -> None:
         """Forget every call but those behind these values."""
@@ -78,7 +76,7 @@ class Recording:
             self.values.set(tensor, value)
         self.writes = {memory: last for memory, last in self.writes.items() if last in kept}
         self._customs = {value: call for value, call in self._customs.items() if value in kept}
-        self.draws, self._bytes = [], 0
+        self.provenance.draws, self._bytes = [], 0
 
     def before(self, function: Any, call: Call) -> Callable[[Any], None] | None:
         """Gives what to call with the result, if that is of interest."""
@@ -132,19 +130,7 @@ class Recording:
         for tensor in written:
             if self.values.get(tensor):
                 self.values.set(tensor, None)
-        if call.name in ("__getitem__", "index_select") and tensors[-1].dim() == 1:
-            self.draws = [*self.draws[-3:], tensors[-1].detach()][: 4 * (len(tensors) == 2)]
-        source, collates = tensors[0], call.name == "stack"
-
-        def after(result: Any) -> None:
-            if type(result) is Tensor and result is not source:
-                self._made.set(result, self._origin(source))
-
-        return after if collates or call.name in calls.KEEP_NUMBERS else None
-
-    def _origin(self, tensor: Tensor) -> SiteId | None:
-        made, marks = self._made.get(tensor), self._context.registry.marks.get(tensor)
-        return marks.site if made is None and marks is not None else made
+        return self.provenance.before(call.name, tensors)
 
     def value_of(self, tensor: Tensor, is_given: bool = False) -> Value:
         """What stands for the tensor now. `is_given` says that it is an argument of a model."""
@@ -165,7 +151,7 @@ class Recording:
             problem = UNSEEN if grad_fn(tensor) is not None else ""
         shape = torch.Size() if problem else tensor.shape
         value = Value(shape, tensor.dtype, None, None, True, is_weight, is_weight, has_graph)
-        value.made, value.problem = self._origin(tensor), problem
+        value.origin, value.problem = self.provenance.origin(tensor), problem
         if not (is_parameter or problem):
             value.tensor = tensor.detach()
             if not is_weight and tensor.layout is torch.strided:

@@ -30,7 +30,7 @@ class Hints:
 
 def measure(bench: Bench, hints: Hints) -> Iterator[Samples]:
     wiring = bench.wiring
-    content = [value for value in wiring.inputs if value in _content(bench)]
+    content = _content(bench)
     batches: dict[object, list[Prediction]] = defaultdict(list)
     for prediction in wiring.predictions:
         batches[prediction.value.shape[:2]].append(prediction)
@@ -43,11 +43,10 @@ def measure(bench: Bench, hints: Hints) -> Iterator[Samples]:
             return
 
 
-def _content(bench: Bench) -> set[Value]:
+def _content(bench: Bench) -> list[Value]:
     """Not lengths or edges: another sample's would give tensors of other shapes."""
-    sources = bench.wiring.upstream(bench.wiring.entries)
-    leaves = bench.player.leaves
-    return {v for v in sources if v in leaves and leaves[v].layout is torch.strided}
+    sources, leaves = bench.wiring.upstream(bench.wiring.entries), bench.player.leaves
+    return [v for v in bench.wiring.inputs if v in sources and leaves[v].layout is torch.strided]
 
 
 def _measure(

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ DETACHES = frozenset({"detach", "data"})
 
 class CannotReplay(Exception):
     """Its text completes "could not replay the pass, as"."""
+
+
+class Origin(NamedTuple):
+    """Where the numbers of a leaf come from."""
+
+    site: SiteId | None = None  # the call that made or picked them
+    table: int | None = None  # the memory that they were first in
+    width: int = 0  # of the rows there
 
 
 @dataclass(slots=True, eq=False)
@@ -32,7 +40,7 @@ class Value:
     learned: bool = False  # a weight went into it
     has_graph: bool = False  # a tensor that requires grad went into it
     escaped: bool = False  # a call that was not recorded, or Python, read it
-    made: SiteId | None = None  # of a leaf: the call that gave it its numbers
+    origin: Origin = Origin()  # noqa: RUF009  (a tuple)
     problem: str = ""  # why it cannot be computed again
 
     @property

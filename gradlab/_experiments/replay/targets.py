@@ -61,9 +61,8 @@ def _copy_in(bench: Bench, source: Value, prediction: Prediction) -> Copy | None
     if not target or tensor.layout is not torch.strided or source.size > _MOST_VALUES:
         return None
     y, scored = target
-    if tensor.dim() > 3 or (
-        y.size != prediction.value.size and bench.class_axis(prediction) is None
-    ):
+    fits = y.size == prediction.value.size or bench.class_axis(prediction) is not None
+    if tensor.dim() > 3 or not fits:
         return None
     x = symbols(on_host(tensor))
     clues = y[scored][:: max(1, int(scored.sum()) // 64)]
@@ -71,7 +70,8 @@ def _copy_in(bench: Bench, source: Value, prediction: Prediction) -> Copy | None
         return None
     best = None
     for axis, places, cells in _layouts(x.shape, y.shape):
-        if found := _shift(x.ravel()[places], y.ravel()[cells], scored.ravel()[cells].all(2)):
+        counted = np.asarray(scored.ravel()[cells].all(2))
+        if found := _shift(x.ravel()[places], y.ravel()[cells], counted):
             shift, feature, matches, share = found
             places = places if feature is None else places[..., feature, None]
             tokens, one_hot = x.dtype.kind in "iu", x.ndim < tensor.dim()
@@ -171,6 +171,7 @@ def measure(bench: Bench, copy: Copy, independent: bool) -> Positions | None:
         changed=tuple(changed),
         rows=tuple(kept),
         effects=tuple(map(tuple, effects[:, kept].tolist())),
+        cut_out=wiring.is_cut_out_of(prediction.target, copy.source),
         input_made=wiring.made_at(copy.source),
         target_made=wiring.made_at(prediction.target),
     )

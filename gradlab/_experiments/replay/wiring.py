@@ -80,7 +80,12 @@ class Wiring:
 
     def made_at(self, value: Value) -> SiteId | None:
         source = self.source(value)
-        return source.made if source.is_leaf else self.maker[source].site
+        return source.origin.site if source.is_leaf else self.maker[source].site
+
+    def is_cut_out_of(self, part: Value, whole: Value) -> bool:
+        """Whether the script took one from a table, and left no column of that out of the other."""
+        table, origin = self.source(part).origin.table, self.source(whole).origin
+        return table is not None and (table, whole.shape[-1]) == (origin.table, origin.width)
 
     def name(self, value: Value) -> str:
         """What the model calls the input that the value came from. Empty if it has no name."""
