@@ -30,7 +30,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
 
 def _rows_are_meant_to_meet(samples: Samples) -> bool:
     """A graph's edges are an input. A critic or a contrastive loss has no label for each sample."""
-    return samples.links or not samples.labelled
+    is_dealt_out = samples.crossing is not None and samples.crossing.kind == "reshape"
+    return samples.links or not (samples.labelled or is_dealt_out)
 
 
 def culprit(samples: Samples, replay: Replay) -> Crossing | None:

@@ -1,15 +1,17 @@
+from collections import defaultdict
 from collections.abc import Iterator
 
 from gradlab._analysis.dependence import uses_by_argument
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.replayed import not_replayed
 from gradlab._support.name_patterns import ranges
-from gradlab._support.wording import counted, listing
+from gradlab._support.wording import counted, listing, quoted
 from gradlab._trace.replays import InputUse
 
 
 def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     yield from not_replayed(run)
+    ignored = defaultdict(list)  # those that go missing in the same way are told together
     for uses in uses_by_argument(run.record):
         if all(use.used is None or (use.escaped and not use.used) for use in uses):
             yield NotChecked("", f"could not tell whether `{uses[0].name}` has an effect")
@@ -17,7 +19,10 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
             if _may_be_dropped_at_times(uses):
                 yield NotChecked("", f"`{uses[0].name}` had no effect in the only pass replayed")
             elif not _is_cut_short(uses[0]):
-                yield _finding(run, uses)
+                use = uses[0]
+                ignored[use.site, use.repeated, use.connected and use.name].append(uses)
+    for group in ignored.values():
+        yield _finding(run, group[0], [uses[0].name for uses in group])
 
 
 def _may_be_dropped_at_times(uses: list[InputUse]) -> bool:
@@ -32,9 +37,9 @@ def _is_cut_short(use: InputUse) -> bool:
     return len(use.unread) in (1, use.shape[use.axis] - 1)
 
 
-def _finding(run: DescribedRun, uses: list[InputUse]) -> Finding:
+def _finding(run: DescribedRun, uses: list[InputUse], names: list[str]) -> Finding:
     use, passes = uses[0], counted(len(uses), "replayed pass")
-    subject, site, label = f"`{use.name}`", use.site, f"given to `{use.model}` here"
+    subject, site, label = quoted(names), use.site, f"given to `{use.model}` here"
     seen = f"changing it leaves the predictions and the loss bit for bit the same, in {passes}"
     if use.axis is not None:
         places = listing([span.strip("[]") for span in ranges([*map(str, use.unread)])])
@@ -43,9 +48,11 @@ def _finding(run: DescribedRun, uses: list[InputUse]) -> Finding:
         site, label = use.picked or site, "what is left out here reaches no loss"
     elif not use.connected:
         seen = f"no call passes it on towards the loss, in {passes}"
+        if use.repeated is not None:
+            site, label = use.repeated, "reads another argument more than once"
     return Finding(
         severity="note",
-        message=f"{subject} has no effect on any loss",
+        message=f"{subject} {'have' if names[1:] else 'has'} no effect on any loss",
         help=f"check that `{use.model}` passes it on, and uses no other tensor in its place",
         site=site,
         label=label,

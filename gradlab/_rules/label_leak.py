@@ -9,6 +9,7 @@ from gradlab._rules.shared.replayed import (
     called,
     conditions,
     if_unclear,
+    line_to_change,
     not_replayed,
 )
 from gradlab._trace.model import SiteId
@@ -100,7 +101,7 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
     places.append((positions.loss, "compared with the prediction here"))
     overlaps_little = positions.lengths[0] - positions.shift <= positions.lengths[0] / 2
     if crossing is not None and not overlaps_little:
-        site, label, advice = _way_through(crossing)
+        site, label, advice = _way_through(run, crossing)
         places = [(crossing.mask_used, "the mask is applied here")]
         places.append((crossing.site, "a position first sees a later one here"))
     return Finding(
@@ -118,7 +119,7 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
     )
 
 
-def _way_through(crossing: Crossing) -> tuple[SiteId | None, str, str]:
+def _way_through(run: DescribedRun, crossing: Crossing) -> tuple[SiteId | None, str, str]:
     """The line to change, its label, and the advice."""
     call = f"`{crossing.call}`"
     if crossing.kind == "reshape":
@@ -135,7 +136,8 @@ def _way_through(crossing: Crossing) -> tuple[SiteId | None, str, str]:
         return crossing.mask_used, "the mask does not keep later positions out", advice
     label = "a position sees later ones here"
     if crossing.call in ATTENTION:
-        return crossing.site, label, "give it a causal mask, and normalize over the keys"
+        advice = "give it a causal mask, and normalize over the keys"
+        return line_to_change(run, crossing), label, advice
     if crossing.built is not None and (crossing.call in RECURRENT or "conv" in crossing.call):
         advice = "make it look back only: one direction, and any padding on the left"
         return crossing.built, "this layer also looks ahead", advice

@@ -8,6 +8,7 @@ from gradlab._rules.shared.replayed import (
     called,
     conditions,
     if_unclear,
+    line_to_change,
     not_replayed,
 )
 from gradlab._trace.replays import Crossing, Padding, Replay
@@ -49,8 +50,9 @@ def _finding(run: DescribedRun, replay: Replay, padding: Padding, crossing: Cros
         severity="warning" if is_attention and padding.masked else "note",
         message=message,
         help=advice,
-        site=crossing.site,
+        site=(site := line_to_change(run, crossing)),
         label=label,
+        related=run.other_lines(site, (crossing.site, "they first meet the others here")),
         evidence=(
             f"changing {changed} changes a prediction that does not belong to them"
             f" {by(padding.effect)}",
@@ -78,7 +80,7 @@ the pass.""",
     quiet_on="Predictions at the padded positions themselves; sums and convolutions over padding "
     "that is zero. It is a warning only where attention sees padding that a mask marks, and "
     "otherwise a note, as a model can learn to live with it. Padding is one value at the ends of "
-    "the rows, which a mask marks or which is nowhere else. Packed documents are told by positions "
+    "the rows, which a mask marks or is rare elsewhere. Packed documents are told by positions "
     "that start again from zero.",
     check=check,
     needs=("replays",),

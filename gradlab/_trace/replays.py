@@ -22,7 +22,7 @@ class Crossing(Data):
     kind: Literal["reshape", "index", "statistic", "call"]
     given: tuple[int, ...] = ()  # the shape of its first changed operand
     result: tuple[int, ...] = ()
-    operands: int = 1  # that had changed
+    harmless: SiteId | None = None  # an earlier call of the same function, which did not
     in_model: bool = False  # it is a layer, or one follows it
     on_zeros: bool = False  # the numbers that changed in its operand had all been zero
     built: SiteId | None = None  # where its weights were made
@@ -96,6 +96,7 @@ class InputUse(Data):
     connected: bool = True  # some call passes it on towards the loss
     axis: int | None = None
     unread: tuple[int, ...] = ()  # the places along that axis that no slice takes
+    repeated: SiteId | None = None  # reads an argument like it once more for each that is unused
     picked: SiteId | None = None  # the first slice
 
 

@@ -95,6 +95,13 @@ UNCHECKED = {
     torch_internals.FSDP2: {name for name, rule in RULES.items() if "gradients" in rule.needs},
     torch_internals.SAVED_TENSORS: {"inplace-modified", "loss-conflict", "loss-dominated"},
     torch_internals.ATTRIBUTION: {"loss-conflict", "loss-dominated"},
+    torch_internals.REPLAY: {
+        "batch-mixing",
+        "label-leak",
+        "padding-leak",
+        "input-ignored",
+        "wrong-backward",
+    },
     torch_internals.LOADERS: {"duplicate-data", "loss-spike", "lr-schedule"},
 }
 

@@ -36,7 +36,7 @@ def actor_and_critic(policy_loss, frozen=False):
     policy_opt, critic_opt = sgd(policy), sgd(critic)
     for x, y in batches():
         critic.requires_grad_(True)
-        update(critic_opt, F.mse_loss(critic(torch.cat([x, y], 1)), y))
+        update(critic_opt, F.mse_loss(critic(torch.cat([x, y], 1)), y.tanh()))
         critic.requires_grad_(not frozen)
         worth = lambda action, x=x: critic(torch.cat([x, action], 1))  # noqa: E731
         update(policy_opt, policy_loss(gaussian(policy(x)), worth))

@@ -30,7 +30,7 @@ BLAME = {
     "batch-mixing": ("nn.LSTM",),
     "label-leak": (".triu",),
     "padding-leak": ("second(x)",),
-    "input-ignored": ("price =",),
+    "input-ignored": ("torch.cat",),
     "frozen-changes": ("AdamW",),
     "zero-gradient": ("torch.sign",),
     "clip-ineffective": ("clip_grad_norm_",),

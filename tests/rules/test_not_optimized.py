@@ -346,7 +346,7 @@ def test_actors_optimizer_holds_the_target_that_follows_it():
     actor, target, critic = mlp(), mlp(), mlp(5)
     acting, judging = torch.optim.SGD(target.parameters(), 0.1), sgd(critic)  # blame
     for x, y in batches():
-        update(judging, F.mse_loss(critic(torch.cat([x, y], 1)), y))
+        update(judging, F.mse_loss(critic(torch.cat([x, y], 1)), y.tanh()))
         update(acting, -critic(torch.cat([x, actor(x)], 1)).mean())
         for old, new in zip(target.parameters(), actor.parameters(), strict=True):
             old.data.copy_(0.9 * old.data + 0.1 * new.data)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from harness import batches, broken, mlp, noted, observe, sgd, update, without_note
@@ -124,3 +125,97 @@ def test_inverse_that_is_called_only_to_sample():
         update(optimizer, flow(x).square().mean())
     with torch.no_grad():
         flow[1].backward(torch.randn(3, 2, 2))
+
+
+def train_applying(function, dtype=None):
+    first, last = nn.Linear(4, 64), nn.Linear(64, 1)
+    optimizer = sgd(first, last)
+    for _ in range(2):
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            loss = F.mse_loss(last(function(first(torch.randn(64, 4)))), torch.randn(64, 1))
+        update(optimizer, loss)
+
+
+@broken(RULE, says="away from the gradient of its own `forward`")
+def test_swish_forgets_the_product_rule():
+    class Swish(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x.sigmoid()
+
+        @staticmethod
+        def backward(ctx, grad):  # blame
+            return grad * ctx.saved_tensors[0].sigmoid()
+
+    train_applying(Swish.apply)
+
+
+@broken(RULE, says="tensor argument 0")
+def test_product_lacks_a_transpose():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(x, matrix):
+            return x @ matrix
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.matrix = inputs[1]
+
+        @staticmethod
+        def backward(ctx, grad):  # blame
+            return grad @ ctx.matrix, None
+
+    matrix = torch.randn(64, 64) / 8
+    train_applying(lambda x: Product.apply(x, matrix))
+
+
+def tanh_with(factor):
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.tanh())
+            return y
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (1 - factor * ctx.saved_tensors[0].square())
+
+    return Tanh.apply
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize(("factor", "found"), [(1, []), (0.96, [RULE])])
+def test_a_small_error_is_told_from_rounding(factor, found, dtype):
+    outcome = observe(lambda: train_applying(tanh_with(factor), dtype))
+    assert RULE in outcome.checked
+    assert [finding.rule for finding in outcome.findings] == found
+
+
+@without_note(RULE)
+def test_spike_with_a_smooth_surrogate():
+    class Spike(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x > 0).float()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad / (1 + ctx.saved_tensors[0].abs()).square()
+
+    train_applying(Spike.apply)
+
+
+@without_note(RULE)
+def test_identity_that_clips_its_gradient():
+    class Clip(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.clamp(-1e-3, 1e-3)
+
+    train_applying(Clip.apply)

@@ -43,6 +43,8 @@ class Bench:
             player.forget_decisions()
             self.plain = player.run(wanted, {})
         self._sizes = {value: _typical_size(self.plain[value]) for value in predicted}
+        sources = map(wiring.source, wiring.entries)
+        self._tokens = {value for value in sources if value.dtype in (torch.int32, torch.int64)}
         self._targets: dict[Prediction, tuple[Array, Array] | None] = {}
 
     def _wake_zero_weights(self) -> int:
@@ -59,23 +61,30 @@ class Bench:
             leaves[value] = self.noise(leaves[value]) * (0.5 / math.sqrt(fan_in))
         return len(zero)
 
+    def original(self, value: Value) -> Tensor:
+        return self.plain[value] if value in self.plain else self.player.leaves[value]
+
     def noise(self, like: Tensor) -> Tensor:
         drawn = torch.randn(like.shape, generator=self._generator, device="cpu")
         return torch.empty_like(like).copy_(drawn)
 
     def changed_entry(self, entry: Value, where: Array) -> Values:
         """Other numbers in these places. An index becomes another that its embedding was given."""
-        old = self.plain[entry]
+        old = self.original(entry)
         if old.is_floating_point():
             other = old + self.noise(old) * max(2 * _typical_size(old), 0.1)
         else:
             known, places = np.unique(on_host(old), return_inverse=True)
             other = torch.from_numpy(known[(places + max(1, len(known) // 2)) % len(known)])
-        chosen = torch.from_numpy(np.broadcast_to(where, old.shape).copy()).to(old.device)
-        return {entry: old.clone().copy_(other.to(old).view(old.shape).where(chosen, old))}
+        return {entry: _patched(old, other.to(old).view(old.shape), where)}
 
     def changed_input(self, leaf: Value, axis: int, where: Array) -> Values:
-        """The numbers of another row along the axis, which are valid whatever they stand for."""
+        """The numbers of another row along the axis, which are valid whatever they stand for.
+
+        Tokens are exchanged among themselves instead, since two rows may well end alike.
+        """
+        if leaf in self._tokens:
+            return self.changed_entry(leaf, where)
         old = self.player.leaves[leaf]
         rows = old.movedim(axis, 0)
         other = rows.roll(1, 0)
@@ -83,8 +92,9 @@ class Bench:
             if not (same := (other == rows).reshape(len(rows), -1).all(1)).any():
                 break
             other = rows.roll(shift, 0).where(same.view(-1, *[1] * (rows.dim() - 1)), other)
-        chosen = torch.from_numpy(np.broadcast_to(where, old.shape).copy()).to(old.device)
-        return {leaf: old.clone().copy_(other.movedim(0, axis).where(chosen, old))}
+        if old.is_floating_point() and torch.equal(other, rows):
+            return self.changed_entry(leaf, where)
+        return {leaf: _patched(old, other.movedim(0, axis), where)}
 
     def effects(
         self, changes: Values, predictions: Iterable[Prediction], **options: bool
@@ -130,6 +140,12 @@ class Bench:
         """Which of a prediction's effects the loss looks at. None if they match no target."""
         target = self.target(prediction)
         return target[1].reshape(effect.shape) if target and target[1].size == effect.size else None
+
+
+def _patched(old: Tensor, other: Tensor, where: Array) -> Tensor:
+    """A copy with the strides of `old`, which a later `view` may rely on."""
+    chosen = torch.from_numpy(np.broadcast_to(where, old.shape).copy()).to(old.device)
+    return old.clone().copy_(other.where(chosen, old))
 
 
 def on_host(tensor: Tensor) -> Array:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradlab._capture.state.calls import Call, tensors_in
-from gradlab._experiments.replay.tape import Op
+from gradlab._experiments.replay.tape import Op, Value
 
 
 def _names(text: str) -> frozenset[str]:
@@ -69,6 +69,19 @@ def written_by(function: Any, call: Call) -> list[Tensor]:
     if call.name in ("squeeze_", "unsqueeze_") or _home(function).startswith("torch.distributed"):
         return tensors_in((*call.args, *call.kwargs.values())[:1])
     return call.written()
+
+
+def moves_rows(op: Op) -> bool:
+    return op.name in MOVES_ROWS or op.name.rstrip("_") in MOVES_ROWS
+
+
+def indexes(op: Op) -> list[Value]:
+    """The operands that may say where the call reads or writes."""
+    if not (op.is_loss or op.name in ("one_hot", "take", "bincount") or moves_rows(op)):
+        return []
+    others = op.needs[op.name not in ("embedding", "embedding_bag", "one_hot", "bincount") :]
+    whole = (torch.int32, torch.int64)
+    return [v for v in others if v.dtype in whole and v.size and v not in op.written]
 
 
 def _home(function: Any) -> str:

@@ -7,6 +7,7 @@ from gradlab._experiments.replay import calls
 from gradlab._experiments.replay.bench import Array, Bench
 from gradlab._experiments.replay.player import Values
 from gradlab._experiments.replay.tape import Op, Value
+from gradlab._trace.model import SiteId
 from gradlab._trace.replays import Crossing
 
 _MASK_DISTANCE = 4  # calls between a mask's use and the softmax that lets a change through
@@ -22,10 +23,12 @@ class Search:
 
     def __init__(self, bench: Bench, own: Array, onwards: bool = False) -> None:
         self._bench, self._wiring, self._onwards = bench, bench.wiring, onwards
-        self._own = {len(own): torch.from_numpy(own)}  # by the size of the axis
+        self._own = {len(own): torch.from_numpy(own.copy())}  # by the size of the axis
         self._size = len(own)
         self._origins: dict[Value, Crossing | None] = {}  # of the values that changed
         self._masks: dict[Value, tuple[Op, Value, Tensor, int]] = {}  # the last, and how long ago
+        self._given_sizes: set[int] = set()  # of the input's axes, which are not merged ones
+        self._harmless: dict[str, SiteId | None] = {}  # the last call of each name that confined it
         self._indexed: set[Value] = set()
         self.statistics: list[tuple[Op, Crossing]] = []
 
@@ -35,6 +38,7 @@ class Search:
         """None if the goal is confined. Statistics can be held, to see what else crosses."""
         player = self._bench.player
         self._origins = dict.fromkeys(changes)
+        self._given_sizes = {size for value in changes for size in value.shape}
         runs = zip(player.steps({}), player.steps(changes, at_entry), strict=True)
         for (op, plain), (_, other) in runs:
             if fed := [value for value in op.reads if value in self._origins]:
@@ -47,6 +51,8 @@ class Search:
                     if not differs.any():
                         continue
                     origin = self._origins[value] = self._origin(op, fed, differs, plain, other)
+                    if origin is None and value.learned:
+                        self._harmless[op.name] = op.site
                     is_new = origin is not None and not any(map(self._origins.get, fed))
                     if origin and is_new and hold_statistics and origin.kind == "statistic":
                         self.statistics.append((op, origin))
@@ -85,7 +91,7 @@ class Search:
     def _is_confined_when_merged(self, differs: Tensor) -> bool:
         for axis, size in enumerate(differs.shape):
             for length in self._own:
-                if size > length and size % length == 0:
+                if size > length and size % length == 0 and size not in self._given_sizes:
                     outer = differs.unflatten(axis, (length, -1))
                     inner = differs.unflatten(axis, (-1, length))
                     if not (self._strays(outer, [axis]) and self._strays(inner, [axis + 1])):
@@ -112,10 +118,8 @@ class Search:
         elif recent and recent[0][3] < _MASK_DISTANCE:
             self._masks.update(dict.fromkeys(op.outputs, (*recent[0][:3], recent[0][3] + 1)))
         has_index = len(op.reads) > 1 or op.name not in calls.PICKS
-        moves = op.name.rstrip("_") in calls.MOVES_ROWS or op.name in calls.MOVES_ROWS
-        if (moves and has_index and op.reads[0] in fed and fed[0].dtype.is_floating_point) or (
-            self._indexed.intersection(fed)
-        ):
+        moves = calls.moves_rows(op) and has_index and op.reads[0] in fed
+        if (moves and fed[0].dtype.is_floating_point) or self._indexed.intersection(fed):
             self._indexed.update(op.outputs)
 
     def _describe(
@@ -123,7 +127,7 @@ class Search:
     ) -> Crossing:
         wiring, operand, result = self._wiring, fed[0], op.outputs[0]
         operands = len({value.memory for value in fed})
-        moves = op.name.rstrip("_") in calls.MOVES_ROWS or op.name in calls.MOVES_ROWS
+        moves = calls.moves_rows(op)
         crossing = Crossing(op.name, op.site, "call", tuple(operand.shape), tuple(differs.shape))
         if op.name in calls.RESHAPES:
             crossing.kind = "reshape"
@@ -131,7 +135,7 @@ class Search:
             crossing.kind = "statistic"
         elif (moves and operand.learned) or (operands > 1 and self._indexed.intersection(fed)):
             crossing.kind = "index"
-        crossing.operands = operands
+        crossing.harmless = self._harmless.get(op.name)
         after = wiring.downstream([result])
         later = (o for o in wiring.ops if o is op or not after.isdisjoint(o.reads))
         crossing.in_model = any(map(wiring.is_layer, later))

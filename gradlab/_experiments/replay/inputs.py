@@ -7,11 +7,11 @@ import torch
 
 from gradlab._experiments.replay import calls
 from gradlab._experiments.replay.bench import Array, Bench, along, on_host
-from gradlab._experiments.replay.tape import CannotReplay, Op, Value
+from gradlab._experiments.replay.tape import CannotReplay, ModelCall, Op, Value, substituted
 from gradlab._trace.model import SiteId
 from gradlab._trace.replays import InputUse
 
-_MOST_RUNS = 4
+_MOST_RUNS = 8
 
 
 def measure(bench: Bench, escaped: set[Value], proven: set[Value]) -> Iterator[InputUse]:
@@ -30,6 +30,7 @@ def measure(bench: Bench, escaped: set[Value], proven: set[Value]) -> Iterator[I
             use.tokens, use.escaped = not value.dtype.is_floating_point, value in escaped
             if value not in reaching:
                 use.used, use.connected = None if use.escaped else False, False
+                use.repeated = _read_in_its_place(bench, model, value)
             elif value not in escaped and (left := _left_out(bench, value)):
                 use.axis, unread, use.picked = left
                 use.unread = tuple(np.flatnonzero(unread).tolist()[:256])
@@ -39,6 +40,18 @@ def measure(bench: Bench, escaped: set[Value], proven: set[Value]) -> Iterator[I
             elif (runs := runs + 1) <= _MOST_RUNS:
                 use.used = _matters(bench, value, None)
             yield use
+
+
+def _read_in_its_place(bench: Bench, model: ModelCall, unused: Value) -> SiteId | None:
+    """Where one like it is last read, if that is the only one, and read once for each of them."""
+    kind, readers = (unused.dtype, len(unused.shape)), bench.wiring.readers
+    alike = [v for v in model.arguments.values() if (v.dtype, len(v.shape)) == kind]
+    read = [value for value in alike if readers.get(value)]
+    reads = [op for value in read for op in readers[value]]
+    operands: list[Value] = []
+    substituted([(op.args, op.kwargs) for op in reads], Value, operands.append)
+    is_exact = len(read) == 1 and operands.count(read[0]) == len(alike)
+    return reads[-1].site if is_exact and len({op.name for op in reads}) == 1 else None
 
 
 def _varies(value: Value) -> bool:

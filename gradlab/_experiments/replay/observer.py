@@ -87,7 +87,7 @@ class Replayer(Evidence):
                 for witness in witnesses:
                     slopes.listen(context, witness, stack)
             yield
-        kind = self._kind(event)
+        kind = None if event.error else self._kind(event)
         is_due = kind is not None and (kind in self._waiting or kind not in self._latest)
         if is_due:
             replay = Replay(event.step, event.site, problem=Replay.NOT_RECORDED)
@@ -95,7 +95,7 @@ class Replayer(Evidence):
                 self._tries[kind] += 1
                 self._replay(replay, kind, recording, ops, roots, witnesses)
             self._store(kind, replay)
-        if not (is_due or self._waiting):
+        if not (is_due or self._waiting or event.error):
             self._stop_recording()
         elif not event.retain_graph:
             _forget_what_was_used(recording, ops, [*roots])
@@ -145,7 +145,7 @@ class Replayer(Evidence):
                 if root.is_leaf:
                     raise CannotReplay(root.problem or "its loss was not computed from a weight")
             weights = {value: tensor for tensor, value in recording.values.items() if value}
-            player, wiring = Player(ops, weights), Wiring(ops, [*roots])
+            player, wiring = Player(ops, weights), Wiring(ops, [*roots], weights)
             del weights
             with player.isolated():
                 kept = [value for w in witnesses for value in slopes.operands(ops, w)]

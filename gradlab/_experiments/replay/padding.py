@@ -74,7 +74,7 @@ def _grids(bench: Bench, entry: Value) -> Iterator[tuple[Value, Array]]:
 def _padding(
     bench: Bench, entry: Value, axis: int, rows: Array, grids: list[tuple[Value, Array]]
 ) -> Region | None:
-    """Runs of one value at the ends of the rows, which a mask marks or which is nowhere else."""
+    """Runs of one value at the ends of the rows, which a mask marks or which is rare elsewhere."""
     for value, grid in grids:
         for hidden in (grid == grid.min(), grid == grid.max()):
             is_mask = ((grid == grid.min()) | (grid == grid.max())).all()
@@ -88,10 +88,11 @@ def _padding(
         if rows.dtype.kind in "iu":
             values, counts = np.unique(rows[:, end, 0], return_counts=True)
             filler = values[counts.argmax()]
-        hidden = (rows == filler).all(2)
-        lengths = hidden.sum(1)
-        if lengths.max() > 1 and lengths.sum() > 3 and np.ptp(lengths) and _are_ends(hidden):
-            return Region(entry, axis, hidden, "padding")
+        is_filler, inwards = (rows == filler).all(2), slice(None, None, end or 1)
+        hidden = np.logical_and.accumulate(is_filler[:, inwards], 1)[:, inwards]
+        lengths, is_rare = hidden.sum(1), is_filler.sum() <= 1.1 * hidden.sum()
+        if lengths.max() > 1 and lengths.sum() > 3 and np.ptp(lengths) and is_rare:
+            return None if hidden.all(1).any() else Region(entry, axis, hidden, "padding")
     return None
 
 

@@ -35,6 +35,7 @@ class Player:
         self.leaves: Values = {}
         self.held: Values = {}
         self._statistics: dict[Op, tuple[Tensor, Tensor]] = {}
+        self._ranges: dict[Value, Any] = {}
         self._written = {value.memory for op in ops for value in op.written}
         last_use: dict[Value, Op] = {}
         for op in ops:
@@ -51,6 +52,7 @@ class Player:
     def forget_decisions(self) -> None:
         self.held.clear()
         self._statistics.clear()
+        self._ranges.clear()
 
     def kinds_held(self) -> tuple[str, ...]:
         """What would otherwise have followed the samples, for a claim to name."""
@@ -110,7 +112,7 @@ class Player:
         if op.outputs[0] in held and len(op.outputs) == 1:
             results = [held[op.outputs[0]]]
         else:
-            results = self.call(op, operands, held.get(op.outputs[-1]))
+            results = self.call(op, self._within_range(op, operands), held.get(op.outputs[-1]))
         for value, tensor in zip(op.outputs, results, strict=True):
             if _is_decision(value) and hold and not op.written:
                 held.setdefault(value, tensor)
@@ -119,6 +121,16 @@ class Player:
             if tensor.shape != value.shape:
                 raise CannotReplay(f"`{op.name}` gave another shape the second time")
             values[value] = tensor
+
+    def _within_range(self, op: Op, operands: Mapping[Value, Tensor]) -> Mapping[Value, Tensor]:
+        """Keep indexes to those of the first run. One that is out of range would halt a GPU."""
+        safe = {}
+        for value in calls.indexes(op):
+            if value not in self._ranges:
+                self._ranges[value] = operands[value].aminmax()
+            elif operands[value] is not self.leaves.get(value):
+                safe[value] = operands[value].clamp(*self._ranges[value])
+        return {value: operands[value] for value in op.needs} | safe if safe else operands
 
     def call(
         self,

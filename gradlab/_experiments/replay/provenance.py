@@ -39,8 +39,9 @@ class Provenance:
         source, picks = tensors[0], name in calls.PICKS
 
         def after(result: Any) -> None:
-            if type(result) is Tensor and result is not source:
-                origin = self.origin(source)
-                self._origins.set(result, origin._replace(site=None) if picks else origin)
+            origin = self.origin(source)
+            for part in result if type(result) is tuple else (result,):
+                if type(part) is Tensor and part is not source:
+                    self._origins.set(part, origin._replace(site=None) if picks else origin)
 
         return after if picks or name == "stack" or name in calls.KEEP_NUMBERS else None

@@ -252,6 +252,9 @@ class Recording:
         named = dict(zip(_parameter_names(module, len(args)), args, strict=False))
         named |= variables["kwargs"]
         given = [self.value_of(tensor, True) for tensor in _tensors_inside([*named.values()])]
+        for name, item in [*named.items()]:
+            if _is_a_list_of_like_tensors(item):
+                named |= {f"{name}[{index}]": tensor for index, tensor in enumerate(item)}
         direct = {name: self.value_of(t) for name, t in named.items() if isinstance(t, Tensor)}
         leaves = {name: v for name, v in direct.items() if v.is_leaf and not v.is_weight}
         return ModelCall(type(module).__name__, self._context.sites.locate(frame)[0], leaves, given)
@@ -286,6 +289,13 @@ def _parameter_names(module: nn.Module, count: int) -> list[str]:
     if isinstance(forward, FunctionType):
         names = forward.__code__.co_varnames[1 : forward.__code__.co_argcount]
     return [*names, *(f"args[{index}]" for index in range(len(names), count))]
+
+
+def _is_a_list_of_like_tensors(item: Any) -> bool:
+    """Such as one for each feature. A batch's parts differ, and need not all be the model's."""
+    if type(item) not in (list, tuple) or not all(isinstance(part, Tensor) for part in item):
+        return False
+    return len({(part.dtype, part.dim()) for part in item}) == 1 < len(item) <= 256
 
 
 def _tensors_inside(item: Any, depth: int = 4) -> Iterator[Tensor]:

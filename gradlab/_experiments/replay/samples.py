@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from gradlab._experiments.replay.bench import Array, Bench, along
 from gradlab._experiments.replay.crossing import Search
@@ -53,15 +54,15 @@ def _measure(
     bench: Bench, hints: Hints, predictions: list[Prediction], inputs: list[Value]
 ) -> Samples | None:
     """The first axis along which nothing mixes, or else the likeliest."""
-    for main in inputs:
+    for main in inputs[:_MOST_SUSPECTS]:
         known = _known_axes(bench, hints, main)
-        if not known and (main.shape[0] == 1 or 1 in hints.counts):
-            return Samples(bench.wiring.name(main), tuple(main.shape), axis=0, count=1)
+        alone = Samples(bench.wiring.name(main), tuple(main.shape), axis=0, count=1)
+        if not known and main.shape[0] == 1:
+            return alone
         mixed = None
         for axis in known or _fitting_axes(main, predictions[0].value):
-            count = main.shape[axis]
-            if count == 1:
-                return Samples(bench.wiring.name(main), tuple(main.shape), axis=axis, count=1)
+            if (count := main.shape[axis]) == 1:
+                return replace(alone, axis=axis)
             alike = [v for v in inputs if v.shape[axis:][:1] == (count,) and v is not main]
             group = [main, *(value for value in alike if value.shape.count(count) == 1)]
             if trial := _trial(bench, predictions, group, axis):
@@ -69,6 +70,8 @@ def _measure(
                 if trial[0].mixing <= bench.rounding:
                     return trial[0]
                 mixed = mixed or (trial, group, axis)
+        if not known and 1 in hints.counts:  # the rows may be parts of the loader's one sample
+            return alone
         if mixed:
             return _explain(bench, hints, predictions, *mixed)
     return None
@@ -111,12 +114,13 @@ def _trial(
 ) -> tuple[Samples, Prediction] | None:
     """The prediction that mixes most. None if the changes reached none, which proves nothing."""
     count, results = inputs[0].shape[axis], []
+    name = bench.wiring.name(inputs[0])
     first = bench.effects(_changes(bench, inputs, axis, True), predictions, hold=hold)
     rest = bench.effects(_changes(bench, inputs, axis, False), predictions, hold=hold)
     for prediction in predictions:
         if first[prediction].any() and rest[prediction].any():
             both = np.minimum(first[prediction], rest[prediction])
-            found = Samples(bench.wiring.name(inputs[0]), tuple(inputs[0].shape), axis, count)
+            found = Samples(name, tuple(inputs[0].shape), axis, count)
             found.mixing = float(both.max())
             if rows := _by_sample(first[prediction], rest[prediction], count):
                 found.first, found.rest = (tuple(row[:SHOWN].tolist()) for row in rows)

@@ -56,7 +56,7 @@ def copies(bench: Bench) -> list[Copy]:
 
 
 def _copy_in(bench: Bench, source: Value, prediction: Prediction) -> Copy | None:
-    tensor = bench.plain[source] if source in bench.plain else bench.player.leaves[source]
+    tensor = bench.original(source)
     target = bench.target(prediction)
     if not target or tensor.layout is not torch.strided or source.size > _MOST_VALUES:
         return None
@@ -148,7 +148,7 @@ def measure(bench: Bench, copy: Copy, independent: bool) -> Positions | None:
     columns: dict[int, tuple[int, Array]] = {}  # by position: the sample, and its effects
     for tests in _plan(copy, len(copy.matches) if independent else 1):
         changes = _changes(bench, copy, tests, at_entry)
-        if torch.equal(changes[copy.source], _original(bench, copy.source)):
+        if torch.equal(changes[copy.source], bench.original(copy.source)):
             continue
         effect = bench.effects(changes, [prediction], at_entry=at_entry)[prediction].ravel()
         for position, sample in tests.items():
@@ -185,10 +185,6 @@ def measure(bench: Bench, copy: Copy, independent: bool) -> Positions | None:
             changes = _changes(bench, copy, everyone, at_entry)
             found.crossing = search.find(changes, prediction.value, at_entry)
     return found
-
-
-def _original(bench: Bench, source: Value) -> torch.Tensor:
-    return bench.plain[source] if source in bench.plain else bench.player.leaves[source]
 
 
 def _plan(copy: Copy, at_once: int) -> Iterator[dict[int, int]]:

@@ -1,7 +1,7 @@
 """Tells from a tape which of its values are inputs, predictions and targets."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from gradlab._experiments.replay import calls
@@ -24,7 +24,7 @@ class Prediction:
 class Wiring:
     """The paths of one pass. Its `ops` are those behind its loss."""
 
-    def __init__(self, ops: list[Op], roots: list[Value]) -> None:
+    def __init__(self, ops: list[Op], roots: list[Value], alive: Container[Value]) -> None:
         self.ops, self.roots = ops, roots
         self.maker = {value: op for op in ops for value in op.outputs}
         self.readers: dict[Value, list[Op]] = defaultdict(list)
@@ -32,7 +32,7 @@ class Wiring:
             for value in op.reads:
                 self.readers[value].append(op)
         self.models = [*dict.fromkeys(op.model for op in ops if op.model)]
-        self.inputs = self._inputs()
+        self.inputs = self._inputs(alive)
         self.varying = self.downstream(self.inputs)
         self.predictions = self._predictions()
         # Data where it meets the weights: numbers, or the indexes of an embedding.
@@ -43,16 +43,26 @@ class Wiring:
             if any(self._enters(value, op) for op in readers)
         ]
 
-    def _inputs(self) -> list[Value]:
-        """What models were given, or code outside them read. Other data is a model's constant."""
-        data = [v for v in self.readers if v.is_leaf and not v.is_weight and v.size > 1]
+    def _inputs(self, alive: Container[Value]) -> list[Value]:
+        """What models were given, or code outside them read. Other data is a model's constant.
+
+        A model that takes arrays or text makes its own tensors, which do not outlive the pass.
+        """
         given = {value for model in self.models for value in model.given}
-        return [v for v in data if v in given or any(not op.model for op in self.readers[v])]
+
+        def is_input(value: Value) -> bool:
+            is_batch = value not in alive and len(value.shape) - value.shape.count(1) > 1
+            models = (op.model for op in self.readers[value])
+            return value in given or any(not m or (is_batch and not m.given) for m in models)
+
+        data = (v for v in self.readers if v.is_leaf and not v.is_weight and v.size > 1)
+        return [*filter(is_input, data)]
 
     def _enters(self, value: Value, op: Op) -> bool:
         if op.is_loss or not op.outputs[0].learned:
             return False
-        return value.dtype.is_floating_point or (op.name in calls.LOOKUPS and self.is_layer(op))
+        looks_up = op.name in calls.LOOKUPS and (op.name != "embedding_bag" or value is op.needs[0])
+        return value.dtype.is_floating_point or (looks_up and self.is_layer(op))
 
     def is_layer(self, op: Op) -> bool:
         """Whether it applies weights, and more than a single factor such as a temperature."""

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from gradlab._analysis.dependence import NO_EFFECT
 from gradlab._rules.finding import NotChecked
 from gradlab._rules.shared.described_run import DescribedRun
-from gradlab._trace.replays import Replay
+from gradlab._trace.model import SiteId
+from gradlab._trace.replays import Crossing, Replay
 
 RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 ATTENTION = frozenset({"softmax", "scaled_dot_product_attention", "multi_head_attention_forward"})
@@ -23,6 +24,13 @@ def not_replayed(run: DescribedRun, replays: list[Replay] | None = None) -> Iter
 def if_unclear(effect: float, replay: Replay) -> Iterator[NotChecked]:
     if NO_EFFECT < effect <= replay.rounding:
         yield NotChecked("", "an effect was too small to tell from rounding in half precision")
+
+
+def line_to_change(run: DescribedRun, crossing: Crossing) -> SiteId | None:
+    """The call itself. In a helper that was harmless just before, the caller that differs."""
+    stacks = map(run.record.stack, (crossing.site, crossing.harmless))
+    pairs = [(own, run.line(own) == run.line(other)) for own, other in zip(*stacks, strict=False)]
+    return next((site for site, is_same in pairs if not is_same), crossing.site)
 
 
 def by(effect: float) -> str:

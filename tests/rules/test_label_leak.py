@@ -1,0 +1,131 @@
+import torch
+import torch.nn.functional as F
+from harness import broken, mlp, without_note
+from sequences import WIDTH, Net, attention, fit, predict_the_next_token, texts
+from torch import nn
+
+RULE = "label-leak"
+quiet = without_note(RULE)
+
+
+def causal():
+    layer = attention()
+
+    def body(x):
+        return layer(x, x, x, attn_mask=torch.ones(x.shape[1], x.shape[1]).triu(1).bool())[0]
+
+    return Net(body, layer)
+
+
+@broken(RULE, says="whose target it is")
+def test_no_causal_mask():
+    def body(x):
+        return F.scaled_dot_product_attention(x, x, x)  # blame
+
+    predict_the_next_token(Net(body))
+
+
+@broken(RULE, says="-inf")
+def test_hidden_scores_are_set_to_zero():
+    def body(x):
+        scores = (x @ x.mT / WIDTH).masked_fill(torch.ones(8, 8).triu(1).bool(), 0)  # blame
+        return scores.softmax(-1) @ x
+
+    predict_the_next_token(Net(body))
+
+
+@broken(RULE, says="look back only")
+def test_convolution_padded_on_both_sides():
+    conv = nn.Conv1d(WIDTH, WIDTH, 3, padding=1)  # blame
+    predict_the_next_token(Net(lambda x: conv(x.mT).mT, conv))
+
+
+@broken(RULE, says="look back only")
+def test_language_model_that_reads_both_ways():
+    lstm = nn.LSTM(WIDTH, 8, batch_first=True, bidirectional=True)  # blame
+    predict_the_next_token(Net(lambda x: lstm(x)[0], lstm))
+
+
+@broken(RULE)
+def test_one_of_two_calls_of_a_helper_lacks_the_mask():
+    def attend(x, is_causal=False):
+        return x + F.scaled_dot_product_attention(x / 4, x, x, is_causal=is_causal)
+
+    def body(x):
+        x = attend(x, is_causal=True)
+        return attend(x)  # blame
+
+    predict_the_next_token(Net(body))
+
+
+@broken(RULE, says="shift the targets")
+def test_labels_are_the_inputs():
+    model = causal()
+
+    def loss():
+        tokens = texts()
+        return F.cross_entropy(model(tokens).mT, tokens)  # blame
+
+    fit(model, loss)
+
+
+@broken(RULE)
+def test_window_includes_the_value_to_forecast():
+    model = mlp(12)
+
+    def loss():
+        window = torch.randn(10, 12)
+        target = window[:, -1:]  # blame
+        return F.mse_loss(model(window), target)
+
+    fit(model, loss)
+
+
+@broken(RULE, says="leave column 1 out")
+def test_the_wrong_column_is_dropped():
+    model = mlp()
+
+    def loss():
+        table = torch.randn(10, 5)
+        target = table[:, 1:2]  # blame
+        return F.mse_loss(model(table[:, :-1]), target)
+
+    fit(model, loss)
+
+
+@quiet
+def test_causal_model_with_shifted_labels():
+    predict_the_next_token(causal())
+
+
+@quiet
+def test_a_prompt_that_sees_itself_whole_and_is_left_out_of_the_loss():
+    hidden = torch.ones(8, 8).triu(1).bool()
+    hidden[:4, :4] = False
+    model = Net(lambda x: F.scaled_dot_product_attention(x / 4, x, x, ~hidden))
+
+    def loss():
+        tokens = texts()
+        losses = F.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:], reduction="none")
+        return (losses * (torch.arange(8) >= 3)).mean()
+
+    fit(model, loss)
+
+
+@quiet
+def test_sequence_autoencoder():
+    layer = attention()
+    model = Net(lambda x: layer(x, x, x)[0], layer)
+    fit(model, lambda: F.cross_entropy(model(tokens := texts()).mT, tokens))
+
+
+@quiet
+def test_toy_task_that_asks_for_the_first_feature():
+    model, table = mlp(), torch.randn(30, 4)
+    batches = iter(torch.utils.data.DataLoader([*zip(table, table[:, :1], strict=True)], 10))
+
+    def loss():
+        x, y = next(batches)
+        return F.mse_loss(model(x), y)
+
+    fit(model, loss)

@@ -1,0 +1,100 @@
+import torch
+import torch.nn.functional as F
+from harness import broken, noted, without_note
+from sequences import WIDTH, Net, attention, classify, fit, padded_texts, texts
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+RULE = "padding-leak"
+quiet = without_note(RULE)
+
+
+def real_mean(x, padded):
+    return x.masked_fill(padded[..., None], 0).sum(1) / (~padded).sum(1, keepdim=True)
+
+
+@broken(RULE, says="mask of the padded keys")
+def test_mask_is_used_for_pooling_and_not_for_attention():
+    layer = attention()
+
+    def body(x, padded):
+        seen, _ = layer(x, x, x)  # blame
+        return real_mean(seen, padded)
+
+    classify(Net(body, layer, outputs=2), padded_texts)
+
+
+@broken(RULE)
+def test_mask_of_ones_is_added_to_the_scores():
+    def body(x, padded):
+        mask = padded[:, None].float()
+        return F.scaled_dot_product_attention(x / 4, x, x, mask)[:, 0]  # blame
+
+    classify(Net(body, outputs=2), padded_texts)
+
+
+@noted(RULE)
+def test_last_state_comes_after_the_padding():
+    gru = nn.GRU(WIDTH, WIDTH, batch_first=True)
+
+    def body(x):
+        return gru(x)[1][0]  # blame
+
+    classify(Net(body, gru, outputs=2), lambda: padded_texts()[:1])
+
+
+@noted(RULE)
+def test_maximum_over_the_padding_in_a_batch_twice_as_large_as_it_is_long():
+    def body(x):
+        return x.amax(1)  # blame
+
+    model = Net(body, outputs=2)
+    tokens = padded_texts()[0].repeat(3, 1)
+    fit(model, lambda: F.cross_entropy(model(tokens), torch.arange(18) % 2))
+
+
+def packed(attend):
+    places = nn.Embedding(8, WIDTH)
+    positions = torch.tensor([0, 1, 2, 3, 0, 1, 2, 3]).repeat(6, 1)
+    model = Net(lambda x, positions: attend(x + places(positions)), places)
+
+    def loss():
+        tokens = texts()
+        return F.cross_entropy(model(tokens[:, :-1], positions).mT, tokens[:, 1:])
+
+    fit(model, loss)
+
+
+@noted(RULE)
+def test_packed_documents_see_each_other():
+    packed(lambda x: F.scaled_dot_product_attention(x / 4, x, x, is_causal=True))  # blame
+
+
+@quiet
+def test_packed_documents_with_a_mask_between_them():
+    visible = torch.block_diag(*[torch.ones(4, 4).tril().bool()] * 2)
+    packed(lambda x: F.scaled_dot_product_attention(x / 4, x, x, visible))
+
+
+@quiet
+def test_masked_attention_and_a_mean_over_the_real_tokens():
+    layer = attention()
+    model = Net(lambda x, padded: real_mean(layer(x, x, x, padded)[0], padded), layer, outputs=2)
+    classify(model, padded_texts)
+
+
+@quiet
+def test_packed_sequence():
+    gru = nn.GRU(WIDTH, WIDTH)
+
+    def body(x, padded):
+        return gru(pack_padded_sequence(x, (~padded).sum(1), True, False))[1][0]
+
+    classify(Net(body, gru, outputs=2), padded_texts)
+
+
+@quiet
+def test_sum_over_padding_whose_embedding_is_zero():
+    model = Net(lambda x: x.sum(1), outputs=2)
+    model.embed = nn.Embedding(40, WIDTH, padding_idx=0)
+    classify(model, lambda: padded_texts()[:1])
