@@ -26,7 +26,7 @@ from gradlab._views.terminal import hanging, stacked
 from gradlab._views.vitals import dumps_text, vitals_rows, watched_text
 
 _LISTED, _LISTED_IN_FULL = 4, 100
-_COVERS = "gradient flow, updates and leaks; not a wrong formula or wrong labels"
+_COVERS = "gradient flow and updates; not a wrong formula or wrong labels"
 _REASONS = 3  # for what was not checked, in the terminal
 
 

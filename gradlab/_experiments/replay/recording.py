@@ -138,6 +138,8 @@ class Recording:
         if value is None or (node is not None and not value.has_graph):
             value = self._leaf(tensor, is_given)
             self.values.set(tensor, value)
+        elif node is None:
+            value.has_graph |= tensor.requires_grad  # it may have been switched on since
         elif isinstance(node, BackwardCFunction) and (custom := self._customs.pop(value, None)):
             custom.outputs[tensor.output_nr], custom.node = value, weakref.ref(node)
         return value
