@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gradlab._trace.record import Record
-from gradlab._trace.replays import InputUse, Positions, Replay
+from gradlab._trace.replays import InputUse, Positions, Replay, Samples
 
 NO_EFFECT = 1e-4  # up to here an effect is rounding in any precision
 
@@ -49,6 +49,10 @@ def is_causal(positions: Positions, replay: Replay) -> bool:
     return tested and moved and of_the_future(positions).effect <= NO_EFFECT
 
 
+def _are_independent(samples: Samples) -> bool:
+    return samples.axis is not None and samples.mixing <= NO_EFFECT and samples.moved is None
+
+
 def uses_by_argument(record: Record) -> list[list[InputUse]]:
     """All that was measured of each argument of each model's call."""
     uses = defaultdict(list)
@@ -73,7 +77,7 @@ def proved(records: Sequence[Record]) -> list[str]:
     padding = [region for replay in replays for region in replay.padding]
     arguments = [uses for record in records for uses in uses_by_argument(record)]
     holds = {
-        "samples independent": [s.axis is not None and s.mixing <= NO_EFFECT for s in batches],
+        "samples independent": [*map(_are_independent, batches)],
         "causal": [is_causal(*pair) for pair in sequences],
         "padding ignored": [r.effect <= NO_EFFECT for r in padding if r.kind == "padding"],
         "documents apart": [r.effect <= NO_EFFECT for r in padding if r.kind == "document"],

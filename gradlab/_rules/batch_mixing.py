@@ -37,7 +37,9 @@ def _rows_are_meant_to_meet(samples: Samples) -> bool:
 def culprit(samples: Samples, replay: Replay) -> Crossing | None:
     """The call that mixes the samples, unless that is deliberate."""
     crossing, statistic = samples.crossing, samples.statistic
-    if samples.mixing <= replay.rounding or _rows_are_meant_to_meet(samples):
+    if samples.mixing <= replay.rounding:
+        return samples.moved
+    if _rows_are_meant_to_meet(samples):
         return None
     if crossing:
         is_meant = _is_deliberate(crossing) or _may_be_one_sequence(samples, crossing)
@@ -81,6 +83,9 @@ def _finding(run: DescribedRun, replay: Replay, samples: Samples, crossing: Cros
             f"{call} keeps the order in memory, so it cannot turn {crossing.given} into"
             f" {crossing.result} by moving axes: use `transpose` or `permute`"
         )
+    elif crossing is samples.moved:
+        label = "the samples come out in another order than their labels"
+        advice = "undo a sort with `order.argsort()`, or put the labels in the same order"
     elif crossing.call in _TAKES_BATCH_FIRST:
         advice = (
             f"the layer reads the samples of {crossing.given} as a sequence: make its"
@@ -89,7 +94,7 @@ def _finding(run: DescribedRun, replay: Replay, samples: Samples, crossing: Cros
         if crossing.built is not None:
             site, label = crossing.built, "takes the axis of the samples for time"
     return Finding(
-        severity="note" if crossing is samples.statistic else "warning",
+        severity="warning" if crossing is samples.crossing else "note",
         message="one sample's prediction depends on the other samples in its batch",
         help=advice,
         site=site,
@@ -102,6 +107,8 @@ def _finding(run: DescribedRun, replay: Replay, samples: Samples, crossing: Cros
 
 def _experiment(samples: Samples) -> str:
     where = f"{called(samples.input)} has {samples.count} samples on axis {samples.axis}; "
+    if samples.moved:
+        return f"{where}changing some of them changes the predictions beside the others' labels"
     effect, other = max(
         zip(samples.first[1:], range(1, samples.count), strict=False), default=(0, 0)
     )
@@ -131,7 +138,8 @@ prediction may follow both.""",
     quiet_on="Batch norm and the routing of experts, which the replay holds as they were; mixup "
     "before the model; graphs, where an index or a table says who meets whom; losses that compare "
     "samples or have no labels; rows that may be one sequence without a batch. A hand-written "
-    "statistic over the batch is a note, unless it also feeds a running average. Where a model has "
+    "statistic over the batch is a note, unless it also feeds a running average, and so are rows "
+    "that come out in another order than their labels. Where a model has "
     "a prediction for each position and only the first two axes are swapped, it takes a loader, "
     "padding or shifted targets to show which is which.",
     check=check,

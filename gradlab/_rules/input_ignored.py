@@ -6,6 +6,7 @@ from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.replayed import not_replayed
 from gradlab._support.name_patterns import ranges
 from gradlab._support.wording import counted, listing, quoted
+from gradlab._trace.model import SiteId
 from gradlab._trace.replays import InputUse
 
 
@@ -20,7 +21,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
                 yield NotChecked("", f"`{uses[0].name}` had no effect in the only pass replayed")
             elif not _is_cut_short(uses[0]):
                 use = uses[0]
-                ignored[use.site, use.repeated, use.connected and use.name].append(uses)
+                way = use.repeated, use.last_read, use.connected and use.name
+                ignored[use.site, way].append(uses)
     for group in ignored.values():
         yield _finding(run, group[0], [uses[0].name for uses in group])
 
@@ -37,6 +39,12 @@ def _is_cut_short(use: InputUse) -> bool:
     return len(use.unread) in (1, use.shape[use.axis] - 1)
 
 
+def _where_it_is_dropped(run: DescribedRun, use: InputUse) -> SiteId | None:
+    """The line that last took it, in the function that then went on without it."""
+    stacks = (reversed(run.record.stack(site)) for site in (use.last_read, use.next_call))
+    return next((own for own, other in zip(*stacks, strict=False) if own != other), use.last_read)
+
+
 def _finding(run: DescribedRun, uses: list[InputUse], names: list[str]) -> Finding:
     use, passes = uses[0], counted(len(uses), "replayed pass")
     subject, site, label = quoted(names), use.site, f"given to `{use.model}` here"
@@ -50,6 +58,8 @@ def _finding(run: DescribedRun, uses: list[InputUse], names: list[str]) -> Findi
         seen = f"no call passes it on towards the loss, in {passes}"
         if use.repeated is not None:
             site, label = use.repeated, "reads another argument more than once"
+        elif use.last_read is not None:
+            site, label = _where_it_is_dropped(run, use), "nothing uses what comes of it here"
     return Finding(
         severity="note",
         message=f"{subject} {'have' if names[1:] else 'has'} no effect on any loss",

@@ -51,8 +51,16 @@ def _holds_the_answer(positions: Positions) -> bool:
     (length, targets), shift = positions.lengths, positions.shift
     if targets == 1 and not (positions.tokens or positions.has_features or positions.cut_out):
         return length > 1
+    if _precedes_placeholders(positions):
+        return True
     is_rebuilt = shift + targets == length and targets > length / 2
     return shift > 0 and shift + targets >= length and not (is_rebuilt and not positions.tokens)
+
+
+def _precedes_placeholders(positions: Positions) -> bool:
+    """A forecast's decoder is given known values, and then zeros for those that it predicts."""
+    is_series = positions.lengths[1] > 1 and not positions.tokens
+    return is_series and positions.shift > 0 and positions.blank >= positions.lengths[1]
 
 
 def _is_asked_for_its_own_token(positions: Positions, replay: Replay) -> bool:
@@ -100,7 +108,9 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
     places = [(positions.input_made, "the input is made here")] * (site != positions.loss)
     places.append((positions.loss, "compared with the prediction here"))
     overlaps_little = positions.lengths[0] - positions.shift <= positions.lengths[0] / 2
-    if crossing is not None and not overlaps_little:
+    if _precedes_placeholders(positions) and positions.input_made is not None:
+        site, label = positions.input_made, "this input holds the targets"
+    elif crossing is not None and not overlaps_little:
         site, label, advice = _way_through(run, crossing)
         places = [(crossing.mask_used, "the mask is applied here")]
         places.append((crossing.site, "a position first sees a later one here"))

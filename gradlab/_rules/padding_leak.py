@@ -37,10 +37,16 @@ def _finding(run: DescribedRun, replay: Replay, padding: Padding, crossing: Cros
     message, label = "a prediction depends on the padding", "takes in the padded positions"
     changed = f"the {padding.count:,} padded positions among the {padding.positions:,} of {source}"
     advice = "leave them out with the mask, and divide a mean by the real length"
+    site = line_to_change(run, crossing)
+    places = [(crossing.site, "they first meet the others here")]
     if padding.kind == "document":
         message = "a prediction depends on another document that is packed into its row"
         label, changed = "looks into the earlier document", f"the first documents in {source}"
         advice = "mask the pairs of positions that lie in different documents"
+    elif is_attention and padding.misses is not None:
+        site = padding.misses
+        places.append((run.record.sites[site].caller, "called here"))
+        label, advice = "this mask does not mark the padding", "compare with the padding's own id"
     elif is_attention:
         advice = "give it the mask of the padded keys, and check which value of that hides"
     elif crossing.call in RECURRENT:
@@ -50,9 +56,9 @@ def _finding(run: DescribedRun, replay: Replay, padding: Padding, crossing: Cros
         severity="warning" if is_attention and padding.masked else "note",
         message=message,
         help=advice,
-        site=(site := line_to_change(run, crossing)),
+        site=site,
         label=label,
-        related=run.other_lines(site, (crossing.site, "they first meet the others here")),
+        related=run.other_lines(site, *places),
         evidence=(
             f"changing {changed} changes a prediction that does not belong to them"
             f" {by(padding.effect)}",

@@ -42,6 +42,7 @@ class Samples(Data):
     mixing: float = 0.0  # the largest effect that both changes had on one prediction
     first: tuple[float, ...] = ()  # by sample, the effect of changing sample 0
     rest: tuple[float, ...] = ()
+    moved: Crossing | None = None  # the last reordering, if rows came out beside others' labels
     # The rest is measured only where they mix.
     crossing: Crossing | None = None  # with statistics held
     statistic: Crossing | None = None  # the first of those
@@ -64,6 +65,7 @@ class Positions(Data):
     changed: tuple[int, ...]  # positions of the input
     rows: tuple[int, ...]  # positions of the prediction, with the most changed one before each
     effects: tuple[tuple[float, ...], ...]  # by those two
+    blank: int = 0  # positions just after the targets' copy that are zero in every sample
     cut_out: bool = False  # the script sliced the targets from a table that the input has whole
     input_made: SiteId | None = None
     target_made: SiteId | None = None
@@ -80,6 +82,7 @@ class Padding(Data):
     effect: float  # the largest on a prediction at another position, or of a whole sample
     positions: int = 0  # in the batch
     masked: bool = False  # the model was given a mask of them, or made one
+    misses: SiteId | None = None  # where a mask was made from the tokens, which does not mark them
     crossing: Crossing | None = None
 
 
@@ -97,6 +100,8 @@ class InputUse(Data):
     axis: int | None = None
     unread: tuple[int, ...] = ()  # the places along that axis that no slice takes
     repeated: SiteId | None = None  # reads an argument like it once more for each that is unused
+    last_read: SiteId | None = None  # the last call that took it, or what came of it
+    next_call: SiteId | None = None  # the one after that
     picked: SiteId | None = None  # the first slice
 
 

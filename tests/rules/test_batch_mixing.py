@@ -112,3 +112,23 @@ def test_hidden_states_mixed_up_by_a_permutation():
 def test_time_first_on_purpose():
     lstm = nn.LSTM(WIDTH, WIDTH)
     classify(Net(lambda x: lstm(x)[0][-1], lstm, outputs=2), lambda: [texts().T])
+
+
+def sorted_by_length(restore):
+    lengths = torch.tensor([3, 9, 5, 8, 4, 6])
+
+    def body(x):
+        order = lengths.argsort(descending=True)
+        return restore(x[order].mean(1), order)
+
+    classify(Net(body, outputs=2))
+
+
+@noted(RULE)
+def test_a_sort_is_undone_by_sorting_again():
+    sorted_by_length(lambda rows, order: rows[order])  # blame
+
+
+@quiet
+def test_a_sort_is_undone_by_its_inverse():
+    sorted_by_length(lambda rows, order: rows[order.argsort()])

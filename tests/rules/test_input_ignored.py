@@ -32,11 +32,11 @@ def test_result_with_the_condition_is_dropped():
     net = mlp()
 
     def body(x, condition):
-        x.add(condition)
+        x.add(condition)  # blame
         return net(x)
 
     model = Model(body, net)
-    fit(model, lambda: error(model(rows(), rows())))  # blame
+    fit(model, lambda: error(model(rows(), rows())))
 
 
 @broken(RULE, says="bit for bit the same")

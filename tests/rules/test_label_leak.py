@@ -129,3 +129,23 @@ def test_toy_task_that_asks_for_the_first_feature():
         return F.mse_loss(model(x), y)
 
     fit(model, loss)
+
+
+def forecast(decoder_input):
+    conv, head = nn.Conv1d(3, 3, 3, padding=1), nn.Linear(10, 4)
+
+    def loss():
+        series = torch.randn(6, 12, 3)
+        return F.mse_loss(head(conv(decoder_input(series).mT)).mT, series[:, -4:])
+
+    fit(nn.ModuleList([conv, head]), loss)
+
+
+@broken(RULE)
+def test_a_decoder_starts_from_the_values_that_it_is_to_forecast():
+    forecast(lambda series: F.pad(series[:, -6:], (0, 0, 0, 4)))  # blame
+
+
+@quiet
+def test_a_decoder_starts_from_the_values_before_those():
+    forecast(lambda series: F.pad(series[:, -10:-4], (0, 0, 0, 4)))

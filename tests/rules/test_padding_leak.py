@@ -98,3 +98,14 @@ def test_sum_over_padding_whose_embedding_is_zero():
     model = Net(lambda x: x.sum(1), outputs=2)
     model.embed = nn.Embedding(40, WIDTH, padding_idx=0)
     classify(model, lambda: padded_texts()[:1])
+
+
+@noted(RULE)
+def test_mask_compares_with_another_id():
+    class Encoder(Net):
+        def forward(self, tokens):
+            visible = tokens != 39  # blame
+            return super().forward(tokens, visible[:, None])
+
+    model = Encoder(lambda x, mask: F.scaled_dot_product_attention(x / 4, x, x, mask)[:, 0])
+    classify(model, lambda: padded_texts()[:1])

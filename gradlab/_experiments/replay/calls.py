@@ -62,6 +62,12 @@ def may_draw(name: str) -> bool:
     return any(part in name for part in _DRAWS.split())
 
 
+@functools.cache
+def writes_unseen(name: str) -> bool:
+    """It updates running statistics, with no sign of that in its name or its arguments."""
+    return any(part in name for part in ("batch_norm", "instance_norm", "moving_avg"))
+
+
 def written_by(function: Any, call: Call) -> list[Tensor]:
     """The tensors that the call changes. A foreign function may change its first argument."""
     if call.access == "__set__":

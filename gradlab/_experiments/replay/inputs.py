@@ -1,5 +1,6 @@
 """Changes each argument of a model, and each part that no call picks, to see if it counts."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -14,9 +15,10 @@ from gradlab._trace.replays import InputUse
 _MOST_RUNS = 8
 
 
-def measure(bench: Bench, escaped: set[Value], proven: set[Value]) -> Iterator[InputUse]:
-    """`escaped` values were read out of sight, and `proven` ones have changed a prediction."""
-    wiring, runs, seen = bench.wiring, 0, set()
+def measure(bench: Bench, tape: list[Op], proven: set[Value]) -> Iterator[InputUse]:
+    """The `tape` also has calls that lead to no loss. `proven` values have changed a prediction."""
+    escaped = _escaped(tape)
+    wiring, runs, traced, seen = bench.wiring, 0, 0, set()
     reaching = wiring.upstream(wiring.roots)
     targets = wiring.upstream(p.target for p in wiring.predictions if p.target)
     numbers = wiring.upstream(wiring.entries)
@@ -31,6 +33,8 @@ def measure(bench: Bench, escaped: set[Value], proven: set[Value]) -> Iterator[I
             if value not in reaching:
                 use.used, use.connected = None if use.escaped else False, False
                 use.repeated = _read_in_its_place(bench, model, value)
+                if (traced := traced + 1) <= _MOST_RUNS:
+                    use.last_read, use.next_call = _end_of_trail(tape, model, value)
             elif value not in escaped and (left := _left_out(bench, value)):
                 use.axis, unread, use.picked = left
                 use.unread = tuple(np.flatnonzero(unread).tolist()[:256])
@@ -40,6 +44,28 @@ def measure(bench: Bench, escaped: set[Value], proven: set[Value]) -> Iterator[I
             elif (runs := runs + 1) <= _MOST_RUNS:
                 use.used = _matters(bench, value, None)
             yield use
+
+
+def _escaped(tape: list[Op]) -> set[Value]:
+    """The data that Python or an unrecorded call may have passed on."""
+    found: set[Value] = set()
+    for op in reversed(tape):
+        found.update(value for value in op.needs if value.escaped and not value.learned)
+        if any(v in found or (v.escaped and not v.learned) for v in op.outputs):
+            found.update(op.reads)
+    given = (v for op in tape if op.model for v in op.model.arguments.values())
+    return found.union(value for value in given if value.escaped)
+
+
+def _end_of_trail(tape: list[Op], model: ModelCall, leaf: Value) -> list[SiteId | None]:
+    """The model's last call that has a part in it, and the call after that."""
+    reached = {leaf}
+    end: list[SiteId | None] = [None, None]
+    for op, following in itertools.pairwise(op for op in tape if op.model is model):
+        if not reached.isdisjoint(op.reads):
+            reached.update(op.outputs)
+            end = [op.site, following.site]
+    return end
 
 
 def _read_in_its_place(bench: Bench, model: ModelCall, unused: Value) -> SiteId | None:

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.guard import is_the_trainings
-from gradlab._capture.hooks import BackwardPass
+from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.patches import Around
 from gradlab._capture.state.calls import Call
 from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.torch_internals import REPLAY, next_sequence_number
 from gradlab._experiments.replay import inputs, padding, samples, slopes, targets
 from gradlab._experiments.replay.bench import Bench, on_host
+from gradlab._experiments.replay.calls import why_not_again
 from gradlab._experiments.replay.player import Player, Values
 from gradlab._experiments.replay.recording import Recording
 from gradlab._experiments.replay.tape import CannotReplay, Op, Value, behind
@@ -94,6 +95,8 @@ class Replayer(Evidence):
             if was_recorded:
                 self._tries[kind] += 1
                 self._replay(replay, kind, recording, ops, roots, witnesses)
+                if context.registry.any_sharded or any(map(why_not_again, ops)):
+                    self._tries[kind] = _MOST_TRIES  # the next one would be no different
             self._store(kind, replay)
         if not (is_due or self._waiting or event.error):
             self._stop_recording()
@@ -101,6 +104,13 @@ class Replayer(Evidence):
             _forget_what_was_used(recording, ops, [*roots])
         if self._waiting:
             context.mode.around_call = self._record
+
+    def on_step(self, update: Update) -> None:
+        """A loop with one optimizer has shown its kinds of pass by now. A later one can wait."""
+        context = self.context
+        is_done = context.mode.around_call and self._latest and not self._waiting
+        if is_done and len(context.record.optimizers) == 1 and not self._recording().ops:
+            self._stop_recording()
 
     def _kind(self, event: Backward) -> Hashable | None:
         """Its line, the form of its loss, and the models that it trains. None past the limits."""
@@ -156,7 +166,7 @@ class Replayer(Evidence):
                 found.held = player.kinds_held()
                 is_first = earlier is None or bool(earlier.problem)
                 proven = self._who_sees_whom(found, bench, recording) if is_first else set()
-                found.inputs = [*inputs.measure(bench, _escaped(recording), proven)]
+                found.inputs = [*inputs.measure(bench, recording.ops, proven)]
                 for witness in witnesses:
                     found.slopes += slopes.measure(context, bench, witness)
                 if player.versions() != versions:
@@ -209,17 +219,6 @@ def _leaves_doubt(replay: Replay) -> bool:
     """An input may be dropped on purpose in some steps, and a gradient may be zero at first."""
     unused = any(use.used is False for use in replay.inputs)
     return unused or any(slope.problem == Slope.NO_GRADIENT for slope in replay.slopes)
-
-
-def _escaped(recording: Recording) -> set[Value]:
-    """The data that Python or an unrecorded call may have passed on."""
-    found: set[Value] = set()
-    for op in reversed(recording.ops):
-        found.update(value for value in op.needs if value.escaped and not value.learned)
-        if any(v in found or (v.escaped and not v.learned) for v in op.outputs):
-            found.update(op.reads)
-    given = (v for op in recording.ops if op.model for v in op.model.arguments.values())
-    return found.union(value for value in given if value.escaped)
 
 
 def _forget_what_was_used(recording: Recording, ops: list[Op], roots: list[Value]) -> None:

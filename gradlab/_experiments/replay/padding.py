@@ -12,6 +12,7 @@ from gradlab._experiments.replay.crossing import Search
 from gradlab._experiments.replay.player import Values
 from gradlab._experiments.replay.tape import Value
 from gradlab._experiments.replay.wiring import Prediction
+from gradlab._trace.model import SiteId
 from gradlab._trace.replays import Padding
 
 _MOST_REGIONS = 3
@@ -131,7 +132,25 @@ def measure(bench: Bench, region: Region) -> Padding | None:
         one_row = region.hidden & (np.arange(len(region.hidden)) == sample)[:, None]
         search = Search(bench, region.hidden[sample])
         found.crossing = search.find(_changes(bench, region, one_row), worst.value, True)
+        found.misses = _mask_that_misses(bench, region)
     return found
+
+
+def _mask_that_misses(bench: Bench, region: Region) -> SiteId | None:
+    """Where the tokens are compared with one id, if none of those ids is the padding's."""
+    wiring, tokens = bench.wiring, bench.wiring.source(region.entry)
+    missing = None
+    for op in wiring.ops:
+        mask = bench.player.held.get(op.outputs[0])
+        is_test = op.name.strip("_") in ("eq", "ne") and len(op.reads) == 1
+        if is_test and mask is not None and wiring.source(op.reads[0]) is tokens:
+            if mask.shape != region.entry.shape[:2] or region.kind != "padding":
+                continue
+            marks = on_host(mask).swapaxes(0, region.axis) == (op.name.strip("_") == "eq")
+            if marks[region.hidden].any():
+                return None
+            missing = op.site if missing is None else missing
+    return missing
 
 
 def _changes(bench: Bench, region: Region, hidden: Array) -> Values:

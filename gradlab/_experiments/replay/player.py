@@ -20,7 +20,6 @@ from gradlab._experiments.state import set_state, undisturbed
 
 Values = dict[Value, Tensor]
 _IGNORE_ALL: Any = ("ignore", None, Warning, None, 0)
-_HIDDEN_WRITERS = ("batch_norm", "instance_norm", "moving_avg")  # they do not say what they write
 
 
 class Player:
@@ -36,6 +35,7 @@ class Player:
         self.held: Values = {}
         self._statistics: dict[Op, tuple[Tensor, Tensor]] = {}
         self._ranges: dict[Value, Any] = {}
+        self._indexes = {op: calls.indexes(op) for op in ops}
         self._written = {value.memory for op in ops for value in op.written}
         last_use: dict[Value, Op] = {}
         for op in ops:
@@ -125,7 +125,7 @@ class Player:
     def _within_range(self, op: Op, operands: Mapping[Value, Tensor]) -> Mapping[Value, Tensor]:
         """Keep indexes to those of the first run. One that is out of range would halt a GPU."""
         safe = {}
-        for value in calls.indexes(op):
+        for value in self._indexes[op]:
             if value not in self._ranges:
                 self._ranges[value] = operands[value].aminmax()
             elif operands[value] is not self.leaves.get(value):
@@ -143,21 +143,22 @@ class Player:
 
         A `precise` call runs without autocast.
         """
-        args = [*substituted(op.args, Value, operands.__getitem__)]
+        args = substituted([*op.args], Value, operands.__getitem__)
         kwargs = op.kwargs and substituted(op.kwargs, Value, operands.__getitem__)
         if kwargs.get("generator") is not None:
             kwargs["generator"] = kwargs["generator"].clone_state()
         if op.random_state is not None:
             set_state(op.device, op.random_state)
         try:
-            with ExitStack() as stack:
-                if op.autocast is not None and not precise:
-                    stack.enter_context(torch.autocast(op.device.type, op.autocast))
-                if order is not None and op.name in ("topk", "sort"):
-                    position = 2 if op.name == "topk" else 1
-                    axis = kwargs.get("dim", args[position] if len(args) > position else -1)
-                    return [args[0].gather(axis, order), order]
+            if order is not None and op.name in ("topk", "sort"):
+                position = 2 if op.name == "topk" else 1
+                axis = kwargs.get("dim", args[position] if len(args) > position else -1)
+                return [args[0].gather(axis, order), order]
+            if op.autocast is None or precise:
                 result = self._without_side_effects(op, args, kwargs)
+            else:
+                with torch.autocast(op.device.type, op.autocast):
+                    result = self._without_side_effects(op, args, kwargs)
         except Exception as error:
             if is_the_trainings(error):
                 raise
@@ -177,7 +178,7 @@ class Player:
             return op.function(*args, **kwargs)
         if kwargs.get("max_norm") is not None:  # the first call has already shortened the rows
             kwargs["max_norm"] = None
-        if any(part in op.name for part in _HIDDEN_WRITERS):
+        if calls.writes_unseen(op.name):
             args[1:], kwargs = substituted((args[1:], kwargs), Tensor, Tensor.clone)
         return op.function(*args, **kwargs)
 

@@ -37,6 +37,9 @@ class Provenance:
         if name in ("__getitem__", "index_select") and tensors[-1].dim() == 1:
             self.draws = [*self.draws[-3:], tensors[-1].detach()][: 4 * (len(tensors) == 2)]
         source, picks = tensors[0], name in calls.PICKS
+        if name == "__setitem__":  # other data is a new origin, and a filler is not
+            origin = self.origin(source)
+            self._origins.set(source, origin._replace(site=None) if tensors[1:] else origin)
 
         def after(result: Any) -> None:
             origin = self.origin(source)

@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from gradlab._experiments.replay import calls
 from gradlab._experiments.replay.bench import Array, Bench, along
 from gradlab._experiments.replay.crossing import Search
 from gradlab._experiments.replay.player import Values
 from gradlab._experiments.replay.tape import Value
 from gradlab._experiments.replay.wiring import Prediction
-from gradlab._trace.replays import SHOWN, Samples
+from gradlab._trace.replays import SHOWN, Crossing, Samples
 
 _MOST_BATCHES = 3  # of different shapes in one pass
 _MOST_SUSPECTS = 4
+_ORDER_BITS = 3  # runs that tell apart the places of 8 rows
 
 
 @dataclass
@@ -68,6 +70,7 @@ def _measure(
             if trial := _trial(bench, predictions, group, axis):
                 trial[0].known = bool(known)
                 if trial[0].mixing <= bench.rounding:
+                    trial[0].moved = _reordering(bench, trial[1], group, axis)
                     return trial[0]
                 mixed = mixed or (trial, group, axis)
         if not known and 1 in hints.counts:  # the rows may be parts of the loader's one sample
@@ -101,8 +104,7 @@ def _fitting_axes(main: Value, prediction: Value) -> list[int]:
     return merged
 
 
-def _changes(bench: Bench, inputs: list[Value], axis: int, first: bool) -> Values:
-    chosen = (np.arange(inputs[0].shape[axis]) == 0) == first
+def _changes(bench: Bench, inputs: list[Value], axis: int, chosen: Array) -> Values:
     changes: Values = {}
     for value in inputs:
         changes |= bench.changed_input(value, axis, along(chosen, axis, len(value.shape)))
@@ -114,9 +116,9 @@ def _trial(
 ) -> tuple[Samples, Prediction] | None:
     """The prediction that mixes most. None if the changes reached none, which proves nothing."""
     count, results = inputs[0].shape[axis], []
-    name = bench.wiring.name(inputs[0])
-    first = bench.effects(_changes(bench, inputs, axis, True), predictions, hold=hold)
-    rest = bench.effects(_changes(bench, inputs, axis, False), predictions, hold=hold)
+    name, is_first = bench.wiring.name(inputs[0]), np.arange(count) == 0
+    first = bench.effects(_changes(bench, inputs, axis, is_first), predictions, hold=hold)
+    rest = bench.effects(_changes(bench, inputs, axis, ~is_first), predictions, hold=hold)
     for prediction in predictions:
         if first[prediction].any() and rest[prediction].any():
             both = np.minimum(first[prediction], rest[prediction])
@@ -147,6 +149,34 @@ def _by_sample(first: Array, rest: Array, count: int) -> tuple[Array, Array] | N
     return min(rows, key=lambda pair: pair[0][1:].sum(), default=None)
 
 
+def _reordering(
+    bench: Bench, prediction: Prediction, inputs: list[Value], axis: int
+) -> Crossing | None:
+    """The last call that reorders rows, if they end up beside labels that kept the old order.
+
+    Sample 0 alone would not show it: a wrong order often leaves some rows in their place.
+    """
+    wiring, target, count = bench.wiring, prediction.target, inputs[0].shape[axis]
+    if not (target and wiring.source(target).is_leaf and prediction.value.shape[:1] == (count,)):
+        return None
+    behind = wiring.upstream([prediction.value])
+    own = (op for op in wiring.ops if op.outputs[0] in behind and op.needs[0] in wiring.varying)
+    moves = [op for op in own if any(index.shape == (count,) for index in calls.indexes(op))]
+    for bit in range(_ORDER_BITS if moves and _is_labelled(bench, prediction) else 0):
+        chosen = np.arange(count) >> bit & 1 == 1
+        effect = bench.effects(_changes(bench, inputs, axis, chosen), [prediction])[prediction]
+        if len(effect) == count and effect[~chosen].max() > bench.rounding:
+            return Crossing(moves[-1].name, moves[-1].site, "index")
+    return None
+
+
+def _is_labelled(bench: Bench, prediction: Prediction) -> bool:
+    if (target := bench.target(prediction)) is None:
+        return False
+    values = target[0].ravel()
+    return bool((values != values[0]).any() and (values != np.arange(len(values))).any())
+
+
 def _explain(
     bench: Bench,
     hints: Hints,
@@ -164,26 +194,23 @@ def _explain(
             return None
         suspect, trial = first
     found, prediction = trial
-    found.known, search = known, Search(bench, np.arange(found.count) == 0)
-    changes = _changes(bench, [suspect], axis, True)
+    is_first = np.arange(found.count) == 0
+    found.known, search = known, Search(bench, is_first)
+    changes = _changes(bench, [suspect], axis, is_first)
     found.crossing = search.find(changes, prediction.value, False, hold_statistics=True)
     if search.statistics:
         found.statistic = search.statistics[0][1]
         found.averaged = any(op.outputs[0] in hints.elsewhere for op, _ in search.statistics)
     found.tokens = not suspect.dtype.is_floating_point
-    if (target := bench.target(prediction)) is not None:
-        values = target[0].ravel()
-        found.labelled = (values != values[0]).any() and (values != np.arange(len(values))).any()
-        found.labelled = bool(found.labelled)
+    found.labelled = _is_labelled(bench, prediction)
     leaves, sources = bench.player.leaves, bench.wiring.upstream([prediction.value])
     data = (v for v in sources if v in leaves and not v.is_weight and v is not suspect)
-    found.links = any(
-        leaves[value].layout is not torch.strided or _is_table(value, found.count, suspect)
-        for value in data
-    )
+    found.links = any(_links(leaves[value], found.count, suspect) for value in data)
     return found
 
 
-def _is_table(value: Value, count: int, suspect: Value) -> bool:
-    """Whether it has an entry for each pair of samples, and not of positions as many."""
-    return value.shape.count(count) > 1 and suspect.shape.count(count) == 1
+def _links(data: torch.Tensor, count: int, suspect: Value) -> bool:
+    """Whether it is sparse, or a table over pairs of samples, and not of as many positions."""
+    if data.layout is not torch.strided:
+        return True
+    return data.shape.count(count) > 1 and suspect.shape.count(count) == 1 and bool(data.any())

@@ -37,6 +37,7 @@ class Copy:
     share: float
     tokens: bool
     one_hot: bool
+    blank: int = 0  # positions just after them that are zero in every sample
 
 
 def copies(bench: Bench) -> list[Copy]:
@@ -78,6 +79,8 @@ def _copy_in(bench: Bench, source: Value, prediction: Prediction) -> Copy | None
             copy = Copy(
                 source, prediction, places, cells, axis, shift, matches, share, tokens, one_hot
             )
+            after = x.ravel()[places[:, shift + cells.shape[1] :]]
+            copy.blank = int(np.append(after.any((0, 2)), True).argmax())
             best = copy if best is None or copy.matches.sum() > best.matches.sum() else best
     return best
 
@@ -96,6 +99,8 @@ def _layouts(x: tuple[int, ...], y: tuple[int, ...]) -> Iterator[tuple[int | Non
                 continue
             if order[2] == 1:
                 yield 0, read, cells.reshape(count, width, -1).swapaxes(1, 2)
+                if width > 1:
+                    yield 0, read, cells.reshape(count, -1, width)
                 continue
             yield order[0], read, cells.reshape(count, -1, width)
             if len(cells) > count * width:
@@ -171,8 +176,9 @@ def measure(bench: Bench, copy: Copy, independent: bool) -> Positions | None:
         changed=tuple(changed),
         rows=tuple(kept),
         effects=tuple(map(tuple, effects[:, kept].tolist())),
+        blank=copy.blank,
         cut_out=wiring.is_cut_out_of(prediction.target, copy.source),
-        input_made=wiring.made_at(copy.source),
+        input_made=wiring.made_at(wiring.as_given(copy.source)),
         target_made=wiring.made_at(prediction.target),
     )
     position = max(changed, key=lambda p: columns[p][1][p - shift])

@@ -88,6 +88,14 @@ class Wiring:
             value = op.reads[0]
         return value
 
+    def as_given(self, value: Value) -> Value:
+        """The data before a model padded or cut it."""
+        while (op := self.maker.get(value := self.source(value))) and op.model:
+            if op.name not in calls.RESIZES or len(op.reads) > 1:
+                break
+            value = op.reads[0]
+        return value
+
     def made_at(self, value: Value) -> SiteId | None:
         source = self.source(value)
         return source.origin.site if source.is_leaf else self.maker[source].site
