@@ -76,8 +76,10 @@ def proved(records: Sequence[Record]) -> list[str]:
     sequences = [(p, r) for r in replays for p in r.positions if p.lengths[1] > 1 and p.shift]
     padding = [region for replay in replays for region in replay.padding]
     arguments = [uses for record in records for uses in uses_by_argument(record)]
+    # Time and samples can look alike, so the reader is told of an axis that only the model chose.
+    guessed = next((f" along axis {s.axis}" for s in batches if s.axis and not s.known), "")
     holds = {
-        "samples independent": [*map(_are_independent, batches)],
+        f"samples independent{guessed}": [*map(_are_independent, batches)],
         "causal": [is_causal(*pair) for pair in sequences],
         "padding ignored": [r.effect <= NO_EFFECT for r in padding if r.kind == "padding"],
         "documents apart": [r.effect <= NO_EFFECT for r in padding if r.kind == "document"],

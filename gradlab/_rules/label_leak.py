@@ -138,9 +138,10 @@ def _way_through(run: DescribedRun, crossing: Crossing) -> tuple[SiteId | None, 
             f" {crossing.result} by moving axes: split or merge axes, and `transpose` them"
         )
         return crossing.site, "deals each position's values out among the others", advice
-    if crossing.mask is not None and crossing.mask_is_open:
+    if crossing.mask_is_open:
         advice = "hide every later position: `triu(1)` marks those, and `tril(0)` the visible ones"
-        return crossing.mask, "this mask does not hide the next position", advice
+        site = crossing.mask_used if crossing.mask is None else crossing.mask
+        return site, "this mask does not hide the next position", advice
     if crossing.mask_used is not None:
         advice = "check which value of the mask hides, and that hidden scores become `-inf`"
         return crossing.mask_used, "the mask does not keep later positions out", advice

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from gradlab._analysis.dependence import proved
 from gradlab._analysis.vitals import vitals
 from gradlab._diagnosis.merge import MergedFinding
 from gradlab._rules.catalogue import RULES
@@ -43,6 +44,7 @@ def check_json(summary: Summary, findings: Sequence[MergedFinding]) -> dict[str,
             | ({"ranks": s.ranks} if summary.job.processes > 1 else {})
             for s in findings
         ],
+        "proved": proved([rank.record for rank in summary.ranks]),
         "not_checked": [{"rule": gap.rule, "reason": gap.reason} for gap in verdict.not_checked],
         "not_seen": summary.unseen,
         "held_back": [short_path(file, summary.base) for file in summary.job.held_back],

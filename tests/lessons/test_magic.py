@@ -127,6 +127,12 @@ def test_a_healthy_cell_runs_as_it_would_unwatched(run):
     assert run(f"%%gradlab\n{source};  # quiet").value is None
 
 
+def test_a_pass_is_replayed_unless_that_is_switched_off(run):
+    assert re.search(r"proved +all inputs used", run(f"%%gradlab\n{HEALTHY}").report)
+    report = run(f"%%gradlab --no-replay\n{HEALTHY}").report
+    assert "proved" not in report and "no pass was replayed" in " ".join(report.split())
+
+
 def test_results_kept_by_earlier_cells_are_not_a_pile_of_graphs(run):
     for _ in range(6):
         assert "no gradient faults found" in run(f"%%gradlab\n{HEALTHY}loss").report

@@ -158,8 +158,9 @@ def test_on_and_off_in_check(options, code, tmp_path):
     script = Path(__file__).parents[2] / "cases" / "bugs" / "label_leak" / "broken.py"
     command = [sys.executable, "-m", "gradlab", "check", *options, "--json", "out.json", script]
     assert subprocess.run(command, cwd=tmp_path, check=False).returncode == code
-    gaps = json.loads((tmp_path / "out.json").read_text())["not_checked"]
-    assert ("label-leak" in {gap["rule"] for gap in gaps}) == bool(options)
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert ("label-leak" in {gap["rule"] for gap in results["not_checked"]}) == bool(options)
+    assert results["proved"] == ([] if options else ["samples independent", "all inputs used"])
 
 
 def test_a_kernel_that_is_not_torchs_own():

@@ -53,6 +53,17 @@ def test_maximum_over_the_padding_in_a_batch_twice_as_large_as_it_is_long():
     fit(model, lambda: F.cross_entropy(model(tokens), torch.arange(18) % 2))
 
 
+@noted(RULE)
+def test_mean_where_samples_positions_and_features_are_equally_many():
+    def body(x):
+        return x.mean(1)  # blame
+
+    model = Net(body, outputs=2)
+    lengths = torch.tensor([WIDTH, 9, 2, *range(3, WIDTH)])
+    tokens = texts(WIDTH, WIDTH).masked_fill(torch.arange(WIDTH) >= lengths[:, None], 0)
+    fit(model, lambda: F.cross_entropy(model(tokens), torch.arange(WIDTH) % 2))
+
+
 def packed(attend):
     places = nn.Embedding(8, WIDTH)
     positions = torch.tensor([0, 1, 2, 3, 0, 1, 2, 3]).repeat(6, 1)

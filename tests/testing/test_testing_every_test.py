@@ -35,6 +35,12 @@ def test_fails_by_itself():
     train(clear=False)
     raise KeyError
 
+def test_mixed_samples():
+    import torch
+    body, head = torch.nn.Linear(4, 6), torch.nn.Linear(6, 1)
+    scores = head(body(torch.randn(8, 4)).softmax(0))
+    torch.nn.functional.mse_loss(scores, torch.randn(8, 1)).backward()
+
 def test_no_backward():
     import torch
     torch.optim.SGD(torch.nn.Linear(4, 1).parameters()).step()
@@ -79,11 +85,13 @@ def test_each_test_fails_on_its_own_findings_under_xdist(tmp_path):
     assert {name: outcome for outcome, name in found} == {
         **dict.fromkeys(["stale", "with_the_fixture", "fails_by_itself", "unittest"], "FAILED"),
         **dict.fromkeys(["sound", "no_backward", "ignored", "opted_out"], "PASSED"),
+        "mixed_samples": "FAILED",
         "mistyped": "ERROR",
     }, out
     assert out.count("\nwarning[stale-gradient]") >= 4
     assert "Did you mean stale-gradient?" in out
-    assert "gradlab: watched 6 tests with a backward pass; findings failed 3" in out
+    assert "gradlab: watched 7 tests with a backward pass; findings failed 4" in out
+    assert "warning[batch-mixing]" in out
     assert "not checked in full" not in out
 
 

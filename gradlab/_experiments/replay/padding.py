@@ -128,7 +128,10 @@ def measure(bench: Bench, region: Region) -> Padding | None:
     found = Padding(wiring.name(region.entry), region.kind, int(region.hidden.sum()), known[worst])
     found.positions, found.masked = region.hidden.size, region.masked
     if found.effect > bench.rounding:
-        sample = region.hidden.sum(1).argmax()
+        counts = region.hidden.sum(1)
+        if len(counts) == region.hidden.shape[1]:  # a row must not pass for a hidden position
+            counts = np.where(region.hidden.diagonal(), np.sign(counts), 2 * counts)
+        sample = counts.argmax()
         one_row = region.hidden & (np.arange(len(region.hidden)) == sample)[:, None]
         search = Search(bench, region.hidden[sample])
         found.crossing = search.find(_changes(bench, region, one_row), worst.value, True)

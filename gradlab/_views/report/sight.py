@@ -69,10 +69,11 @@ def _hint(replay: Replay, text: str) -> str:
 def _by_sample(replay: Replay, samples: Samples, is_fault: bool) -> Grid:
     first = [_cell(replay, e, is_fault and n > 0) for n, e in enumerate(samples.first)]
     rest = [_cell(replay, e, is_fault and n == 0) for n, e in enumerate(samples.rest)]
-    count = f"{len(first)} of {samples.count}" if len(first) < samples.count else samples.count
+    shown = f", and {len(first)} are shown" if len(first) < samples.count else ""
+    where = f"There are {samples.count} on axis {samples.axis}{shown}."
     return Grid(
         f"By sample, in {called(samples.input)}",
-        _hint(replay, f"Independent samples move only their own predictions. {count} samples."),
+        _hint(replay, f"Independent samples move only their own predictions. {where}"),
         "prediction for sample",
         range(len(first)),
         [("sample 0", first), ("all others", rest)],
@@ -87,7 +88,7 @@ def _by_position(replay: Replay, positions: Positions, is_fault: bool) -> Grid:
         cells = [_cell(replay, effect, is_fault and changed - at == shift) for at, effect in pairs]
         rows.append((f"{noun} {changed}", cells))
     target = f"{noun} p + {shift}" if shift else f"{noun} p"
-    tested = f"{len(rows)} of {positions.lengths[0]} were changed."
+    tested = f"Of {positions.lengths[0]} {noun}s, {len(rows)} were changed."
     return Grid(
         f"By position, in {called(positions.input)}",
         _hint(replay, f"The target at position p is {target}. {tested}"),
