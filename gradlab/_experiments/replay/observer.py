@@ -197,7 +197,12 @@ class Replayer(Evidence):
         independent = all(0 <= s.mixing <= bench.rounding for s in replay.samples)
         for copy in copies:
             is_known = copy.shift or copy.axis in (None, *(s.axis for s in replay.samples))
-            if is_known and (found := targets.measure(bench, copy, independent)):
+            is_autoencoder = not (copy.shift or copy.tokens) and copy.cells.shape[1] > 1
+            if (
+                is_known
+                and not is_autoencoder
+                and (found := targets.measure(bench, copy, independent))
+            ):
                 replay.positions.append(found)
         replay.padding = [*filter(None, (padding.measure(bench, region) for region in regions))]
         content = bench.wiring.upstream(bench.wiring.entries).intersection(bench.wiring.inputs)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from gradlab._analysis.dependence import NO_EFFECT, conditions_of
+from gradlab._analysis.dependence import conditions_of
 from gradlab._rules import batch_mixing, label_leak
 from gradlab._rules.shared.replayed import by, called
 from gradlab._trace.record import Record
@@ -55,7 +55,7 @@ def _grids(record: Record, reported: Collection[str]) -> Iterator[Grid]:
 
 
 def _cell(replay: Replay, effect: float, is_fault: bool) -> Cell:
-    if effect <= NO_EFFECT:
+    if not effect:
         return Cell("blind", "no effect")
     if effect <= replay.rounding:
         return Cell("unclear", "too small to tell from rounding")
