@@ -50,7 +50,7 @@ def is_causal(positions: Positions, replay: Replay) -> bool:
 
 
 def _are_independent(samples: Samples) -> bool:
-    return samples.axis is not None and samples.mixing <= NO_EFFECT and samples.moved is None
+    return samples.axis is not None and samples.mixing <= NO_EFFECT and not samples.uneven
 
 
 def uses_by_argument(record: Record) -> list[list[InputUse]]:
@@ -78,13 +78,18 @@ def proved(records: Sequence[Record]) -> list[str]:
     arguments = [uses for record in records for uses in uses_by_argument(record)]
     # Time and samples can look alike, so the reader is told of an axis that only the model chose.
     guessed = next((f" along axis {s.axis}" for s in batches if s.axis and not s.known), "")
+    tested = [(len(p.changed), p.lengths[0]) for p, _ in sequences]
+    some = next((f" at {n} of {length} positions" for n, length in tested if n < length - 1), "")
     holds = {
         f"samples independent{guessed}": [*map(_are_independent, batches)],
-        "causal": [is_causal(*pair) for pair in sequences],
-        "padding ignored": [r.effect <= NO_EFFECT for r in padding if r.kind == "padding"],
+        f"causal{some}": [is_causal(p, r) and not p.partly_held for p, r in sequences],
+        "padding ignored": [
+            r.effect <= NO_EFFECT and not r.counted for r in padding if r.kind == "padding"
+        ],
         "documents apart": [r.effect <= NO_EFFECT for r in padding if r.kind == "document"],
         "all inputs used": [any(use.used for use in uses) for uses in arguments],
     }
+    holds["all inputs used"] += [False for replay in replays if replay.unnamed_unused]
     claims = [claim for claim, results in holds.items() if results and all(results)]
     terms = conditions_of(replays)
     if len(replays) < len(tried):

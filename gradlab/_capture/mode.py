@@ -75,11 +75,11 @@ class TracingMode(TorchFunctionMode):
         traced = sampling.traced
         if name in _SHOWN_FIRST and (traced or sampling.glancing):
             self._guard.run(self._show, self._hooks.before_call, Call(name, args, kwargs, None))
-        if name == internals.SET_GRAD_ENABLED:  # it has no result, and gives no warning
-            return func(*args, **kwargs)
         after = None
         if traced and (around := self.around_call):
             after = self._guard.run(around, func, Call(name, args, kwargs, None, access, caller))
+        if name == internals.SET_GRAD_ENABLED:  # it has no result, and gives no warning
+            return func(*args, **kwargs)
         function, positional, keywords = through_stand_ins(caller, (func, args, kwargs))
         try:
             result = function(*positional, **keywords)

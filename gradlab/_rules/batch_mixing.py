@@ -50,9 +50,9 @@ def culprit(samples: Samples, replay: Replay) -> Crossing | None:
 
 
 def _is_deliberate(crossing: Crossing) -> bool:
-    """An index says who meets whom, or the loss compares the samples after the last layer."""
+    """The code says who meets whom, or keeps a running state, or compares samples in the loss."""
     compares = not crossing.in_model and not _normalizes(crossing) and crossing.kind != "reshape"
-    return crossing.kind == "index" or compares
+    return crossing.kind in ("index", "groups", "state") or compares
 
 
 def _may_be_one_sequence(samples: Samples, crossing: Crossing) -> bool:
@@ -63,6 +63,11 @@ def _may_be_one_sequence(samples: Samples, crossing: Crossing) -> bool:
         return _long_axes(crossing.given) < 2
     rows_are_sequences = _long_axes(samples.shape) + samples.tokens > 2
     return not rows_are_sequences or _long_axes(crossing.given) < 3
+
+
+def _may_be_a_ranking(crossing: Crossing) -> bool:
+    """A listwise loss normalizes one score for each sample."""
+    return not crossing.in_model and _normalizes(crossing) and _long_axes(crossing.given) == 1
 
 
 def _normalizes(crossing: Crossing) -> bool:
@@ -93,8 +98,9 @@ def _finding(run: DescribedRun, replay: Replay, samples: Samples, crossing: Cros
         )
         if crossing.built is not None:
             site, label = crossing.built, "takes the axis of the samples for time"
+    is_certain = crossing is samples.crossing and not _may_be_a_ranking(crossing)
     return Finding(
-        severity="warning" if crossing is samples.crossing else "note",
+        severity="warning" if is_certain else "note",
         message="one sample's prediction depends on the other samples in its batch",
         help=advice,
         site=site,

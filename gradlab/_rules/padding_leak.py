@@ -24,6 +24,10 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
             yield from if_unclear(padding.effect, replay)
             if (crossing := padding.crossing) and not _adds_only_zeros(crossing):
                 findings.append(_finding(run, replay, padding, crossing))
+            elif padding.counted:
+                yield NotChecked(
+                    "", "a mean counts the padded positions, and was not tried without"
+                )
             elif not crossing and padding.effect > replay.rounding:
                 yield NotChecked("", "could not tell which predictions belong to the padding")
     yield from run.one_per_line(findings)

@@ -18,8 +18,8 @@ class Crossing(Data):
     call: str
     site: SiteId | None
     # reshape: it dealt the rows out anew; index: an index or a fixed order said which rows meet;
-    # statistic: it reduced the axis
-    kind: Literal["reshape", "index", "statistic", "call"]
+    # groups: it split the axis; statistic: it reduced the axis; state: its result went to a buffer
+    kind: Literal["reshape", "index", "groups", "statistic", "state", "call"]
     given: tuple[int, ...] = ()  # the shape of its first changed operand
     result: tuple[int, ...] = ()
     harmless: SiteId | None = None  # an earlier call of the same function, which did not
@@ -42,6 +42,7 @@ class Samples(Data):
     mixing: float = 0.0  # the largest effect that both changes had on one prediction
     first: tuple[float, ...] = ()  # by sample, the effect of changing sample 0
     rest: tuple[float, ...] = ()
+    uneven: bool = False  # sample 0 kept to itself, and others did not
     moved: Crossing | None = None  # the last reordering, if rows came out beside others' labels
     # The rest is measured only where they mix.
     crossing: Crossing | None = None  # with statistics held
@@ -66,6 +67,7 @@ class Positions(Data):
     rows: tuple[int, ...]  # positions of the prediction, with the most changed one before each
     effects: tuple[tuple[float, ...], ...]  # by those two
     blank: int = 0  # positions just after the targets' copy that are zero in every sample
+    partly_held: bool = False  # latents or an earlier prediction were kept as in the real pass
     cut_out: bool = False  # the script sliced the targets from a table that the input has whole
     input_made: SiteId | None = None
     target_made: SiteId | None = None
@@ -82,6 +84,7 @@ class Padding(Data):
     effect: float  # the largest on a prediction at another position, or of a whole sample
     positions: int = 0  # in the batch
     masked: bool = False  # the model was given a mask of them, or made one
+    counted: bool = False  # its values have no effect, but a mean divides by the padded length
     misses: SiteId | None = None  # where a mask was made from the tokens, which does not mark them
     crossing: Crossing | None = None
 
@@ -135,7 +138,8 @@ class Replay(Data):
     problem: str = ""  # why it could not be replayed
     rounding: float = 0.0  # an effect up to this may be no more than that
     woken: int = 0  # weights that were all zero, and were given small values for the experiments
-    held: tuple[str, ...] = ()  # what was kept as in the real pass: batch norm, computed choices
+    held: tuple[str, ...] = ()  # what was kept as in the real pass, such as batch norm
+    unnamed_unused: bool = False  # a tensor inside an argument, as in a dict, reaches no loss
     functions: tuple[str, ...] = ()  # the user's custom Functions in it
     samples: list[Samples] = []
     positions: list[Positions] = []

@@ -28,7 +28,9 @@ class Bench:
         self.rounding = max(_FINEST, 2 * self.epsilon)
         predicted = {prediction.value for prediction in wiring.predictions}
         targets = {prediction.target for prediction in wiring.predictions if prediction.target}
-        wanted = {*losses, *also, *predicted, *targets, *wiring.entries}
+        sums = wiring.noisy_sums()
+        wanted = {*losses, *also, *predicted, *targets, *wiring.entries, *sums, *sums.values()}
+        wanted.update(map(wiring.source, predicted))
         self.plain = self.exact = player.run(wanted, {})
         for root, loss in losses.items():
             gap, size = (self.plain[root] - loss).abs().max(), loss.abs().max()
@@ -43,6 +45,7 @@ class Bench:
             player.forget_decisions()
             self.plain = player.run(wanted, {})
         self._sizes = {value: _typical_size(self.plain[value]) for value in predicted}
+        self.latents = [value for value, data in sums.items() if (self.plain[data].real < 0).any()]
         sources = map(wiring.source, wiring.entries)
         self._tokens = {value for value in sources if value.dtype in (torch.int32, torch.int64)}
         self._targets: dict[Prediction, tuple[Array, Array] | None] = {}
@@ -60,6 +63,21 @@ class Bench:
             fan_in = value.size // value.shape[0] if value.shape else 1
             leaves[value] = self.noise(leaves[value]) * (0.5 / math.sqrt(fan_in))
         return len(zero)
+
+    def kinds_held(self) -> tuple[str, ...]:
+        """What would otherwise have followed the inputs, for a claim to name."""
+        wiring = self.wiring
+        numbers = (v for value in self.player.held for v in wiring.maker[value].reads)
+        kinds = {
+            "batch norm": self.player.holds_batch_norm,
+            "computed choices": any(
+                v in wiring.varying and v.dtype.is_floating_point for v in numbers
+            ),
+            "values computed out of sight": any(
+                model.loses_sight or model in wiring.with_unseen_data for model in wiring.models
+            ),
+        }
+        return tuple(kind for kind, is_held in kinds.items() if is_held)
 
     def original(self, value: Value) -> Tensor:
         return self.plain[value] if value in self.plain else self.player.leaves[value]

@@ -1,6 +1,7 @@
 """Finds the call at which a change first reaches a sample or a position that it should not."""
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from gradlab._experiments.replay import calls
@@ -30,6 +31,7 @@ class Search:
         self._given_sizes: set[int] = set()  # of the input's axes, which are not merged ones
         self._harmless: dict[str, SiteId | None] = {}  # the last call of each name that confined it
         self._indexed: set[Value] = set()
+        self._of_samples = False
         self.statistics: list[tuple[Op, Crossing]] = []
 
     def find(
@@ -38,6 +40,7 @@ class Search:
         """None if the goal is confined. Statistics can be held, to see what else crosses."""
         player = self._bench.player
         self._origins = dict.fromkeys(changes)
+        self._of_samples = hold_statistics
         self._given_sizes = {size for value in changes for size in value.shape}
         runs = zip(player.steps({}), player.steps(changes, at_entry), strict=True)
         for (op, plain), (_, other) in runs:
@@ -73,13 +76,20 @@ class Search:
         if axes and not self._strays(differs, axes):
             return None
         if earlier is not None:
-            return earlier
+            is_stored = any(value.memory in self._wiring.buffers for value in op.written)
+            return replace(earlier, kind="state") if is_stored else earlier
         if op.name in calls.RESHAPES:
+            if self._of_samples and self._splits_the_axis(fed[0].shape, differs.shape):
+                return Crossing(op.name, op.site, "groups")
             if not (axes and calls.regroups(fed[0].shape, differs.shape)):
                 return None
         elif op.name in calls.KEEP_NUMBERS or self._is_confined_when_merged(differs):
             return None
         return self._describe(op, fed, differs, plain, other)
+
+    def _splits_the_axis(self, old: torch.Size, new: torch.Size) -> bool:
+        is_gone = all(size % self._size for size in new)
+        return old[:1] == (self._size,) and is_gone and not calls.regroups(old, new)
 
     def _strays(self, differs: Tensor, axes: list[int]) -> bool:
         """Scores between pairs have the axis twice, and may change in a row and in a column."""

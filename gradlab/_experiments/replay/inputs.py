@@ -31,6 +31,7 @@ def measure(bench: Bench, tape: list[Op], proven: set[Value]) -> Iterator[InputU
             use = InputUse(name, model.name, model.site, tuple(value.shape))
             use.tokens, use.escaped = not value.dtype.is_floating_point, value in escaped
             if value not in reaching:
+                use.escaped |= model in wiring.with_unseen_data
                 use.used, use.connected = None if use.escaped else False, False
                 use.repeated = _read_in_its_place(bench, model, value)
                 if (traced := traced + 1) <= _MOST_RUNS:
@@ -44,6 +45,13 @@ def measure(bench: Bench, tape: list[Op], proven: set[Value]) -> Iterator[InputU
             elif (runs := runs + 1) <= _MOST_RUNS:
                 use.used = _matters(bench, value, None)
             yield use
+
+
+def any_unnamed_is_unused(bench: Bench) -> bool:
+    """Of the tensors inside an argument, such as a dict, which may hold more than a model needs."""
+    wiring = bench.wiring
+    inside = {v for model in wiring.models for v in set(model.given) - {*model.arguments.values()}}
+    return any(map(_varies, inside - wiring.upstream(wiring.roots)))
 
 
 def _escaped(tape: list[Op]) -> set[Value]:

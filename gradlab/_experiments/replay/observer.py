@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +14,6 @@ from gradlab._capture.guard import is_the_trainings
 from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.patches import Around
 from gradlab._capture.state.calls import Call
-from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.torch_internals import REPLAY, next_sequence_number
 from gradlab._experiments.replay import inputs, padding, samples, slopes, targets
 from gradlab._experiments.replay.bench import Bench, on_host
@@ -56,7 +56,16 @@ class Replayer(Evidence):
         open_step = context.thread.loop.open_step
         if open_step is not None and open_step.caller() is not None:
             return None  # the optimizer's own work
-        return self._recording().before(function, call)
+        return self._safely(self._recording().before, function, call)
+
+    def _safely(self, record: Callable[..., Any], *args: Any) -> Callable[[Any], object] | None:
+        """A call that cannot be recorded costs this pass its replay, and not the watch its end."""
+        try:
+            after = record(*args)
+        except Exception as error:
+            self._recording().give_up(_reason(error))
+            return None
+        return partial(self._safely, after) if after else None
 
     def _recording(self) -> Recording:
         if not hasattr(self._local, "recording"):
@@ -100,8 +109,10 @@ class Replayer(Evidence):
             self._store(kind, replay)
         if not (is_due or self._waiting or event.error):
             self._stop_recording()
-        elif not event.retain_graph:
-            _forget_what_was_used(recording, ops, [*roots])
+        elif not event.retain_graph:  # a generator's graph outlives its critic's pass
+            used = behind(ops, roots, past_detach=False)
+            recording.keep_graphs(but={value for op in used for value in op.outputs})
+            recording.problem, recording.provenance.draws = "", []
         if self._waiting:
             context.mode.around_call = self._record
 
@@ -149,8 +160,8 @@ class Replayer(Evidence):
         try:
             if context.registry.any_sharded:
                 raise CannotReplay("its weights are sharded")
-            if recording.overflowed and not ops:
-                raise CannotReplay("it has too many calls or too much data")
+            if recording.problem:
+                raise CannotReplay(recording.problem)
             for root in roots:
                 if root.is_leaf:
                     raise CannotReplay(root.problem or "its loss was not computed from a weight")
@@ -163,10 +174,11 @@ class Replayer(Evidence):
                 versions, earlier = player.versions(), self._latest.get(kind)
                 found = Replay(replay.step, replay.site, functions=replay.functions)
                 found.rounding, found.woken = bench.rounding, bench.woken
-                found.held = player.kinds_held()
+                found.held = bench.kinds_held()
                 is_first = earlier is None or bool(earlier.problem)
                 proven = self._who_sees_whom(found, bench, recording) if is_first else set()
                 found.inputs = [*inputs.measure(bench, recording.ops, proven)]
+                found.unnamed_unused = inputs.any_unnamed_is_unused(bench)
                 for witness in witnesses:
                     found.slopes += slopes.measure(context, bench, witness)
                 if player.versions() != versions:
@@ -176,11 +188,7 @@ class Replayer(Evidence):
         except CannotReplay as error:
             replay.problem = str(error)
         except Exception as error:  # an experiment's fault must not end the watch
-            if is_the_trainings(error):
-                raise
-            is_memory = isinstance(error, MemoryError) or "memory" in str(error)
-            fault = f"{Replay.OWN_FAULT} ({type(error).__name__})"
-            replay.problem = "there is too little memory" if is_memory else fault
+            replay.problem = _reason(error)
         finally:
             context.thread.loop.node_count += next_sequence_number() - nodes
 
@@ -198,11 +206,9 @@ class Replayer(Evidence):
         for copy in copies:
             is_known = copy.shift or copy.axis in (None, *(s.axis for s in replay.samples))
             is_autoencoder = not (copy.shift or copy.tokens) and copy.cells.shape[1] > 1
-            if (
-                is_known
-                and not is_autoencoder
-                and (found := targets.measure(bench, copy, independent))
-            ):
+            if is_autoencoder or not is_known:
+                continue
+            if found := targets.measure(bench, copy, copies, independent):
                 replay.positions.append(found)
         replay.padding = [*filter(None, (padding.measure(bench, region) for region in regions))]
         content = bench.wiring.upstream(bench.wiring.entries).intersection(bench.wiring.inputs)
@@ -220,14 +226,15 @@ class Replayer(Evidence):
         return counts
 
 
+def _reason(error: Exception) -> str:
+    if is_the_trainings(error):
+        raise error
+    is_memory = isinstance(error, MemoryError) or "memory" in str(error)
+    fault = f"{Replay.OWN_FAULT} ({type(error).__name__})"
+    return "there is too little memory" if is_memory else fault
+
+
 def _leaves_doubt(replay: Replay) -> bool:
     """An input may be dropped on purpose in some steps, and a gradient may be zero at first."""
     unused = any(use.used is False for use in replay.inputs)
     return unused or any(slope.problem == Slope.NO_GRADIENT for slope in replay.slopes)
-
-
-def _forget_what_was_used(recording: Recording, ops: list[Op], roots: list[Value]) -> None:
-    """Keep the graphs that are yet to be used, as a generator's is during its critic's pass."""
-    used = {value for op in behind(ops, roots, past_detach=False) for value in op.outputs}
-    live = (value for tensor, value in recording.values.items() if grad_fn(tensor) is not None)
-    recording.keep_only([value for value in live if value and value not in used])

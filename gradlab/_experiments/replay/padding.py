@@ -119,7 +119,8 @@ def measure(bench: Bench, region: Region) -> Padding | None:
     """None if no prediction is known to belong to a real position."""
     wiring, reached = bench.wiring, bench.wiring.downstream([region.entry])
     predictions = [p for p in wiring.predictions if p.value in reached]
-    effects = bench.effects(_changes(bench, region, region.hidden), predictions, at_entry=True)
+    changes = _changes(bench, region, region.hidden)
+    effects = bench.effects(changes, predictions, at_entry=True)
     sizes = {p: _on_real_positions(bench, region, p, effects[p]) for p in predictions}
     known = {prediction: size for prediction, size in sizes.items() if size is not None}
     if not known:
@@ -127,7 +128,11 @@ def measure(bench: Bench, region: Region) -> Padding | None:
     worst = max(known, key=known.__getitem__)
     found = Padding(wiring.name(region.entry), region.kind, int(region.hidden.sum()), known[worst])
     found.positions, found.masked = region.hidden.size, region.masked
-    if found.effect > bench.rounding:
+    if found.effect > bench.rounding and _leaves_the_loss_alone(bench, changes):
+        found.effect = 0.0  # what moved is masked later on
+    if found.effect <= bench.rounding:
+        found.counted = region.kind == "padding" and _is_in_a_mean(bench, region, [*known])
+    else:
         counts = region.hidden.sum(1)
         if len(counts) == region.hidden.shape[1]:  # a row must not pass for a hidden position
             counts = np.where(region.hidden.diagonal(), np.sign(counts), 2 * counts)
@@ -137,6 +142,21 @@ def measure(bench: Bench, region: Region) -> Padding | None:
         found.crossing = search.find(_changes(bench, region, one_row), worst.value, True)
         found.misses = _mask_that_misses(bench, region)
     return found
+
+
+def _leaves_the_loss_alone(bench: Bench, changes: Values) -> bool:
+    """A loss in half precision is too coarse to tell."""
+    losses = bench.player.run(bench.wiring.roots, changes, at_entry=True).items()
+    return all(new.itemsize > 2 and torch.equal(new, bench.plain[root]) for root, new in losses)
+
+
+def _is_in_a_mean(bench: Bench, region: Region, predictions: list[Prediction]) -> bool:
+    """A mean over all positions divides by the padded length, even where those are masked."""
+    wiring, length = bench.wiring, region.hidden.shape[1]
+    between = wiring.downstream([region.entry]) & wiring.upstream(p.value for p in predictions)
+    means = (op for op in wiring.ops if op.name == "mean" and op.outputs[0] in between)
+    over_positions = (op for op in means if op.reads[0].size == op.outputs[0].size * length)
+    return any(op.outputs[0].shape[:2] != region.entry.shape[:2] for op in over_positions)
 
 
 def _mask_that_misses(bench: Bench, region: Region) -> SiteId | None:

@@ -45,6 +45,12 @@ class Player:
                 if value.is_leaf and value not in last_use:
                     self.leaves[value] = _numbers_of(value, weights)
                 last_use[value] = op
+        self._selections = {
+            op: masks
+            for op in ops
+            if op.name in ("__getitem__", "__setitem__", "masked_select")
+            if (masks := {v: self.leaves[v] for v in op.needs[1:] if _is_a_given_mask(v)})
+        }
         self._freed_after: dict[Op, list[Value]] = defaultdict(list)
         for value, op in last_use.items():
             self._freed_after[op].append(value)
@@ -54,10 +60,9 @@ class Player:
         self._statistics.clear()
         self._ranges.clear()
 
-    def kinds_held(self) -> tuple[str, ...]:
-        """What would otherwise have followed the samples, for a claim to name."""
-        chooses = any(value.learned for value in self.held)
-        return ("batch norm",) * bool(self._statistics) + ("computed choices",) * chooses
+    @property
+    def holds_batch_norm(self) -> bool:
+        return bool(self._statistics)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
@@ -92,16 +97,19 @@ class Player:
     ) -> Iterator[tuple[Op, Values]]:
         """Each call once it has run, with the values that are alive.
 
-        `changes` replace leaves. With `at_entry` they replace any data, but only where that meets
-        the weights, so that masks and targets which were made from it stay as they were.
+        `changes` replace leaves. With `at_entry`, and for computed values, they apply only where
+        those meet the weights, so that masks and targets which were made from them stay the same.
         """
-        values = {**self.leaves} if at_entry else self.leaves | changes
+        late = {value: new for value, new in changes.items() if at_entry or not value.is_leaf}
+        values = self.leaves | {value: new for value, new in changes.items() if value not in late}
         for memory in self._written.intersection(values):
             values[memory] = values[memory].clone()
         for op in self.ops:
             operands: Mapping[Value, Tensor] = values
-            if at_entry and op.outputs[0].learned and not changes.keys().isdisjoint(op.reads):
-                operands = {v: changes[v].clone() if v in changes else values[v] for v in op.needs}
+            if late and op.outputs[0].learned and not late.keys().isdisjoint(op.reads):
+                operands = {v: late[v].clone() if v in late else values[v] for v in op.needs}
+            if hold and op in self._selections:  # another mask would select another count
+                operands = {v: operands[v] for v in op.needs} | self._selections[op]
             self._run(op, operands, values, hold)
             yield op, values
             for value in self._freed_after[op]:
@@ -185,6 +193,10 @@ class Player:
     def versions(self) -> list[int]:
         """They change if a run has written into a leaf, and so spoilt the runs after it."""
         return [version_of(t) for t in self.leaves.values() if not t.is_inference()]
+
+
+def _is_a_given_mask(value: Value) -> bool:
+    return value.is_leaf and value.dtype is torch.bool
 
 
 def _is_decision(value: Value) -> bool:

@@ -24,6 +24,7 @@ class Provenance:
 
     def clear(self) -> None:
         self._origins.clear()
+        self.draws = []
 
     def origin(self, tensor: Tensor) -> Origin:
         origin, marks = self._origins.get(tensor), self._marks.get(tensor)

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
@@ -21,6 +21,7 @@ from gradlab._capture.state.weak import WeakTable
 from gradlab._capture.torch_internals import (
     FUNCTION_APPLY,
     MODULE_CALL,
+    SET_GRAD_ENABLED,
     forward_grad_is_on,
     storage_of,
 )
@@ -39,16 +40,18 @@ from gradlab._experiments.state import state_of
 UNSEEN = "a part of it ran out of sight, as compiled code and fused kernels do"
 _MOST_CALLS = 50_000
 _MOST_BYTES = 1 << 29  # of the leaves
+_SPARE_BYTES = 1 << 24  # that may gather before the calls with no graph are dropped
 _COPIED_BYTES = 1 << 22  # a larger leaf is copied only if the pass writes into it
 _NOTE = "gradlab: recorded call"  # a key in the locals of one of torch's frames, which ends with it
+_MISSED = "missed"  # among a frame's notes: a call read tensors before the first that was recorded
 _PLAIN = (Tensor, nn.Parameter)
 
 
 class Recording:
     """One thread's tape. It holds the data that went into the calls, and weights only weakly.
 
-    It takes the calls that a model makes or that use a weight. Evaluation under `no_grad` and the
-    preparing of data are left out, and what they give is a leaf.
+    It takes the calls that a model makes or that use a weight. A model that is called under
+    `no_grad` and the preparing of data are left out, and what they give is a leaf.
     """
 
     def __init__(self, context: Context) -> None:
@@ -57,14 +60,23 @@ class Recording:
         self.values: WeakTable[Value | None] = WeakTable()
         self.writes: dict[Value, Value] = {}  # by memory, the latest
         self.provenance = Provenance(context.registry)
-        self.overflowed = False
+        self.problem = ""  # why calls of the present pass were lost
         self._customs: dict[Value, FunctionCall] = {}  # of the values that a `forward` computed
-        self._bytes = 0
+        self._bytes = self._kept_bytes = 0
         context.registry.other_tables.set(self.values, True)
 
     def clear(self) -> None:
         self.keep_only([])
         self.provenance.clear()
+
+    def give_up(self, problem: str) -> None:
+        self.clear()
+        self.problem = problem
+
+    def keep_graphs(self, but: Container[Value] = ()) -> None:
+        """Forget every call that no backward pass can still need."""
+        live = (value for tensor, value in self.values.items() if grad_fn(tensor) is not None)
+        self.keep_only([value for value in live if value and value not in but])
 
     def keep_only(self, wanted: list[Value]) -> None:
         """Forget every call but those behind these values."""
@@ -76,27 +88,36 @@ class Recording:
             self.values.set(tensor, value)
         self.writes = {memory: last for memory, last in self.writes.items() if last in kept}
         self._customs = {value: call for value, call in self._customs.items() if value in kept}
-        self.provenance.draws, self._bytes = [], 0
+        data = (value for value in kept if value.tensor is not None and not value.is_weight)
+        self._bytes = self._kept_bytes = sum(value.size * value.dtype.itemsize for value in data)
 
     def before(self, function: Any, call: Call) -> Callable[[Any], None] | None:
         """Gives what to call with the result, if that is of interest."""
+        if call.name == SET_GRAD_ENABLED and torch.is_grad_enabled():
+            if frame := _calling_frames(call.caller)[0]:  # a model's own `no_grad` is part of it
+                self._noted(frame, self._model_call)
+            return None
         tensors = tensors_in((*call.args, *call.kwargs.values()))
         if not tensors or call.name in calls.BOOKKEEPING:
             return None
+        if call.access == "__get__" and call.name not in calls.VIEW_ATTRIBUTES:
+            return None
         if len(self.ops) > _MOST_CALLS or self._bytes > _MOST_BYTES:
-            self.clear()
-            self.overflowed = True
+            self.give_up("it has too many calls or too much data")
         known = [value for tensor in tensors if (value := self.values.get(tensor))]
         written = calls.written_by(function, call)
         model, custom = _calling_frames(call.caller)
-        if call.name in ESCAPES or call.name == "__bool__":
-            for value in known:
-                value.escaped = True
-        elif self._belongs(call, tensors, known, written, bool(model or custom), bool(custom)):
+        escapes = call.name in ESCAPES or call.name == "__bool__"
+        if not escapes and self._belongs(call, tensors, known, written, model, bool(custom)):
             return self._begin(function, call, written, model, custom)
-        elif call.access != "__get__" or call.name in calls.VIEW_ATTRIBUTES:
-            return self._pass_over(call, tensors, known, written)
-        return None
+        for value in known:
+            value.escaped = True
+        if model and not written and calls.computes(call):
+            notes = _notes_of(model)
+            notes[_MISSED] = True
+            if self in notes and tensors[0].is_floating_point():
+                notes[self].loses_sight = True
+        return None if escapes else self._pass_over(call, tensors, written)
 
     def _belongs(
         self,
@@ -104,7 +125,7 @@ class Recording:
         tensors: list[Tensor],
         known: list[Value],
         written: list[Tensor],
-        in_model: bool,
+        model: FrameType | None,
         in_custom: bool,
     ) -> bool:
         if call.access == "__set__" or not calls.computes(call):
@@ -116,17 +137,15 @@ class Recording:
         if any(not value.is_leaf for value in known):
             return True
         if not (in_custom or torch.is_grad_enabled()):
-            return False
-        if in_model or any(t.requires_grad or isinstance(t, nn.Parameter) for t in tensors):
+            return model is not None and self in _notes_of(model)
+        if model or any(t.requires_grad or isinstance(t, nn.Parameter) for t in tensors):
             return True
         return calls.may_deal_out(call)
 
     def _pass_over(
-        self, call: Call, tensors: list[Tensor], known: list[Value], written: list[Tensor]
+        self, call: Call, tensors: list[Tensor], written: list[Tensor]
     ) -> Callable[[Any], None] | None:
         """Note only where data comes from."""
-        for value in known:
-            value.escaped = True
         for tensor in written:
             if self.values.get(tensor):
                 self.values.set(tensor, None)
@@ -242,13 +261,14 @@ class Recording:
 
     def _noted(self, frame: FrameType, describe: Callable[[FrameType], Any]) -> Any:
         """The description of the call that the frame runs, made once."""
-        variables = frame.f_locals
-        notes = variables.setdefault(_NOTE, {})
+        notes = _notes_of(frame)
         if self not in notes:
             notes[self] = describe(frame)
         return notes[self]
 
     def _model_call(self, frame: FrameType) -> ModelCall:
+        if self._bytes > 2 * self._kept_bytes + _SPARE_BYTES:  # as when features are precomputed
+            self.keep_graphs()
         variables = frame.f_locals
         module, args = unwrapped(variables["self"]), variables["args"]
         named = dict(zip(_parameter_names(module, len(args)), args, strict=False))
@@ -259,12 +279,22 @@ class Recording:
                 named |= {f"{name}[{index}]": tensor for index, tensor in enumerate(item)}
         direct = {name: self.value_of(t) for name, t in named.items() if isinstance(t, Tensor)}
         leaves = {name: v for name, v in direct.items() if v.is_leaf and not v.is_weight}
-        return ModelCall(type(module).__name__, self._context.sites.locate(frame)[0], leaves, given)
+        site = self._context.sites.locate(frame)[0]
+        model = ModelCall(type(module).__name__, site, leaves, given)
+        if _MISSED in _notes_of(frame):
+            for value in given:
+                value.escaped = True
+                model.loses_sight |= value.dtype.is_floating_point
+        return model
 
     def _function_call(self, frame: FrameType) -> FunctionCall:
         variables = frame.f_locals
         inputs = [self.value_of(item) for item in variables["args"] if isinstance(item, Tensor)]
         return FunctionCall(variables["cls"], self._context.sites.locate(frame)[0], inputs)
+
+
+def _notes_of(frame: FrameType) -> dict[Any, Any]:
+    return frame.f_locals.setdefault(_NOTE, {})
 
 
 def _calling_frames(frame: FrameType | None) -> tuple[FrameType | None, FrameType | None]:

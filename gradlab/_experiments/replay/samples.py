@@ -70,7 +70,7 @@ def _measure(
             if trial := _trial(bench, predictions, group, axis):
                 trial[0].known = bool(known)
                 if trial[0].mixing <= bench.rounding:
-                    trial[0].moved = _reordering(bench, trial[1], group, axis)
+                    _try_other_rows(bench, *trial, group)
                     return trial[0]
                 mixed = mixed or (trial, group, axis)
         if not known and 1 in hints.counts:  # the rows may be parts of the loader's one sample
@@ -149,25 +149,31 @@ def _by_sample(first: Array, rest: Array, count: int) -> tuple[Array, Array] | N
     return min(rows, key=lambda pair: pair[0][1:].sum(), default=None)
 
 
-def _reordering(
-    bench: Bench, prediction: Prediction, inputs: list[Value], axis: int
-) -> Crossing | None:
-    """The last call that reorders rows, if they end up beside labels that kept the old order.
+def _try_other_rows(
+    bench: Bench, found: Samples, prediction: Prediction, inputs: list[Value]
+) -> None:
+    """Where an index moves rows, sample 0 says little of the others.
 
-    Sample 0 alone would not show it: a wrong order often leaves some rows in their place.
+    A wrong order often leaves some rows in their place, and a graph has nodes with no edge.
     """
-    wiring, target, count = bench.wiring, prediction.target, inputs[0].shape[axis]
-    if not (target and wiring.source(target).is_leaf and prediction.value.shape[:1] == (count,)):
-        return None
+    wiring, target, count = bench.wiring, prediction.target, found.count
+    if found.axis is None or prediction.value.shape[:1] != (count,):
+        return
     behind = wiring.upstream([prediction.value])
     own = (op for op in wiring.ops if op.outputs[0] in behind and op.needs[0] in wiring.varying)
-    moves = [op for op in own if any(index.shape == (count,) for index in calls.indexes(op))]
-    for bit in range(_ORDER_BITS if moves and _is_labelled(bench, prediction) else 0):
+    moves = [op for op in own if any(len(index.shape) == 1 for index in calls.indexes(op))]
+    moves = [op for op in moves if count in op.needs[0].shape and not wiring.is_layer(op)]
+    sorts = [op for op in moves if any(index.shape == (count,) for index in calls.indexes(op))]
+    for bit in range(_ORDER_BITS if moves else 0):
         chosen = np.arange(count) >> bit & 1 == 1
-        effect = bench.effects(_changes(bench, inputs, axis, chosen), [prediction])[prediction]
+        changes = _changes(bench, inputs, found.axis, chosen)
+        effect = bench.effects(changes, [prediction])[prediction]
         if len(effect) == count and effect[~chosen].max() > bench.rounding:
-            return Crossing(moves[-1].name, moves[-1].site, "index")
-    return None
+            found.uneven = True
+            keeps_order = target and wiring.source(target).is_leaf
+            if sorts and keeps_order and _is_labelled(bench, prediction):
+                found.moved = Crossing(sorts[-1].name, sorts[-1].site, "index")
+            return
 
 
 def _is_labelled(bench: Bench, prediction: Prediction) -> bool:

@@ -89,6 +89,7 @@ def measure(context: Context, bench: Bench, witness: Witness) -> Iterator[Slope]
     for value, grad in returned.items():
         if value in values and grad.layout is torch.strided and not grad.is_complex():
             slope = Slope(name, defined, call.site, call.inputs.index(value), steps=steps)
+            slope.steps |= any(_has_few_levels(values[out], values[value]) for out in seeds)
             slope.epsilon = max(torch.finfo(t.dtype).eps for t in (grad, *seeds.values()))
             slope.epsilon = max(slope.epsilon, bench.epsilon if ops[0].autocast else 0)
             slope.identity = any(_same(values[value], values[out]) for out in seeds)
@@ -101,6 +102,14 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return first.numel() == second.numel() and torch.equal(
         first.flatten(), second.flatten().to(first.dtype)
     )
+
+
+def _has_few_levels(result: Tensor, argument: Tensor) -> bool:
+    """As a quantizer's result has, however it was written. A ReLU's zeros do not count."""
+    if result.shape != argument.shape:
+        return False
+    given, made = (on_host(t.flatten()[:_SAMPLED]) for t in (argument, result))
+    return 8 * len(np.unique(made)) < len(np.unique(given[made != 0]))
 
 
 def _forward(bench: Bench, ops: list[Op], outside: list[Value], varied: Values) -> Values:

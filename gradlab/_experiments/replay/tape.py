@@ -60,6 +60,7 @@ class ModelCall:
     site: SiteId | None
     arguments: dict[str, Value]  # the leaves that it was given directly
     given: list[Value]  # those, and the ones inside its other arguments
+    loses_sight: bool = False  # numbers left the tape inside it, and may have come back as a leaf
 
 
 @dataclass(slots=True, eq=False)
@@ -110,6 +111,8 @@ def substituted(item: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
         return replace(item)
     if (shape := type(item)) is tuple or shape is list:
         return shape([substituted(part, kind, replace) for part in item])
+    if issubclass(shape, tuple | list) and any(isinstance(part, kind) for part in item):
+        return substituted((*item,), kind, replace)  # such as a named tuple
     if shape is dict:
         return {key: substituted(part, kind, replace) for key, part in item.items()}
     if shape is slice:

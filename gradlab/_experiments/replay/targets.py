@@ -146,13 +146,22 @@ def _shift(x: Array, y: Array, scored: Array) -> tuple[int, int | None, Array, f
     return shift, feature if width == 1 else None, matches, count / compared
 
 
-def measure(bench: Bench, copy: Copy, independent: bool) -> Positions | None:
+def _meant_to_carry_it(bench: Bench, copy: Copy, others: list[Copy]) -> Values:
+    """A VAE's latents, and a first prediction of the targets that a later stage refines."""
+    wiring, own = bench.wiring, bench.wiring.source(copy.prediction.value)
+    stages = (wiring.source(other.prediction.value) for other in others)
+    between = wiring.downstream([copy.source]) & wiring.upstream([own]) - {own}
+    return {value: bench.plain[value] for value in (*bench.latents, *stages) if value in between}
+
+
+def measure(bench: Bench, copy: Copy, others: list[Copy], independent: bool) -> Positions | None:
     """Where samples are `independent`, each has another position changed in one run."""
     wiring, prediction, shift = bench.wiring, copy.prediction, copy.shift
     at_entry, lengths = copy.source in wiring.entries, (copy.places.shape[1], copy.cells.shape[1])
     columns: dict[int, tuple[int, Array]] = {}  # by position: the sample, and its effects
+    held = _meant_to_carry_it(bench, copy, others)
     for tests in _plan(copy, len(copy.matches) if independent else 1):
-        changes = _changes(bench, copy, tests, at_entry)
+        changes = _changes(bench, copy, tests, at_entry) | held
         if torch.equal(changes[copy.source], bench.original(copy.source)):
             continue
         effect = bench.effects(changes, [prediction], at_entry=at_entry)[prediction].ravel()
@@ -177,6 +186,7 @@ def measure(bench: Bench, copy: Copy, independent: bool) -> Positions | None:
         rows=tuple(kept),
         effects=tuple(map(tuple, effects[:, kept].tolist())),
         blank=copy.blank,
+        partly_held=bool(held),
         cut_out=wiring.is_cut_out_of(prediction.target, copy.source),
         input_made=wiring.made_at(wiring.as_given(copy.source)),
         target_made=wiring.made_at(prediction.target),
@@ -188,7 +198,7 @@ def measure(bench: Bench, copy: Copy, independent: bool) -> Positions | None:
         if lengths[1] > 1 and not found.unscored:
             search = Search(bench, np.arange(lengths[0]) >= position, onwards=True)
             everyone = dict.fromkeys([position], slice(None))
-            changes = _changes(bench, copy, everyone, at_entry)
+            changes = _changes(bench, copy, everyone, at_entry) | held
             found.crossing = search.find(changes, prediction.value, at_entry)
     return found
 

@@ -33,6 +33,15 @@ class Wiring:
                 self.readers[value].append(op)
         self.models = [*dict.fromkeys(op.model for op in ops if op.model)]
         self.inputs = self._inputs(alive)
+        data = {v for v in self.readers if v.is_leaf and not v.is_weight}.difference(self.inputs)
+        self.buffers = {value for value in data if value in alive}
+        # Models that use data which no call was seen to make, as TorchScript's and NumPy's.
+        self.with_unseen_data = {
+            op.model
+            for value in data - self.buffers
+            if value.origin.site is None and value.size > 1
+            for op in self.readers[value]
+        }
         self.varying = self.downstream(self.inputs)
         self.predictions = self._predictions()
         # Data where it meets the weights: numbers, or the indexes of an embedding.
@@ -82,6 +91,18 @@ class Wiring:
                 found.update(op.reads)
         return found
 
+    def noisy_sums(self) -> dict[Value, Value]:
+        """Each `mean + spread * data`, as a VAE draws its latents, with that data."""
+        found = {}
+        for op in self.ops:
+            is_sum = op.name in ("add", "add_") and all(value.learned for value in op.reads)
+            for product in map(self.maker.get, op.reads if is_sum else ()):
+                if product and product.name in ("mul", "mul_") and len(product.reads) == 2:
+                    data, spread = sorted(product.reads, key=lambda value: value.learned)
+                    if not data.learned and data.shape == spread.shape and spread in self.varying:
+                        found[op.outputs[0]] = data
+        return found
+
     def source(self, value: Value) -> Value:
         """The value whose numbers this one has, before any reshape or cast."""
         while (op := self.maker.get(value)) and op.name in calls.KEEP_NUMBERS and op.reads:
@@ -106,10 +127,10 @@ class Wiring:
         return table is not None and (table, whole.shape[-1]) == (origin.table, origin.width)
 
     def name(self, value: Value) -> str:
-        """What the model calls the input that the value came from. Empty if it has no name."""
+        """What the model calls the one input that the value came from. Empty if there is none."""
         sources = self.upstream([value])
-        named = (n for m in self.models for n, v in m.arguments.items() if v in sources)
-        return next(named, "")
+        named = [(n, v) for m in self.models for n, v in m.arguments.items() if v in sources]
+        return named[0][0] if len({source for _, source in named}) == 1 else ""
 
     def _predictions(self) -> list[Prediction]:
         """Go back from the loss, to one of torch's losses or else to the last layer."""

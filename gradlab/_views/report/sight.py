@@ -89,6 +89,7 @@ def _by_position(replay: Replay, positions: Positions, is_fault: bool) -> Grid:
         rows.append((f"{noun} {changed}", cells))
     target = f"{noun} p + {shift}" if shift else f"{noun} p"
     tested = f"Of {positions.lengths[0]} {noun}s, {len(rows)} were changed."
+    tested += " Latents or an earlier prediction were held fixed." * positions.partly_held
     return Grid(
         f"By position, in {called(positions.input)}",
         _hint(replay, f"The target at position p is {target}. {tested}"),
