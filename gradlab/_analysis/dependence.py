@@ -76,13 +76,9 @@ def proved(records: Sequence[Record]) -> list[str]:
     sequences = [(p, r) for r in replays for p in r.positions if p.lengths[1] > 1 and p.shift]
     padding = [region for replay in replays for region in replay.padding]
     arguments = [uses for record in records for uses in uses_by_argument(record)]
-    # Time and samples can look alike, so the reader is told of an axis that only the model chose.
-    guessed = next((f" along axis {s.axis}" for s in batches if s.axis and not s.known), "")
-    tested = [(len(p.changed), p.lengths[0]) for p, _ in sequences]
-    some = next((f" at {n} of {length} positions" for n, length in tested if n < length - 1), "")
     holds = {
-        f"samples independent{guessed}": [*map(_are_independent, batches)],
-        f"causal{some}": [is_causal(p, r) and not p.partly_held for p, r in sequences],
+        "samples independent": [*map(_are_independent, batches)],
+        "causal": [is_causal(p, r) and not p.partly_held for p, r in sequences],
         "padding ignored": [
             r.effect <= NO_EFFECT and not r.counted for r in padding if r.kind == "padding"
         ],
@@ -92,6 +88,11 @@ def proved(records: Sequence[Record]) -> list[str]:
     holds["all inputs used"] += [False for replay in replays if replay.unnamed_unused]
     claims = [claim for claim, results in holds.items() if results and all(results)]
     terms = conditions_of(replays)
+    if "samples independent" in claims:  # time and samples can look alike
+        terms += [f"with samples on axis {s.axis}" for s in batches if s.axis and not s.known][:1]
+    if "causal" in claims:
+        tested = ((len(p.changed), p.lengths[0]) for p, _ in sequences)
+        terms += [f"causal as tried at {n} of {of} positions" for n, of in tested if n < of - 1][:1]
     if len(replays) < len(tried):
         terms.append("in the passes that could be replayed")
     return claims and claims + terms

@@ -25,7 +25,13 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
                 yield NotChecked("", "could not tell which predictions belong to which sample")
             elif crossing := culprit(samples, replay):
                 findings.append(_finding(run, replay, samples, crossing))
+            elif samples.mixing > replay.rounding and not _is_explained(samples):
+                yield NotChecked("", "samples affect each other, at a call that was not found")
     yield from run.one_per_line(findings)
+
+
+def _is_explained(samples: Samples) -> bool:
+    return bool(samples.crossing or samples.statistic) or _rows_are_meant_to_meet(samples)
 
 
 def _rows_are_meant_to_meet(samples: Samples) -> bool:
@@ -142,12 +148,12 @@ prediction may follow both.""",
         "Turning shuffling off. The model may then learn to rely on its neighbours.",
     ),
     quiet_on="Batch norm and the routing of experts, which the replay holds as they were; mixup "
-    "before the model; graphs, where an index or a table says who meets whom; losses that compare "
-    "samples or have no labels; rows that may be one sequence without a batch. A hand-written "
-    "statistic over the batch is a note, unless it also feeds a running average, and so are rows "
-    "that come out in another order than their labels. Where a model has "
-    "a prediction for each position and only the first two axes are swapped, it takes a loader, "
-    "padding or shifted targets to show which is which.",
+    "before the model; graphs, where an index or a table says who meets whom; rows that the model "
+    "splits into groups; what passes through a buffer; losses that compare samples or have no "
+    "labels; rows that may be one sequence without a batch. These are notes: a hand-written "
+    "statistic over the batch that feeds no running average, a softmax over one score for each "
+    "sample, and rows that come out in another order than their labels. Attention that is meant to "
+    "run across the samples looks like the fault, and needs an ignore comment.",
     check=check,
     needs=("replays",),
     consequence_of=("loss-broadcast", "wrong-loss-input"),

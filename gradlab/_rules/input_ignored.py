@@ -60,6 +60,8 @@ def _finding(run: DescribedRun, uses: list[InputUse], names: list[str]) -> Findi
             site, label = use.repeated, "reads another argument more than once"
         elif use.last_read is not None:
             site, label = _where_it_is_dropped(run, use), "nothing uses what comes of it here"
+        elif receiver := next((other.receiver for other in uses if other.receiver), None):
+            site, label = receiver, "this `forward` is the last to get it, and does not read it"
     return Finding(
         severity="note",
         message=f"{subject} {'have' if names[1:] else 'has'} no effect on any loss",

@@ -107,7 +107,8 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
         advice = f"leave column {seen.changed} out of {source}"
     places = [(positions.input_made, "the input is made here")] * (site != positions.loss)
     places.append((positions.loss, "compared with the prediction here"))
-    overlaps_little = positions.lengths[0] - positions.shift <= positions.lengths[0] / 2
+    overlap, targets = positions.lengths[0] - positions.shift, positions.lengths[1]
+    overlaps_little = overlap <= positions.lengths[0] / 2 and not overlap == targets - 1 > 1
     if _precedes_placeholders(positions) and positions.input_made is not None:
         site, label = positions.input_made, "this input holds the targets"
     elif crossing is not None and not overlaps_little:
@@ -144,7 +145,8 @@ def _way_through(run: DescribedRun, crossing: Crossing) -> tuple[SiteId | None, 
         return site, "this mask does not hide the next position", advice
     if crossing.mask_used is not None:
         advice = "check which value of the mask hides, and that hidden scores become `-inf`"
-        return crossing.mask_used, "the mask does not keep later positions out", advice
+        site = crossing.mask_used if crossing.mask_given is None else crossing.mask_given
+        return site, "the mask does not keep later positions out", advice
     label = "a position sees later ones here"
     if crossing.call in ATTENTION:
         advice = "give it a causal mask, and normalize over the keys"
@@ -152,6 +154,8 @@ def _way_through(run: DescribedRun, crossing: Crossing) -> tuple[SiteId | None, 
     if crossing.built is not None and (crossing.call in RECURRENT or "conv" in crossing.call):
         advice = "make it look back only: one direction, and any padding on the left"
         return crossing.built, "this layer also looks ahead", advice
+    if crossing.call in ("__getitem__", "narrow"):
+        return crossing.site, "moves later positions forward", "cut at the end, not at the start"
     return crossing.site, label, f"keep {call} from working across positions"
 
 
@@ -171,7 +175,8 @@ see which predictions follow.""",
         "More dropout or a smaller model. Copying is the easiest thing that it can learn.",
         "Trusting the validation loss. It has the same leak.",
     ),
-    quiet_on="Autoencoders, masked tokens and copy tasks; a model that looks ahead at inputs which "
+    quiet_on="Autoencoders, masked tokens and copy tasks; what passes through a VAE's latents, or "
+    "through an earlier prediction of the same targets; a model that looks ahead at inputs which "
     "are not its targets; positions that the loss leaves out; a toy task, whose script "
     "slices a column other than the last from the whole input. It needs the target to equal an "
     "input, in enough places to rule out chance, so a rescaled copy or a proxy is not found.",

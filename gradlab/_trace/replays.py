@@ -28,6 +28,7 @@ class Crossing(Data):
     built: SiteId | None = None  # where its weights were made
     mask: SiteId | None = None  # where the mask over pairs of positions was made, if it had one
     mask_used: SiteId | None = None
+    mask_given: SiteId | None = None  # where it last changed, if torch's attention applied it
     mask_is_open: bool = False  # that mask treats the next position as it does the present one
 
 
@@ -104,6 +105,7 @@ class InputUse(Data):
     unread: tuple[int, ...] = ()  # the places along that axis that no slice takes
     repeated: SiteId | None = None  # reads an argument like it once more for each that is unused
     last_read: SiteId | None = None  # the last call that took it, or what came of it
+    receiver: SiteId | None = None  # the first call of the innermost module that it was given to
     next_call: SiteId | None = None  # the one after that
     picked: SiteId | None = None  # the first slice
 

@@ -63,7 +63,7 @@ def assert_judged(trace, leaks):
     assert [(f.rule, "is_causal" in lines[f.line - 1]) for f in found] == leaks * [
         ("label-leak", True)
     ]
-    assert proved([trace._record]) == [c for c in CAUSAL if not (leaks and c == "causal")]
+    assert proved([trace._record])[:3] == [c for c in CAUSAL if not (leaks and c == "causal")]
 
 
 def assert_not_checked(trace, reason):

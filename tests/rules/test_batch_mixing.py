@@ -132,3 +132,74 @@ def test_a_sort_is_undone_by_sorting_again():
 @quiet
 def test_a_sort_is_undone_by_its_inverse():
     sorted_by_length(lambda rows, order: rows[order.argsort()])
+
+
+@broken(RULE, says="use `transpose`")
+def test_stacked_features_are_viewed_so_that_the_first_sample_stays_in_its_row():
+    embed, dense, head = nn.Embedding(9, 4), nn.Linear(5, 4), nn.Linear(12, 2)
+    others = [torch.randint(9, (8,)) for _ in range(2)]
+
+    def loss():
+        stacked = torch.stack([dense(torch.randn(8, 5)), *map(embed, others)])
+        rows = stacked.view(8, 12)  # blame
+        return F.cross_entropy(head(rows), torch.arange(8) % 2)
+
+    fit(nn.ModuleList([embed, dense, head]), loss)
+
+
+@broken(RULE)
+def test_frozen_part_that_the_model_runs_under_no_grad():
+    class Probe(Net):
+        def forward(self, tokens):
+            with torch.no_grad():
+                features = self.embed(tokens).softmax(0)  # blame
+            return self.head(features.mean(1))
+
+    model = Probe(None, outputs=2)
+    model.embed.requires_grad_(False)
+    classify(model)
+
+
+@broken(RULE)
+def test_mixed_rows_are_collected_in_a_tensor_that_outlives_the_pass():
+    kept = []
+
+    def body(x):
+        kept.append(torch.zeros(6, WIDTH))
+        kept[-1][:] = x.mean(1).softmax(0)  # blame
+        return kept[-1]
+
+    classify(Net(body, outputs=2))
+
+
+@noted(RULE)
+def test_listwise_ranking_loss():
+    model = mlp()
+    batches = iter(torch.utils.data.DataLoader(torch.randn(48, 4), 16))
+
+    def loss():
+        scores = model(next(batches))[:, 0].log_softmax(0)  # blame
+        return F.kl_div(scores, torch.rand(16).softmax(0), reduction="sum")
+
+    fit(model, loss)
+
+
+@quiet
+def test_frames_are_grouped_into_clips():
+    gru = nn.GRU(WIDTH, WIDTH, batch_first=True)
+    model = Net(lambda x: gru(x.mean(1).view(4, 5, WIDTH))[0].flatten(0, 1), gru, outputs=2)
+    fit(model, lambda: F.cross_entropy(model(texts(20)), torch.arange(20) % 2))
+
+
+@quiet
+def test_codebook_that_is_a_moving_average_of_the_batch():
+    codes = torch.randn(3, WIDTH)
+
+    def body(x):
+        z = x.mean(1)
+        nearest = F.one_hot(torch.cdist(z, codes).argmin(1), 3).float()
+        codes.lerp_(nearest.T @ z.detach(), 0.1)
+        return z + (nearest @ codes - z).detach()
+
+    model, batches = Net(body, outputs=2), iter(torch.utils.data.DataLoader(texts(18), 6))
+    classify(model, lambda: [next(batches)])

@@ -1,8 +1,9 @@
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
-from harness import broken, mlp, without_note
+from harness import broken, mlp, observe, without_note
 from sequences import Net, classify, fit, padded_texts, texts
 from torch import nn
 
@@ -84,3 +85,37 @@ def test_condition_goes_through_a_layer_that_starts_at_zero():
 @quiet
 def test_mask_that_hides_nothing():
     classify(Net(lambda x, mask: x.mean(1), outputs=2), lambda: [texts(), torch.ones(6, 9)])
+
+
+@broken(RULE, says="`x[1]` has no effect")
+def test_one_of_several_tables_looks_up_its_neighbours_feature():
+    tables, head = [nn.Embedding(9, 4) for _ in range(3)], mlp()
+
+    def body(x, _):
+        h = tables[0](x[0])
+        h = h + tables[1](x[2])  # blame
+        return head(h + tables[2](x[2]))
+
+    model = Model(body, *tables, head)
+    fit(model, lambda: error(model([torch.randint(9, (10,)) for _ in tables])))
+
+
+@broken(RULE, says="the last to get it")
+def test_inner_module_does_not_read_what_it_is_handed():
+    class Inner(nn.Linear):
+        def forward(self, x, condition):
+            return F.linear(x, self.weight, self.bias)  # blame
+
+    inner = Inner(4, 1)
+    model = Model(inner)
+    fit(model, lambda: error(model(rows(), rows())))
+
+
+@pytest.mark.parametrize("way", ["python", "script"])
+def test_input_that_is_first_read_out_of_sight_is_unknown(way):
+    net = mlp()
+    scripted = torch.jit.CompilationUnit("def halve(x):\n    return x / 2\n").halve
+    halve = scripted if way == "script" else lambda x: torch.tensor(x.tolist()) / 2
+    model = Model(lambda x, condition: net(halve(condition) + x), net)
+    outcome = observe(lambda: fit(model, lambda: error(model(rows(), rows()))))
+    assert RULE not in outcome.checked and not outcome.findings

@@ -149,3 +149,48 @@ def test_a_decoder_starts_from_the_values_that_it_is_to_forecast():
 @quiet
 def test_a_decoder_starts_from_the_values_before_those():
     forecast(lambda series: F.pad(series[:, -10:-4], (0, 0, 0, 4)))
+
+
+@broken(RULE, says="cut at the end")
+def test_padded_convolution_is_trimmed_at_the_wrong_end():
+    conv = nn.Conv1d(WIDTH, WIDTH, 3, padding=2)
+
+    def body(x):
+        padded = conv(x.mT)
+        return padded[..., 2:].mT  # blame
+
+    predict_the_next_token(Net(body, conv))
+
+
+@broken(RULE)
+def test_mask_of_zeros_and_ones_is_added_to_the_scores():
+    layer = attention()
+
+    def body(x):
+        mask = torch.ones(8, 8).tril()  # blame
+        return layer(x, x, x, attn_mask=mask)[0]
+
+    predict_the_next_token(Net(body, layer))
+
+
+@quiet
+def test_sentence_vae_whose_posterior_reads_the_whole_sentence():
+    encode, decode = nn.Linear(WIDTH, 2 * WIDTH), nn.GRU(WIDTH, WIDTH, batch_first=True)
+
+    def body(x):
+        mean, spread = encode(x.mean(1)).chunk(2, -1)
+        return decode(x, (mean + spread.exp() * torch.randn_like(mean))[None])[0]
+
+    predict_the_next_token(Net(body, encode, decode))
+
+
+@quiet
+def test_later_stage_that_smooths_a_causal_prediction():
+    decode, smooth = nn.GRU(5, 5, batch_first=True), nn.Conv1d(5, 5, 3, padding=1)
+
+    def loss():
+        frames = torch.randn(6, 11, 5)
+        first = decode(frames[:, :-1])[0]
+        return F.mse_loss(first, frames[:, 1:]) + F.mse_loss(smooth(first.mT).mT, frames[:, 1:])
+
+    fit(nn.ModuleList([decode, smooth]), loss)

@@ -120,3 +120,28 @@ def test_mask_compares_with_another_id():
 
     model = Encoder(lambda x, mask: F.scaled_dot_product_attention(x / 4, x, x, mask)[:, 0])
     classify(model, lambda: padded_texts()[:1])
+
+
+@quiet
+def test_scores_are_picked_for_each_position_and_masked_afterwards():
+    model = Net(lambda x, _: x, outputs=3)
+
+    def loss():
+        (tokens, padded), tags = padded_texts(), torch.randint(3, (6, 9))
+        scores = model(tokens, padded).log_softmax(-1)
+        return -sum(scores[range(6), t, tags[:, t]] * ~padded[:, t] for t in range(9)).mean()
+
+    fit(model, loss)
+
+
+@quiet
+def test_mask_selects_the_scores_for_the_loss():
+    layer = attention()
+    model = Net(lambda x, padded: layer(x, x, x, padded)[0], layer, outputs=3)
+
+    def loss():
+        tokens, padded = padded_texts()
+        real = ~padded
+        return F.cross_entropy(model(tokens, padded)[real], torch.randint(3, (6, 9))[real])
+
+    fit(model, loss)

@@ -219,3 +219,18 @@ def test_identity_that_clips_its_gradient():
             return grad.clamp(-1e-3, 1e-3)
 
     train_applying(Clip.apply)
+
+
+@without_note(RULE)
+def test_scaled_sign_that_is_written_as_a_choice():
+    class Binary(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return torch.where(x > 0, x.abs().mean(), -x.abs().mean())
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * (ctx.saved_tensors[0].abs() < 0.2)
+
+    train_applying(Binary.apply)

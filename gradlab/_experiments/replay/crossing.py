@@ -15,6 +15,11 @@ _MASK_DISTANCE = 4  # calls between a mask's use and the softmax that lets a cha
 _TRIANGLES = ("tril", "triu", "tril_", "triu_", "lt", "le", "gt", "ge")
 
 
+def _pads_a_sequence(op: Op) -> bool:
+    """What is cut off after such a convolution decides whether it is causal."""
+    return op.name == "conv1d" and op.outputs[0].shape[-1] > op.needs[0].shape[-1]
+
+
 class Search:
     """Runs a pass with and without one change, call by call.
 
@@ -71,7 +76,9 @@ class Search:
         """A change that is confined again has not crossed, whatever it looked like between."""
         earlier = next(filter(None, map(self._origins.get, fed)), None)
         if earlier is None and op.name in calls.RESIZES:
-            self._follow_resize(fed[0], differs)
+            self._follow_resize(fed[0].shape, differs)
+        elif earlier is None and self._onwards and _pads_a_sequence(op):
+            self._follow_resize(fed[0].shape[-1:], differs.flatten(0, -2).any(0))
         axes = [axis for axis, size in enumerate(differs.shape) if size in self._own]
         if axes and not self._strays(differs, axes):
             return None
@@ -108,11 +115,11 @@ class Search:
                         return True
         return False
 
-    def _follow_resize(self, source: Value, differs: Tensor) -> None:
+    def _follow_resize(self, source: torch.Size, differs: Tensor) -> None:
         """The axis has another size once a class token is put in front, or the end is cut off."""
-        sizes = enumerate(zip(source.shape, differs.shape, strict=False))
+        sizes = enumerate(zip(source, differs.shape, strict=False))
         resized = [(axis, old, new) for axis, (old, new) in sizes if old != new]
-        if len(source.shape) == differs.dim() and len(resized) == 1:
+        if len(source) == differs.dim() and len(resized) == 1:
             axis, old, new = resized[0]
             if old in self._own and new > 1:
                 own = differs.movedim(axis, 0).reshape(new, -1).any(1).cpu()
@@ -167,4 +174,5 @@ class Search:
         made += [v.origin.site for v in wiring.readers if v in sources and len(v.shape) > 1]
         crossing.mask = next((site for site in made if site is not None), None)
         crossing.mask_used = use.site
+        crossing.mask_given = wiring.made_at(mask) if "attention" in use.name else None
         crossing.mask_is_open = bool((grid.diagonal(1) == grid.diagonal()[:-1]).any())

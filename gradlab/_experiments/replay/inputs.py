@@ -33,6 +33,7 @@ def measure(bench: Bench, tape: list[Op], proven: set[Value]) -> Iterator[InputU
             if value not in reaching:
                 use.escaped |= model in wiring.with_unseen_data
                 use.used, use.connected = None if use.escaped else False, False
+                use.receiver = model.receivers.get(value, (0, None))[1]
                 use.repeated = _read_in_its_place(bench, model, value)
                 if (traced := traced + 1) <= _MOST_RUNS:
                     use.last_read, use.next_call = _end_of_trail(tape, model, value)
@@ -77,15 +78,17 @@ def _end_of_trail(tape: list[Op], model: ModelCall, leaf: Value) -> list[SiteId 
 
 
 def _read_in_its_place(bench: Bench, model: ModelCall, unused: Value) -> SiteId | None:
-    """Where one like it is last read, if that is the only one, and read once for each of them."""
+    """Where the one argument like it that is read repeatedly is read, in the unused one's turn."""
     kind, readers = (unused.dtype, len(unused.shape)), bench.wiring.readers
     alike = [v for v in model.arguments.values() if (v.dtype, len(v.shape)) == kind]
-    read = [value for value in alike if readers.get(value)]
-    reads = [op for value in read for op in readers[value]]
-    operands: list[Value] = []
-    substituted([(op.args, op.kwargs) for op in reads], Value, operands.append)
-    is_exact = len(read) == 1 and operands.count(read[0]) == len(alike)
-    return reads[-1].site if is_exact and len({op.name for op in reads}) == 1 else None
+    unread = [value for value in alike if not readers.get(value)]
+    sites = []
+    for value in (value for value in alike if value not in unread):
+        reads, operands = readers[value], list[Value]()
+        substituted([(op.args, op.kwargs) for op in reads], Value, operands.append)
+        if 1 < operands.count(value) <= 1 + len(unread) and len({op.name for op in reads}) == 1:
+            sites.append(reads[0 if alike.index(unread[0]) < alike.index(value) else -1].site)
+    return sites[0] if len(sites) == 1 else None
 
 
 def _varies(value: Value) -> bool:

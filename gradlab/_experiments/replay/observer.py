@@ -115,6 +115,8 @@ class Replayer(Evidence):
             recording.problem, recording.provenance.draws = "", []
         if self._waiting:
             context.mode.around_call = self._record
+            uses = (use for kind in self._waiting for use in self._latest[kind].inputs)
+            recording.follows_arguments = any(not (u.connected or u.receiver) for u in uses)
 
     def on_step(self, update: Update) -> None:
         """A loop with one optimizer has shown its kinds of pass by now. A later one can wait."""

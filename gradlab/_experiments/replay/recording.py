@@ -1,6 +1,8 @@
 """Writes the calls of a traced forward pass onto a tape, and keeps no activation."""
 
 import inspect
+import itertools
+import traceback
 import weakref
 from collections.abc import Callable, Container, Iterator
 from functools import partial
@@ -60,6 +62,7 @@ class Recording:
         self.values: WeakTable[Value | None] = WeakTable()
         self.writes: dict[Value, Value] = {}  # by memory, the latest
         self.provenance = Provenance(context.registry)
+        self.follows_arguments = False  # into the modules inside a model, which takes longer
         self.problem = ""  # why calls of the present pass were lost
         self._customs: dict[Value, FunctionCall] = {}  # of the values that a `forward` computed
         self._bytes = self._kept_bytes = 0
@@ -191,6 +194,8 @@ class Recording:
     ) -> Callable[[Any], None]:
         model = model_frame and self._noted(model_frame, self._model_call)
         custom = custom_frame and self._noted(custom_frame, self._function_call)
+        if model and self.follows_arguments:
+            self._note_receivers(model, call.caller)
         tensors: dict[Value, Tensor] = {}
 
         def stand_in(item: Any) -> Any:
@@ -226,6 +231,15 @@ class Recording:
         if calls.may_draw(call.name) and device.type != "meta":
             op.random_state = state_of(device)
         return partial(self._end, op, tensors, written)
+
+    def _note_receivers(self, model: ModelCall, frame: FrameType | None) -> None:
+        stack = [frame for frame, _ in traceback.walk_stack(frame)]
+        pairs = [pair for pair in itertools.pairwise(stack) if pair[1].f_code is MODULE_CALL]
+        for depth, (forward, outer) in enumerate(pairs[-2::-1], 1):
+            given = tensors_in((*outer.f_locals["args"], *outer.f_locals["kwargs"].values()))
+            for value in filter(None, map(self.values.get, given)):
+                if value.is_leaf and depth > model.receivers.get(value, (0, None))[0]:
+                    model.receivers[value] = depth, self._context.sites.locate(forward)[0]
 
     def _with_writes(self, values: list[Value]) -> list[Value]:
         if not self.writes:
@@ -327,7 +341,8 @@ def _is_a_list_of_like_tensors(item: Any) -> bool:
     """Such as one for each feature. A batch's parts differ, and need not all be the model's."""
     if type(item) not in (list, tuple) or not all(isinstance(part, Tensor) for part in item):
         return False
-    return len({(part.dtype, part.dim()) for part in item}) == 1 < len(item) <= 256
+    kinds, shapes = {(part.dtype, part.dim()) for part in item}, {part.shape for part in item}
+    return 1 in (len(kinds), len(shapes)) and 1 < len(item) <= 256
 
 
 def _tensors_inside(item: Any, depth: int = 4) -> Iterator[Tensor]:

@@ -73,10 +73,11 @@ def _measure(
                     _try_other_rows(bench, *trial, group)
                     return trial[0]
                 mixed = mixed or (trial, group, axis)
+        found = mixed and _explain(bench, hints, predictions, *mixed)
         if not known and 1 in hints.counts:  # the rows may be parts of the loader's one sample
-            return alone
+            return found if found and found.crossing and found.crossing.kind == "reshape" else alone
         if mixed:
-            return _explain(bench, hints, predictions, *mixed)
+            return found
     return None
 
 
@@ -200,10 +201,13 @@ def _explain(
             return None
         suspect, trial = first
     found, prediction = trial
-    is_first = np.arange(found.count) == 0
-    found.known, search = known, Search(bench, is_first)
-    changes = _changes(bench, [suspect], axis, is_first)
-    found.crossing = search.find(changes, prediction.value, False, hold_statistics=True)
+    found.known = known
+    for sample in (0, found.count - 1):  # the first may see the others, and be seen by none
+        chosen = np.arange(found.count) == sample
+        search, changes = Search(bench, chosen), _changes(bench, [suspect], axis, chosen)
+        found.crossing = search.find(changes, prediction.value, False, hold_statistics=True)
+        if found.crossing or search.statistics:
+            break
     if search.statistics:
         found.statistic = search.statistics[0][1]
         found.averaged = any(op.outputs[0] in hints.elsewhere for op, _ in search.statistics)

@@ -60,6 +60,8 @@ class ModelCall:
     site: SiteId | None
     arguments: dict[str, Value]  # the leaves that it was given directly
     given: list[Value]  # those, and the ones inside its other arguments
+    # For those, the innermost module below it that was given each: its depth, and its first call.
+    receivers: dict[Value, tuple[int, SiteId | None]] = field(default_factory=dict)
     loses_sight: bool = False  # numbers left the tape inside it, and may have come back as a leaf
 
 

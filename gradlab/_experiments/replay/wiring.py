@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from gradlab._experiments.replay import calls
 from gradlab._experiments.replay.tape import Op, Value
 from gradlab._trace.model import SiteId
@@ -24,7 +26,7 @@ class Prediction:
 class Wiring:
     """The paths of one pass. Its `ops` are those behind its loss."""
 
-    def __init__(self, ops: list[Op], roots: list[Value], alive: Container[Value]) -> None:
+    def __init__(self, ops: list[Op], roots: list[Value], alive: dict[Value, Tensor]) -> None:
         self.ops, self.roots = ops, roots
         self.maker = {value: op for op in ops for value in op.outputs}
         self.readers: dict[Value, list[Op]] = defaultdict(list)
@@ -34,7 +36,7 @@ class Wiring:
         self.models = [*dict.fromkeys(op.model for op in ops if op.model)]
         self.inputs = self._inputs(alive)
         data = {v for v in self.readers if v.is_leaf and not v.is_weight}.difference(self.inputs)
-        self.buffers = {value for value in data if value in alive}
+        self.buffers = data & {v.memory for v, tensor in alive.items() if not tensor.requires_grad}
         # Models that use data which no call was seen to make, as TorchScript's and NumPy's.
         self.with_unseen_data = {
             op.model
