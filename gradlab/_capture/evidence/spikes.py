@@ -54,7 +54,7 @@ class Spikes(Evidence):
         return self._dumper.after_step() if self._dumper else None
 
     def on_backward(self, backward: BackwardPass) -> None:
-        if backward.event.roots and not self.context.feeds.given:
+        if backward.event.roots and backward.event.accumulates and not self.context.feeds.given:
             self._variables.learn(backward.event.site)
 
     def after_backward(self, event: Backward, given: list[Fetched], late: bool) -> None:

@@ -81,6 +81,7 @@ def variables(
             queue.extend(
                 Variable(found.path + step, part, found.frame, found.depth + 1, found.root)
                 for step, part in _parts(found.value)
+                if not issubclass(type(part), _OPAQUE)
             )
 
 
