@@ -1,5 +1,6 @@
 """What every experiment starts from: a pass that was repeated, and ways to change and compare."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradlab._capture.measure.norms import norms
+from gradlab._capture.measure.readings import Readings
+from gradlab._capture.measure.tensors import readable
 from gradlab._experiments.replay.player import Player, Values
 from gradlab._experiments.replay.tape import CannotReplay, Value
 from gradlab._experiments.replay.wiring import Prediction, Wiring
@@ -20,8 +24,11 @@ _SAMPLED = 4096  # values from which a typical size is taken
 class Bench:
     """A pass whose replay gave the loss that training got, with the values of that replay."""
 
-    def __init__(self, wiring: Wiring, player: Player, losses: Values, also: list[Value]) -> None:
+    def __init__(
+        self, wiring: Wiring, player: Player, losses: Values, also: list[Value], readings: Readings
+    ) -> None:
         self.wiring, self.player = wiring, player
+        self.numbers = functools.cache(on_host)  # for tensors that it keeps: each read is a sync
         self._generator = torch.Generator().manual_seed(0)
         dtypes = {value.dtype for value in wiring.maker if value.dtype.is_floating_point}
         self.epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
@@ -33,12 +40,13 @@ class Bench:
         wanted.update(map(wiring.source, predicted))
         self.plain = self.exact = player.run(wanted, {})
         for root, loss in losses.items():
-            gap, size = (self.plain[root] - loss).abs().max(), loss.abs().max()
-            if not size.isfinite():
+            both = (self.plain[root] - loss).abs().max(), loss.abs().max()
+            gap, size = torch.stack(both).tolist()
+            if not math.isfinite(size):
                 raise CannotReplay("its loss is not finite")
             if not gap <= size * max(_FINEST, self.epsilon) + 1e-7:
                 raise CannotReplay("its calls gave another loss the second time")
-        self.woken = self._wake_zero_weights()
+        self.woken = self._wake_zero_weights(readings)
         if self.woken:
             self.exact = {value: self.exact[value] for value in also}
             del self.plain
@@ -50,15 +58,17 @@ class Bench:
         self._tokens = {value for value in sources if value.dtype in (torch.int32, torch.int64)}
         self._targets: dict[Prediction, tuple[Array, Array] | None] = {}
 
-    def _wake_zero_weights(self) -> int:
+    def _wake_zero_weights(self, readings: Readings) -> int:
         """A layer that starts at zero would hide every dependence, until training has moved it."""
         leaves, factors = self.player.leaves, []
         for op in self.wiring.ops:
             if weights := [value for value in op.reads if value.is_weight and value.has_graph]:
                 matrices = [value for value in weights if len(value.shape) > 1]
                 factors += matrices or weights[: op.name != "add"]  # the rest are biases
-        factors = [v for v in dict.fromkeys(factors) if leaves[v].layout is torch.strided]
-        zero = [value for value in factors if value.size and not leaves[value].any()]
+        factors = [v for v in dict.fromkeys(factors) if v.size and readable(leaves[v])]
+        factors = [value for value in factors if leaves[value].layout is torch.strided]
+        sizes = norms(readings, [leaves[value] for value in factors])
+        zero = [value for value, size in zip(factors, sizes, strict=True) if size == 0]
         for value in zero:
             fan_in = value.size // value.shape[0] if value.shape else 1
             leaves[value] = self.noise(leaves[value]) * (0.5 / math.sqrt(fan_in))
@@ -92,7 +102,7 @@ class Bench:
         if old.is_floating_point():
             other = old + self.noise(old) * max(2 * _typical_size(old), 0.1)
         else:
-            known, places = np.unique(on_host(old), return_inverse=True)
+            known, places = np.unique(self.numbers(old), return_inverse=True)
             other = torch.from_numpy(known[(places + max(1, len(known) // 2)) % len(known)])
         return {entry: _patched(old, other.to(old).view(old.shape), where)}
 
@@ -148,7 +158,7 @@ class Bench:
         if prediction not in self._targets:
             self._targets[prediction] = None
             if prediction.target and self.plain[prediction.target].layout is torch.strided:
-                values = symbols(on_host(self.plain[prediction.target]))
+                values = symbols(self.numbers(self.plain[prediction.target]))
                 ignored = prediction.reader.kwargs.get("ignore_index")
                 scored = np.isfinite(values) if ignored is None else values != ignored
                 self._targets[prediction] = values, scored

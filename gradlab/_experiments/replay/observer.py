@@ -172,7 +172,7 @@ class Replayer(Evidence):
             del weights
             with player.isolated():
                 kept = [value for w in witnesses for value in slopes.operands(ops, w)]
-                bench = Bench(wiring, player, roots, kept)
+                bench = Bench(wiring, player, roots, kept, context.readings)
                 versions, earlier = player.versions(), self._latest.get(kind)
                 found = Replay(replay.step, replay.site, functions=replay.functions)
                 found.rounding, found.woken = bench.rounding, bench.woken

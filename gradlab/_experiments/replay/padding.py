@@ -37,7 +37,7 @@ def regions(bench: Bench) -> list[Region]:
         tensor = bench.plain[entry]
         is_sequence = tensor.dim() == 2 + tensor.is_floating_point() and entry.size < _MOST_VALUES
         if is_sequence and tensor.layout is torch.strided:
-            x = symbols(on_host(tensor))
+            x = symbols(bench.numbers(tensor))
             x = x.reshape(*x.shape[:2], -1)
             for region in _regions_in(bench, entry, x):
                 found.setdefault((region.kind, region.hidden.tobytes()), region)
@@ -69,7 +69,7 @@ def _grids(bench: Bench, entry: Value) -> Iterator[tuple[Value, Array]]:
         if value.size == entry.shape[0] * entry.shape[1] and not value.learned and value is not own:
             sizes = [size for size in value.shape if size > 1]
             if tensor is not None and tensor.layout is torch.strided and 0 < len(sizes) < 3:
-                yield value, on_host(tensor).reshape(-1, sizes[-1])
+                yield value, bench.numbers(tensor).reshape(-1, sizes[-1])
 
 
 def _padding(

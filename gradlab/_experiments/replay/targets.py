@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from gradlab._experiments.replay.bench import Array, Bench, on_host, symbols
+from gradlab._experiments.replay.bench import Array, Bench, symbols
 from gradlab._experiments.replay.crossing import Search
 from gradlab._experiments.replay.player import Values
 from gradlab._experiments.replay.tape import Value
@@ -65,7 +65,7 @@ def _copy_in(bench: Bench, source: Value, prediction: Prediction) -> Copy | None
     fits = y.size == prediction.value.size or bench.class_axis(prediction) is not None
     if tensor.dim() > 3 or not fits:
         return None
-    x = symbols(on_host(tensor))
+    x = symbols(bench.numbers(tensor))
     clues = y[scored][:: max(1, int(scored.sum()) // 64)]
     if not np.isin(clues, x).any():
         return None
