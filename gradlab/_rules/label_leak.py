@@ -175,9 +175,10 @@ see which predictions follow.""",
         "More dropout or a smaller model. Copying is the easiest thing that it can learn.",
         "Trusting the validation loss. It has the same leak.",
     ),
-    quiet_on="Autoencoders, masked tokens and copy tasks; what passes through a VAE's latents, or "
-    "through an earlier prediction of the same targets; a model that looks ahead at inputs which "
-    "are not its targets; positions that the loss leaves out; a toy task, whose script "
+    quiet_on="Autoencoders, masked tokens, and tasks that copy, reverse or sort a sequence; what "
+    "passes through a VAE's latents, or through an earlier prediction of the same targets; a "
+    "model that looks ahead at inputs which are not its targets; positions that the loss leaves "
+    "out; a toy task, whose script "
     "slices a column other than the last from the whole input. It needs the target to equal an "
     "input, in enough places to rule out chance, so a rescaled copy or a proxy is not found.",
     check=check,

@@ -120,6 +120,40 @@ def test_sequence_autoencoder():
 
 
 @quiet
+def test_learning_to_reverse_a_text():
+    layer = attention()
+    model, tokens = Net(lambda x: layer(x, x, x)[0], layer), torch.cat([texts() for _ in range(5)])
+    fit(model, lambda: F.cross_entropy(model(tokens).mT, tokens.flip(1)))
+
+
+@quiet
+def test_learning_to_rotate_a_vector():
+    model = nn.Linear(8, 8)
+    fit(model, lambda: F.mse_loss(model(x := torch.randn(16, 8)), x.roll(1, 1)))
+
+
+@broken(RULE)
+def test_next_tokens_made_by_a_roll():
+    def body(x):
+        return F.scaled_dot_product_attention(x, x, x)  # blame
+
+    model = Net(body)
+    fit(model, lambda: F.cross_entropy(model(tokens := texts()).mT, tokens.roll(-1, 1)))
+
+
+@broken(RULE)
+def test_horizon_starts_on_the_windows_last_value():
+    model = nn.Linear(8, 4)
+
+    def loss():
+        series = torch.randn(16, 11)
+        target = series[:, 7:]  # blame
+        return F.mse_loss(model(series[:, :8]), target)
+
+    fit(model, loss)
+
+
+@quiet
 def test_toy_task_that_asks_for_the_first_feature():
     model, table = mlp(), torch.randn(30, 4)
     batches = iter(torch.utils.data.DataLoader([*zip(table, table[:, :1], strict=True)], 10))

@@ -143,7 +143,16 @@ def _shift(x: Array, y: Array, scored: Array) -> tuple[int, int | None, Array, f
     surplus = 2 * count - compared
     if chance > 0.75 * count / compared or chance**surplus * votes.size > _CHANCE:
         return None
+    if compared <= scored.sum() / 2 and _is_rearranged(x, y, scored & ~matches):
+        return None
     return shift, feature if width == 1 else None, matches, count / compared
+
+
+def _is_rearranged(x: Array, y: Array, others: Array) -> bool:
+    """To reverse or rotate a sequence, the model has to read all its targets, not just these."""
+    samples = np.flatnonzero(others.any(1))[:_CLUES]
+    found = [np.isin(y[sample, others[sample], 0], x[sample, :, 0]) for sample in samples]
+    return bool(np.concatenate(found).mean() >= _MATCHING)
 
 
 def _meant_to_carry_it(bench: Bench, copy: Copy, others: list[Copy]) -> Values:
