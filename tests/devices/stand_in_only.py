@@ -252,6 +252,19 @@ def test_each_term_of_one_line_has_its_value():
     assert [node.evidence["curves"] for node in means] == [term.item() for term in terms]
 
 
+def test_a_factor_on_the_device_is_read_without_a_sync(state):
+    model, x = torch.nn.Linear(3, 1).to("fake"), torch.randn(8, 3).to("fake")
+    factor = torch.tensor(4.0).to("fake")
+    with gradlab.watch() as trace:
+        first, second = model(x).square().mean(), model(x).abs().mean()
+        before = state.syncs
+        loss = factor * first + second / factor
+        assert state.syncs == before
+        loss.backward()
+    weights = {node.op: node.weights for node in trace._record.nodes.values()}
+    assert (weights["MulBackward0"], weights["DivBackward0"]) == ((4.0,), (0.25,))
+
+
 @pytest.mark.parametrize(("bad", "rule"), [(1e3, "loss-spike"), (torch.nan, "non-finite")])
 def test_a_spike_and_a_nan_keep_their_exact_step(bad, rule):
     findings = long_run("plain", watched=True, steps=180, bad=bad).findings()

@@ -56,7 +56,9 @@ class OwnBackwards(Evidence):
         if entry := self._entry(next(calling_modules(), None)):
             entry.delegates |= _in_a_function()
             entry.ran = output.site if entry.ran is None else entry.ran
-            entry.changes_values |= not _keeps_values(output)
+            if not entry.changes_values:
+                self.context.readings.fetch()  # a factor may be on its way from a device
+                entry.changes_values = not _keeps_values(output)
             output.repeatable &= entry.changes_values  # a factor of 1 may be another next time
         else:
             self._sites.add(output.site)

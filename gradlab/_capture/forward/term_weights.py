@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradlab._capture.measure.readings import Readings
 from gradlab._capture.measure.tensors import number, readable
 from gradlab._trace.model import Node
 
@@ -19,7 +21,7 @@ def coefficients(
 ) -> list[tuple[object, float]] | None:
     """(operand, coefficient) in the order of the node's edges; None if it is not linear.
 
-    A factor has the coefficient NaN, and so does what it multiplies unless it is one number.
+    A factor has the coefficient NaN, and so does what it multiplies until `note_factors` knows it.
     """
     kind = _kind(node)
     if not args or output.is_nested:
@@ -42,30 +44,34 @@ def coefficients(
     live = [edge is not None for edge, _ in node.next_functions]
     if kind == "Dot" and sum(live) == 1:
         return [(left, math.nan), (right, math.nan)] if _leads_to_stack(node) else None
-    if kind in ("Mul", "Div") and live in ([True], [True, False]):
-        factor = number(right)
-        if factor is not None and kind == "Div":
-            factor = 1 / factor if factor else None
-        return [(left, math.nan if factor is None else factor), (right, math.nan)]
-    if kind == "Mul" and live == [False, True]:
-        factor = number(left)
-        return [(left, math.nan), (right, math.nan if factor is None else factor)]
+    if (kind == "Mul" and sum(live) == 1) or (kind == "Div" and live in ([True], [True, False])):
+        return [(left, math.nan), (right, math.nan)]
     return None
 
 
-def note_elements(info: Node, node: Any, args: Sequence[Any]) -> None:
-    """For a node with coefficients, what it takes to weigh each loss in a stack by itself."""
+def note_factors(info: Node, node: Any, args: Sequence[Any], readings: Readings) -> None:
+    """For a node with coefficients: its factor, and what weighs each loss in a stack by itself.
+
+    A factor on a device, such as a loss scale, arrives with the next fetch.
+    """
     kind = _kind(node)
     if kind in ("Stack", "Cat"):
         info.gaps = tuple(i for i, (edge, _) in enumerate(node.next_functions) if edge is None)
     elif kind in ("Mul", "Div", "Dot"):
         stack, factor = args if node.next_functions[0][0] is not None else args[::-1]
+        if kind != "Dot":
+            readings.number(factor, partial(_store_factor, info, kind == "Div"))
         vector = isinstance(factor, Tensor) and not factor.is_nested and factor.dim() == 1
         if vector and factor.shape == stack.shape and _is_weights(factor) and _leads_to_stack(node):
             values = factor.tolist()
             if kind == "Div":
                 values = [1 / value if value else math.nan for value in values]
             info.factors = tuple(map(float, values))
+
+
+def _store_factor(info: Node, divides: bool, factor: float | None) -> None:
+    if info.weights and factor is not None and (factor or not divides):
+        info.weights = (1 / factor if divides else factor, *info.weights[1:])
 
 
 def _kind(node: Any) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gradlab._capture.context import Observer
 from gradlab._capture.forward.cuts import NO_CUTS, Cuts, CutSet
 from gradlab._capture.forward.repeats import Earlier, Repeats
-from gradlab._capture.forward.term_weights import coefficients, note_elements
+from gradlab._capture.forward.term_weights import coefficients, note_factors
 from gradlab._capture.hooks import BackwardPass, Output, Update
 from gradlab._capture.state.calls import ESCAPES, GATHERS, Call, tensors_in, works_in_place
 from gradlab._capture.state.graph import edges_of, grad_fn
@@ -115,7 +115,7 @@ class Tracer(Observer):
             linear = coefficients(live, call.operands(), call.kwargs, call.result) or ()
             edges = zip(linear, live.next_functions, strict=False)
             node.weights = tuple([weight for (_, weight), (edge, _) in edges if edge is not None])
-            note_elements(node, live, call.operands())
+            note_factors(node, live, call.operands(), self.context.readings)
         return node
 
     def _work_out(self, call: Call, known: Earlier | None) -> None:
@@ -273,7 +273,7 @@ class Tracer(Observer):
                 values.append((graph.node_of(operand), weight))
         node = graph.copy(live, site, module, call.name, tuple(value for value, _ in values))
         self._record.nodes[node].weights = (*weights, *(weight for _, weight in values))
-        note_elements(self._record.nodes[node], live, call.operands())
+        note_factors(self._record.nodes[node], live, call.operands(), self.context.readings)
         return node
 
     def _is_frozen_term(self, operand: object) -> TypeGuard[Tensor]:

@@ -29,6 +29,7 @@ class Bench:
     ) -> None:
         self.wiring, self.player = wiring, player
         self.numbers = functools.cache(on_host)  # for tensors that it keeps: each read is a sync
+        self._partners = functools.cache(_partners)
         self._generator = torch.Generator().manual_seed(0)
         dtypes = {value.dtype for value in wiring.maker if value.dtype.is_floating_point}
         self.epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
@@ -114,15 +115,11 @@ class Bench:
         if leaf in self._tokens:
             return self.changed_entry(leaf, where)
         old = self.player.leaves[leaf]
-        rows = old.movedim(axis, 0)
-        other = rows.roll(1, 0)
-        for shift in range(2, min(len(rows), 6)):
-            if not (same := (other == rows).reshape(len(rows), -1).all(1)).any():
-                break
-            other = rows.roll(shift, 0).where(same.view(-1, *[1] * (rows.dim() - 1)), other)
-        if old.is_floating_point() and torch.equal(other, rows):
-            return self.changed_entry(leaf, where)
-        return {leaf: _patched(old, other.movedim(0, axis), where)}
+        if (partners := self._partners(old, axis)) is None:
+            return (
+                self.changed_entry(leaf, where) if old.is_floating_point() else {leaf: old.clone()}
+            )
+        return {leaf: _patched(old, old.index_select(axis, partners), where)}
 
     def effects(
         self, changes: Values, predictions: Iterable[Prediction], **options: bool
@@ -168,6 +165,19 @@ class Bench:
         """Which of a prediction's effects the loss looks at. None if they match no target."""
         target = self.target(prediction)
         return target[1].reshape(effect.shape) if target and target[1].size == effect.size else None
+
+
+def _partners(tensor: Tensor, axis: int) -> Tensor | None:
+    """For each row along the axis, one shortly before it that differs. None if all are alike."""
+    rows = tensor.movedim(axis, 0)
+    own = np.arange(len(rows))
+    partners = own
+    for shift in range(1, min(len(rows), 6)):
+        differs = on_host((rows.roll(shift, 0) != rows).reshape(len(rows), -1).any(1))
+        partners = np.where(differs & (partners == own), np.roll(own, shift), partners)
+        if (partners != own).all():
+            break
+    return torch.from_numpy(partners).to(tensor.device) if (partners != own).any() else None
 
 
 def _patched(old: Tensor, other: Tensor, where: Array) -> Tensor:
