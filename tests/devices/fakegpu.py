@@ -164,6 +164,17 @@ for _name in _ALL:
         _register(_name, _run)
 
 
+def _lstm_cell(from_input, from_hidden, cell, *biases):
+    """Torch expects every accelerator to have this kernel."""
+    gates = sum((bias for bias in biases if bias is not None), from_input + from_hidden)
+    enter, forget, new, leave = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * cell.tanh(), cell, gates
+
+
+_library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
+
+
 def _autocast(op, dtype, *args):
     dtype = dtype or torch.get_autocast_dtype("fake")
     with torch.autocast("fake", enabled=False):
