@@ -5,6 +5,7 @@ import io
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import gradlab
 from gradlab._api.watching import watching
 from gradlab._capture.context import Adapter
 from gradlab._capture.source.stand_ins import STAND_IN
+from gradlab._experiments.replay import observer as replay
 
 PACKAGE = Path(gradlab.__file__).parent
 HOOKING = tuple(str(PACKAGE / name) for name in ("_capture", "_experiments/attribution"))
@@ -116,12 +118,14 @@ def on_each_call(action):
 def test_a_fault_in_any_function_of_capture_never_reaches_the_training(monkeypatch, capsys):
     monkeypatch.setattr("gradlab._capture.sampling.policy.FIRST_MEASURED", 6)
     monkeypatch.setattr("gradlab._capture.sampling.policy._FOLLOW_UP_STEPS", 0)
+    monkeypatch.setattr(replay, "_reason", declined := Mock(wraps=replay._reason))
     expected, functions = train_in_many_ways(), {}
     for _ in range(2):  # the first fills the caches
         functions.clear()
         with gradlab.watch(attribute=True) as trace, on_each_call(functions.setdefault):
             train_in_many_ways()
     assert trace._record.failure is None
+    declined.assert_not_called()
     # Python itself resumes an abandoned generator expression, and ignores what that raises.
     targets = [
         c
@@ -143,9 +147,10 @@ def test_a_fault_in_any_function_of_capture_never_reaches_the_training(monkeypat
         with gradlab.watch(attribute=True) as trace, on_each_call(fail):
             weights = train_in_many_ways()
         assert all(map(torch.equal, weights, expected)), target
-        # A fault in attribution's extra pass only makes it decline.
-        noticed = trace._record.failure or str(trace._record.events)
+        # A fault in attribution's extra pass only makes it decline. The replay tries a later pass.
+        noticed = trace._record.failure or str((trace._record.events, declined.call_args_list))
         assert "injected" in noticed, target
+        declined.reset_mock()
         assert torch._C._len_torch_function_stack() == 0, target
     assert "Training goes on" in capsys.readouterr().err
 
