@@ -60,18 +60,21 @@ def note_factors(info: Node, node: Any, args: Sequence[Any], readings: Readings)
     elif kind in ("Mul", "Div", "Dot"):
         stack, factor = args if node.next_functions[0][0] is not None else args[::-1]
         if kind != "Dot":
-            readings.number(factor, partial(_store_factor, info, kind == "Div"))
+            readings.number(factor, partial(_store_factor, info, kind))
         vector = isinstance(factor, Tensor) and not factor.is_nested and factor.dim() == 1
         if vector and factor.shape == stack.shape and _is_weights(factor) and _leads_to_stack(node):
-            values = factor.tolist()
-            if kind == "Div":
-                values = [1 / value if value else math.nan for value in values]
-            info.factors = tuple(map(float, values))
+            info.factors = tuple(_coefficient(kind, value) for value in factor.tolist())
 
 
-def _store_factor(info: Node, divides: bool, factor: float | None) -> None:
-    if info.weights and factor is not None and (factor or not divides):
-        info.weights = (1 / factor if divides else factor, *info.weights[1:])
+def _store_factor(info: Node, kind: str, factor: float | None) -> None:
+    if info.weights and factor is not None:
+        info.weights = (_coefficient(kind, factor), *info.weights[1:])
+
+
+def _coefficient(kind: str, factor: float) -> float:
+    if kind == "Div":
+        return 1 / factor if factor else math.nan
+    return float(factor)
 
 
 def _kind(node: Any) -> str:

@@ -115,11 +115,11 @@ class Bench:
         if leaf in self._tokens:
             return self.changed_entry(leaf, where)
         old = self.player.leaves[leaf]
-        if (partners := self._partners(old, axis)) is None:
-            return (
-                self.changed_entry(leaf, where) if old.is_floating_point() else {leaf: old.clone()}
-            )
-        return {leaf: _patched(old, old.index_select(axis, partners), where)}
+        partners = self._partners(old, axis)
+        if old.is_floating_point() and (partners == np.arange(len(partners))).all():
+            return self.changed_entry(leaf, where)
+        other = old.index_select(axis, torch.from_numpy(partners).to(old.device))
+        return {leaf: _patched(old, other, where)}
 
     def effects(
         self, changes: Values, predictions: Iterable[Prediction], **options: bool
@@ -167,8 +167,8 @@ class Bench:
         return target[1].reshape(effect.shape) if target and target[1].size == effect.size else None
 
 
-def _partners(tensor: Tensor, axis: int) -> Tensor | None:
-    """For each row along the axis, one shortly before it that differs. None if all are alike."""
+def _partners(tensor: Tensor, axis: int) -> Array:
+    """For each row along the axis, one shortly before it that differs, or else the row itself."""
     rows = tensor.movedim(axis, 0)
     own = np.arange(len(rows))
     partners = own
@@ -177,7 +177,7 @@ def _partners(tensor: Tensor, axis: int) -> Tensor | None:
         partners = np.where(differs & (partners == own), np.roll(own, shift), partners)
         if (partners != own).all():
             break
-    return torch.from_numpy(partners).to(tensor.device) if (partners != own).any() else None
+    return partners
 
 
 def _patched(old: Tensor, other: Tensor, where: Array) -> Tensor:
