@@ -50,6 +50,13 @@ def test_a_path_between_samples_that_was_held_is_named(prepare, held):
     assert found == ["samples independent", "all inputs used", f"with {held} held fixed"]
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32])
+def test_an_input_of_one_unsigned_number_for_each_sample(dtype):
+    layer = nn.Linear(1, 3)
+    found = claims(Model(lambda x: layer(x.float()[:, None]), layer), torch.arange(8).to(dtype))
+    assert found == ["samples independent", "all inputs used"]
+
+
 def test_a_graph_whose_first_node_has_no_edge():
     layer = nn.Linear(4, 3)
     model = Model(lambda x, edges: layer(x.index_add(0, edges[1], x[edges[0]])), layer)

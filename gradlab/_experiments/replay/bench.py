@@ -118,7 +118,7 @@ class Bench:
         partners = self._partners(old, axis)
         if old.is_floating_point() and (partners == np.arange(len(partners))).all():
             return self.changed_entry(leaf, where)
-        other = old.index_select(axis, torch.from_numpy(partners).to(old.device))
+        other = old.movedim(axis, 0)[partners].movedim(0, axis)
         return {leaf: _patched(old, other, where)}
 
     def effects(
