@@ -26,7 +26,7 @@ def watching(
     """`watch`, with the further observers and `Options` that only gradlab's own commands use."""
     names = names or {}
     observers = [*observers, Attributor] if attribute else [*observers]
-    settled = Options(traces_measured=bool(observers), **options)
+    settled = Options(**{"traces_measured": bool(observers), **options})
     recorder = Recorder(settled, names, [*observers, Replayer] if replay else observers)
     recorder.start([*unnamed, *names.values()])
     del unnamed, names  # the block may want to free them

@@ -89,11 +89,14 @@ FSDP_GATHER = _name(f"{FSDP_PARAMS}.FSDPParam.to_unsharded", FSDP2)
 # Modes and transforms.
 no_function_modes = _value("torch._C.DisableTorchFunction")
 no_dispatch_modes = _value("torch._C._DisableTorchDispatch")
+no_autocast = _value("torch._C._DisableAutocast")
 mode_count = _value("torch._C._len_torch_function_stack")
 dispatch_mode_count = _value("torch._C._len_torch_dispatch_stack")
 pop_mode = _value("torch._C._pop_torch_function_stack")
 push_mode = _value("torch._C._push_on_torch_function_stack")
 DeviceContext = _value("torch.utils._device.DeviceContext")
+DispatchMode = _value("torch.utils._python_dispatch.TorchDispatchMode")
+schema_of = attrgetter("_schema")  # of an operator, which a dispatch mode is given
 SET_GRAD_ENABLED = _name("torch._C._set_grad_enabled")
 in_transform = _value("torch._C._are_functorch_transforms_active")
 in_jit_trace = _value("torch._C._is_tracing")
@@ -159,6 +162,7 @@ PARAMETERS, BUFFERS, CHILDREN = (
     _name(f"torch.nn.Module.{name}") for name in ("_parameters", "_buffers", "_modules")
 )
 parameters_of, buffers_of, children_of = map(attrgetter, (PARAMETERS, BUFFERS, CHILDREN))
+unsaved_buffers_of = _getter("torch.nn.Module._non_persistent_buffers_set")
 module_hooks_of = _getter("torch.nn.Module._backward_hooks")
 # The children that torch's wrappers keep a model under. One that is missed only lengthens names.
 WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")

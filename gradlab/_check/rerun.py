@@ -5,6 +5,7 @@ A script runs in processes of its own, and its records come back with sketches o
 
 import os
 import shlex
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,26 +16,30 @@ from gradlab._check.report import held_back_lines
 from gradlab._check.request import Request, add_options
 from gradlab._check.script import CheckedScript
 from gradlab._check.watch import WatchOnImport
+from gradlab._comparison.investigate import RerunFailed
+from gradlab._comparison.runs import Run
 from gradlab._launch.backups import Backups
 from gradlab._launch.job import environments, started
 from gradlab._launch.program import find
 from gradlab._launch.task import Announce
 from gradlab._support.commands import Parser, ScriptError, UsageError, positive
 from gradlab._support.outputs import TRACE
+from gradlab._support.secrets import masked
 from gradlab._support.stderr import say
 from gradlab._support.wording import command_line, printable
 from gradlab._trace import storage
 from gradlab._trace.record import Record
+from gradlab._trace.sketches import Variant
 
 _REPORT_OPTIONS = ("attribute", "dump", "html", "json", "save", "select", "ignore", "why", "strict")
 
 
 @dataclass
 class SketchedScript(CheckedScript):
-    """A checked script that also takes sketches, and perhaps perturbs its weights at one step."""
+    """A checked script that also takes sketches, perhaps as a variant of itself."""
 
     processes: int = 1
-    probe: tuple[int, float] | None = None
+    variant: Variant = Variant()  # noqa: RUF009 (it is a tuple)
 
     def prepare(self, announce: Announce, rank: int | None = None) -> None:
         if self.processes == 1:
@@ -44,14 +49,14 @@ class SketchedScript(CheckedScript):
     def _checking(
         self, request: Request, announce: Announce, rank: int | None, **options: Any
     ) -> WatchOnImport:
-        request = replace(request, replay=False)  # no rule judges these runs
-        return super()._checking(request, announce, rank, observers=self._observers(), **options)
+        options |= {"observers": self._observers(), "traces_measured": False, "judges": False}
+        return super()._checking(replace(request, replay=False), announce, rank, **options)
 
     def _observers(self) -> Iterator[type]:
         """A generator, so that torch is imported only once the script has done so."""
         from gradlab._experiments.sketching.observer import sketcher
 
-        yield sketcher(self.probe)
+        yield sketcher(self.variant)
 
 
 def find_run(label: str, text: str, steps: int | None) -> SketchedScript | Record:
@@ -94,13 +99,24 @@ def records_of(run: SketchedScript | Record, label: str, purpose: str = "") -> l
     return [record for _, record, _ in ran.traces] or [Record()]
 
 
-def rerun(run: SketchedScript, label: str, step: int, perturbation: float) -> list[Record]:
-    """Run a script again as far as `step`, and undo all that it writes."""
-    request = replace(run.request, steps=step + 1, deep=(step, step + 1))
-    probe = (step, perturbation) if perturbation else None
-    purpose = "to measure its sensitivity" if probe else "to see whether it repeats itself"
-    again = replace(run, request=request, probe=probe, backups=Backups.new(unasked=True))
-    return records_of(again, label, f" again, {purpose}")
+def rerun(run: SketchedScript, label: str, variant: Variant) -> Run:
+    """Run a script again, and undo all that it writes."""
+    request, close = run.request, variant.deep
+    request = replace(request, steps=min(filter(None, (request.steps, variant.steps, sys.maxsize))))
+    changes = [f"in {variant.precision}"] * bool(variant.precision)
+    changes += ["with dropout off"] * (variant.dropout_off is not None)
+    request = replace(request, eager=request.eager or bool(changes))
+    if close:
+        request = replace(request, deep=(close.start, close.stop))
+    purpose = " and ".join(changes) or ("to look closer" if close else "to see whether it repeats")
+    again = replace(run, request=request, variant=variant, backups=Backups.new(unasked=True))
+    try:
+        return Run(records_of(again, label, f" again, {purpose}"))
+    except ScriptError as error:
+        cause = str(error).rstrip().rpartition("\n")[2]
+        raise RerunFailed(
+            f"{label} failed when it ran again {purpose}: {masked(cause, run.program.argv[1:])}"
+        ) from None
 
 
 def _loaded(path: str, steps: int | None) -> Record:
@@ -126,7 +142,5 @@ def _script(words: list[str], steps: int | None) -> SketchedScript:
             raise UsageError(f"--{name} is for the report of `gradlab check`: leave it out")
     program = find(args.program)
     args.steps = min(filter(None, (steps, args.steps)), default=None)
-    if args.steps and args.deep == (0, 0):  # so that a late difference can be given a module
-        args.deep = args.steps - 1, args.steps
     request = Request.of(args, (), "", *program.name)
     return SketchedScript(program, request, Backups.new(), args.processes)

@@ -56,9 +56,13 @@ def checking(
     warn: Callable[[str], None],
     rank: int | None = None,
     stops: "DebuggerStops | None" = None,
+    judges: bool = True,
     **options: Any,
 ) -> Iterator["Trace"]:
-    """Watch the block as `request` asks. torch is imported on entering, and not before."""
+    """Watch the block as `request` asks. torch is imported on entering, and not before.
+
+    Unless it `judges`, no rule runs as the training goes.
+    """
     from gradlab._api.watching import watching
 
     autosave = Autosave(request.save, warn) if request.save and not rank else None
@@ -69,7 +73,9 @@ def checking(
             autosave(record, settled)
         if stops and not stops.done:
             stops.after_step(record)
-        elif request.format == "full":  # a program that reads the lines could not take one back
+        elif (
+            judges and request.format == "full"
+        ):  # a program that reads the lines could not take one back
             checker(record, settled)
 
     if stops:

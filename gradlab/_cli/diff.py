@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 from gradlab._check.request import require_outputs
@@ -15,10 +16,10 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="find whether two runs have the same gradients, and where they first part",
         description="Compare two runs, step by step. Each is a saved trace, or the words that"
         ' would follow `gradlab check`, in quotes: gradlab diff "train.py" "--processes 2'
-        ' train.py". A may be run again, to see whether it repeats itself and how sensitive it is.'
+        ' train.py". Both may be run again, with dropout off or in a finer precision.'
         " The report goes to stderr.",
-        epilog="Exit code: 0 identical or rounding, 1 scaled or different, 2 wrong usage or runs"
-        " that cannot be compared, 3 a script failed.",
+        epilog="Exit code: 0 identical or rounding, 1 scaled or different, 2 inconclusive, wrong"
+        " usage or runs that cannot be compared, 3 a script failed.",
     )
     add = parser.add_argument
     add("a", metavar="A", help="the run that you trust")
@@ -31,7 +32,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     from gradlab._check.rerun import SketchedScript, find_run, records_of, rerun
-    from gradlab._comparison.compare import investigate
+    from gradlab._comparison.investigate import investigate
     from gradlab._comparison.result import Incomparable
     from gradlab._comparison.runs import Run
     from gradlab._support import outputs
@@ -43,17 +44,15 @@ def execute(args: argparse.Namespace) -> int:
     # Both are found before either runs, so that a slip in B costs no run of A.
     first, second = find_run("A", args.a, args.steps), find_run("B", args.b, args.steps)
     a, b = Run(records_of(first, "A")), Run(records_of(second, "B"))
-
-    def run_a_again(step: int, perturbation: float) -> Run:
-        assert isinstance(first, SketchedScript)
-        return Run(rerun(first, "A", step, perturbation))
-
-    again = run_a_again if isinstance(first, SketchedScript) else None
+    again_a, again_b = (
+        partial(rerun, run, label) if isinstance(run, SketchedScript) else None
+        for run, label in ((first, "A"), (second, "B"))
+    )
     try:
-        result = investigate(a, b, again, args.a == args.b)
+        result = investigate(a, b, again_a, again_b, always_repeat=args.a == args.b)
     except Incomparable as reason:
         raise UsageError(f"cannot compare the runs: {reason}") from None
-    diff = Diff(result, a.record, b.record, Path.cwd())
+    diff = Diff(result, Path.cwd())
     text = rendered(diff_text(diff), takes_colour(sys.stderr))
     conclude(f"\n{text}\n", result.verdict)
     if args.json:
@@ -66,4 +65,4 @@ def execute(args: argparse.Namespace) -> int:
             for run, given in ((first, args.a), (second, args.b))
         ]
         outputs.write_output(args.html, outputs.REPORT, diff_html(diff, *names))
-    return int(result.parting is not None)
+    return 2 if result.verdict == "inconclusive" else int(result.parting is not None)

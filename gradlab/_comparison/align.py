@@ -1,19 +1,22 @@
-"""Pairs the parameters and the modules of two runs, whatever their variables are called."""
+"""Pairs the parameters, buffers and modules of two runs, whatever their variables are called."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 
-from gradlab._comparison.result import Incomparable
-from gradlab._comparison.runs import Frame, Run
+from gradlab._comparison.result import Incomparable, Row
+from gradlab._comparison.runs import Run, TapKey
 from gradlab._support.wording import listing
+from gradlab._trace.sketches import WEIGHTS, Tap
 
 Key = Callable[[Run, str], Hashable]
+COPIES = Row("the copies of the weights", "", "copies")
+# The rows of a step that was not sketched tensor by tensor.
+SUMS = [Row("the parameters", "", "trained"), Row("the untrained tensors", "", "state"), COPIES]
 
 
 class Alignment:
-    """B's name for each of A's parameters and modules that B has too."""
+    """B's name for each of A's parameters, buffers and modules that B has too."""
 
     def __init__(self, a: Run, b: Run) -> None:
         self.params: dict[str, str] = {}
@@ -29,6 +32,15 @@ class Alignment:
             while "." in ours and "." in theirs:
                 ours, theirs = ours.rpartition(".")[0], theirs.rpartition(".")[0]
                 self._modules.setdefault(ours, theirs)
+        self._a, self._b, self._buffers = a, b, {}
+        for ours, shape in a.buffers.items():
+            if b.buffers.get(theirs := self.module(ours) or ours) == shape:
+                self._buffers[ours] = theirs
+        paired = {*self._buffers.values()}
+        self.lone_buffers = (
+            [name for name in a.buffers if name not in self._buffers],
+            [name for name in b.buffers if name not in paired],
+        )
 
     def module(self, name: str) -> str | None:
         """B's name for a module of A. One without parameters is matched through its parent."""
@@ -37,18 +49,22 @@ class Alignment:
         parent, _, attribute = name.rpartition(".")
         return (above := self.module(parent)) and f"{above}.{attribute}"
 
-    def renamed(self, frame: Frame) -> Frame:
-        """One of A's steps under B's names, without what B lacks."""
-        tables = {
-            field: {self.params[k]: v for k, v in getattr(frame, field).items() if k in self.params}
-            for field in ("grads", "weights", "after", "products", "pushes", "ratios", "bits")
-        }
-        taps = {
-            (name, *key[1:]): tap
-            for key, tap in frame.taps.items()
-            if (name := self.module(key[0]))
-        }
-        return replace(frame, taps=taps, **tables)  # type: ignore[arg-type]
+    def rows(self) -> list[Row]:
+        """The parameters and the buffers that both runs have, and the copies of the weights."""
+        pairs = [Row(theirs, ours, "param") for ours, theirs in self.params.items()]
+        pairs += [Row(theirs, ours, "buffer") for ours, theirs in self._buffers.items()]
+        ours, theirs = self._a.unlike_replicas, self._b.unlike_replicas
+        replicas = [
+            row._replace(rank=rank)
+            for row in pairs
+            for rank in sorted({*ours.get(row.in_a, ()), *theirs.get(row.name, ())})
+        ]
+        return [*pairs, *replicas, COPIES]
+
+    def taps_of_a(self, step: int, rank: int | None) -> dict[TapKey, Tap]:
+        """Under B's names, without those of modules that B lacks."""
+        taps = self._a.taps(step, rank).items()
+        return {(name, *key[1:]): tap for key, tap in taps if (name := self.module(key[0]))}
 
     def _pair_by(self, a: Run, b: Run, key: Key) -> None:
         ours, theirs = _unique(a, self.only_in_a, key), _unique(b, self.only_in_b, key)
@@ -88,6 +104,6 @@ def _without_variable(run: Run, name: str) -> str:
     return name.partition(".")[2]
 
 
-def _first_weights(run: Run, name: str) -> bytes | None:
-    first = run.sketched.get(0) if run.has_sketches else None
-    return first.weights[name].tobytes() if first and name in first.weights else None
+def _first_weights(run: Run, name: str) -> int | None:
+    holders = run.tensors.get(0, {}).get(name) if run.has_sketches else None
+    return next(iter(holders.values())).bits[WEIGHTS] if holders else None

@@ -1,144 +1,211 @@
 """Finds the stage, the module and the line at which two runs' gradients come to differ."""
 
-from collections import Counter, defaultdict
-
-from gradlab._analysis.graph import is_reshape, ops, walk
+from gradlab._comparison import culprits
+from gradlab._comparison.align import Alignment
+from gradlab._comparison.divisors import name_divisor
 from gradlab._comparison.result import Parting, share
-from gradlab._comparison.runs import Frame, Run, TapKey
-from gradlab._comparison.tolerance import MARGIN, Tolerance, flow_gap, ratio
+from gradlab._comparison.runs import Frame, Pair, TapKey
+from gradlab._comparison.tolerance import flow_gap, ratio
+from gradlab._support.wording import counted
 from gradlab._trace.events import Backward
-from gradlab._trace.model import ModuleId, Node, NodeId, SiteId
-from gradlab._trace.record import Record
+from gradlab._trace.model import ModuleId, NodeId, SiteId
 from gradlab._trace.sketches import Tap
 
-_MOST_NODES = 400
+_JUMP = 10  # times the limit. Rounding that a model amplifies passes the limit by degrees
+
+
+def value_gap(a: Tap, b: Tap) -> float | None:
+    """None if they cannot be compared, as one run calls the module more often or on other pieces.
+
+    They agree if all their rows do, or those that get gradient.
+    """
+    found = []
+    if a.width and a.width == b.width and _same_rows(a, b, a.value.count, b.value.count):
+        found.append(flow_gap(a.value, b.value, per_element=True))
+    if a.live and b.live and a.live.count and _same_rows(a, b, a.live.count, b.live.count):
+        found.append(flow_gap(a.live, b.live, per_element=True))
+    return min(found, default=None)
+
+
+def _same_rows(a: Tap, b: Tap, ours: int, theirs: int) -> bool:
+    """As many in all, or in each call, as when every rank repeats the batch."""
+    return ours == theirs or ours * b.calls == theirs * a.calls
 
 
 class Locator:
-    """Finds the first tap of a step that differs, and then the operation that is next to it.
+    """Completes a parting from the first tap that differs, and the operation that is next to it.
 
-    A tap is the sketch of one module's input or output, and of the gradient there.
+    A tap is the sketch of one tensor of the forward pass, and of the gradient there. Only what was
+    compared is said to agree.
     """
 
-    def __init__(self, a: Run, b: Run, ours: Frame, theirs: Frame, allowed: Tolerance) -> None:
-        self._a, self._b, self._ours, self._theirs = a.record, b.record, ours, theirs
-        self._allowed = allowed
+    def __init__(
+        self, pair: Pair, alignment: Alignment, parting: Parting, a: Frame, b: Frame, limit: float
+    ) -> None:
+        self._pair, self._parting, self._limit = pair, parting, limit
+        self._step_of_b = parting.step - pair.first_step
+        rank = parting.rank if len(pair.a.records) == len(pair.b.records) else None
+        self._a, self._b = pair.a.of_rank(rank or 0), pair.b.of_rank(parting.rank or 0)
+        self._ours = alignment.taps_of_a(parting.step, rank)
+        self._theirs = pair.b.taps(self._step_of_b, parting.rank)
+        self._losses, self._backward = (a.loss, b.loss), b.backward
+        if parting.rank and (own := self._b.sketches.get(self._step_of_b)):
+            self._losses = self._a.sketches[parting.step].loss, own.loss
+            self._backward = own.backward
         self._pairs = {
-            key: (ours.taps[key], tap)
-            for key, tap in theirs.taps.items()
-            if key in ours.taps and ours.taps[key].width == tap.width
+            key: (self._ours[key], tap)
+            for key, tap in self._theirs.items()
+            if key in self._ours and tap.side != "op"
         }
+        gaps = {key: value_gap(*taps) for key, taps in self._pairs.items()}
+        self._gaps = {key: gap for key, gap in gaps.items() if gap is not None}
+        self.is_gradual = False  # the forward passes drift apart, as chaos would have them
 
-    def data(self) -> TapKey | None:
-        """The first input of the model that differs."""
-        keys = (key for key, (a, b) in self._pairs.items() if a.is_data and b.is_data)
-        limit = self._allowed.rounding.unit * MARGIN
-        return next((key for key in keys if self._gap(key, "value") > limit), None)
-
-    def outputs_differ(self) -> bool:
-        """True also where no outputs could be compared."""
-        keys = [k for k, (_, b) in self._pairs.items() if b.side == "out" and b.caller is None]
-        keys = keys or [key for key, (_, b) in self._pairs.items() if b.side == "out"][-1:]
-        return not keys or any(self._differs(key, "value") for key in keys)
-
-    def parting(self, step: int, differing: list[str], factor: float | None) -> Parting:
-        parting = Parting(step, None, factor=factor, parameters=differing)
-        inner = [key for key, (_, b) in self._pairs.items() if not b.is_data]
-        forward = [key for key in inner if self._differs(key, "value")]
-        data = self.data()
-        if inner and not data and any(b.is_data for _, b in self._pairs.values()):
+    def locate(self, other_data: bool) -> None:
+        """`other_data` says that the inputs' checksums differ, for the first time."""
+        parting, limit, gaps = self._parting, self._limit, self._gaps
+        inputs = [key for key, tap in self._theirs.items() if tap.is_data]
+        inner = [key for key in gaps if key not in inputs]
+        data = [key for key in inputs if key in self._pairs and self._is_other_data(key)]
+        forward = [key for key in inner if gaps[key] > limit]
+        # A model that returns its loss is looked into.
+        outputs = [key for key in inner if key[2] == "out" and self._pairs[key][1].width > 1]
+        last = (outputs or [key for key in inner if key[2] == "out"])[-1:]
+        outputs_agree = bool(last) and gaps[last[0]] <= limit
+        if inputs and all(key in gaps for key in inputs) and not data:
             parting.agrees.append("the data")
-        if data and self.outputs_differ():
-            self._in_data(parting, data)
-        elif forward and self.outputs_differ():
-            self._in_forward(parting, forward[0])
+        first_output = next((key for key in inner if key[2] == "out"), None)
+        if data and not outputs_agree and (not forward or first_output in forward):
+            self._in_data(data[0])
+        elif forward and (not outputs_agree or self._loss_differs()):
+            self._in_forward(forward[0])
+            parting.seen += [f"{self._describe(key)} differs too" for key in data[:2]]
         elif inner:
-            self._after_forward(parting, inner)
+            parting.agrees += ["the model's outputs"] * outputs_agree
+            self._after_forward(inner, data)
         else:
-            self._by_loss(parting)
-        return parting
+            self._by_loss(other_data)
 
-    def _gap(self, key: TapKey, field: str, pair: tuple[Tap, Tap] | None = None) -> float:
-        a, b = pair or self._pairs[key]
-        return flow_gap(getattr(a, field), getattr(b, field), per_element=field == "value")
+    def _is_other_data(self, key: TapKey) -> bool:
+        if key in self._gaps:
+            return self._gaps[key] > self._limit
+        a, b = self._pairs[key]  # other sizes, which padding would not give to the live rows
+        return a.live.count != b.live.count if a.live and b.live else a.value.count != b.value.count
 
-    def _differs(self, key: TapKey, field: str) -> bool:
-        a, b = self._pairs[key]
-        if a.value.count != b.value.count and not self.data():
-            return False  # one run calls the module more often, or on other pieces
-        probed = [
-            self._gap(key, field, (probe.plain.taps[key], probe.perturbed.taps[key]))
-            for probe in self._allowed.probes
-            if key in probe.plain.taps and key in probe.perturbed.taps
-        ]
-        limit = self._allowed.relative
-        if field == "value":  # it does not jump at a kink, as a gradient does
-            limit = self._allowed.rounding.value + min(self._allowed.drift, 0.01)
-        return self._gap(key, field) > limit + MARGIN * max(probed, default=0.0)
+    def _describe(self, key: TapKey) -> str:
+        side = "output" if key[2] == "out" else "input"
+        return f"the {side} of `{key[0]}`" if key[3].isdigit() else f"`{key[3]}` of `{key[0]}`"
 
-    def _in_data(self, parting: Parting, key: TapKey) -> None:
-        a, b = self._pairs[key]
+    def _in_data(self, key: TapKey) -> None:
+        parting, (a, b) = self._parting, self._pairs[key]
         parting.stage, parting.factor, parting.module = "data", None, key[0]
         parting.site, parting.label = b.site, "gets other data than in A"
         parting.message = f"`{key[0]}` is given other data"
-        if a.value.count != b.value.count:
+        if key in self._gaps:
+            parting.seen.append(f"{self._describe(key)} has other values")
+        else:
             parting.seen.append(
-                f"over all micro-batches and ranks, its input {b.position + 1} has"
+                f"over all micro-batches and ranks, {self._describe(key)} has"
                 f" {a.value.count:,} elements in A and {b.value.count:,} in B"
             )
         parting.help = "compare the batch size, the sampler, its seed and the preprocessing"
 
-    def _in_forward(self, parting: Parting, key: TapKey) -> None:
-        tap = self._pairs[key][1]
-        parting.stage = "forward"
-        parting.module = self._name(tap.module if tap.side == "out" else tap.caller)
-        node = self._culprit(parting, [key], downstream=False)
-        parting.site = tap.site if node is None else self._site(node)
-        what = f"the {'output' if tap.side == 'out' else 'input'} of `{key[0]}`"
+    def _in_forward(self, key: TapKey) -> None:
+        parting, (ours, tap) = self._parting, self._pairs[key]
+        module = tap.module if tap.side == "out" else tap.caller
+        parting.stage, parting.module = "forward", self._name(module)
         where = f" in `{parting.module}`" if parting.module else ""
         parting.message, parting.label = f"the forward passes part{where}", "first differs here"
-        parting.seen.append(f"{what} is off by {share(self._gap(key, 'value'))}")
-        before = [k for k in [*self._pairs][: [*self._pairs].index(key)] if k[2] == "out"]
-        if before:
-            parting.agrees.append(f"every output up to that of `{before[-1][0]}`")
-        call = "" if node is None else node.call or ""
-        if "dropout" in call or "Dropout" in self._b.modules[tap.module].type:
-            parting.help = (
-                "dropout draws other masks when a batch is split or the seed differs: compare with"
-                " it turned off in both runs"
+        if (site := self._first_stray(key)) is None:
+            site, parting.label = tap.site, "differs by here"
+        parting.site, self.is_gradual = site, self._gaps[key] < _JUMP * self._limit
+        parting.seen.append(f"{self._describe(key)} is off by {share(self._gaps[key])}")
+        keys = [*self._gaps]
+        if before := [k for k in keys[: keys.index(key)] if k[2] == "out"]:
+            parting.agrees.append(
+                f"every output that was compared, up to that of `{before[-1][0]}`"
             )
-        elif "batch_norm" in call:
-            parting.help = "BatchNorm takes its statistics from each micro-batch and rank alone"
+        node = self._b.nodes.get(NodeId(tap.node or 0))
+        is_batch_norm = node is not None and "batch_norm" in (node.call or "")
+        if is_batch_norm and tap.calls != ours.calls:
+            parting.message = f"batch norm takes its statistics from other samples{where}"
+            parting.seen.append(
+                f"it normalizes the batch in {counted(ours.calls, 'part')} in A, and in"
+                f" {tap.calls} in B"
+            )
+            parting.help = (
+                "such runs do differ. To compare the rest, put batch norm in eval mode in both."
+                " Across ranks, SyncBatchNorm uses the whole batch"
+            )
 
-    def _after_forward(self, parting: Parting, inner: list[TapKey]) -> None:
+    def _first_stray(self, key: TapKey) -> SiteId | None:
+        """The line of the first result in the module that A has none like."""
+        end = self._pairs[key][1]
+        name = self._name(end.module if end.side == "out" else end.caller)
+        ours = [tap for own, tap in self._ours.items() if own[0] == name]
+        keys, strays = [*self._theirs], []
+        agreeing = {self._pairs[k][1].node for k, gap in self._gaps.items() if gap <= self._limit}
+        is_padded = self._pairs[key][0].value.count != end.value.count
+        for tap in (self._theirs[k] for k in keys[: keys.index(key)] if k[0::2] == (name, "op")):
+            gaps = [gap for other in ours if (gap := value_gap(other, tap)) is not None]
+            if min(gaps, default=1.0) <= self._limit:
+                agreeing.add(tap.node)
+            elif gaps or not is_padded:
+                strays.append(tap)
+        return culprits.first_stray(self._b, end, strays, agreeing - {None})
+
+    def _after_forward(self, inner: list[TapKey], data: list[TapKey]) -> None:
+        parting = self._parting
         parting.stage = "backward"
-        parting.agrees.append("the model's outputs")
 
-        def arrival(key: TapKey) -> float:
+        def arrival(key: TapKey) -> int:
             a, b = self._pairs[key]
             return a.arrival or b.arrival
 
-        ordered = sorted((key for key in inner if arrival(key)), key=arrival)
-        wrong = [key for key in ordered if self._differs(key, "grad")]
+        with_rows = (
+            key for key in inner if self._pairs[key][1].value.count > self._pairs[key][1].calls
+        )
+        ordered = sorted((key for key in with_rows if arrival(key)), key=arrival)
+        wrong = [key for key in ordered if self._grad_gap(key) > self._limit]
+        at_the_loss = not ordered or wrong[:1] == ordered[:1] or self._loss_differs()
+        if at_the_loss and name_divisor(parting, self._pair, self._limit):
+            return
         if self._loss_differs() and (not ordered or wrong):
-            self._in_loss(parting)
+            self._in_loss()
+            parting.seen += [f"{self._describe(key)} differs" for key in data[:2]]
         elif wrong:
-            self._in_backward(parting, [key for key in wrong if arrival(key) == arrival(wrong[0])])
+            self._in_backward([key for key in wrong if arrival(key) == arrival(wrong[0])])
             right = [k for k in ordered if arrival(k) < arrival(wrong[0]) and k[2] == "out"]
             if right:
                 parting.agrees.append(f"the gradient back to the output of `{right[-1][0]}`")
         else:
-            self._in_parameters(parting)
+            parting.agrees += ["the gradient at each module's output"] * bool(ordered)
+            self._in_parameters()
 
-    def _in_backward(self, parting: Parting, keys: list[TapKey]) -> None:
+    def _grad_gap(self, key: TapKey) -> float:
+        a, b = self._pairs[key]
+        return flow_gap(a.grad, b.grad) if a.width and a.width == b.width else 0.0
+
+    def _in_backward(self, keys: list[TapKey]) -> None:
         """`keys` are the taps of the first tensor whose gradient differs."""
-        key = max(reversed(keys), key=lambda key: key[2] == "in")
+        parting, key = self._parting, max(reversed(keys), key=lambda key: key[2] == "in")
         b = self._pairs[key][1]
-        node = self._culprit(parting, keys, downstream=True)
+        ours, theirs = (
+            culprits.downstream_of(
+                record,
+                [self._pairs[key][side].node for key in keys],
+                {taps[side].node for taps in self._pairs.values()},
+            )
+            for side, record in enumerate((self._a, self._b))
+        )
+        node, parting.site_in_a = (
+            culprits.least_alike(ours, theirs),
+            culprits.cut_only_in(ours, theirs),
+        )
         parting.module = self._name(b.module if b.side == "in" else b.caller)
         parting.site, parting.label = b.site, "its gradient differs"
         if node is not None:
-            parting.site, parting.module = self._site(node), self._name(node.module)
+            parting.site, parting.module = culprits.site_of(self._b, node), self._name(node.module)
             parting.label = "sends another gradient back"
         where = f" in `{parting.module}`" if parting.module else ""
         parting.message = f"the backward passes part{where}"
@@ -146,121 +213,69 @@ class Locator:
             parting.message, parting.label = f"only B cuts the graph{where}", "A has no such cut"
         elif parting.site_in_a is not None:
             parting.message, parting.label = "only A cuts the graph", "B's gradient goes on here"
-        key = keys[0]
-        a, b = self._pairs[key]
-        what = f"the {'output' if b.side == 'out' else 'input'} of `{key[0]}`"
+        a, b = self._pairs[keys[0]]
+        what = self._describe(keys[0])
         if a.grad is None or b.grad is None:
             parting.seen.append(f"{what} gets a gradient only in {'B' if b.grad else 'A'}")
         else:
-            parting.seen.append(f"the gradient at {what} is off by {share(self._gap(key, 'grad'))}")
+            parting.seen.append(
+                f"the gradient at {what} is off by {share(self._grad_gap(keys[0]))}"
+            )
 
-    def _in_parameters(self, parting: Parting) -> None:
+    def _in_parameters(self) -> None:
+        parting, nodes = self._parting, self._b.nodes
         name = parting.parameters[0] if parting.parameters else ""
-        parting.agrees.append("the gradient at each module's output")
-        parting.message = "the gradients differ only in `.grad`"
-        parting.site = self._theirs.backward
+        parting.message, parting.site = "the gradients differ only in `.grad`", self._backward
         if parting.factor is not None:
             return
         params = {key for key, info in self._b.params.items() if info.name == name}
-        leaves = {key for key, node in self._b.nodes.items() if node.param in params}
-        user = next((n for n in self._b.nodes.values() if leaves.intersection(n.inputs)), None)
-        if len(parting.parameters) < len(self._theirs.grads):
+        leaves = {key for key, node in nodes.items() if node.param in params}
+        user = next((n for n in nodes.values() if leaves.intersection(n.inputs)), None)
+        if len(parting.parameters) < sum(info.trainable for info in self._pair.a.params.values()):
             parting.module = name.rpartition(".")[0] or None
             if user is not None:
-                parting.site, parting.label = self._site(user), f"uses `{name}`"
+                parting.site, parting.label = culprits.site_of(self._b, user), "uses this parameter"
         parting.help = (
-            "look for a frozen parameter, a missing `zero_grad`, clipping, a hook, a custom"
-            " backward or ranks that do not average"
+            "something after the modules' gradients differs. It may be a frozen parameter, a"
+            " missing `zero_grad`, clipping, a hook, a custom backward or ranks that do not average"
         )
 
-    def _by_loss(self, parting: Parting) -> None:
-        """There are no taps, so only a loss that agrees says anything of the stage."""
-        parting.message, parting.site = "the gradients differ", self._theirs.backward
-        if self._loss_differs():
-            parting.seen.append(self._losses())
-        elif None not in (self._ours.loss, self._theirs.loss):
-            parting.stage, parting.agrees = "backward", ["the loss"]
+    def _by_loss(self, other_data: bool) -> None:
+        """No taps could be compared, so only a loss that agrees says anything of the stage."""
+        parting = self._parting
+        parting.message, parting.site = "the gradients differ", self._backward
+        parting.wants_a_look = not self._theirs
+        if other_data:
+            parting.stage, parting.message = "data", "a model is given other data"
+            parting.factor, parting.beyond_doubt = None, True
+        elif self._loss_differs():
+            parting.seen.append(self._both_losses())
+        elif None not in self._losses:
+            parting.stage = "backward"
+            parting.agrees.append("the loss")
 
-    def _in_loss(self, parting: Parting) -> None:
-        parting.stage, parting.message = "forward", "the same outputs give another loss"
-        passes = (e for e in self._b.events if isinstance(e, Backward) and e.step == parting.step)
+    def _in_loss(self) -> None:
+        parting = self._parting
+        passes = (
+            e for e in self._b.events if isinstance(e, Backward) and e.step == self._step_of_b
+        )
         root = next((self._b.nodes[root] for event in passes for root in event.roots), None)
-        parting.site = self._theirs.backward if root is None else root.site
-        parting.label = "B's loss"
-        parting.seen.append(self._losses())
-        parting.help = (
-            "compare the targets, the terms and what each is divided by. A mean of the means of"
-            " unequal micro-batches or ranks is not the batch's mean"
-        )
+        parting.stage, parting.message = "forward", "the losses differ"
+        if "the model's outputs" in parting.agrees:
+            parting.message = "the same outputs give another loss"
+        parting.site, parting.label = self._backward if root is None else root.site, "B's loss"
+        parting.seen.append(self._both_losses())
+        parting.help = "compare the targets, the terms, and the weight of each"
 
-    def _losses(self) -> str:
-        return f"the loss is {self._ours.loss:.6g} in A and {self._theirs.loss:.6g} in B"
+    def _both_losses(self) -> str:
+        return f"the loss is {self._losses[0]:.7g} in A and {self._losses[1]:.7g} in B"
 
     def _loss_differs(self) -> bool:
         """A loss is a long sum, whose rounding mostly cancels."""
-        ours, theirs = self._ours.loss, self._theirs.loss
+        ours, theirs = self._losses
         if ours is None or theirs is None:
             return False
-        limit = self._allowed.rounding.value / 10 + min(self._allowed.drift, 0.01)
-        return not ratio(abs(ours - theirs), abs(ours)) <= limit
+        return not ratio(abs(ours - theirs), abs(ours)) <= self._limit / 3
 
     def _name(self, module: ModuleId | None) -> str | None:
         return None if module is None else self._b.modules[module].name
-
-    def _site(self, node: Node) -> SiteId | None:
-        """A custom Function's node has the last line of its `forward`, and is shown at its call."""
-        stack = [self._b.sites[site] for site in self._b.stack(node.site)]
-        if node.call is None and ops.kind(node) == ops.CUSTOM:
-            calls = (site.caller for site in stack if site.function == "forward")
-            return next(calls, None) or node.site
-        return node.site
-
-    def _culprit(self, parting: Parting, keys: list[TapKey], downstream: bool) -> Node | None:
-        """Of B's nodes between these taps and the next, the one that is least like A's."""
-        nodes = []
-        for side, record in enumerate((self._a, self._b)):
-            taps = {key: pair[side].node for key, pair in self._pairs.items()}
-            starts = [taps[key] for key in keys]
-            nodes.append(_between(record, starts, set(taps.values()), downstream))
-        ours, theirs = nodes
-        surplus = Counter(n.op for n in theirs) - Counter(n.op for n in ours)
-        lacking = Counter(n.op for n in ours) - Counter(n.op for n in theirs)
-        if downstream:
-            cuts = (node.site for node in ours if node.kind == "cut" and lacking[node.op])
-            parting.site_in_a = next(cuts, None)
-            if cut := next((n for n in theirs if n.kind == "cut" and surplus[n.op]), None):
-                return cut
-        # A custom Function is the likeliest, and then an operation that A has fewer of.
-        operations = (node for node in theirs if node.kind == "op" and not is_reshape(node))
-        return max(
-            operations, key=lambda n: (ops.kind(n) == ops.CUSTOM, n.op in surplus), default=None
-        )
-
-
-def _between(
-    record: Record, starts: list[int | None], taps: set[int | None], downstream: bool
-) -> list[Node]:
-    """The nodes from some taps to the next ones, nearest first. A node makes its tap's tensor."""
-    nodes = record.nodes
-    roots = [NodeId(key) for key in starts if key is not None and key in nodes]
-    consumers = defaultdict(list)
-    for key, node in nodes.items():
-        for source in node.inputs:
-            consumers[source].append(key)
-
-    def onward(key: NodeId) -> list[NodeId]:
-        if key not in roots and (key in taps or nodes[key].kind != "op"):
-            return []
-        return consumers[key] if downstream else [s for s in nodes[key].inputs if s not in taps]
-
-    def counts(key: NodeId) -> bool:
-        if nodes[key].kind != "cut":
-            return not (downstream and key in roots)
-        # A Function's forward runs without grad, and leaves what looks like a cut.
-        is_used = any(nodes[consumer].kind != "cut" for consumer in consumers[key])
-        return is_used and nodes[key].op != "checkpoint"
-
-    # A tap without a graph follows a cut.
-    cuts = [cut for key in roots if nodes[key].kind == "value" for cut in nodes[key].inputs]
-    found = dict.fromkeys([*cuts, *walk(roots, through=onward)])
-    return [nodes[key] for key in found if counts(key)][:_MOST_NODES]

@@ -1,46 +1,79 @@
-"""One run as a comparison sees it: steps of named vectors, with the ranks' parts added up."""
+"""One run as a comparison sees it: each step as arrays, with the ranks' parts added up."""
 
-import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, reduce
+from operator import add
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from gradlab._analysis.replay import StepState, by_loop, replay
-from gradlab._comparison.result import Incomparable
-from gradlab._trace.events import Backward, Step
-from gradlab._trace.model import ParamId, SiteId, Stats
-from gradlab._trace.record import Record
-from gradlab._trace.sketches import BUCKETS, Flow, ParamSketch, Sketch, StepSketch, Tap
+from gradlab._comparison.result import Row
+from gradlab._trace.events import Step
+from gradlab._trace.model import ParamId, SiteId
+from gradlab._trace.record import COMPILED_REGION, Record
+from gradlab._trace.sketches import (
+    AFTER,
+    BUCKETS,
+    GRAD,
+    PARTS,
+    PRODUCT,
+    PRODUCT_AFTER,
+    WEIGHTS,
+    Flow,
+    Precision,
+    StepSketch,
+    Tap,
+    TensorSketch,
+    coarsest,
+)
 
-Vector = np.ndarray
-Vectors = dict[str, Vector]
 # The module's name, then the tap's call, side and position.
-TapKey = tuple[str, int, str, int]
+TapKey = tuple[str, int, str, str]
+_ABSENT = TensorSketch(0, 0.0, (0,) * len(PARTS), bytes(8 * len(PARTS) * BUCKETS))
+Holders = dict[int, TensorSketch]  # by rank
 
 
 @dataclass
 class Frame:
-    """One step, by parameter name. A gradient that is None counts as zero."""
+    """One step, by row and then by part. A gradient that is None counts as zero."""
 
-    grads: Vectors = field(default_factory=dict)
-    weights: Vectors = field(default_factory=dict)
-    after: Vectors = field(default_factory=dict)
-    products: Vectors = field(default_factory=dict)  # the weights times the gradient
-    pushes: Vectors = field(default_factory=dict)  # the update times the gradient
-    ratios: dict[str, float] = field(default_factory=dict)  # |update| / |weights|, without sketches
-    bits: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    taps: dict[TapKey, Tap] = field(default_factory=dict)
+    sums: np.ndarray
+    bits: np.ndarray  # 0 for a part that was not taken
+    units: np.ndarray
     loss: float | None = None
     backward: SiteId | None = None
     update: SiteId | None = None
-    random: tuple[int, ...] = ()
+
+    def has(self, part: int) -> np.ndarray:
+        return self.bits[:, part] != 0
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self.sums[:, WEIGHTS]
+
+    @property
+    def grads(self) -> np.ndarray:
+        return self.sums[:, GRAD]
+
+    @property
+    def after(self) -> np.ndarray:
+        return self.sums[:, AFTER]
+
+    @property
+    def moves(self) -> np.ndarray:
+        return self.after - self.weights
+
+    @property
+    def pushes(self) -> np.ndarray:
+        """The update times the gradient, element by element."""
+        return self.sums[:, PRODUCT_AFTER] - self.sums[:, PRODUCT]
 
 
 class Run:
-    """The records of a run's ranks. Sites and nodes are those of the first."""
+    """The records of a run's ranks, in order."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.records, self.record = records, records[0]
@@ -49,41 +82,152 @@ class Run:
             for record in reversed(records)
             for param in _lasting(record)
         }
+        self._buffer_names: list[dict[int, str]] = [{} for _ in records]
+        self.buffers: dict[str, tuple[int, ...]] = {}  # their shapes
+        for record, names in zip(records, self._buffer_names, strict=True):
+            for step in record.sketches.values():
+                for key, buffer in step.new_buffers.items():
+                    names[key] = f"{record.modules[buffer.module].name}.{buffer.attribute}"
+                    self.buffers.setdefault(names[key], buffer.shape)
 
-    @property
+    @cached_property
     def has_sketches(self) -> bool:
         whole = len(self.records) >= self.record.world_size
         return whole and all(r.sketches and "sketches" not in r.missed for r in self.records)
 
     @cached_property
-    def sketched(self) -> dict[int, Frame]:
-        ranks = [(record, _with_repeats(record.sketches)) for record in self.records]
-        steps = set.intersection(*({*record.sketches} for record in self.records))
-        return {
-            step: _frame([(record, sketches[step]) for record, sketches in ranks])
-            for step in sorted(steps)
-        }
+    def stored(self) -> Precision:
+        return coarsest(*(info.dtype for info in self.params.values())) or "float32"
 
     @cached_property
-    def normed(self) -> dict[int, Frame]:
-        """The steps that the record kept. Each gradient's norm and sum stand in for its sketch."""
-        record = by_loop(self.record)[0]
-        states = replay(record).values()
-        return {state.step: _frame_of_norms(record, state) for state in states if state.updates}
+    def precision(self) -> Precision:
+        return coarsest(self.stored, *(record.precision for record in self.records)) or "float32"
 
-    def passes_in(self, step: int) -> int:
-        return sum(isinstance(e, Backward) and e.step == step for e in self.record.events)
+    @property
+    def is_compiled(self) -> bool:
+        return COMPILED_REGION in self.record.unseen
+
+    @cached_property
+    def sketched(self) -> list[int]:
+        """The steps that every rank has, and then the end."""
+        return sorted(set.intersection(*({*record.sketches} for record in self.records)))
+
+    def on_ranks(self, step: int) -> list[StepSketch]:
+        return [record.sketches[step] for record in self.records]
+
+    def of_rank(self, rank: int) -> Record:
+        return self.records[rank % len(self.records)]
+
+    def parts_in(self, step: int) -> int:
+        """Into how many the step's batch was split, by micro-batches and ranks."""
+        return sum(own.passes for own in self.on_ranks(step))
+
+    @cached_property
+    def tensors(self) -> dict[int, dict[str, Holders]]:
+        """By name, for the steps that were sketched tensor by tensor."""
+        found: dict[int, dict[str, Holders]] = defaultdict(lambda: defaultdict(dict))
+        for rank, record in enumerate(self.records):
+            latest: dict[ParamId, TensorSketch] = {}
+            for number, step in sorted(record.sketches.items()):
+                latest |= step.params
+                for param in sorted((*step.params, *step.repeated)):
+                    found[number][record.params[param].name][rank] = latest[param]
+                for key, sketch in step.buffers.items():
+                    found[number][self._buffer_names[rank][key]][rank] = sketch
+        return dict(found)
+
+    @cached_property
+    def unlike_replicas(self) -> dict[str, set[int]]:
+        """For each tensor, the ranks that at some step hold another than the first rank does."""
+        found = defaultdict(set)
+        for step in self.tensors.values() if len(self.records) > 1 else ():
+            for name, holders in step.items():
+                first: dict[int, TensorSketch] = {}
+                for rank, own in holders.items():
+                    if first.setdefault(own.start, own).bits != own.bits:
+                        found[name].add(rank)
+        return dict(found)
+
+    def frame(self, step: int, rows: list[Row], is_a: bool) -> Frame:
+        steps, tensors, parts = self.on_ranks(step), self.tensors.get(step, {}), []
+        for row in rows:
+            if row.kind in ("param", "buffer"):
+                parts.append(_whole(tensors.get(row.in_a if is_a else row.name, {}), row.rank))
+            else:
+                parts.append(_sum([getattr(own, row.kind) or _ABSENT for own in steps]))
+        sums = np.frombuffer(b"".join(part.sums for part in parts))
+        losses = [own.loss for own in steps if own.loss is not None]
+        return Frame(
+            sums.reshape(len(rows), len(PARTS), BUCKETS),
+            np.array([part.bits for part in parts]),
+            np.array([part.unit for part in parts]),
+            sum(losses) / len(losses) if losses else None,
+            steps[0].backward,
+            steps[0].update,
+        )
+
+    def taps(self, step: int, rank: int | None = None) -> dict[TapKey, Tap]:
+        """One rank's, or else those of all together, with the first rank's sites and nodes."""
+        taps: dict[TapKey, list[Tap]] = {}
+        records = self.records if rank is None else [self.of_rank(rank)]
+        for record in records:
+            for tap in record.sketches[step].taps if step in record.sketches else ():
+                key: TapKey = record.modules[tap.module].name, tap.call, tap.side, tap.position
+                if record is records[0] or key in taps:
+                    taps.setdefault(key, []).append(tap)
+        return {key: _joined(same) for key, same in taps.items()}
 
 
-def _with_repeats(sketches: dict[int, StepSketch]) -> dict[int, StepSketch]:
-    """The steps with an entry for every parameter, in the order of the parameters."""
-    latest: dict[ParamId, ParamSketch] = {}
-    whole = {}
-    for number, step in sorted(sketches.items()):
-        latest |= step.params
-        params = sorted({*step.params, *step.repeated})
-        whole[number] = replace(step, params={param: latest[param] for param in params})
-    return whole
+class Pair(NamedTuple):
+    """Two runs. B's first step is A's `first_step`, and all steps go by A's numbers."""
+
+    a: Run
+    b: Run
+    first_step: int = 0
+
+    @property
+    def precision(self) -> Precision:
+        return coarsest(self.a.precision, self.b.precision) or "float32"
+
+    @property
+    def steps(self) -> list[int]:
+        """Those that both have sketched, and their end if they end together."""
+        theirs = {step + self.first_step for step in self.b.sketched}
+        ends = self.a.record.steps, self.b.record.steps + self.first_step
+        together = ends[0] == ends[1] and self.a.record.stopped_early == self.b.record.stopped_early
+        last = max(0, min(ends) - (not together))
+        return [step for step in self.a.sketched if step in theirs and step <= last]
+
+    def frames(self, step: int, rows: list[Row]) -> tuple[Frame, Frame]:
+        return self.a.frame(step, rows, True), self.b.frame(step - self.first_step, rows, False)
+
+    def is_by_tensor(self, step: int) -> bool:
+        return step in self.a.tensors and step - self.first_step in self.b.tensors
+
+    def same(self, step: int, *digests: str) -> bool:
+        """Whether these are equal on every rank."""
+        ours, theirs = self.a.on_ranks(step), self.b.on_ranks(step - self.first_step)
+        return all(
+            getattr(ours[rank % len(ours)].digests, name)
+            == getattr(theirs[rank % len(theirs)].digests, name)
+            for rank in range(max(len(ours), len(theirs)))
+            for name in digests
+        )
+
+    def same_data(self, step: int) -> bool:
+        runs = (self.a, step), (self.b, step - self.first_step)
+        totals = (sum(own.digests.data for own in run.on_ranks(n)) % 2**32 for run, n in runs)
+        return len({*totals}) == 1
+
+    def settings_apart(self, step: int) -> dict[str, tuple[tuple[float, ...], ...]]:
+        """The optimizers' settings that differ, with A's values and B's."""
+        if not (self.a.has_sketches and self.b.has_sketches):
+            return {}
+        ours, theirs = self.a.on_ranks(step)[0], self.b.on_ranks(step - self.first_step)[0]
+        both = (
+            (k, v, theirs.settings[k]) for k, v in ours.settings.items() if k in theirs.settings
+        )
+        return {name: (first, second) for name, first, second in both if first != second}
 
 
 def _lasting(record: Record) -> list[ParamId]:
@@ -95,74 +239,36 @@ def _lasting(record: Record) -> list[ParamId]:
     return [key for key, info in params if info.owned or not info.plain or key in stepped]
 
 
-def _frame_of_norms(record: Record, state: StepState) -> Frame:
-    """The gradients are those that the updates applied, after any clipping."""
-    frame, is_alone = Frame(update=state.updates[-1].site), record.world_size == 1
-    for backward in state.passes:
-        if backward.id < state.updates[0].id:
-            frame.backward = backward.site
-            if backward.value is not None and is_alone:
-                frame.loss = (frame.loss or 0.0) + backward.value
-    for update in state.updates:
-        for param in update.params:
-            info, stats = record.params[param], state.index.grad_before(update.id, param)
-            if stats is not None and stats.unread:
-                raise Incomparable(f"the gradient of `{info.name}` could not be read")
-            frame.grads[info.name] = _summary(stats, math.prod(info.shape))
-            if update.measured and is_alone:
-                frame.ratios[info.name] = update.update_ratios.get(param, 0.0)
-    return frame
+def _whole(holders: Holders, rank: int) -> TensorSketch:
+    """Replicas have the same start. The first stands for all, unless this rank has its own."""
+    if len(holders) < 2:
+        return next(iter(holders.values()), _ABSENT)
+    shards = {own.start: own for own in reversed(holders.values())}
+    if rank in holders:
+        shards[holders[rank].start] = holders[rank]
+    return _sum([*shards.values()])
 
 
-def _summary(stats: Stats | None, size: int) -> Vector:
-    """The sum is scaled so that it is never larger than the norm."""
-    if stats is None:
-        return np.zeros(2)
-    return np.array([stats.norm] if stats.brief else [stats.norm, stats.sum / max(1, size) ** 0.5])
-
-
-def _frame(ranks: list[tuple[Record, StepSketch]]) -> Frame:
-    first = ranks[0][1]
-    frame = Frame(backward=first.backward, update=first.update, random=first.random)
-    losses = [step.loss for _, step in ranks if step.loss is not None]
-    frame.loss = sum(losses) / len(losses) if losses else None
-    shards: dict[str, dict[int, ParamSketch]] = {}
-    taps: dict[TapKey, list[Tap]] = {}
-    for record, step in ranks:
-        for param, part in step.params.items():
-            # Replicas have the same start, and the first stands for all.
-            shards.setdefault(record.params[param].name, {}).setdefault(part.start, part)
-        for tap in step.taps:
-            key: TapKey = record.modules[tap.module].name, tap.call, tap.side, tap.position
-            if step is first or key in taps:
-                taps.setdefault(key, []).append(tap)
-    for name, by_start in shards.items():
-        parts = [*by_start.values()]
-        frame.weights[name] = _sum([part.weights for part in parts])
-        frame.grads[name] = _sum([part.grad for part in parts])
-        frame.bits[name] = tuple(map(sum, zip(*(part.bits for part in parts), strict=True)))
-        if all(part.after for part in parts):
-            frame.after[name] = _sum([part.after for part in parts])
-        if all(part.product_after for part in parts):
-            frame.products[name] = _sum([part.product for part in parts])
-            frame.pushes[name] = _sum([p.product_after for p in parts]) - frame.products[name]
-    frame.taps = {k: _joined(same) for k, same in taps.items() if len({t.width for t in same}) == 1}
-    return frame
-
-
-def _sum(sketches: list[Sketch]) -> Vector:
-    vectors = [np.array(sketch) for sketch in sketches if sketch]
-    return reduce(np.add, vectors) if vectors else np.zeros(BUCKETS)
+def _sum(parts: list[TensorSketch]) -> TensorSketch:
+    if len(parts) == 1:
+        return parts[0]
+    sums = np.sum([np.frombuffer(part.sums) for part in parts], axis=0)
+    bits = tuple(map(sum, zip(*(part.bits for part in parts), strict=True)))
+    return replace(parts[0], bits=bits, sums=sums.tobytes())
 
 
 def _joined(taps: list[Tap]) -> Tap:
     """The ranks' gradients are averaged later, so each one's counts for its share."""
-    grads = [tap.grad for tap in taps if tap.grad is not None]
-    grad = _total(grads, len(taps)) if grads else None
-    return replace(taps[0], value=_total([tap.value for tap in taps], 1), grad=grad)
-
-
-def _total(flows: list[Flow], divisor: int) -> Flow:
-    sums = _sum([flow.sketch for flow in flows]) / divisor
-    squares = sum(flow.squares for flow in flows) / divisor**2
-    return Flow(tuple(sums), squares, sum(flow.count for flow in flows))
+    if len(taps) == 1:
+        return taps[0]
+    lives, grads = [tap.live for tap in taps if tap.live], [tap.grad for tap in taps if tap.grad]
+    joined = replace(taps[0], value=reduce(add, (tap.value for tap in taps)), grad=None)
+    joined.calls = sum(tap.calls for tap in taps)
+    joined.width *= len({tap.width for tap in taps}) == 1
+    joined.live = reduce(add, lives) if len(lives) == len(taps) else None
+    if grads:
+        grad, ranks = reduce(add, grads), len(taps)
+        joined.grad = Flow(
+            tuple(x / ranks for x in grad.sketch), grad.squares / ranks**2, grad.count
+        )
+    return joined

@@ -1,46 +1,45 @@
-"""How far rounding alone can take two runs apart."""
+"""How far apart two runs are, and how far rounding alone can take them."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from gradlab._comparison.result import Difference
-from gradlab._comparison.runs import Frame, Vector, Vectors
+from gradlab._comparison.result import Gaps, Row
 from gradlab._trace.record import Record
 from gradlab._trace.sketches import Flow, Precision
 
 
 class Rounding(NamedTuple):
-    """What one precision does to a well-conditioned model, as shares."""
+    """What one precision does to a well-conditioned model, as shares of a tensor's own size."""
 
-    unit: float  # a few units in the last place; a probe perturbs the weights by this
-    value: float  # of an activation or an update
-    # Of a gradient's own size. It is a long sum, which some kernels add up one term at a time.
-    relative: float
-    # Of the largest gradient. It is for those that are pure noise, like a bias's before BatchNorm.
-    absolute: float
+    unit: float  # the spacing of its numbers
+    usual: float  # a difference beyond this is looked at in a finer precision
+    # Where that cannot be done. A gradient is a long sum, which some kernels add up term by term.
+    most: float
+    finer: Precision | None
 
 
 ROUNDING: dict[Precision, Rounding] = {
-    "float64": Rounding(2e-15, 1e-11, 1e-10, 1e-14),
-    "float32": Rounding(1e-6, 1e-4, 1e-3, 1e-6),
-    "tf32": Rounding(5e-4, 4e-3, 4e-3, 1e-4),
-    "float16": Rounding(5e-4, 4e-3, 4e-3, 1e-4),
-    "bfloat16": Rounding(4e-3, 3e-2, 3e-2, 1e-3),
+    "float64": Rounding(2.2e-16, 1e-11, 1e-10, None),
+    "float32": Rounding(1.2e-7, 1e-4, 1e-3, "float64"),
+    "tf32": Rounding(1e-3, 4e-3, 4e-3, "float32"),
+    "float16": Rounding(1e-3, 4e-3, 4e-3, "float32"),
+    "bfloat16": Rounding(8e-3, 3e-2, 3e-2, "float32"),
 }
-MARGIN = 4.0  # over what a probe showed
-# A gradient that a probe moves this far is mostly noise, and another kernel may make far more.
-NOISE, NOISE_MARGIN = 0.25, 1000.0
+STORAGE = 4.0  # units, that writing a result back may cost
 GROWTH = 10.0  # of the gap, from one step to the next
 AMPLIFICATION = 30.0  # from a gap in the weights to one in the gradients
 KINK = 0.3  # what a unit that changes sides at a kink can do to a small model's gradient
+LOOSE = 0.01  # an allowance that leaves room for a real fault
 _KINKED = (
     *("Relu", "LeakyRelu", "Prelu", "Rrelu", "Threshold", "Hard", "Clamp", "Abs", "Where"),
     *("Max", "Min", "Amax", "Amin", "AdaptiveMax", "Topk", "Sort", "Median", "Compiled"),
 )
+
+
+def is_half(precision: Precision) -> bool:
+    return ROUNDING[precision].finer == "float32"
 
 
 def has_kinks(record: Record) -> bool:
@@ -49,19 +48,14 @@ def has_kinks(record: Record) -> bool:
     return any(n.op.startswith(_KINKED) or n.op in ("checkpoint", "integer") for n in nodes)
 
 
-def size(vector: Vector) -> float:
-    return math.hypot(*filter(math.isfinite, vector.tolist()))
+def sizes(vectors: np.ndarray) -> np.ndarray:
+    """The length of each, without its NaN and Inf."""
+    return np.hypot.reduce(np.where(np.isfinite(vectors), vectors, 0.0), axis=-1, initial=0.0)
 
 
-def distance(a: Vector, b: Vector) -> float:
+def distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """NaN or Inf in both runs is no difference, and in one alone an infinite one."""
-    if a.tobytes() == b.tobytes():
-        return 0.0
-    a, b = a[: len(b)], b[: len(a)]
-    finite = np.isfinite(a)
-    if (finite != np.isfinite(b)).any():
-        return math.inf
-    return math.hypot(*(a[finite] - b[finite]).tolist())
+    return np.where((np.isfinite(a) != np.isfinite(b)).any(-1), math.inf, sizes(a - b))
 
 
 def ratio(part: float, whole: float) -> float:
@@ -70,11 +64,18 @@ def ratio(part: float, whole: float) -> float:
     return math.inf if part else 0.0
 
 
-def overall(a: Vectors, b: Vectors) -> float:
+def overall(a: np.ndarray, b: np.ndarray) -> float:
     """The gap between all the vectors together, as a share of A's."""
-    names = [name for name in a if name in b]
-    apart = math.hypot(*(distance(a[name], b[name]) for name in names))
-    return ratio(apart, math.hypot(*(size(a[name]) for name in names)))
+    return ratio(float(distances(a.ravel(), b.ravel())), float(sizes(a.ravel())))
+
+
+def gaps(
+    rows: list[Row], a: np.ndarray, b: np.ndarray, allowed: np.ndarray, compared: np.ndarray
+) -> Gaps:
+    """`allowed` is in the vectors' own units."""
+    whole = np.where(own := sizes(a), own, sizes(b))
+    whole[whole == 0] = 1.0
+    return Gaps(rows, distances(a, b) / whole, np.where(compared, allowed / whole, math.nan))
 
 
 def flow_gap(a: Flow | None, b: Flow | None, per_element: bool = False) -> float:
@@ -82,70 +83,13 @@ def flow_gap(a: Flow | None, b: Flow | None, per_element: bool = False) -> float
 
     With `per_element`, a batch that every rank repeats counts once.
     """
-    if a is None or b is None:
+    if a is None or b is None or not (a.count and b.count):
         return float(any(flow is not None and flow.squares != 0 for flow in (a, b)))
     repeats = b.count / a.count if per_element else 1.0
-    ours, theirs = np.array(a.sketch), np.array(b.sketch) / repeats
-    norms = np.sqrt([a.squares]), np.sqrt([b.squares / repeats])
-    # Sums can cancel, and so are measured against the norm too. Squares add up only over rows.
-    sums = ratio(distance(ours, theirs), max(size(ours), *map(size, norms)))
-    same_rows = per_element or a.count == b.count
-    return max(sums, ratio(distance(*norms), size(norms[0])) if same_rows else 0.0)
-
-
-@dataclass
-class Probe:
-    """One step of A, and the same step with its weights perturbed by about their rounding."""
-
-    plain: Frame
-    perturbed: Frame
-
-    def shares(self, field: str) -> dict[str, float]:
-        a, b = getattr(self.plain, field), getattr(self.perturbed, field)
-        least = overall(a, b)  # by chance, one parameter may have hardly moved
-        found = {name: ratio(distance(a[name], b[name]), size(a[name])) for name in a if name in b}
-        return {name: max(least, share) for name, share in found.items() if share < math.inf}
-
-
-@dataclass
-class Tolerance:
-    """The allowance in one step."""
-
-    rounding: Rounding
-    probes: list[Probe]
-    sizes: dict[str, int]  # of the parameters, in elements
-    drift: float = 0.0  # the share that earlier steps' rounding adds
-
-    @property
-    def relative(self) -> float:
-        return self.rounding.relative + self.drift
-
-    def gaps(
-        self, a: Vectors, b: Vectors, field: str, extra: dict[str, float]
-    ) -> dict[str, Difference]:
-        """By parameter. `extra` is an allowance in the vectors' own units."""
-        probed = [probe.shares(field) for probe in self.probes]
-        sizes = {name: size(vector) for name, vector in a.items() if name in b}
-        largest = max(sizes.values(), default=0.0)
-        noise = largest * self.rounding.absolute * self.relative / self.rounding.relative
-        found = {}
-        for name, own in sizes.items():
-            moved = max((shares.get(name, 0.0) for shares in probed), default=0.0)
-            # The probe of a few elements is a few random draws, which may all be small.
-            margin = MARGIN * (1 + 4 / max(1, self.sizes.get(name, 1)))
-            sensitivity = moved * (margin if moved < NOISE else NOISE_MARGIN)
-            allowed = own * (self.relative + sensitivity) + noise + extra.get(name, 0.0)
-            whole = own or size(b[name]) or 1.0
-            found[name] = Difference(distance(a[name], b[name]) / whole, allowed / whole)
-        return found
-
-    def whole(self) -> float:
-        """The allowance for all the parameters' gradients together."""
-        probed = (overall(probe.plain.grads, probe.perturbed.grads) for probe in self.probes)
-        return self.relative + MARGIN * max(probed, default=0.0)
-
-
-def furthest_first(gaps: Iterable[tuple[str, Difference]]) -> list[str]:
-    """The names whose difference is beyond its allowance, the largest first."""
-    differing = [(name, gap) for name, gap in gaps if gap.differs]
-    return [name for name, gap in sorted(differing, key=lambda pair: -pair[1].seen)]
+    ours, theirs = a.sketch, [x / repeats for x in b.sketch]
+    norms = math.sqrt(a.squares), math.sqrt(b.squares / repeats)
+    if not math.isfinite(sum(norms)):
+        return 0.0 if math.isfinite(norms[0]) == math.isfinite(norms[1]) else math.inf
+    # Sums can cancel, and so are measured against the norm too.
+    sums = ratio(math.dist(ours, theirs), max(math.hypot(*ours), *norms))
+    return max(sums, ratio(abs(norms[0] - norms[1]), norms[0]))

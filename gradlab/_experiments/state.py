@@ -68,12 +68,12 @@ def all_generators_restored(devices: Iterable[torch.device]) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def generator_checksums() -> list[int]:
-    """Of Python's generator, NumPy's, the CPU's, and CUDA's if it is in use. Nothing is drawn."""
+def torch_checksum(devices: Iterable[torch.device]) -> int:
+    """Of torch's generators, on the CPU and on these devices. Nothing is drawn."""
+    return sum(crc32(state.numpy().data) for state in _torch_states(devices).values())
+
+
+def other_checksums() -> tuple[int, int]:
+    """Of Python's generator, and of NumPy's."""
     numpy_state: Any = np.random.get_state()
-    states = [
-        repr(random.getstate()).encode(),
-        numpy_state[1].tobytes() + repr(numpy_state[2:]).encode(),
-        *(state.numpy().tobytes() for state in _torch_states(default_devices()).values()),
-    ]
-    return [crc32(state) for state in states]
+    return hash(random.getstate()[1]), crc32(numpy_state[1].data, numpy_state[2])

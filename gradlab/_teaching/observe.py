@@ -91,7 +91,7 @@ def _additivity(loss1: Trace, loss2: Trace, total: Trace) -> Additivity:
     whole = _tensors(total)
     precision: Any = str(next(iter(whole.values())).dtype).removeprefix("torch.")
     values = sum(grad.numel() for grad in whole.values())
-    return Additivity(parts.worst_gap(whole), ROUNDING[precision].value, values)
+    return Additivity(parts.worst_gap(whole), ROUNDING[precision].usual, values)
 
 
 def _tensors(trace: Trace) -> dict[str, torch.Tensor]:

@@ -9,20 +9,17 @@ from rich.text import Text
 from gradlab._comparison.result import DiffResult, Parting, share
 from gradlab._support.wording import counted, listing
 from gradlab._trace.model import Site
-from gradlab._trace.record import Record
 from gradlab._views.excerpt import Excerpt, Mark, diagnostic_text, excerpts
 from gradlab._views.places import short_path, users_call
 
-_STYLES = {"identical": "green", "rounding": "green", "scaled": "yellow", "different": "red"}
+_STYLES = {"identical": "green", "rounding": "green", "different": "red"}  # the others are yellow
 
 
 @dataclass(frozen=True)
 class Diff:
-    """A comparison, with the records that its sites are in. Paths are shown relative to `base`."""
+    """A comparison. Paths are shown relative to `base`."""
 
     result: DiffResult
-    a: Record
-    b: Record
     base: Path
 
     @property
@@ -32,77 +29,87 @@ class Diff:
             when = f"step {parting.step}"
             if parting.last_step is not None:
                 when = f"steps {parting.step} to {parting.last_step}"
-            if parting.stage:
-                when += f", {parting.stage}"
-            return f"{parting.message} ({when})"
+            place = [when, parting.stage, parting.rank and f"on rank {parting.rank}"]
+            return f"{parting.message} ({', '.join(filter(None, place))})"  # type: ignore[arg-type]
         steps = counted(result.steps, "step")
+        if result.first_step:
+            steps += f" from B's resume at step {result.first_step}"
         if not result.exact:
-            return f"the runs differ by no more than {result.precision} rounding in {steps}"
-        what = "losses and gradient norms" if result.by_norms else "weights and gradients"
+            off = ", with dropout off in both" * result.dropout_off
+            return f"the runs differ by no more than {result.precision} rounding in {steps}{off}"
+        what = "losses and gradient norms" if result.by_norms else "weights, gradients and buffers"
         return f"the same {what}, bit for bit, in {steps}"
+
+    @property
+    def evidence(self) -> list[str]:
+        result, parting = self.result, self.result.parting
+        if parting is None:
+            return [*result.seen, *self._rounding()]
+        first = result.first_step
+        resumed = [f"B starts from the weights that A has at step {first}"] * bool(first)
+        return [*resumed, *parting.seen, *result.seen]
+
+    @property
+    def help(self) -> list[str]:
+        parting = self.result.parting
+        return [*filter(None, (parting.help, self._closer_look(parting)))] if parting else []
 
     @property
     def site(self) -> Site | None:
         parting = self.result.parting
         if parting is None or parting.site is None:
             return None
-        return self.b.sites[users_call(self.b, parting.site)]
+        return self.result.b.sites[users_call(self.result.b, parting.site)]
 
     def excerpts(self) -> list[Excerpt]:
         """The place in B where the runs part, and a cut that only A makes."""
         parting, files = self.result.parting, []
         if parting and self.site:
-            files += excerpts(self.b, [Mark(self.site, parting.label)], self.base, " in B")
+            files += excerpts(self.result.b, [Mark(self.site, parting.label)], self.base, " in B")
         if parting and parting.site_in_a is not None:
-            cut = self.a.sites[users_call(self.a, parting.site_in_a)]
-            files += excerpts(self.a, [Mark(cut, "B has no such cut")], self.base, " in A")
+            cut = self.result.a.sites[users_call(self.result.a, parting.site_in_a)]
+            files += excerpts(self.result.a, [Mark(cut, "B has no such cut")], self.base, " in A")
         return files
 
     def paragraphs(self) -> list[tuple[str, str]]:
         result, parting = self.result, self.result.parting
-        if parting is None:
-            rows = [("seen:", self._rounding())]
-        else:
-            rows = [("seen:", line) for line in parting.seen]
-            earlier = [counted(parting.step, "earlier step")] if parting.step else []
-            rows += [("agrees:", listing([*earlier, *parting.agrees], 9)), ("help:", parting.help)]
-            rows.append(("next:", self._closer_look(parting)))
+        rows = [("seen:", line) for line in self.evidence]
+        if parting is not None and not parting.undecided:
+            before = parting.step - result.first_step
+            earlier = [counted(before, "earlier step")] if before else []
+            rows.append(("agrees:", listing([*earlier, *parting.agrees], 9)))
+        rows += [("help:", line) for line in self.help]
         rows += [("not checked:", note) for note in result.notes]
         return [(heading, text) for heading, text in rows if text]
 
-    def _rounding(self) -> str:
-        """How far apart two runs are that agree."""
+    def _rounding(self) -> list[str]:
+        """How far apart two runs are that agree, unless a finer precision has told."""
         gaps = {step: gap for step, gap in self.result.overall.items() if gap.seen}
-        if not gaps:
-            return ""
+        if not gaps or self.result.settled_in:
+            return []
         first, last = min(gaps), max(gaps)
-        how = ", as measured by perturbing A" if self.result.probed else ""
         line = (
             f"in step {first} the gradient is off by {share(gaps[first].seen)}, where rounding"
-            f" explains {share(gaps[first].allowed)}{how}"
+            f" explains {share(gaps[first].allowed)}"
         )
-        if last > first:
-            line += f"; in step {last}, by {share(gaps[last].seen)}"
-        return line
+        return [line + f"; in step {last}, by {share(gaps[last].seen)}" * (last > first)]
 
     def _closer_look(self, parting: Parting) -> str:
-        """How to find the step, the stage and the module, if they are not known."""
-        if any("sketches" in record.missed for record in (self.a, self.b)):
+        """How to find the step, the stage and the module, which saved traces do not tell."""
+        result = self.result
+        if (
+            not result.by_norms
+            or parting.undecided
+            or "sketches" in result.b.missed | result.a.missed
+        ):
             return ""
-        if not self.result.by_norms and parting.step in self.b.sketches:
-            tapped = [n for n, s in self.b.sketches.items() if not all(t.is_data for t in s.taps)]
-            if parting.stage not in (None, "backward") or parting.step in tapped or not tapped:
-                return ""
         end = (parting.step if parting.last_step is None else parting.last_step) + 1
-        advice = f"compare the two commands with `gradlab diff --steps {end}`"
-        if parting.last_step is not None:
-            advice += f", and begin each with `--deep {parting.step}:{end}`"
-        return advice
+        return f"compare the two commands with `gradlab diff --steps {end}`"
 
 
 def diff_text(diff: Diff) -> Text:
     verdict = diff.result.verdict
-    style = f"bold {_STYLES[verdict]}"
+    style = f"bold {_STYLES.get(verdict, 'yellow')}"
     return diagnostic_text(verdict, style, diff.headline, diff.excerpts(), diff.paragraphs())
 
 
@@ -120,6 +127,8 @@ def diff_json(diff: Diff) -> dict[str, Any]:
         "steps": result.steps,
         "last_step": parting and parting.last_step,
         "message": diff.headline,
+        "evidence": diff.evidence,
+        "help": diff.help,
         "precision": result.precision,
         "only_in_a": result.only_in_a,
         "only_in_b": result.only_in_b,

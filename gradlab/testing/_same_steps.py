@@ -2,20 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from gradlab._api.watching import watching
 from gradlab._capture.measure.tensors import is_in_memory
 from gradlab._capture.torch_internals import buffers_of
-from gradlab._comparison.compare import investigate
+from gradlab._comparison.investigate import RerunFailed, investigate
 from gradlab._comparison.result import Incomparable
 from gradlab._comparison.runs import Run
 from gradlab._experiments.sketching.observer import sketcher
 from gradlab._experiments.state import all_generators_restored
 from gradlab._trace.events import Backward
 from gradlab._trace.record import UNREADABLE
+from gradlab._trace.sketches import Variant
 from gradlab._views.diff import Diff, diff_text
 
 Step = Callable[[], object]
@@ -29,13 +32,15 @@ def assert_same_grads(old_step: Step, new_step: Step, model: nn.Module) -> str:
 
     It returns "identical" or "rounding". For "scaled" and "different" it fails with the
     explanation of `gradlab diff`, in which A is `old_step` and B is `new_step`. There is no
-    tolerance to choose: in doubt, `old_step` runs again with its weights slightly perturbed. Steps
-    that cannot be compared, such as one that does not repeat itself, raise RuntimeError.
+    tolerance to choose: in doubt, both run again, with dropout off or in a finer precision. Steps
+    that cannot be compared, such as one that does not repeat itself, raise RuntimeError. So does
+    the verdict "inconclusive".
     """
     __tracebackhide__ = True
     diff = compare_steps(old_step, new_step, model)
     if diff.result.parting is not None:
-        raise AssertionError(f"{diff_text(diff).plain}\nA is old_step, and B is new_step.")
+        error = RuntimeError if diff.result.verdict == "inconclusive" else AssertionError
+        raise error(f"{diff_text(diff).plain}\nA is old_step, and B is new_step.")
     return diff.result.verdict
 
 
@@ -48,9 +53,11 @@ def compare_steps(old_step: Step, new_step: Step, model: nn.Module) -> Diff:
         if not callable(step):
             raise TypeError(f"{name} must be a function, not a {type(step).__name__}")
 
-    def run(name: str, step: Step, probe: tuple[int, float] | None = None) -> Run:
-        observers = [sketcher(probe)]
-        with _restored(model), watching(names={"model": model}, observers=observers) as trace:
+    def run(name: str, step: Step, variant: Variant) -> Run:
+        with (
+            _restored(model),
+            watching(names={"model": model}, observers=[sketcher(variant)]) as trace,
+        ):
             step()
         record = trace._data
         reached = any(isinstance(event, Backward) and event.reached for event in record.events)
@@ -58,23 +65,33 @@ def compare_steps(old_step: Step, new_step: Step, model: nn.Module) -> Diff:
             raise RuntimeError(f"{name} gave no parameter a gradient: it must call `backward`")
         return Run([record])
 
-    def rerun(step: int, perturbation: float) -> Run:
-        return run("old_step", old_step, (step, perturbation) if perturbation else None)
+    def rerun(name: str, step: Step, variant: Variant) -> Run:
+        if (
+            variant.precision
+            and torch.distributed.is_available()
+            and torch.distributed.is_initialized()
+        ):
+            raise RerunFailed("a model that other ranks share is not cast")
+        try:
+            return run(name, step, variant)
+        except Exception as error:
+            raise RerunFailed(f"{name} failed when it ran again: {error}") from None
 
-    a, b = run("old_step", old_step), run("new_step", new_step)
+    a, b = run("old_step", old_step, Variant()), run("new_step", new_step, Variant())
+    reruns = partial(rerun, "old_step", old_step), partial(rerun, "new_step", new_step)
     try:
         # Running a step again is cheap here, so it is always seen to repeat itself.
-        result = investigate(a, b, rerun, always_repeat=True)
+        result = investigate(a, b, *reruns, always_repeat=True)
     except Incomparable as reason:
         raise RuntimeError(f"cannot compare old_step (A) with new_step (B): {reason}") from None
-    return Diff(result, a.record, b.record, Path.cwd())
+    return Diff(result, Path.cwd())
 
 
 @contextmanager
 def _restored(model: nn.Module) -> Iterator[None]:
     """Put the model and the random state back after the block, from copies on the CPU."""
     params = [(param, param.grad, param.requires_grad) for param in model.parameters()]
-    modules = [(module, module.training, dict(buffers_of(module))) for module in model.modules()]
+    modules = [(module, dict(vars(module)), dict(buffers_of(module))) for module in model.modules()]
     tensors = [*model.parameters(), *model.buffers()]
     if not all(map(is_in_memory, tensors)):
         raise RuntimeError(f"cannot compare the steps: it would need {UNREADABLE}")
@@ -85,8 +102,10 @@ def _restored(model: nn.Module) -> Iterator[None]:
         with all_generators_restored({tensor.device for tensor in tensors}):
             yield
     finally:
-        for module, training, buffers in modules:
-            module.training = training
+        for module, attributes, buffers in modules:
+            for name in vars(module).keys() - attributes.keys():  # a cache may be of another dtype
+                del vars(module)[name]
+            vars(module).update(attributes)
             buffers_of(module).update(buffers)
         for tensor, value in values:
             tensor.data.copy_(value)  # through `.data`, which spoils no graph that is alive

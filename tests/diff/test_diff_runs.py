@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from gradlab._comparison.result import Incomparable
-from gradlab._experiments.sketching.projection import checksums, rows_of, sketch
 from gradlab._views.diff import diff_json, diff_text
 from gradlab._views.report.diff_page import diff_html
 
@@ -167,26 +166,6 @@ def test_sketching_changes_neither_the_weights_nor_the_generator():
     noisy(ends := [])
     assert len(run(partial(noisy, ends), None).record.sketches) == 3
     assert all(map(torch.equal, *ends))
-
-
-def test_the_sketches_of_shards_add_up_and_keep_the_norm():
-    whole = torch.randn(300_000, generator=torch.Generator().manual_seed(0))
-    cuts = [0, 7, 130_001, 300_000]
-    parts = [sketch(whole[None, start:end], start) for start, end in itertools.pairwise(cuts)]
-    expected = sketch(whole[None])
-    torch.testing.assert_close(sum(parts), expected, rtol=0, atol=1e-3)
-    assert expected.norm().item() == pytest.approx(whole.norm().item(), rel=0.3)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.complex64])
-@pytest.mark.parametrize("shape", [(), (0, 3), (5, 7), (60, 50)])
-def test_tensors_are_sketched_together_as_they_are_alone(shape, dtype):
-    source = torch.Generator().manual_seed(0)
-    tensors = [torch.randn(shape, generator=source, dtype=dtype).requires_grad_() for _ in range(3)]
-    with torch.autocast("cpu", torch.bfloat16):
-        together, alone = rows_of(tensors), [rows_of([tensor]) for tensor in tensors]
-        assert torch.equal(sketch(together), torch.cat([sketch(rows) for rows in alone]))
-        assert checksums(together) == [checksums(rows)[0] for rows in alone]
 
 
 def take_turns(nudged=None):

@@ -46,7 +46,9 @@ class Dumper:
     def note_generators(self, when: str) -> None:
         self._torch = {"cpu": torch.get_rng_state()}
         if torch.cuda.is_initialized():
-            self._torch["cuda"] = torch.cuda.get_rng_state()
+            states = torch.cuda.get_rng_state_all()  # a model need not be on the current device
+            self._torch["cuda"] = states[torch.cuda.current_device()]
+            self._torch |= {f"cuda:{index}": state.clone() for index, state in enumerate(states)}
         self._others = when, random.getstate(), np.random.get_state(legacy=False)
 
     def after_step(self) -> Around:

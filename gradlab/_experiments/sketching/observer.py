@@ -1,231 +1,373 @@
-"""Takes the sketches of each step: of its weights and gradients here, and the rest in taps.py."""
+"""Gathers the sketch of each step, from tensors.py and taps.py, and from the optimizers."""
 
-from collections.abc import Hashable
-from itertools import zip_longest
-from typing import Any, ClassVar, NamedTuple
+import functools
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+from zlib import crc32
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gradlab._analysis.graph import ops
 from gradlab._capture.context import Observer
-from gradlab._capture.distributed.dtensors import is_dtensor, local_part, piece_of
+from gradlab._capture.distributed.dtensors import local_part
+from gradlab._capture.distributed.exchange import world
 from gradlab._capture.hooks import BackwardPass, Update
-from gradlab._capture.measure.tensors import readable
-from gradlab._capture.patches import Around
+from gradlab._capture.measure.tensors import has_values, number
+from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.source.attributes import groups_of, stored
 from gradlab._capture.state.calls import Call
+from gradlab._capture.state.graph import edges_of, live_nodes, output_shape
 from gradlab._capture.state.registry import Live
-from gradlab._capture.torch_internals import CALL_IMPL
-from gradlab._capture.training.gradients import grad_of
-from gradlab._experiments.sketching.perturbation import Perturbation
-from gradlab._experiments.sketching.projection import BLOCK, checksums, listed, rows_of, sketch
+from gradlab._capture.state.weak import WeakTable
+from gradlab._capture.torch_internals import CALL_IMPL, PASS_THROUGH, never_compile
+from gradlab._experiments.sketching.dropout import DropoutOff
+from gradlab._experiments.sketching.precision import FinerPrecision
+from gradlab._experiments.sketching.projection import checksums
 from gradlab._experiments.sketching.taps import Taps
-from gradlab._experiments.state import generator_checksums
-from gradlab._trace.model import ParamId
-from gradlab._trace.record import UNREADABLE
-from gradlab._trace.sketches import ParamSketch, StepSketch
+from gradlab._experiments.sketching.tensors import (
+    BUFFER,
+    COPY,
+    PARAM,
+    Entry,
+    Key,
+    Piece,
+    Tensors,
+    total,
+)
+from gradlab._experiments.state import other_checksums, torch_checksum
+from gradlab._trace.model import ParamId, SiteId
+from gradlab._trace.sketches import (
+    AFTER,
+    GRAD,
+    PRODUCT_AFTER,
+    WEIGHTS,
+    Digests,
+    StepSketch,
+    Tap,
+    TensorSketch,
+    Variant,
+)
 
-_EITHER_END = 200  # steps are sketched at the start of a run, and before its limit
+_TAPPED, _ONE_BY_ONE = 3, 200  # first steps. Of later ones only the sums of the tensors are kept
+_NO_SETTINGS = ("params", "initial_lr", "foreach", "fused", "capturable", "differentiable")
 
 
-class _Group(NamedTuple):
-    """Parameters that are sketched in one go. Either all have a gradient or none has."""
+@dataclass
+class _Gathered:
+    """What has been seen of one step, or of one optimizer's part in it."""
 
-    start: int
-    scale: float
-    params: list[ParamId]
-    weights: list[Tensor]
-    grads: list[Tensor]
+    entries: dict[Key, Entry] = field(default_factory=dict)
+    digests: Digests = field(default_factory=Digests)
+    settings: dict[str, set[float]] = field(default_factory=dict)
+    operations: set[int] = field(default_factory=set)
+    losses: list[float] = field(default_factory=list)
+    taps: list[Tap] = field(default_factory=list)
+    passes: int = 0
+    draws: bool = False
+    backward: SiteId | None = None
+    update: SiteId | None = None
+
+    def join(self, later: "_Gathered") -> None:
+        """A parameter that two optimizers step goes from the first's weights to the second's."""
+        for key, entry in later.entries.items():
+            if (first := self.entries.setdefault(key, entry)) is not entry and entry.bits[AFTER]:
+                first.sums[GRAD] += entry.sums[GRAD]
+                first.bits[GRAD] += entry.bits[GRAD]
+                first.sums[AFTER], first.bits[AFTER] = entry.sums[AFTER], entry.bits[AFTER]
+                first.bits[PRODUCT_AFTER] = 0
+        calls = 1 + max((tap.call for tap in self.taps), default=-1)
+        for tap in later.taps:
+            tap.call += calls
+        for name, values in later.settings.items():
+            self.settings.setdefault(name, set()).update(values)
+        for name in ("data", "batches", "optimizer"):
+            setattr(self.digests, name, getattr(self.digests, name) + getattr(later.digests, name))
+        self.taps += later.taps
+        self.losses += later.losses
+        self.operations |= later.operations
+        self.passes, self.draws = self.passes + later.passes, self.draws or later.draws
 
 
-def sketcher(probe: tuple[int, float] | None = None) -> type[Observer]:
-    """The observer for one run. `probe` is the step and size of a `Perturbation`, if it has one."""
-    return type("Sketcher", (_Sketcher,), {"probe": probe})
+def sketcher(variant: Variant) -> type[Observer]:
+    """The observer for one run."""
+    return type("Sketcher", (_Sketcher,), {"variant": variant})
 
 
 class _Sketcher(Observer):
-    """Writes the record's `sketches`. It owns the step that is being gathered.
+    """Writes the record's `sketches`, for the first training loop.
 
-    An optimizer's parameters are sketched as it steps, and all others after each backward pass.
+    An optimizer's parameters are sketched as it steps, and all other tensors with them. Those that
+    are trained by hand are sketched after each backward pass.
     """
 
-    probe: ClassVar[tuple[int, float] | None]
+    variant: ClassVar[Variant]
 
     def install(self, module: Any) -> None:
-        context = self.context
-        self._taps = Taps(context, self._on_model)
-        self._open, self._step = StepSketch(), 0
-        self._latest: dict[ParamId, ParamSketch] = {}
-        self._passes = 0
-        self._perturbation = Perturbation(*self.probe) if self.probe else None
-        self._first_checksums = generator_checksums()
-        context.patches.around(nn.Module, CALL_IMPL, self._taps.around_call)
+        context, variant, patches = self.context, self.variant, self.context.patches
+        self._taps = Taps(context, self._on_model, notes_precision=not variant.precision)
+        self._tensors = Tensors(context)
+        self._open, self._opened_in = _Gathered(), 0  # since the last update
+        self._joined: tuple[int, _Gathered] | None = None  # another optimizer may yet join it
+        self._latest: dict[ParamId, TensorSketch] = {}
+        self._trained: set[Key] = set()
+        # Kept alive until the end, since a script's `main` drops its models before the watch ends.
+        self._last_pieces: dict[Key, Piece] = {}
+        self._left: dict[Key, Entry] = {}
+        self._schedulers: WeakTable[bool] = WeakTable()
+        self._untouched, self._restored = other_checksums(), False
+        self._devices: set[torch.device] = set()
+        self._drawn_before: int | None = None  # the generators, as the forward pass began
+        self._after_closure: Callable[[], None] | None = None
+        self._closure_has_run = self._just_updated = False
+        self._dropout = None if variant.dropout_off is None else DropoutOff(context, variant)
+        if variant.precision:
+            FinerPrecision(context, variant)
+        patches.around(nn.Module, CALL_IMPL, self._taps.around_call)
+        patches.around(nn.Module, "register_parameter", self._let_go)
+        patches.around(LRScheduler, "__init__", self._note_scheduler)
+        patches.around(torch.random, "set_rng_state", self._note_restoring)
+        patches.on_undo(register_optimizer_step_pre_hook(self._wrap_closure).remove)
 
-    def _wanted(self, step: int) -> bool:
-        """Whether the step is sketched. Only those of the first training loop are."""
-        options = self.context.options
-        near_limit = options.step_limit is not None and step >= options.step_limit - _EITHER_END
-        wanted = step < _EITHER_END or near_limit or step in options.deep
-        return wanted and self.context.thread.loop.number == 0
+    def _is_close(self, step: int, first: int) -> bool:
+        return step < first or step in self.context.options.deep
 
-    def _on_model(self, model: nn.Module) -> bool:
-        """Called before an outermost module runs. Says whether its calls should be sketched."""
-        step = self.context.thread.loop.counter.steps
-        if self._perturbation is not None:
-            self._perturbation.apply(model, step)
-        return self._wanted(step)
+    def _on_model(self, model: nn.Module) -> bool | None:
+        """An outermost module is about to run. True taps all its calls, and False its inputs."""
+        loop, self._just_updated = self.context.thread.loop, False
+        if loop.number or self._closure_has_run or not torch.is_grad_enabled():
+            return None
+        if self._drawn_before is None:
+            self._devices.add(next(nn.Module.parameters(model)).device)
+            self._drawn_before = torch_checksum(self._devices - {torch.device("meta")})
+            if not self._open.digests.generators:
+                pairs = zip(other_checksums(), self._untouched, strict=True)
+                others = sum(now for now, first in pairs if now != first)
+                self._open.digests.generators = self._drawn_before + others % 2**32
+        # An update by hand is noticed only after the next forward pass.
+        steps = range(loop.counter.steps, loop.counter.steps + 1 + bool(loop.edits.by_hand))
+        return self.context.traced and any(self._is_close(step, _TAPPED) for step in steps)
+
+    def _note_scheduler(self, call: PatchedCall) -> None:
+        self._schedulers.set(call.args[0], True)
+
+    def _note_restoring(self, call: PatchedCall) -> None:
+        self._restored |= not self.context.record.steps and self._drawn_before is None
 
     def after_call(self, call: Call) -> None:
-        self._taps.last = None
+        self._taps.after_call(call)
+        if self._just_updated:
+            self._tensors.note_copies(call)
 
     def on_backward(self, backward: BackwardPass) -> Around:
         context, event = self.context, backward.event
-        step = context.thread.loop.counter.steps
-        if not event.accumulates or context.thread.loop.number:
+        loop, step = context.thread.loop, context.thread.loop.counter.steps
+        if not event.accumulates or loop.number or self._closure_has_run:
             return
-        if step != self._step:  # an update made by hand has just been noticed
-            self._close(self._step)
-        self._step, self._passes = step, self._passes + 1
-        self._taps.mark_used()
+        if step != self._opened_in:  # an update made by hand has just been noticed
+            self._close(self._opened_in)
+        gathered, self._opened_in, self._just_updated = self._open, step, False
+        if self._drawn_before is not None:
+            devices = self._devices - {torch.device("meta")}
+            gathered.draws |= torch_checksum(devices) != self._drawn_before
+        if self._is_close(step, _ONE_BY_ONE):
+            gathered.operations.add(_operations(backward.tops))
         context.readings.fetch()  # so that `event.scale` is known
-        self._taps.scale = event.scale or 1.0
         try:
-            yield
+            with self._taps.receiving(event.scale or 1.0):
+                yield
         finally:
-            self._taps.scale = None
-        if not self._wanted(step):
-            return
-        self._open.backward = event.site
-        if event.value is not None:
-            self._open.loss = (self._open.loss or 0.0) + event.value
-        held = {param for info in context.record.optimizers.values() for param in info.params}
-        others = []
-        for weight, tracked in context.loops.params(context.thread.loop):
-            kept = tracked.owned or tracked.info.trainable
-            if kept and tracked.id not in held and (weight.requires_grad or not step):
-                others.append((weight, tracked))
-        self._take(others)
+            self._drawn_before = None
+        context.readings.fetch()
+        gathered.backward, gathered.passes = event.site, gathered.passes + 1
+        gathered.losses += [] if event.value is None else [event.value]
+        self._take_others(all_state=loop.edits.by_hand or not context.record.optimizers)
 
     def on_step(self, update: Update) -> Around:
-        event, passes = update.event, self._passes
-        if not self._wanted(self.context.thread.loop.counter.steps):
+        context, event, tensors = self.context, update.event, self._tensors
+        if context.thread.loop.number:
             return
-        self._take(update.params, event.scaled, product=True)
+        context.readings.fetch()
+        self._note_optimizer(update.optimizer)
+        self._open.entries |= (entries := tensors.begin(tensors.params(update.params)))
+
+        def take_gradients() -> None:
+            pieces = tensors.params(update.params)
+            if event.scaled:  # the optimizer applies them with the loss scale
+                pieces = [piece._replace(scale=1.0) for piece in pieces]
+            tensors.add_grads(entries, pieces, products=True)
+            self._take_others(all_state=True)
+            self._after_closure, self._closure_has_run = None, update.has_closure
+
+        self._after_closure, self._closure_has_run = take_gradients, False
+        if not update.has_closure:
+            take_gradients()
         yield
+        self._end_closure()  # if the optimizer did not call it
+        self._closure_has_run, self._just_updated = False, True
         if not event.effective:
-            self._open = StepSketch()
+            self._open = _Gathered()
             self._taps.take()
             return
-        self._finish(update.params, ran_closure=self._passes != passes)
+        tensors.add_update(entries, pieces := tensors.params(update.params))
+        self._keep(pieces)
         self._open.update = event.site
         self._close(event.step)
 
-    def before_stop(self) -> None:
-        record = self.context.record
-        if self._step < max(1, record.steps):  # else no update followed
-            self._close(self._step)
+    def _end_closure(self) -> None:
+        if self._after_closure is not None:
+            self._after_closure()
 
-    def _take(self, params: list[Live], scaled: bool = False, product: bool = False) -> None:
-        """Sketch the weights and their gradients, and with `product` also the two multiplied.
+    def _wrap_closure(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """The gradients are those of its first call. L-BFGS makes the others at other weights."""
+        if torch.compiler.is_compiling() or not any(map(callable, (*args[1:], *kwargs.values()))):
+            return None
+        after = self.context.guard.hook(self._end_closure)
 
-        A fused optimizer, which is `scaled`, divides the loss scale out itself.
-        """
-        for group in self._groups(params):
-            start, scale = group.start, 1.0 if scaled else group.scale
-            weights = rows_of(group.weights)
-            found = zip(listed(sketch(weights, start)), checksums(weights), strict=True)
-            entries = [ParamSketch(start, sums, bits=(bits, 0, 0)) for sums, bits in found]
-            self._open.params.update(zip(group.params, entries, strict=True))
-            if not group.grads:
-                continue
-            _take_grads(entries, grads := rows_of(group.grads), scale)
-            if product and scale == 1:
-                for entry, sums in zip(entries, listed(sketch(weights, start, grads)), strict=True):
-                    entry.product = sums
+        def wrapped(closure: Any) -> Any:
+            @functools.wraps(closure)
+            def call(*args: Any, **kwargs: Any) -> Any:
+                loss = closure(*args, **kwargs)
+                after()
+                return loss
 
-    def _finish(self, params: list[Live], ran_closure: bool) -> None:
-        """Sketch the weights after their update. A closure has only now given their gradients."""
-        taken = self._open.params
-        for group in self._groups([live for live in params if live[1].id in taken]):
-            entries, weights = [taken[param] for param in group.params], rows_of(group.weights)
-            if group.grads and ran_closure:
-                _take_grads(entries, rows_of(group.grads), group.scale)
-            elif group.grads:
-                products = listed(sketch(weights, group.start, grads := rows_of(group.grads)))
-                for entry, sums, bits in zip(entries, products, checksums(grads), strict=True):
-                    is_intact = bits == entry.bits[1]  # some optimizers overwrite the gradient
-                    entry.product_after = sums if entry.product and is_intact else ()
-            after = listed(sketch(weights, group.start))
-            for entry, sums, bits in zip(entries, after, checksums(weights), strict=True):
-                entry.after, entry.bits = sums, (*entry.bits[:2], bits)
+            return call if callable(closure) else closure
 
-    def _groups(self, params: list[Live]) -> list[_Group]:
-        """What can be read of the parameters, with small ones of one kind together."""
-        groups: list[_Group] = []
-        latest: dict[Hashable, _Group] = {}
-        for weight, tracked in params:
-            if nn.parameter.is_lazy(weight):
-                continue
-            piece = piece_of(weight) if is_dtensor(weight) else (0, weight)
-            if piece is None or tracked.engine_holds_grad:
-                self.context.miss("sketches", "parameters that an engine holds in its own layout")
-                continue
-            (start, values), grad = piece, _local_grad(weight)
-            if not readable(values) or not (grad is None or readable(grad)):
-                self.context.miss("sketches", UNREADABLE)
-                continue
-            if values.is_complex():  # each number takes two places in its row
-                start *= 2
-            kind = start, tracked.scale, _kind_of(values), grad is None or _kind_of(grad)
-            group = latest.get(kind)
-            if group is None or (len(group.params) + 1) * values.numel() > BLOCK:
-                group = latest[kind] = _Group(start, tracked.scale, [], [], [])
-                groups.append(group)
-            group.params.append(tracked.id)
-            group.weights.append(values)
-            if grad is not None:
-                group.grads.append(grad)
-        return groups
+        return (args[0], *map(wrapped, args[1:])), {k: wrapped(v) for k, v in kwargs.items()}
 
-    def _close(self, number: int) -> None:
-        """Store what was gathered as step `number`, or add it if another optimizer has done so."""
-        new, self._open = self._open, StepSketch()
-        new.taps = self._taps.take()
-        if not new.params:
+    never_compile(_wrap_closure)
+
+    def _note_optimizer(self, optimizer: Any) -> None:
+        gathered, memory = self._open, stored(optimizer, "state", {})
+        for group in groups_of(optimizer):
+            for name, value in group.items():
+                parts = () if name in _NO_SETTINGS else value if type(value) is tuple else [value]
+                for place, found in enumerate(map(number, parts)):
+                    if found is not None:
+                        label = f"{name}[{place}]" if type(value) is tuple else str(name)
+                        gathered.settings.setdefault(label, set()).add(found)
+        held = (own for own in memory.values() if isinstance(own, dict))
+        kept = [local_part(v) for own in held for v in own.values() if isinstance(v, Tensor)]
+        gathered.digests.optimizer += sum(checksums([*filter(has_values, kept)]))
+        positions = [stored(s, "last_epoch", 0) for s, _ in self._schedulers.items()]
+        gathered.digests.schedule = _digest(positions) if positions else 0
+
+    def _take_others(self, all_state: bool) -> None:
+        """What no optimizer holds: the parameters that want a gradient, or every tensor."""
+        context, tensors = self.context, self._tensors
+        if all_state:
+            tensors.find_idle_models()
+        held = {param for info in context.record.optimizers.values() for param in info.params}
+        others: list[Live] = [
+            (weight, tracked)
+            for weight, tracked in context.loops.params(context.thread.loop)
+            if tracked.id not in held and (tracked.owned or tracked.info.trainable)
+            if all_state or tracked.by_hand or tracked.grad_token
+        ]
+        pieces = tensors.params(others)
+        if all_state:
+            kept = self._last_pieces.items()
+            self._last_pieces = {k: piece for k, piece in kept if k[0] == PARAM and k[1] in held}
+            pieces += tensors.buffers()
+            pieces += tensors.copies([*pieces, *self._last_pieces.values()])
+        if pieces:
+            tensors.add_grads(entries := tensors.begin(pieces), pieces, products=False)
+            self._open.entries |= entries
+            self._keep(pieces)
+
+    def _keep(self, pieces: list[Piece]) -> None:
+        self._last_pieces |= {piece.key: Piece(*piece[:4]) for piece in pieces}
+
+    def _let_go(self, call: PatchedCall | None = None) -> None:
+        """Sketch the tensors as they were left. A new model may need an old one's memory."""
+        if self._last_pieces:
+            pieces, self._last_pieces = [*self._last_pieces.values()], {}
+            self._left = self._tensors.begin([p for p in pieces if has_values(p.values)])
+
+    def _close(self, step: int) -> None:
+        """What was gathered is all of this step, or one optimizer's part in it."""
+        new, self._open = self._open, _Gathered()
+        new.taps, new.digests.data, new.digests.batches = self._taps.take()
+        if not new.entries:
             return
-        states = zip_longest(generator_checksums(), self._first_checksums)
-        new.random = tuple(0 if now == first else now for now, first in states)
-        self._leave_out_repeats(new)
-        step = self.context.record.sketches.setdefault(number, new)
-        if step is not new:
-            later = 1 + max((tap.call for tap in step.taps), default=0)
-            for tap in new.taps:
-                tap.call += later
-            step.params, step.taps = step.params | new.params, step.taps + new.taps
-            step.repeated, step.random = step.repeated + new.repeated, new.random
-            if new.loss is not None:
-                step.loss = (step.loss or 0.0) + new.loss
+        if self._joined and self._joined[0] == step:
+            self._joined[1].join(new)
+            return
+        if self._joined:
+            self._store(*self._joined)
+        self._joined = step, new
 
-    def _leave_out_repeats(self, step: StepSketch) -> None:
-        """Most experts of a large pool are idle in any one step."""
-        step.repeated = [p for p, entry in step.params.items() if self._latest.get(p) == entry]
-        self._latest |= step.params
-        for param in step.repeated:
-            del step.params[param]
+    def before_stop(self) -> None:
+        if self.context.thread.loop.number:
+            return
+        if self._opened_in < max(1, self.context.record.steps):  # else no update followed
+            self._close(self._opened_in)
+        if self._joined:
+            self._store(*self._joined)
+            self._let_go()
+            if self.context.record.steps:
+                self._store(self._joined[0] + 1, _Gathered(self._left), is_end=True)
+            self._joined = None
+
+    def _store(self, number: int, gathered: _Gathered, is_end: bool = False) -> None:
+        entries, digests, ranks = gathered.entries, gathered.digests, world()[1]
+        self._trained.update(key for key, e in entries.items() if e.bits[GRAD] or e.bits[AFTER])
+        trained = [entry for key, entry in entries.items() if key in self._trained]
+        state = [e for key, e in entries.items() if key not in self._trained and key[0] != COPY]
+        digests.weights, digests.grads, digests.after = (
+            sum(entry.bits[part] for entry in trained) for part in (WEIGHTS, GRAD, AFTER)
+        )
+        digests.state = sum(entry.bits[WEIGHTS] for entry in state)
+        digests.operations = sum(gathered.operations)
+        step = self.context.record.sketches[number] = StepSketch(
+            digests=digests,
+            trained=total(trained, ranks),
+            state=total(state, ranks),
+            settings={name: tuple(sorted(found)) for name, found in gathered.settings.items()},
+            loss=sum(gathered.losses) if gathered.losses else None,
+            passes=gathered.passes,
+            draws=gathered.draws,
+            restored=self._restored,
+            backward=gathered.backward,
+            update=gathered.update,
+            taps=gathered.taps,
+            dropouts=self._dropout.rates.get(number, []) if self._dropout else [],
+        )
+        if copies := [entry for key, entry in entries.items() if key[0] == COPY]:
+            step.copies = total(copies, ranks)
+            step.copies.start = len(copies)
+        if self._is_close(number - is_end, _ONE_BY_ONE):
+            self._store_each(step, entries)
+
+    def _store_each(self, step: StepSketch, entries: dict[Key, Entry]) -> None:
+        step.new_buffers, self._tensors.new_buffers = self._tensors.new_buffers, {}
+        for (kind, key), entry in entries.items():
+            param, sketch = ParamId(key), entry.finished()
+            if kind == BUFFER:
+                step.buffers[key] = sketch
+            elif kind == PARAM and self._latest.get(param) == sketch:
+                step.repeated.append(param)  # as most experts of a large pool are
+            elif kind == PARAM:
+                step.params[param] = self._latest[param] = sketch
 
 
-def _local_grad(weight: Tensor) -> Tensor | None:
-    grad = grad_of(weight)
-    return None if grad is None else local_part(grad)
+def _operations(tops: list[Any]) -> int:
+    """How a loss is reduced to one number and scaled is left out: a split batch changes that."""
+    below, pending = [], dict.fromkeys(top for top in tops if top is not None)
+    while pending:
+        live, _ = pending.popitem()
+        if output_shape(live) in ((), (1,)):
+            pending.update((edge, None) for edge in edges_of(live) if edge is not None)
+        else:
+            below.append(live)
+    names = Counter(type(live).__name__ for live in live_nodes(below))
+    ignored = (*PASS_THROUGH, *(f"{kind}Backward" for kind in ops.RESHAPES))
+    return _digest(sorted(pair for pair in names.items() if not pair[0].startswith(ignored)))
 
 
-def _kind_of(tensor: Tensor) -> Hashable:
-    """Tensors of one kind can be stacked. A sparse one is a kind of its own."""
-    if tensor.layout is not torch.strided:
-        return id(tensor)
-    return tensor.shape, tensor.dtype, tensor.device
-
-
-def _take_grads(entries: list[ParamSketch], grads: Tensor, scale: float) -> None:
-    sketches = listed(sketch(grads, entries[0].start), scale)
-    for entry, sums, bits in zip(entries, sketches, checksums(grads), strict=True):
-        entry.grad, entry.bits = sums, (entry.bits[0], bits, 0)
+def _digest(values: list[Any] | Hashable) -> int:
+    return crc32(repr(values).encode())

@@ -1,0 +1,91 @@
+"""Turns dropout off, in a further run of a comparison whose two runs drew different masks."""
+
+import sys
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradlab._capture.context import Context
+from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.torch_internals import (
+    CALL_IMPL,
+    DispatchMode,
+    running_backward_id,
+    schema_of,
+)
+from gradlab._trace.model import SiteId
+from gradlab._trace.sketches import Variant
+
+_aten = torch.ops.aten
+# The arguments of fused kernels, with the values that drop nothing.
+_ARGUMENTS = {"dropout_p": 0.0, "dropout": 0.0}
+_OF_DROPOUT = {_aten.native_dropout.default: {"p": 0.0}}
+_OF_DROPOUT[_aten.native_dropout_backward.default] = {"scale": 1.0}
+
+
+class DropoutOff(DispatchMode):
+    """Puts each mask's mean in its place, so a mask that is not rescaled still shows.
+
+    It acts below autograd, where attention, recurrent layers and stochastic depth look alike, and
+    where a checkpoint's second forward pass is seen too.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, context: Context, variant: Variant) -> None:
+        super().__init__()
+        self._context, self._first = context, variant.dropout_off or 0
+        # By step: those of each model's first call.
+        self.rates: dict[int, list[tuple[float, SiteId | None]]] = defaultdict(list)
+        self._called: set[tuple[int, int]] = set()
+        self._depth, self._notes_rates = 0, False
+        context.patches.around(nn.Module, CALL_IMPL, self._around_call)
+        self.__enter__()
+        context.patches.on_undo(lambda: self.__exit__(None, None, None))
+
+    def _around_call(self, call: PatchedCall) -> Around:
+        if not self._depth:
+            key = self._context.thread.loop.counter.steps, id(call.args[0])
+            trains = torch.is_grad_enabled() and running_backward_id() == -1
+            self._notes_rates = trains and key not in self._called
+            self._called.update([key] * trains)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = [*args], kwargs or {}
+        if self._context.thread.loop.counter.steps < self._first or not hasattr(
+            func, "overloadpacket"
+        ):
+            return func(*args, **kwargs)
+        if func is _aten.bernoulli_.float and args[0].is_floating_point() and self._is_in_a_model():
+            kept = args[1] if len(args) > 1 else 0.5
+            self._context.guard.run(self._note, 1 - kept)
+            return args[0].fill_(kept)
+        neutral = _OF_DROPOUT.get(func, _ARGUMENTS)
+        for place, argument in enumerate(schema_of(func).arguments):
+            if argument.name in neutral and (place < len(args) or argument.name in kwargs):
+                held: Any = args if place < len(args) else kwargs
+                key = place if place < len(args) else argument.name
+                self._context.guard.run(self._note, held[key])
+                held[key] = neutral[argument.name]
+        return func(*args, **kwargs)
+
+    def _is_in_a_model(self) -> bool:
+        """Elsewhere, only torch's own dropout counts: the script may be drawing its data."""
+        if self._depth or running_backward_id() != -1:
+            return True
+        frame: Any = sys._getframe()
+        while frame and frame.f_code.co_filename != nn.functional.__file__:
+            frame = frame.f_back
+        return frame is not None
+
+    def _note(self, rate: float) -> None:
+        if rate and self._depth and self._notes_rates:
+            step = self._context.thread.loop.counter.steps
+            self.rates[step].append((round(rate, 6), self._context.sites.here()))
