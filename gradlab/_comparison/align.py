@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from gradlab._comparison.result import Incomparable, Row
 from gradlab._comparison.runs import Run, TapKey
 from gradlab._support.wording import listing
-from gradlab._trace.sketches import WEIGHTS, Tap
+from gradlab._trace.sketches import AFTER, GRAD, WEIGHTS, Tap
 
 Key = Callable[[Run, str], Hashable]
 COPIES = Row("the copies of the weights", "", "copies")
@@ -60,6 +60,16 @@ class Alignment:
             for rank in sorted({*ours.get(row.in_a, ()), *theirs.get(row.name, ())})
         ]
         return [*pairs, *replicas, COPIES]
+
+    def unlike_sums(self) -> set[str]:
+        """Which of a step's sums say nothing, since one run has more tensors in them."""
+        unlike = {"state"} if any(self.lone_buffers) else set()
+        for run, names in ((self._a, self.only_in_a), (self._b, self.only_in_b)):
+            steps = (step[name] for step in run.tensors.values() for name in names if name in step)
+            for own in (own for holders in steps for own in holders.values()):
+                parts = {"gradients", "weights"} if own.bits[GRAD] else set()
+                unlike |= parts or {"weights" if own.bits[AFTER] else "state"}
+        return unlike
 
     def taps_of_a(self, step: int, rank: int | None) -> dict[TapKey, Tap]:
         """Under B's names, without those of modules that B lacks."""

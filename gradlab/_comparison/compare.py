@@ -9,7 +9,7 @@ from gradlab._comparison.result import DiffResult, Incomparable, share
 from gradlab._comparison.runs import Pair
 from gradlab._comparison.steps import StepComparer
 from gradlab._comparison.tolerance import LOOSE
-from gradlab._support.wording import counted, quoted
+from gradlab._support.wording import counted, listing, quoted
 
 
 def compare(pair: Pair, coarse: Pair | None = None, last_word: bool = False) -> DiffResult:
@@ -38,7 +38,13 @@ def _by_sketches(pair: Pair, comparer: StepComparer) -> None:
     result.parting = next(filter(None, map(comparer.sketched_step, steps)), None)
     if result.parting is not None:
         return
-    if not result.exact and (summed := [s for s in steps if not pair.is_by_tensor(s)]):
+    summed = [step for step in steps if not pair.is_by_tensor(step)]
+    if summed and comparer.unlike_sums:
+        result.notes.append(
+            f"from step {summed[0]} on, the {listing(sorted(comparer.unlike_sums))}: there only"
+            " sums are kept, and one run has more tensors in them"
+        )
+    elif summed and not result.exact:
         result.notes.append(
             f"from step {summed[0]} on, each parameter by itself: only their sums were compared"
         )

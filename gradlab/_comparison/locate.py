@@ -22,8 +22,10 @@ def value_gap(a: Tap, b: Tap) -> float | None:
     found = []
     if a.width and a.width == b.width and _same_rows(a, b, a.value.count, b.value.count):
         found.append(flow_gap(a.value, b.value, per_element=True))
-    if a.live and b.live and a.live.count and _same_rows(a, b, a.live.count, b.live.count):
-        found.append(flow_gap(a.live, b.live, per_element=True))
+    for ours, theirs in ((a.live, b.live), (a.scored, b.scored)):
+        if ours and theirs and ours.count and _same_rows(a, b, ours.count, theirs.count):
+            found.append(flow_gap(ours, theirs, per_element=True))
+            break
     return min(found, default=None)
 
 
@@ -64,20 +66,19 @@ class Locator:
     def locate(self, other_data: bool) -> None:
         """`other_data` says that the inputs' checksums differ, for the first time."""
         parting, limit, gaps = self._parting, self._limit, self._gaps
-        inputs = [key for key, tap in self._theirs.items() if tap.is_data]
-        inner = [key for key in gaps if key not in inputs]
+        inputs = [key for key, tap in self._theirs.items() if tap.is_data and tap.caller is None]
+        # A model that returns its loss is looked into, so single numbers are left out.
+        inner = [key for key in gaps if not self._theirs[key].is_data and self._is_many(key)]
         data = [key for key in inputs if key in self._pairs and self._is_other_data(key)]
         forward = [key for key in inner if gaps[key] > limit]
-        # A model that returns its loss is looked into.
-        outputs = [key for key in inner if key[2] == "out" and self._pairs[key][1].width > 1]
-        last = (outputs or [key for key in inner if key[2] == "out"])[-1:]
+        last = [key for key in inner if key[2] == "out"][-1:]
         outputs_agree = bool(last) and gaps[last[0]] <= limit
         if inputs and all(key in gaps for key in inputs) and not data:
             parting.agrees.append("the data")
         first_output = next((key for key in inner if key[2] == "out"), None)
         if data and not outputs_agree and (not forward or first_output in forward):
             self._in_data(data[0])
-        elif forward and (not outputs_agree or self._loss_differs()):
+        elif forward and (not outputs_agree or self._goes_wrong_in(forward, inner)):
             self._in_forward(forward[0])
             parting.seen += [f"{self._describe(key)} differs too" for key in data[:2]]
         elif inner:
@@ -85,6 +86,9 @@ class Locator:
             self._after_forward(inner, data)
         else:
             self._by_loss(other_data)
+
+    def _is_many(self, key: TapKey) -> bool:
+        return all(tap.value.count > tap.calls for tap in self._pairs[key])
 
     def _is_other_data(self, key: TapKey) -> bool:
         if key in self._gaps:
@@ -154,19 +158,29 @@ class Locator:
                 strays.append(tap)
         return culprits.first_stray(self._b, end, strays, agreeing - {None})
 
+    def _arrival(self, key: TapKey) -> int:
+        a, b = self._pairs[key]
+        return a.arrival or b.arrival
+
+    def _gradients_in_order(self, inner: list[TapKey]) -> tuple[list[TapKey], list[TapKey]]:
+        """The taps that get a gradient, as it comes to them, and those at which it differs."""
+        ordered = sorted(filter(self._arrival, inner), key=self._arrival)
+        return ordered, [key for key in ordered if self._grad_gap(key) > self._limit]
+
+    def _goes_wrong_in(self, forward: list[TapKey], inner: list[TapKey]) -> bool:
+        """Whether the gradient is right until it reaches these taps, whose values differ.
+
+        They may be a branch that hardly counts in the output, or else a harmless rewrite.
+        """
+        _, wrong = self._gradients_in_order(inner)
+        before = [key for key in inner[: inner.index(forward[0])] if key[2] == "out"]
+        first = inner.index(before[-1]) if before else 0
+        return not wrong or first <= inner.index(wrong[0]) <= inner.index(forward[-1])
+
     def _after_forward(self, inner: list[TapKey], data: list[TapKey]) -> None:
         parting = self._parting
         parting.stage = "backward"
-
-        def arrival(key: TapKey) -> int:
-            a, b = self._pairs[key]
-            return a.arrival or b.arrival
-
-        with_rows = (
-            key for key in inner if self._pairs[key][1].value.count > self._pairs[key][1].calls
-        )
-        ordered = sorted((key for key in with_rows if arrival(key)), key=arrival)
-        wrong = [key for key in ordered if self._grad_gap(key) > self._limit]
+        ordered, wrong = self._gradients_in_order(inner)
         at_the_loss = not ordered or wrong[:1] == ordered[:1] or self._loss_differs()
         if at_the_loss and name_divisor(parting, self._pair, self._limit):
             return
@@ -174,8 +188,11 @@ class Locator:
             self._in_loss()
             parting.seen += [f"{self._describe(key)} differs" for key in data[:2]]
         elif wrong:
-            self._in_backward([key for key in wrong if arrival(key) == arrival(wrong[0])])
-            right = [k for k in ordered if arrival(k) < arrival(wrong[0]) and k[2] == "out"]
+            self._in_backward(
+                [key for key in wrong if self._arrival(key) == self._arrival(wrong[0])]
+            )
+            first = self._arrival(wrong[0])
+            right = [k for k in ordered if self._arrival(k) < first and k[2] == "out"]
             if right:
                 parting.agrees.append(f"the gradient back to the output of `{right[-1][0]}`")
         else:

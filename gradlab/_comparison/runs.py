@@ -261,11 +261,13 @@ def _joined(taps: list[Tap]) -> Tap:
     """The ranks' gradients are averaged later, so each one's counts for its share."""
     if len(taps) == 1:
         return taps[0]
-    lives, grads = [tap.live for tap in taps if tap.live], [tap.grad for tap in taps if tap.grad]
+    grads = [tap.grad for tap in taps if tap.grad]
     joined = replace(taps[0], value=reduce(add, (tap.value for tap in taps)), grad=None)
     joined.calls = sum(tap.calls for tap in taps)
     joined.width *= len({tap.width for tap in taps}) == 1
-    joined.live = reduce(add, lives) if len(lives) == len(taps) else None
+    for rows in ("live", "scored"):
+        flows = [getattr(tap, rows) for tap in taps]
+        setattr(joined, rows, reduce(add, flows) if all(flows) else None)
     if grads:
         grad, ranks = reduce(add, grads), len(taps)
         joined.grad = Flow(

@@ -65,7 +65,7 @@ class StepComparer:
     def __init__(self, pair: Pair, coarse: Pair | None, last_word: bool, by_norms: bool) -> None:
         self._pair, self._coarse, self._last_word = pair, coarse, last_word
         self.alignment = Alignment(pair.a, pair.b)
-        self.rows = self.alignment.rows()
+        self.rows, self.unlike_sums = self.alignment.rows(), self.alignment.unlike_sums()
         precision = (ROUNDING[coarse.precision].finer if coarse else None) or pair.precision
         if by_norms and precision == "float64":
             precision = "float32"  # what a norm that was taken in a steady step may have
@@ -112,7 +112,10 @@ class StepComparer:
         a, b = self._frames(number, history)
         a.bits[-1] *= bool(like_copies)
         if history is self._sums:
-            self._leave_out_unlike_sums(a, b)
+            a.bits[0, WEIGHTS] *= "weights" not in self.unlike_sums
+            a.bits[1, WEIGHTS] *= "state" not in self.unlike_sums
+            if "gradients" in self.unlike_sums:
+                a.sums[0], b.sums[0] = 0, 0
         was_exact = result.exact
         parting = self.step(number, a, b, history, is_end)
         if parting is None and not result.exact:
@@ -128,15 +131,6 @@ class StepComparer:
             self._coarse_frames = *frames, *coarse.frames(number, history.rows)
         return frames
 
-    def _leave_out_unlike_sums(self, a: Frame, b: Frame) -> None:
-        """A sum says nothing if one run has more tensors in it."""
-        if self.alignment.only_in_a or self.alignment.only_in_b or any(self.alignment.lone_buffers):
-            a.bits[1] = 0
-            if self._sums.first_values is None and a.bits[0, WEIGHTS] != b.bits[0, WEIGHTS]:
-                self._sums.is_trained[0] = overall(a.weights[0], b.weights[0]) < 0.01
-            if not self._sums.is_trained[0]:
-                a.bits[0, [WEIGHTS, AFTER]] = 0
-
     def _note_change(self, number: int, is_first: bool) -> None:
         """Another split of the batch changes the order of sums. Any other change may be a fault."""
         pair, theirs = self._pair, number - self._pair.first_step
@@ -145,6 +139,8 @@ class StepComparer:
             runs = (pair.a, number), (pair.b, theirs)
             change += [str(run.on_ranks(step)[0].digests.operations) for run, step in runs]
         is_split = pair.a.parts_in(number) != pair.b.parts_in(theirs)
+        if not pair.same(number, "state"):
+            change.append("state")
         if is_first and (not is_split or pair.same(number, "grads")):
             self.result.unexplained = number
         if change and tuple(change) not in self._changes:
@@ -200,7 +196,7 @@ class StepComparer:
         if self._coarse.a.precision != self._coarse.precision:
             main, other = other, main
         rounding, whole = ROUNDING[self._coarse.precision], np.maximum(sizes(a), sizes(b))
-        least = np.maximum(other / 10, rounding.unit / 2 * sizes(fine_a))
+        least = np.maximum(other / 10, ROUNDING["float32"].unit / 2 * sizes(fine_a))
         return np.minimum(np.maximum(main, least), min(rounding.usual, 1e-3) * whole)
 
     def _gradients(

@@ -92,4 +92,5 @@ def flow_gap(a: Flow | None, b: Flow | None, per_element: bool = False) -> float
         return 0.0 if math.isfinite(norms[0]) == math.isfinite(norms[1]) else math.inf
     # Sums can cancel, and so are measured against the norm too.
     sums = ratio(math.dist(ours, theirs), max(math.hypot(*ours), *norms))
-    return max(sums, ratio(abs(norms[0] - norms[1]), norms[0]))
+    same_rows = per_element or a.count == b.count  # squares do not add up over two losses
+    return max(sums, ratio(abs(norms[0] - norms[1]), norms[0]) if same_rows else 0.0)

@@ -101,11 +101,12 @@ class Tap(Data, kw_only=True):
     width: int  # of the last axis, or 0 if that varies
     value: Flow
     live: Flow | None = None  # of the rows that get gradient, so without padding
+    scored: Flow | None = None  # of those that get it at the model's end
     grad: Flow | None = None
     arrival: int = 0  # orders the gradients in time. The taps of one tensor share it
     calls: int = 1  # that were added up
     caller: ModuleId | None = None
-    is_data: bool = False  # given to the model, and computed from no parameter
+    is_data: bool = False  # given to the model, perhaps handed on, and computed from no parameter
     site: SiteId | None = None  # of the call
     node: int | None = None  # not a NodeId: an unused node may have been dropped
 

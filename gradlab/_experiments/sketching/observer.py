@@ -22,7 +22,7 @@ from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.source.attributes import groups_of, stored
 from gradlab._capture.state.calls import Call
 from gradlab._capture.state.graph import edges_of, live_nodes, output_shape
-from gradlab._capture.state.registry import Live
+from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.state.weak import WeakTable
 from gradlab._capture.torch_internals import CALL_IMPL, PASS_THROUGH, never_compile
 from gradlab._experiments.sketching.dropout import DropoutOff
@@ -125,8 +125,7 @@ class _Sketcher(Observer):
         self._after_closure: Callable[[], None] | None = None
         self._closure_has_run = self._just_updated = False
         self._dropout = None if variant.dropout_off is None else DropoutOff(context, variant)
-        if variant.precision:
-            FinerPrecision(context, variant)
+        self._finer = FinerPrecision(context, variant) if variant.precision else None
         patches.around(nn.Module, CALL_IMPL, self._taps.around_call)
         patches.around(nn.Module, "register_parameter", self._let_go)
         patches.around(LRScheduler, "__init__", self._note_scheduler)
@@ -217,6 +216,7 @@ class _Sketcher(Observer):
         self._keep(pieces)
         self._open.update = event.site
         self._close(event.step)
+        self._opened_in = context.thread.loop.counter.steps
 
     def _end_closure(self) -> None:
         if self._after_closure is not None:
@@ -260,12 +260,14 @@ class _Sketcher(Observer):
         """What no optimizer holds: the parameters that want a gradient, or every tensor."""
         context, tensors = self.context, self._tensors
         if all_state:
-            tensors.find_idle_models()
+            for model in tensors.idle_models():
+                if self._finer:
+                    self._finer.cast(model)
         held = {param for info in context.record.optimizers.values() for param in info.params}
         others: list[Live] = [
             (weight, tracked)
             for weight, tracked in context.loops.params(context.thread.loop)
-            if tracked.id not in held and (tracked.owned or tracked.info.trainable)
+            if tracked.id not in held and (tracked.owned or _is_trained(tracked, bool(held)))
             if all_state or tracked.by_hand or tracked.grad_token
         ]
         pieces = tensors.params(others)
@@ -353,6 +355,11 @@ class _Sketcher(Observer):
                 step.repeated.append(param)  # as most experts of a large pool are
             elif kind == PARAM:
                 step.params[param] = self._latest[param] = sketch
+
+
+def _is_trained(tracked: Tracked, has_optimizer: bool) -> bool:
+    """For a plain tensor. Beside an optimizer, it is more likely an input that wants a gradient."""
+    return tracked.by_hand if has_optimizer else tracked.info.trainable
 
 
 def _operations(tops: list[Any]) -> int:

@@ -66,6 +66,10 @@ class FinerPrecision(DispatchMode):
             self._turn_tf32_off()
         if parameters_of(module := call.args[0]):  # some layers check dtypes above the dispatcher
             call.args = module, *_converted(call.args[1:], self._coarser, self._dtype)
+        self.cast(module)
+
+    def cast(self, module: nn.Module) -> None:
+        """Only the first time, when its weights have been loaded and not yet trained."""
         if self._called.get(module):
             return
         self._cast_all(module)

@@ -51,6 +51,7 @@ class _Calls(threading.local):
         self.stack: list[ModuleId] = []
         self.results: list[int] = []  # how many each of those has had tapped
         self.counts: Counter[ModuleId] = Counter()
+        self.given: set[int] = set()  # the ids of the model's inputs, which its caller holds
         self.ignoring = False
 
 
@@ -84,7 +85,8 @@ class Taps:
         self._ungraphed: dict[tuple[ModuleId, str, str], list[tuple[Tap, int]]] = {}
         self._model_calls = 0
         self._rows: list[tuple[Tap, int, np.ndarray, int]] = []  # with the model's call and a width
-        self._live: dict[tuple[int, int], np.ndarray] = {}  # by that call and the number of rows
+        # By that call and the number of rows: those that got gradient anywhere, and at first.
+        self._live: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
         self._arrivals = 0  # how many different gradients have been received
         self._last_arrival = (0, 0)  # the id of the last one, and the hash of its sketch
         self._last: _Sketched | None = None  # until a torch call, which may write through `.data`
@@ -105,8 +107,8 @@ class Taps:
         used, self._taps, self._used = self._taps[:taps], self._taps[taps:], (0, 0)
         inputs, self._data = self._data[:data], self._data[data:]
         for tap, model_call, rows, width in self._rows:
-            if (live := self._live.get((model_call, len(rows)))) is not None:
-                tap.live = _flow(rows[live], int(live.sum()) * width)
+            if masks := self._live.get((model_call, len(rows))):
+                tap.live, tap.scored = (_flow(rows[m], int(m.sum()) * width) for m in masks)
         waiting = {*map(id, self._taps)}
         self._rows = [entry for entry in self._rows if id(entry[0]) in waiting]
         self._live.clear()
@@ -117,6 +119,7 @@ class Taps:
             if first is not tap:
                 first.value, first.calls = first.value + tap.value, first.calls + 1
                 first.live = first.live and tap.live and first.live + tap.live
+                first.scored = first.scored and tap.scored and first.scored + tap.scored
                 first.grad = (
                     first.grad + tap.grad if first.grad and tap.grad else first.grad or tap.grad
                 )
@@ -137,6 +140,7 @@ class Taps:
         inputs = call.args[1:], dict(sorted(call.kwargs.items()))
         if not calls.stack and not again:
             calls.counts.clear()
+            calls.given.clear()
             if not has_weights(module):
                 return
             if registry.modules.get(module) is None:
@@ -223,7 +227,9 @@ class Taps:
         elif _has_rows(tensor):
             self._rows.append((tap, self._model_calls, rows, tap.width))
         if not self._is_computed(tensor):
-            tap.is_data = side == "in" and not stack
+            if side == "in" and not stack:
+                self._calls.given.add(id(tensor))
+            tap.is_data = side == "in" and id(tensor) in self._calls.given
         elif side == "op":
             tap.node = (live := grad_fn(tensor)) and context.graph.id_of(live)
         elif context.traced:
@@ -265,8 +271,9 @@ class Taps:
             return
         rows = self._sketch(grad)
         if _has_rows(grad):
-            key = model_call, len(rows)
-            self._live[key] = self._live.get(key, False) | (rows[:, -1] != 0)
+            key, reached = (model_call, len(rows)), rows[:, -1] != 0
+            live, scored = self._live.get(key, (reached, reached))
+            self._live[key] = live | reached, scored
         received = _flow(rows, grad.numel(), self._scale)
         if (identity := (id(grad), hash(received.sketch))) != self._last_arrival:
             self._arrivals, self._last_arrival = self._arrivals + 1, identity

@@ -85,19 +85,18 @@ class Tensors:
     def _note_module(self, call: PatchedCall) -> None:
         self._new_modules.set(call.args[0], True)
 
-    def find_idle_models(self) -> None:
-        """An average of the weights is never called, and no optimizer holds it."""
+    def idle_models(self) -> list[nn.Module]:
+        """Register the new models that never ran, such as an average of the weights."""
         if not len(self._new_modules):
-            return
-        registry = self._context.registry
+            return []
         new = [module for module, _ in self._new_modules.items() if CHILDREN in vars(module)]
         self._new_modules.clear()
         inner = {id(child) for module in new for child in children_of(module).values()}
-        for module in (m for m in new if id(m) not in inner and registry.modules.get(m) is None):
-            held = itertools.chain(nn.Module.parameters(module), nn.Module.buffers(module))
-            if any(not tensor.is_meta for tensor in held):
-                registry.adopt(module)
+        models = [module for module in new if id(module) not in inner and _has_values(module)]
+        for model in models:
+            self._context.registry.adopt(model)
         self._context.update_names()
+        return models
 
     def params(self, params: Iterable[Live]) -> list[Piece]:
         """What can be read of them."""
@@ -208,6 +207,11 @@ def total(entries: list[Entry], ranks: int) -> TensorSketch:
     whole = [True, True, bool(bits[:, AFTER].all()), has_products, has_products]
     unit = max(entry.unit for entry in entries)
     return TensorSketch(0, unit, tuple((bits.sum(0) * whole).tolist()), sums.tobytes())
+
+
+def _has_values(module: nn.Module) -> bool:
+    held = itertools.chain(nn.Module.parameters(module), nn.Module.buffers(module))
+    return any(not tensor.is_meta for tensor in held)
 
 
 def _with_grads(entries: dict[Key, Entry], pieces: list[Piece]) -> tuple[list[Piece], list[Tensor]]:
