@@ -28,7 +28,8 @@ from gradlab._support.wording import listing
 from gradlab._trace.sketches import GRAD, PRODUCT_AFTER, Variant
 
 Rerun = Callable[[Variant], Run]  # raises RerunFailed
-_MOST_ROUNDS = 5
+_MOST_ROUNDS = 6
+_ANOTHER_MASK = 1e-3  # the least that it does to a module's output
 _MOST_FOR_FLOAT64 = 200_000_000  # parameter values. Beyond, the memory may not be there
 _FIRST = 3  # steps, in which a run's own rounding error has not yet grown
 
@@ -77,7 +78,7 @@ class _Case:
         if parting and parting.wants_a_look:
             variant = variant._replace(close=parting.step)
         if parting and variant.dropout_off is None and self._masks_may_differ(parting):
-            return self._run(variant._replace(dropout_off=self._pair.first_step, steps=None))
+            return self._run(Variant(close=variant.close, dropout_off=self._pair.first_step))
         if parting and parting.beyond_doubt:
             is_new = variant != self._variant
             return is_new and self._run(variant._replace(steps=parting.step + 2))
@@ -102,6 +103,8 @@ class _Case:
         pair, step = self._pair, parting.step
         if parting.stage not in ("forward", None) or "the model's outputs" in parting.agrees:
             return False
+        if parting.first_gap < _ANOTHER_MASK:
+            return False
         if not (pair.a.on_ranks(step)[0].draws or pair.b.on_ranks(step - pair.first_step)[0].draws):
             return False
         alike = pair.same(step, "generators", "batches", "operations")
@@ -123,8 +126,8 @@ class _Case:
             close=None if close is None else close - first,
             dropout_off=None if variant.dropout_off is None else 0,
         )
-        is_finer = variant.precision != self._variant.precision
-        coarse = self._pair if is_finer else self._coarse
+        is_finer = variant.precision not in (None, self._variant.precision)
+        coarse = self._pair if is_finer else self._coarse if variant.precision else None
         try:
             only_finer = variant == Variant(precision="float32")
             is_fine = [only_finer and not is_half(run.precision) for run in self._pair[:2]]
@@ -303,8 +306,7 @@ def _own_errors_differ(coarse: Pair, fine: Pair) -> Parting | None:
     )
     least = max(ROUNDING[precision].most / 3, 0.1 * has_kinks(fine.b.record))
     waiting = {"grads": counts >= 32, "pushes": counts >= 32}
-    steps = [step for step in fine.steps[:_FIRST] if coarse.is_by_tensor(step)]
-    for step in (step for step in steps if _drew_alike(coarse, fine, step)):
+    for step in filter(coarse.is_by_tensor, fine.steps[:_FIRST]):
         frames = *coarse.frames(step, rows), *fine.frames(step, rows)
         for part, taken in (("grads", GRAD), ("pushes", PRODUCT_AFTER)):
             a, b, fine_a, fine_b = (getattr(frame, part) for frame in frames)
@@ -333,11 +335,3 @@ def _own_errors_differ(coarse: Pair, fine: Pair) -> Parting | None:
                 )
                 return parting
     return None
-
-
-def _drew_alike(coarse: Pair, fine: Pair, step: int) -> bool:
-    """Not if dropout was turned off in between."""
-    return all(
-        c.on_ranks(step)[0].draws == f.on_ranks(step)[0].draws
-        for c, f in zip(coarse[:2], fine[:2], strict=True)
-    )

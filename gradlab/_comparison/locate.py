@@ -11,8 +11,6 @@ from gradlab._trace.events import Backward
 from gradlab._trace.model import ModuleId, NodeId, SiteId
 from gradlab._trace.sketches import Tap
 
-_JUMP = 10  # times the limit. Rounding that a model amplifies passes the limit by degrees
-
 
 def value_gap(a: Tap, b: Tap) -> float | None:
     """None if they cannot be compared, as one run calls the module more often or on other pieces.
@@ -61,7 +59,6 @@ class Locator:
         }
         gaps = {key: value_gap(*taps) for key, taps in self._pairs.items()}
         self._gaps = {key: gap for key, gap in gaps.items() if gap is not None}
-        self.is_gradual = False  # the forward passes drift apart, as chaos would have them
 
     def locate(self, other_data: bool) -> None:
         """`other_data` says that the inputs' checksums differ, for the first time."""
@@ -122,7 +119,7 @@ class Locator:
         parting.message, parting.label = f"the forward passes part{where}", "first differs here"
         if (site := self._first_stray(key)) is None:
             site, parting.label = tap.site, "differs by here"
-        parting.site, self.is_gradual = site, self._gaps[key] < _JUMP * self._limit
+        parting.site, parting.first_gap = site, self._gaps[key]
         parting.seen.append(f"{self._describe(key)} is off by {share(self._gaps[key])}")
         keys = [*self._gaps]
         if before := [k for k in keys[: keys.index(key)] if k[2] == "out"]:

@@ -27,6 +27,7 @@ from gradlab._trace.sketches import AFTER, GRAD, PRODUCT, PRODUCT_AFTER, WEIGHTS
 
 _NOISE = 100  # units of a layer's weight gradient, below which its bias's has cancelled out
 _GROSS = 0.02  # of the whole gradient, which float32 cannot do without chaos or a kink
+_JUMP = 10  # times a tap's limit. Rounding that a model amplifies passes that by degrees
 _LOOSE = 0.5  # with this much drift, only the whole gradient is judged
 _STEADY_DATA = 10  # steps, after which inputs that always agreed are no products of the model
 
@@ -257,13 +258,14 @@ class StepComparer:
         limit = self._rounding.usual + min(drift, 0.01)
         if self._coarse and not is_half(self._coarse.precision):
             limit += ROUNDING[self._coarse.precision].unit / 4
-        locator = Locator(self._pair, self.alignment, parting, a, b, limit)
-        locator.locate(other_data)
+        Locator(self._pair, self.alignment, parting, a, b, limit).locate(other_data)
         explain.gradients(parting, found, self._pair, result.by_norms)
         gross = _GROSS + 20 * drift + self._kinks * (KINK if drift else _GROSS)
         is_gross = result.overall[number].seen > gross and not is_half(result.precision)
         is_gross |= parting.stage == "data" and result.overall[number].seen > 0.1 + 20 * drift
-        parting.beyond_doubt |= parting.factor is not None or (is_gross and not locator.is_gradual)
+        parting.beyond_doubt |= parting.factor is not None or (
+            is_gross and parting.first_gap > _JUMP * limit
+        )
         return parting
 
     def _entering(

@@ -164,7 +164,7 @@ def test_sketching_changes_neither_the_weights_nor_the_generator():
         ends.append([torch.get_rng_state(), *model.state_dict().values()])
 
     noisy(ends := [])
-    assert len(run(partial(noisy, ends), None).record.sketches) == 3
+    assert len(run(partial(noisy, ends), None).record.sketches) == 3 + 1  # and the end
     assert all(map(torch.equal, *ends))
 
 
@@ -183,7 +183,7 @@ def take_turns(nudged=None):
 def test_an_idle_parameter_is_stored_once_and_still_compared():
     sketches = run(take_turns, None).record.sketches
     # The layer whose turn it is, and the one whose gradient has just gone.
-    assert [len(step.params) for step in sketches.values()] == [16, 4, 4, 4, 4, 4]
+    assert [len(step.params) for step in sketches.values()] == [16, 4, 4, 4, 4, 4, 16]
     assert diff(take_turns, take_turns, None).result.verdict == "identical"
     parting = diff(take_turns, partial(take_turns, 3), None).result.parting
     assert (parting.step, parting.stage, parting.parameters) == (3, "update", ["pool.7.weight"])
@@ -198,7 +198,7 @@ def test_a_write_through_data_between_two_modules_shows_in_the_taps():
         model[1](hidden).sum().backward()
         optimizer.step()
 
-    taps = run(clamped, None).record.sketches[0].taps
+    taps = [tap for tap in run(clamped, None).record.sketches[0].taps if tap.side != "op"]
     assert [tap.side for tap in taps] == ["in", "out", "in", "out"]
     assert taps[1].value.squares != pytest.approx(72) == taps[2].value.squares
 
@@ -226,7 +226,7 @@ def test_steps_by_hand_are_counted_when_zero_grad_comes_first():
                     weight -= 0.1 * weight.grad
 
     record = run(loop, 40).record
-    assert (record.steps, record.stopped_early, len(record.sketches)) == (40, True, 40)
+    assert (record.steps, record.stopped_early, len(record.sketches)) == (40, True, 40 + 1)
 
 
 def test_a_bias_before_batch_norm_has_only_noise_to_compare():
