@@ -20,7 +20,7 @@ class Total(NamedTuple):
     """A sum over samples or tokens that enters a loss."""
 
     divisor: float  # in all, with the averaging over ranks
-    site: SiteId | None  # that has the last say in it
+    site: SiteId | None  # the user's outermost line that has a say in it, or else a library's
     value: float | None = None  # before it is divided, if the pass has no other
 
 
@@ -110,14 +110,14 @@ def _totals(record: Record, root: NodeId, share: float) -> list[tuple[Node, Tota
         node = nodes[key]
         if (count := _count(record, node)) is not None:
             divisor = count / weight if weight else math.inf
-            found.append((node, Total(divisor, node.site if site is None else site)))
+            says = site is None or (record.sites[site].library and count != 1)
+            found.append((node, Total(divisor, node.site if says else site)))
         elif node.weights is None or math.isnan(weight):
             return []
         else:
             for source, factor in reversed([*zip(node.inputs, node.weights, strict=True)]):
                 if nodes[source].kind == "op":
-                    is_users = node.site is not None and not record.sites[node.site].library
-                    says = site is None and is_users and abs(factor) != 1
+                    says = abs(factor) != 1 and (site is None or record.sites[site].library)
                     pending.append((source, weight * factor, node.site if says else site))
     return []
 

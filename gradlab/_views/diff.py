@@ -10,7 +10,7 @@ from gradlab._comparison.result import DiffResult, Parting, share
 from gradlab._support.wording import counted, listing
 from gradlab._trace.model import Site
 from gradlab._views.excerpt import Excerpt, Mark, diagnostic_text, excerpts
-from gradlab._views.places import short_path, users_call
+from gradlab._views.places import full_place, short_path, users_call
 
 _STYLES = {"identical": "green", "rounding": "green", "different": "red"}  # the others are yellow
 
@@ -47,7 +47,11 @@ class Diff:
             return [*result.seen, *self._rounding()]
         first = result.first_step
         resumed = [f"B starts from the weights that A has at step {first}"] * bool(first)
-        return [*resumed, *parting.seen, *result.seen]
+        inner = []
+        if parting.site is not None and result.b.sites[parting.site].library:
+            place = full_place(result.b, parting.site, self.base)
+            inner = [f"inside that call, it is `{result.b.sites[parting.site].code}` at {place}"]
+        return [*resumed, *inner, *parting.seen, *result.seen]
 
     @property
     def help(self) -> list[str]:
