@@ -9,22 +9,25 @@ from gradlab._comparison.tolerance import flow_gap, ratio
 from gradlab._support.wording import counted
 from gradlab._trace.events import Backward
 from gradlab._trace.model import ModuleId, NodeId, SiteId
-from gradlab._trace.sketches import Tap
+from gradlab._trace.sketches import Flow, Tap
+
+_MASKED = 1e4  # a typical value beyond this is a mask's, and drowns the others
 
 
 def value_gap(a: Tap, b: Tap) -> float | None:
     """None if they cannot be compared, as one run calls the module more often or on other pieces.
 
-    They agree if all their rows do, or those that get gradient.
+    The rows that get gradient decide. If those are not as many, it is enough that all rows agree,
+    or those that the loss is taken of.
     """
-    found = []
-    if a.width and a.width == b.width and _same_rows(a, b, a.value.count, b.value.count):
-        found.append(flow_gap(a.value, b.value, per_element=True))
-    for ours, theirs in ((a.live, b.live), (a.scored, b.scored)):
+
+    def gap(ours: Flow | None, theirs: Flow | None) -> list[float]:
         if ours and theirs and ours.count and _same_rows(a, b, ours.count, theirs.count):
-            found.append(flow_gap(ours, theirs, per_element=True))
-            break
-    return min(found, default=None)
+            return [flow_gap(ours, theirs, per_element=True)]
+        return []
+
+    whole = gap(a.value, b.value) if a.width and a.width == b.width else []
+    return min(gap(a.live, b.live) or whole + gap(a.scored, b.scored), default=None)
 
 
 def _same_rows(a: Tap, b: Tap, ours: int, theirs: int) -> bool:
@@ -116,10 +119,10 @@ class Locator:
         module = tap.module if tap.side == "out" else tap.caller
         parting.stage, parting.module = "forward", self._name(module)
         where = f" in `{parting.module}`" if parting.module else ""
-        parting.message, parting.label = f"the forward passes part{where}", "first differs here"
-        if (site := self._first_stray(key)) is None:
-            site, parting.label = tap.site, "differs by here"
-        parting.site, parting.first_gap = site, self._gaps[key]
+        parting.message, parting.first_gap = f"the forward passes part{where}", self._gaps[key]
+        site, is_first = self._first_stray(key)
+        parting.site = tap.site if site is None else site
+        parting.label = "first differs here" if is_first else "differs by here"
         parting.seen.append(f"{self._describe(key)} is off by {share(self._gaps[key])}")
         keys = [*self._gaps]
         if before := [k for k in keys[: keys.index(key)] if k[2] == "out"]:
@@ -139,21 +142,23 @@ class Locator:
                 " Across ranks, SyncBatchNorm uses the whole batch"
             )
 
-    def _first_stray(self, key: TapKey) -> SiteId | None:
-        """The line of the first result in the module that A has none like."""
+    def _first_stray(self, key: TapKey) -> tuple[SiteId | None, bool]:
+        """The line of a result in the module that A has none like, and whether it is the first."""
         end = self._pairs[key][1]
         name = self._name(end.module if end.side == "out" else end.caller)
         ours = [tap for own, tap in self._ours.items() if own[0] == name]
-        keys, strays = [*self._theirs], []
+        keys, strays, unknown = [*self._theirs], [], []
         agreeing = {self._pairs[k][1].node for k, gap in self._gaps.items() if gap <= self._limit}
         is_padded = self._pairs[key][0].value.count != end.value.count
         for tap in (self._theirs[k] for k in keys[: keys.index(key)] if k[0::2] == (name, "op")):
             gaps = [gap for other in ours if (gap := value_gap(other, tap)) is not None]
-            if min(gaps, default=1.0) <= self._limit:
+            if min(gaps, default=1.0) > self._limit:
+                (strays if gaps or not is_padded else unknown).append(tap)
+            elif tap.value.squares < _MASKED**2 * tap.value.count:
                 agreeing.add(tap.node)
-            elif gaps or not is_padded:
-                strays.append(tap)
-        return culprits.first_stray(self._b, end, strays, agreeing - {None})
+        site = culprits.first_stray(self._b, end, strays, agreeing - {None})
+        earliest = culprits.first_stray(self._b, end, unknown + strays, agreeing - {None})
+        return site, site is not None and site == earliest
 
     def _arrival(self, key: TapKey) -> int:
         a, b = self._pairs[key]

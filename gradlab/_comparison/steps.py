@@ -301,9 +301,8 @@ class StepComparer:
         units, steps = np.maximum(a.units, b.units), number - self._pair.first_step
         assert history.first_values is not None
         moved = sizes(a.weights - history.first_values) if steps else sizes(a.weights)
-        allowed = (
-            moved * (self._relative + drift) * (units > 0) * (not self.result.exact or not steps)
-        )
+        has_rounded = not (self.result.exact and _same(a, b, GRAD, history.is_trained))
+        allowed = moved * (self._relative + drift) * (units > 0) * has_rounded
         allowed += STORAGE * units * sizes(a.weights) * math.sqrt(1 + steps)
         allowed += self._true_error("weights") if drift < 1 else math.inf
         return gaps(history.rows, a.weights, b.weights, allowed, rows)
@@ -358,7 +357,7 @@ class StepComparer:
         return np.where(known, distances(a.pushes, b.pushes) <= allowed, unknown)
 
     def _is_gross(self, found: Gaps) -> bool:
-        return bool((found.seen > 10 * found.allowed + ROUNDING["float32"].most).any())
+        return bool((found.seen > np.minimum(100 * found.allowed, 10 * found.allowed + 1e-3)).any())
 
 
 def _same(a: Frame, b: Frame, part: int, rows: np.ndarray) -> bool:

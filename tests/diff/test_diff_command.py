@@ -31,6 +31,24 @@ while True:
     model(torch.randn(8, 4)[rank::ranks]).square().mean().backward()
     optimizer.step()
 """
+OWN_HEADS = """
+import sys, torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+trunk = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+assert dist.get_world_size() == 2 and type(trunk).__name__ == "DistributedDataParallel"
+head, sign = torch.nn.Linear(4, 1, bias=False), float(sys.argv[1]) ** dist.get_rank()
+optimizer = torch.optim.SGD([*trunk.parameters(), *head.parameters()], lr=0.1)
+for x in torch.randn(2, 8, 4) + dist.get_rank():
+    optimizer.zero_grad()
+    features = trunk(x)
+    own = sign * head(features.detach()).square().mean()
+    (features.square().mean() + own).backward()
+    optimizer.step()
+dist.destroy_process_group()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +138,23 @@ def test_case_c_differs_from_case_b_by_its_detach():
     assert (status, result["verdict"], result["stage"]) == (1, "different", "backward")
     assert "output.detach()" in Path(result["file"]).read_text().splitlines()[result["line"] - 1]
     assert "only B cuts the graph" in Path("diff.html").read_text("utf-8")
+
+
+def test_traces_in_half_precision_are_inconclusive(capsys):
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        halved = save("b.json", 2)
+    status, result = diff(save("a.json", 2), halved)
+    assert (status, result["verdict"]) == (2, "inconclusive")
+    assert "float32 would tell, but a saved trace cannot run again" in result["evidence"]
+    assert diff(halved, halved)[0] == 0
+
+
+@pytest.mark.ranks
+def test_a_fault_on_the_second_rank_alone():
+    Path("train.py").write_text(OWN_HEADS)
+    status, result = diff("--processes 2 train.py 1", "--processes 2 train.py -1")
+    assert (status, result["verdict"], result["parameters"]) == (1, "different", ["head.weight"])
+    assert "on rank 1" in result["message"] and result["line"] == 14
 
 
 @pytest.mark.ranks

@@ -102,10 +102,21 @@ def test_a_factor_comes_with_its_usual_cause():
     assert "not divided by its 4 backward passes" in parting.help
 
 
-def test_rounding_that_grows_stays_rounding():
-    result = diff(partial(train, lr=0.5), partial(train, "autocast", lr=0.5), 60).result
+def test_rounding_that_grows_stays_rounding_and_says_what_it_hides():
+    def chaotic(parts):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        for batch in torch.randn(150, 8, 4):
+            optimizer.zero_grad()
+            for x in batch.chunk(parts):
+                (5 * model(x)).sin().sum().backward()
+            optimizer.step()
+
+    result = diff(partial(chaotic, 1), partial(chaotic, 2), None, reruns := []).result
+    assert (result.verdict, result.steps) == ("rounding", 150)
+    assert [variant.precision for variant in reruns] == ["float64"]
     assert max(gap.seen for gap in result.overall.values()) > 0.1
-    assert (result.verdict, result.steps) == ("rounding", 60)
     assert any("rounding could also cause" in note for note in result.notes)
 
 

@@ -1,6 +1,7 @@
 """`assert_same_grads`."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -43,14 +44,34 @@ def test_the_model_and_the_generators_are_left_as_they_were(model):
     assert model[1].training and model[0].weight.requires_grad and random.getstate() == python
 
 
-def test_the_same_half_percent_is_a_fault_in_float32_and_rounding_under_bfloat16(model):
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_half_a_percent_is_a_fault_in_any_precision(model, dtype):
+    assert assert_same_grads(step_of(model), step_of(model, 1, dtype), model) == (
+        "rounding" if dtype else "identical"
+    )
     with pytest.raises(AssertionError, match=r"1\.005 times"):
-        assert_same_grads(step_of(model), step_of(model, 1.005), model)
-    halved = step_of(model, 1.005, torch.bfloat16)
-    assert assert_same_grads(step_of(model), halved, model) == "rounding"
+        assert_same_grads(step_of(model), step_of(model, 1.005, dtype), model)
 
 
-def test_a_sensitive_model_is_allowed_what_its_probe_shows():
+def test_a_run_in_float64_leaves_no_trace_in_any_model(model):
+    teacher, before = (
+        nn.Linear(4, 2).requires_grad_(False),
+        [value.clone() for value in model.state_dict().values()],
+    )
+
+    def step(distance):
+        x = model.cache = model[0](torch.randn(32, 4))
+        distance(model[1:](x), teacher(x[:, :4])).backward()
+
+    rewritten = partial(step, lambda y, target: (y - target).norm() ** 2 / 64)
+    assert assert_same_grads(partial(step, nn.MSELoss()), rewritten, model) == "rounding"
+    for value, old in zip(model.state_dict().values(), before, strict=True):
+        torch.testing.assert_close(value, old, rtol=0, atol=0)
+    assert teacher.weight.dtype is torch.float32
+    assert not hasattr(model, "cache")
+
+
+def test_a_sensitive_model_is_settled_in_float64():
     torch.manual_seed(0)
     model, x = nn.Linear(64, 8), torch.randn(8, 64)
 

@@ -272,8 +272,8 @@ class _Sketcher(Observer):
         ]
         pieces = tensors.params(others)
         if all_state:
-            kept = self._last_pieces.items()
-            self._last_pieces = {k: piece for k, piece in kept if k[0] == PARAM and k[1] in held}
+            for key in [key for key in self._last_pieces if key[0] != PARAM or key[1] not in held]:
+                del self._last_pieces[key]
             pieces += tensors.buffers()
             pieces += tensors.copies([*pieces, *self._last_pieces.values()])
         if pieces:
@@ -288,6 +288,9 @@ class _Sketcher(Observer):
         """Sketch the tensors as they were left. A new model may need an old one's memory."""
         if self._last_pieces:
             pieces, self._last_pieces = [*self._last_pieces.values()], {}
+            if self._tensors.has_new_copies:  # which may have taken the others' place
+                pieces = [piece for piece in pieces if piece.key[0] != COPY]
+                pieces += self._tensors.copies(pieces)
             self._left = self._tensors.begin([p for p in pieces if has_values(p.values)])
 
     def _close(self, step: int) -> None:

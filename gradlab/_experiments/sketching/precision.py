@@ -131,19 +131,19 @@ class FinerPrecision(DispatchMode):
         return is_gradient or not (given.dim() or given.requires_grad)
 
     def _write(self, func: Any, args: Any, kwargs: dict[str, Any], reals: list[Tensor]) -> Any:
-        """What is written keeps its dtype, so the other operands get that."""
+        """The target keeps its dtype, and the other operands get it, but for single numbers."""
         if kwargs.get("out") is not None or not (targets := tensors_in(args[:1])):
             return func(*args, **kwargs)
         if (dtype := targets[0].dtype) in REAL and any(t.dtype is not dtype for t in reals):
-            cast = partial(_converted, dtypes={*REAL}, to=dtype, fewest=2)
+            cast = partial(_converted, dtypes={*REAL}, to=dtype, axes=1)
             args = (args[0], *map(cast, args[1:]))
         return func(*args, **kwargs)
 
 
-def _converted(value: Any, dtypes: set[torch.dtype], to: torch.dtype, fewest: int = 0) -> Any:
+def _converted(value: Any, dtypes: set[torch.dtype], to: torch.dtype, axes: int = 0) -> Any:
     if type(value) in (list, tuple) and not dtypes.isdisjoint(t.dtype for t in tensors_in(value)):
-        return type(value)(_converted(item, dtypes, to, fewest) for item in value)
-    is_one = isinstance(value, Tensor) and value.dtype in dtypes and value.numel() >= fewest
+        return type(value)(_converted(item, dtypes, to, axes) for item in value)
+    is_one = isinstance(value, Tensor) and value.dtype in dtypes and value.dim() >= axes
     return value.to(to) if is_one else value
 
 

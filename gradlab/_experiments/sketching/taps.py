@@ -108,7 +108,7 @@ class Taps:
         inputs, self._data = self._data[:data], self._data[data:]
         for tap, model_call, rows, width in self._rows:
             if masks := self._live.get((model_call, len(rows))):
-                tap.live, tap.scored = (_flow(rows[m], int(m.sum()) * width) for m in masks)
+                tap.live, tap.scored = (_flow(_bent(rows[m]), int(m.sum()) * width) for m in masks)
         waiting = {*map(id, self._taps)}
         self._rows = [entry for entry in self._rows if id(entry[0]) in waiting]
         self._live.clear()
@@ -286,6 +286,14 @@ def _flow(rows: np.ndarray, count: int, scale: float = 1.0) -> Flow:
     with np.errstate(all="ignore"):
         *sums, squares = (rows.sum(0) / scale).tolist()
     return Flow(tuple(sums), squares / scale, count)
+
+
+def _bent(rows: np.ndarray) -> np.ndarray:
+    """A plain sum of rows cannot tell them from others with the same mean, as batch norm gives."""
+    with np.errstate(all="ignore"):
+        norms = np.sqrt(rows[:, -1:]) + np.finfo(float).tiny
+        rows[:, :-1] *= 0.5 + 2 * np.abs(rows[:, :-1]) / norms
+    return rows
 
 
 def _has_rows(tensor: Tensor) -> bool:

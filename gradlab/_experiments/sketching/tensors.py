@@ -77,7 +77,7 @@ class Tensors:
         self._buffer_numbers: dict[Hashable, int] = {}
         self.new_buffers: dict[int, Buffer] = {}
         self._copies: WeakTable[int] = WeakTable()
-        self._copies_made = 0
+        self._copies_made, self.has_new_copies = 0, False
         self._new_modules: WeakTable[bool] = WeakTable()
         for method in ("__init__", "__setstate__"):  # a deep copy comes through the second
             context.patches.around(nn.Module, method, self._note_module)
@@ -141,11 +141,12 @@ class Tensors:
         for tensor in call.written() or tensors_in((call.result,)):
             is_new = self._copies.get(tensor) is None and not tensor.requires_grad
             if is_new and tensor.dim() and (marks := registry.marks.get(tensor)) and marks.cuts:
-                self._copies_made += 1
+                self._copies_made, self.has_new_copies = self._copies_made + 1, True
                 self._copies.set(tensor, self._copies_made)
 
     def copies(self, known: list[Piece]) -> list[Piece]:
         """Those that are still there, have a weight's shape, and are no view of a known tensor."""
+        self.has_new_copies = False
         if not len(self._copies):
             return []
         shapes, places = {p.values.shape for p in known}, {storage_of(p.values) for p in known}

@@ -1,0 +1,135 @@
+"""A pass covers every step, every tensor and every kind of optimizer, or says what it left out."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from in_process import diff
+from torch import nn
+from torch.nn.functional import mse_loss
+
+from gradlab._views.diff import diff_json, diff_text
+from gradlab._views.report.diff_page import diff_html
+
+
+def train(steps=6, decay=0.99, momentum=0.1, last=1.0, kept_in="module", parts=1, **more):
+    """The models are gone when it returns, as in a script with a `main`."""
+    torch.manual_seed(0)
+    norm = nn.BatchNorm1d(8, momentum=momentum) if momentum else nn.Identity()
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), norm, nn.Tanh(), nn.Linear(8, 1))
+    average = copy.deepcopy(model).requires_grad_(False) if kept_in == "module" else None
+    shadow = (
+        [*average.parameters()] if average else [w.detach().clone() for w in model.parameters()]
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(steps):
+        batch, is_last = torch.randn(32, 8), step == steps - 1
+        optimizer.param_groups[0]["lr"] *= last if is_last else 1
+        optimizer.zero_grad()
+        for x in batch.chunk(parts):
+            y = model(x)
+            if step >= more.get("bent_from", steps):
+                y = y.detach() + (y - y.detach()) * x[:, :1].sign()
+            (mse_loss(y, x[:, :1]) / parts).backward()
+        optimizer.step()
+        rate = 1 - (more.get("last_decay", decay) if is_last else decay)
+        with torch.no_grad():
+            for place, weight in enumerate(model.parameters()):
+                if kept_in == "new tensors":
+                    shadow[place] = shadow[place].lerp(weight, rate)
+                else:
+                    shadow[place].lerp_(weight, rate)
+
+
+def parting_of(change, **shared):
+    found = diff(partial(train, **shared), partial(train, **shared | change), None)
+    assert found.result.verdict == "different", diff_text(found).plain
+    return found.result.parting
+
+
+@pytest.mark.parametrize("kept_in", ["module", "list"])
+def test_a_long_run_is_identical_with_nothing_left_out(kept_in):
+    result = diff(*[partial(train, 210, kept_in=kept_in)] * 2, None).result
+    assert (result.verdict, result.steps, result.notes) == ("identical", 210, [])
+
+
+def test_the_last_update_of_a_long_run_counts():
+    parting = parting_of({"last": 100}, steps=210)
+    assert (parting.step, parting.stage) == (209, "update")
+    assert "`lr` is 0.01 in A and 1 in B" in parting.seen
+
+
+def test_a_late_fault_is_found_after_rounding_and_the_page_opens_on_it():
+    late = partial(train, 230, momentum=0)
+    found = diff(late, partial(late, parts=4, bent_from=220), None)
+    assert (found.result.parting.step, found.result.parting.stage) == (220, "backward")
+    page = diff_html(found, "a", "b")
+    assert page.index("step 220</th>") < page.index("step 219</th>") < page.index("step 0</th>")
+    assert 'class="apart"' in page and "average" not in page
+
+
+def test_other_running_statistics_are_a_difference_in_state():
+    parting = parting_of({"momentum": 0.9})
+    assert (parting.step, parting.stage, parting.module) == (0, "state", "model.1")
+
+
+@pytest.mark.parametrize("kept_in", ["module", "list", "new tensors"])
+def test_another_average_is_one_too_however_it_is_kept(kept_in):
+    assert parting_of({"decay": 0.9}, kept_in=kept_in).stage == "state"
+
+
+def test_so_is_an_average_that_differs_only_after_the_last_update():
+    parting = parting_of({"last_decay": 0.5})
+    assert (parting.step, parting.stage) == (5, "state")
+    assert all(name.startswith("average.") for name in parting.parameters)
+
+
+def test_an_average_that_is_lost_sight_of_is_said_to_be():
+    result = diff(*[partial(train, 30, kept_in="new tensors")] * 2, None).result
+    assert result.verdict == "identical" and "plain tensors" in result.notes[0]
+
+
+def test_a_run_that_goes_on_is_not_identical():
+    parting = parting_of({"steps": 8})
+    assert (parting.step, parting.message) == (6, "B trains on where A has ended")
+    assert diff(train, partial(train, 8), 4).result.verdict == "identical"
+
+
+def test_batch_norm_is_named_where_it_explains_a_difference():
+    parting = parting_of({"parts": 2})
+    assert (parting.stage, parting.module) == ("forward", "model.1")
+    assert parting.message.startswith("batch norm takes its statistics from other samples")
+
+
+def with_closure(kind, lr=0.1, limit=0.1):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+    optimizer = kind(model.parameters(), lr=lr)
+    for x in torch.randn(4, 32, 8):
+
+        def closure(x=x):
+            optimizer.zero_grad()
+            (loss := mse_loss(model(x), x[:, :1])).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), limit)
+            return loss
+
+        optimizer.step(closure=closure)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, partial(torch.optim.LBFGS, max_iter=4)])
+def test_closures(kind):
+    plain = partial(with_closure, kind)
+    same = diff(plain, plain, None).result
+    assert (same.verdict, same.steps) == ("identical", 4)
+    parting = diff(plain, partial(plain, lr=0.2)).result.parting
+    assert (parting.step, parting.stage) == (0, "update")
+    assert diff(plain, partial(plain, limit=0.05)).result.parting.factor == pytest.approx(0.5, 1e-4)
+
+
+def test_the_json_has_the_evidence_and_the_help_as_printed():
+    found = diff(train, partial(train, last=2), None)
+    result, printed = diff_json(found), " ".join(diff_text(found).plain.split())
+    assert len(result["evidence"]) == 3 and len(result["help"]) == 1
+    assert all(f"seen: {line}" in printed for line in result["evidence"])
+    assert f"help: {result['help'][0]}" in printed
