@@ -1,11 +1,8 @@
 """Fine-tunes distilgpt2 in several ways, for diff.py: diff_train.py VARIANT STEPS."""
 
-import atexit
-import json
-import os
-import resource
 import sys
 
+import diff_usage
 import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
@@ -13,14 +10,7 @@ from transformers import AutoModelForCausalLM
 
 variant, steps = sys.argv[1], int(sys.argv[2])
 ROWS, LENGTH = 4, 128
-
-
-@atexit.register
-def log_memory() -> None:
-    with open(os.environ.get("USAGE_LOG", os.devnull), "a") as log:
-        print(json.dumps([variant, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]), file=log)
-
-
+diff_usage.log_at_exit()
 torch.manual_seed(0)
 no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **no_dropout).train()
