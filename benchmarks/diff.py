@@ -84,7 +84,8 @@ def holds(name: str, pair: Pair, folder: Path) -> bool:
     is_cheap = both.reruns > 0 or (wall <= TIME and memory <= MEMORY)
     outcome = f"WRONG: {found['message']}" if not is_right else "ok" if is_cheap else "MISSED"
     print(
-        f"{name:25} {found['verdict']:10} {both.reruns} further runs  plain {a.wall + b.wall:3.0f} s"
+        f"{name:25} {found['verdict']:10} {both.reruns} further runs"
+        f"  plain {a.wall + b.wall:3.0f} s"
         f"  wall {wall:.2f}x  CPU {cpu:.2f}x  memory {memory:.2f}x  {outcome}",
         flush=True,
     )

@@ -48,12 +48,17 @@ def _by_sketches(pair: Pair, comparer: StepComparer) -> None:
         result.notes.append(
             f"from step {summed[0]} on, each parameter by itself: only their sums were compared"
         )
-    if any(run.on_ranks(n)[0].copies for run in pair[:2] for n in run.sketched[:3]):
-        ends = pair.a.on_ranks(steps[-1])[0], pair.b.on_ranks(steps[-1] - pair.first_step)[0]
-        if len({end.copies and end.copies.start for end in ends} - {None}) != 1 or not all(
-            end.copies for end in ends
-        ):
-            result.notes.append("to the end, the plain tensors that are made from the weights")
+    counts = [
+        [own.copies.start if own.copies else 0 for own in pair.first_ranks(step)] for step in steps
+    ]
+    most = [max(own) for own in zip(*counts, strict=True)]
+    unseen = (n for n, own in zip(steps, counts, strict=True) if own != [max(most)] * 2)
+    if (step := next((n for n in unseen if n > steps[0] or len(steps) == 1), None)) is not None:
+        ours, theirs = counts[steps.index(step)]
+        result.notes.append(
+            f"copies of the weights in plain tensors, such as an average: in step {step},"
+            f" {ours} were found in A and {theirs} in B, of {max(most)}"
+        )
 
 
 def _by_norms(pair: Pair, comparer: StepComparer) -> None:
@@ -95,16 +100,17 @@ def _add_notes(result: DiffResult, pair: Pair, comparer: StepComparer) -> None:
             notes.append(f"{quoted(names)}, which only {label} has")
         for what in run.record.missed.get("fingerprint", []):
             notes.append(f"of {label}'s trace, {what}")
-        for what in run.record.missed.get("state", []):
-            notes.append(f"of {label}'s untrained tensors, {what}")
         if any(event.loop for event in run.record.events):
             notes.append(f"{label}'s training loops in other threads")
         if len(run.records) < run.record.world_size:
             notes.append(f"{label}'s other ranks")
+    notes += dict.fromkeys([*a.missed.get("state", ()), *b.missed.get("state", ())])
     if result.parting is not None:
         return
-    if a.steps != b.steps + pair.first_step:
-        notes.append(f"the longer run's end: A made {a.steps} steps, and B {b.steps}")
+    if a.steps != (end := b.steps + pair.first_step):
+        notes.append(
+            f"the longer run's end: A ends after {counted(a.steps, 'step')}, B after {end}"
+        )
     if not result.exact and (noise := comparer.noise):
         notes.append(f"{quoted(noise)}, whose gradient is only rounding noise")
     loose = [(n, gap) for n, gap in result.overall.items() if LOOSE < gap.allowed < math.inf]

@@ -43,7 +43,7 @@ def name_divisor(parting: Parting, pair: Pair, limit: float) -> bool:
             return False  # so more than the divisor differs
         what = "the loss" if len(ours) == 1 else f"term {number} of the loss"
         is_count = len(ours) == 1 and all(abs(x - round(x, 0)) < 1e-6 * x for x in chain(*divisors))
-        parting.stage, parting.beyond_doubt = "forward", True
+        parting.stage, parting.cause, parting.beyond_doubt = "forward", True, True
         parting.message = f"{what} has another divisor" + " or weight" * (not is_count)
         if parting.rank == rank:
             parting.site, parting.label = second[0].site, "B's divisor comes from here"

@@ -1,7 +1,6 @@
 """Words for a difference in the weights, the gradients, the update or the state."""
 
 import math
-from itertools import chain
 
 from gradlab._comparison.result import Gaps, Parting, share
 from gradlab._comparison.runs import Frame, Pair, Run
@@ -52,19 +51,27 @@ def state(number: int, found: Gaps, pair: Pair, is_end: bool) -> Parting:
     kinds = {row.kind for row in found.furthest_first()}
     nouns = {"buffer": "buffers", "param": "untrained weights", "copies": "copies of the weights"}
     what = listing([noun for kind, noun in nouns.items() if kind in kinds]) or "untrained tensors"
-    parting = Parting(number - is_end, "state", f"the same gradients leave other {what}")
+    # An average is written after the update before, and running statistics in this forward pass.
+    is_earlier = is_end or (number > pair.first_step and not kinds <= {"buffer", "state"})
+    parting = Parting(number - is_earlier, "state", f"the same gradients leave other {what}")
     _about(parting, "value", found).agrees = ["the trained weights", "the gradients"]
     record, first = pair.b.of_rank(parting.rank or 0), parting.parameters[:1]
     taps = (tap for step in record.sketches.values() for tap in step.taps)
     calls = (tap.site for tap in taps if record.modules[tap.module].name == parting.module)
     writes = (e for e in record.events if isinstance(e, Write))
     sites = (e.site for e in writes if any(record.params[p].name in first for p in e.params))
-    parting.site, parting.label = next(chain(sites, calls), None), "writes to them"
+    parting.site, parting.label = next(sites, None), "writes to them"
+    if kinds == {"copies"}:
+        parting.site, parting.label = (
+            record.sketches[number - pair.first_step].copied_at,
+            "makes them",
+        )
+    elif parting.site is None:
+        parting.site, parting.label = next(calls, None), "calls the module that holds them"
     parting.seen[0] += ", as the training ends" if is_end else ""
-    parting.help = (
-        "compare what writes them: a momentum or a decay, how often it runs, and from which step."
-        " A checkpoint's second forward pass updates running statistics again"
-    )
+    parting.help = "compare what writes them: a momentum or a decay, and how often it runs"
+    if kinds == {"buffer"}:
+        parting.help += ". A checkpoint's second forward pass updates running statistics again"
     return parting
 
 
@@ -81,8 +88,9 @@ def update(
     steps = (e for e in record.events if isinstance(e, Step) and e.step == number - pair.first_step)
     sites = (e.site for e in steps if any(record.params[p].name in first for p in e.params))
     parting.site, parting.label = next(sites, None if parting.rank else frame.update), "B's update"
+    parting.wants_a_look = parting.site is None
     if factor is not None:
-        parting.seen.append(f"B's update is {factor:.4g} times A's")
+        parting.seen.append(f"B's update is {_times(factor)} times A's")
     causes = [
         f"`{name}` is {_numbers(ours)} in A and {_numbers(theirs)} in B"
         for name, (ours, theirs) in pair.settings_apart(number).items()
@@ -99,6 +107,10 @@ def update(
     return parting
 
 
+def _times(factor: float) -> str:
+    return f"{factor:.4g}" if abs(factor - 1) > 1e-3 else f"{factor:.9g}"
+
+
 def _numbers(values: tuple[float, ...]) -> str:
     return listing([f"{value:.8g}" for value in values])
 
@@ -106,8 +118,8 @@ def _numbers(values: tuple[float, ...]) -> str:
 def gradients(parting: Parting, found: Gaps, pair: Pair, by_norms: bool) -> None:
     """Add the size of the difference, and its usual cause, to what the locator found."""
     if parting.factor is not None:
-        cause = f", as {parting.message}" if parting.beyond_doubt else ""
-        parting.message = f"B's gradient is {parting.factor:.4g} times A's{cause}"
+        cause = f", as {parting.message}" if parting.cause else ""
+        parting.message = f"B's gradient is {_times(parting.factor)} times A's{cause}"
         if not cause or _factor_of_split(parting.factor, pair, parting.step):
             parting.help = _cause_of_factor(parting.factor, pair, parting.step)
         parting.agrees.append("the gradient's direction")

@@ -5,33 +5,23 @@ step that was not looked at closely, or rounding, which shrinks in a finer preci
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable
 
-import numpy as np
-
-from gradlab._comparison import resumes
-from gradlab._comparison.align import Alignment
+from gradlab._comparison import blind_spots, resumes
 from gradlab._comparison.compare import compare
 from gradlab._comparison.result import DiffResult, Incomparable, Parting, share
 from gradlab._comparison.runs import Pair, Run
 from gradlab._comparison.tolerance import (
     LOOSE,
     ROUNDING,
-    distances,
-    has_kinks,
     is_half,
-    overall,
-    sizes,
 )
-from gradlab._support.wording import listing
-from gradlab._trace.sketches import GRAD, PRODUCT_AFTER, Variant
+from gradlab._trace.sketches import Variant
 
 Rerun = Callable[[Variant], Run]  # raises RerunFailed
 _MOST_ROUNDS = 6
 _ANOTHER_MASK = 1e-3  # the least that it does to a module's output
 _MOST_FOR_FLOAT64 = 200_000_000  # parameter values. Beyond, the memory may not be there
-_FIRST = 3  # steps, in which a run's own rounding error has not yet grown
 
 
 class RerunFailed(Exception):
@@ -59,6 +49,7 @@ class _Case:
         self._coarse: Pair | None = None
         self._own_result = self._result = compare(pair)
         self._coarse_result = self._result
+        self._wanted_finer = False
         self._obstacle = ""  # why there can be no further runs
         if rerun_a is None or rerun_b is None:
             self._obstacle = "a saved trace cannot run again"
@@ -89,7 +80,8 @@ class _Case:
             if not any(gap.allowed > LOOSE for gap in result.overall.values()):
                 if result.unexplained is None:
                     return False
-                steps = max(_FIRST, result.unexplained + 2)
+                steps = max(blind_spots.FIRST, result.unexplained + 2)
+        self._wanted_finer = finer is not None
         if finer is None or self._is_barred(finer):
             return False
         runs = self._own[:2]
@@ -139,7 +131,7 @@ class _Case:
             self._obstacle = str(failure)
             return False
         if variant.dropout_off is not None and not result.parting:
-            result.parting = _other_dropout(pair)
+            result.parting = blind_spots.other_dropout(pair)
         if is_finer:
             self._coarse_result = self._result
         elif variant.steps and not result.parting:  # the closer look did not see it again
@@ -177,33 +169,39 @@ class _Case:
 
     def _without_finer_runs(self, result: DiffResult) -> DiffResult:
         """Where no finer precision could settle it, allow the most that rounding could do."""
-        parting, finer = result.parting, ROUNDING[result.precision].finer
+        parting, (_, usual, most, finer) = result.parting, ROUNDING[result.precision]
         if parting and parting.beyond_doubt:
             parting.undecided = False
             return result
-        if not parting and not is_half(result.precision):
+        worst = max((gap.seen for gap in result.overall.values()), default=0.0)
+        if not parting and not is_half(result.precision) and not (self._obstacle and worst > LOOSE):
+            if self._obstacle and self._wanted_finer:
+                self._notes.append(
+                    f"a fault below {share(usual)}: {finer} would tell, but {self._obstacle}"
+                )
             return result
         if finer or not self._coarse:
             result = compare(self._pair, self._coarse, last_word=True)
         parting, why = result.parting, self._obstacle
         if parting and self._variant.dropout_off is None and not result.by_norms:
             parting.undecided |= self._masks_may_differ(parting)
-        if not is_half(result.precision):
-            if parting and finer:
-                result.notes.append(f"whether it shrinks in {finer}, as rounding would: {why}")
+        worst = max((gap.seen for gap in result.overall.values()), default=0.0)
+        if not is_half(result.precision) and (parting or worst <= LOOSE or not finer):
+            if finer:
+                what = "whether it is rounding" if parting else f"a fault below {share(most)}"
+                result.notes.append(f"{what}: {finer} would tell, but {why}")
             if parting and parting.undecided:
                 parting.message = f"{parting.message}, perhaps only by rounding or chance"
             return result
-        worst = max((gap.seen for gap in result.overall.values()), default=0.0)
         if parting is None or not (parting.beyond_doubt or result.overall.get(0, (0,))[0] > 0.5):
             step = next((step for step, gap in result.overall.items() if gap.seen), 0)
             message = f"a fault could hide in {result.precision}'s rounding"
             result.parting = Parting(step, None, message, undecided=True)
             result.parting.seen = [
                 f"the gradient is off by up to {share(worst)}",
-                f"float32 would tell, but {why}",
+                f"{finer} would tell, but {why}",
             ]
-            result.parting.help = "compare the two commands in float32"
+            result.parting.help = f"compare the two commands in {finer}, or fewer steps of them"
             result.notes = [note for note in result.notes if not note.startswith("from step")]
         return result
 
@@ -217,12 +215,25 @@ class _Case:
             f"in {coarse.precision} the gradient is off by {share(first)} at first, and in"
             f" {self._variant.precision} by {share(worst)} at most"
         )
-        result.parting = _own_errors_differ(coarse, self._pair)
+        result.parting = blind_spots.own_errors_differ(coarse, self._pair, before)
+        if is_half(coarse.precision) and result.steps > blind_spots.FIRST:
+            result.notes.append(
+                f"from step {blind_spots.FIRST} on, a fault that only {coarse.precision} has"
+            )
+        if any(run.is_compiled for run in self._own[:2]) and self._variant.dropout_off is None:
+            result.notes.append(
+                f"a small fault in compiled code: in {fine.precision} it is not compiled"
+            )
         return result
 
     def _say_that_dropout_was_off(self, result: DiffResult) -> None:
         result.dropout_off = True
-        result.seen.insert(0, "the runs drew different dropout masks, so both ran again without")
+        result.seen.insert(
+            0, "dropout's masks could differ between the runs, so both ran again without"
+        )
+        result.notes.append(
+            "the masks themselves, and whether a checkpoint draws the same ones again"
+        )
         compiled = [run.is_compiled for run in self._own[:2]]
         if any(compiled):
             result.notes.append("the compiled code: with dropout off, it runs uncompiled")
@@ -271,67 +282,3 @@ def _require_precision(pair: Pair, variant: Variant) -> None:
         stays = "float32" in trained if variant.precision == "float64" else is_half(run.precision)
         if variant.precision and stays:
             raise RerunFailed(f"{label} could not be made to compute in {variant.precision}")
-
-
-def _other_dropout(pair: Pair) -> Parting | None:
-    """Turning dropout off must not hide that the runs have different amounts of it."""
-    for step in pair.steps:
-        ours, theirs = pair.a.on_ranks(step)[0], pair.b.on_ranks(step - pair.first_step)[0]
-        rates = [Counter(rate for rate, _ in own.dropouts) for own in (ours, theirs)]
-        if rates[0] != rates[1]:
-            parting = Parting(step, "forward", "the runs have different dropout", beyond_doubt=True)
-            surplus = rates[1] - rates[0]
-            parting.site = next((site for rate, site in theirs.dropouts if surplus[rate]), None)
-            parting.label = "A drops less often at this rate" if rates[0] & surplus else "B's rate"
-            words = [
-                listing([f"{rate:g} ({count}x)" for rate, count in sorted(own.items())]) or "none"
-                for own in rates
-            ]
-            parting.seen = [
-                f"in one forward pass, the rates are {words[0]} in A, and {words[1]} in B"
-            ]
-            parting.help = "compare the rates, and which modules are in training mode"
-            return parting
-    return None
-
-
-def _own_errors_differ(coarse: Pair, fine: Pair) -> Parting | None:
-    """Whether B's own run is much further from its finer one than rounding takes A's.
-
-    Each gradient and update is looked at in the first step that has one.
-    """
-    rows, precision = Alignment(fine.a, fine.b).rows(), coarse.precision
-    counts = np.array(
-        [math.prod(fine.b.params[r.name].shape) if r.kind == "param" else 0 for r in rows]
-    )
-    least = max(ROUNDING[precision].most / 3, 0.1 * has_kinks(fine.b.record))
-    waiting = {"grads": counts >= 32, "pushes": counts >= 32}
-    for step in filter(coarse.is_by_tensor, fine.steps[:_FIRST]):
-        frames = *coarse.frames(step, rows), *fine.frames(step, rows)
-        for part, taken in (("grads", GRAD), ("pushes", PRODUCT_AFTER)):
-            a, b, fine_a, fine_b = (getattr(frame, part) for frame in frames)
-            own = sizes(fine_b)
-            is_real = sizes(frames[3].grads) > sizes(frames[1].grads) / 10  # noise has shrunk more
-            now = waiting[part] & (own > 0) & np.all([f.has(taken) for f in frames], 0)
-            waiting[part] = waiting[part] & ~now
-            now &= is_real | (distances(a, fine_a) < own)
-            with np.errstate(all="ignore"):
-                ours, theirs = distances(a, fine_a) / own, distances(b, fine_b) / own
-                usual = np.maximum(ours, overall(fine_a[now], a[now]))
-            allowed = 0.9 if coarse.a.precision != precision else np.maximum(2.5 * usual, least)
-            if (apart := np.flatnonzero(now & (theirs > allowed))).size:
-                row = max(apart, key=theirs.__getitem__)
-                what = "gradient" if part == "grads" else "update"
-                message = f"in {coarse.b.precision}, B's {what} is further off than A's"
-                parting = Parting(step, None, message, parameters=[rows[row].name], undecided=True)
-                parting.seen = [
-                    f"against the same run in {ROUNDING[precision].finer}, the {what} of"
-                    f" `{rows[row].name}` is off by {share(theirs[row])} in B, and by"
-                    f" {share(ours[row])} in A"
-                ]
-                parting.help = (
-                    "B's code is right in the finer precision, so look at what only its own run"
-                    " does: an underflow, a cast, a compiled region or a kernel for that dtype"
-                )
-                return parting
-    return None

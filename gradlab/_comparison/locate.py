@@ -1,14 +1,17 @@
 """Finds the stage, the module and the line at which two runs' gradients come to differ."""
 
+from msgspec.structs import replace
+
 from gradlab._comparison import culprits
 from gradlab._comparison.align import Alignment
 from gradlab._comparison.divisors import name_divisor
 from gradlab._comparison.result import Parting, share
 from gradlab._comparison.runs import Frame, Pair, TapKey
 from gradlab._comparison.tolerance import flow_gap, ratio
-from gradlab._support.wording import counted
-from gradlab._trace.events import Backward
+from gradlab._support.wording import counted, listing
+from gradlab._trace.events import Backward, Clip, Step
 from gradlab._trace.model import ModuleId, NodeId, SiteId
+from gradlab._trace.record import Record
 from gradlab._trace.sketches import Flow, Tap
 
 _MASKED = 1e4  # a typical value beyond this is a mask's, and drowns the others
@@ -35,6 +38,43 @@ def _same_rows(a: Tap, b: Tap, ours: int, theirs: int) -> bool:
     return ours == theirs or ours * b.calls == theirs * a.calls
 
 
+def _events_of_turn(
+    record: Record, step: int, turn: int | None
+) -> tuple[list[Backward], list[Clip]]:
+    passes: list[list[Backward]] = [[]]
+    clips: list[list[Clip]] = [[]]
+    has_stepped = False
+    for event in (event for event in record.events if event.step == step):
+        if isinstance(event, Backward) and event.accumulates:
+            if has_stepped and turn is not None:
+                passes, clips = [*passes, []], [*clips, []]
+            passes[-1].append(event)
+            has_stepped = False
+        elif isinstance(event, Clip):
+            clips[-1].append(event)
+        has_stepped |= isinstance(event, Step)
+    place = min(turn or 0, len(passes) - 1)
+    return passes[place], clips[place]
+
+
+def _up_to(turn: int, taps: dict[TapKey, Tap]) -> dict[TapKey, Tap]:
+    return {
+        key: tap if tap.grad_turn <= turn else replace(tap, grad=None, arrival=0)
+        for key, tap in taps.items()
+        if tap.turn <= turn
+    }
+
+
+def _loss_of(passes: list[Backward]) -> float | None:
+    values = [event.value for event in passes if event.value is not None]
+    return sum(values) if values else None
+
+
+def _clipping(clips: list[Clip]) -> str:
+    ways = (f"clips by {c.by} at {c.limit:g}" + ", before unscaling" * c.scaled for c in clips)
+    return listing([*dict.fromkeys(ways)]) or "does not clip"
+
+
 class Locator:
     """Completes a parting from the first tap that differs, and the operation that is next to it.
 
@@ -43,8 +83,16 @@ class Locator:
     """
 
     def __init__(
-        self, pair: Pair, alignment: Alignment, parting: Parting, a: Frame, b: Frame, limit: float
+        self,
+        pair: Pair,
+        alignment: Alignment,
+        parting: Parting,
+        a: Frame,
+        b: Frame,
+        limit: float,
+        turn: int | None,
     ) -> None:
+        """If optimizers took turns, only the passes up to this `turn` are looked at."""
         self._pair, self._parting, self._limit = pair, parting, limit
         self._step_of_b = parting.step - pair.first_step
         rank = parting.rank if len(pair.a.records) == len(pair.b.records) else None
@@ -55,6 +103,15 @@ class Locator:
         if parting.rank and (own := self._b.sketches.get(self._step_of_b)):
             self._losses = self._a.sketches[parting.step].loss, own.loss
             self._backward = own.backward
+        self._passes, self._clips = _events_of_turn(self._b, self._step_of_b, turn)
+        self._clips_of_a = _events_of_turn(self._a, parting.step, turn)[1]
+        if turn is not None:
+            self._ours, self._theirs = _up_to(turn, self._ours), _up_to(turn, self._theirs)
+            self._losses = (
+                _loss_of(_events_of_turn(self._a, parting.step, turn)[0]),
+                _loss_of(self._passes),
+            )
+            self._backward = self._passes[-1].site if self._passes else None
         self._pairs = {
             key: (self._ours[key], tap)
             for key, tap in self._theirs.items()
@@ -147,7 +204,9 @@ class Locator:
         end = self._pairs[key][1]
         name = self._name(end.module if end.side == "out" else end.caller)
         ours = [tap for own, tap in self._ours.items() if own[0] == name]
-        keys, strays, unknown = [*self._theirs], [], []
+        keys = [*self._theirs]
+        strays: list[Tap] = []
+        unknown: list[Tap] = []
         agreeing = {self._pairs[k][1].node for k, gap in self._gaps.items() if gap <= self._limit}
         is_padded = self._pairs[key][0].value.count != end.value.count
         for tap in (self._theirs[k] for k in keys[: keys.index(key)] if k[0::2] == (name, "op")):
@@ -245,8 +304,20 @@ class Locator:
         parting, nodes = self._parting, self._b.nodes
         name = parting.parameters[0] if parting.parameters else ""
         parting.message, parting.site = "the gradients differ only in `.grad`", self._backward
+        if (ours := _clipping(self._clips_of_a)) != (theirs := _clipping(self._clips)):
+            parting.message, parting.cause = "the runs clip differently", True
+            parting.seen.append(f"A {ours}, and B {theirs}")
+            parting.help = "clip in the same way, and after a scaler's `unscale_`"
+            if self._clips:
+                parting.site, parting.label = self._clips[0].site, "B clips here"
+            return
         if parting.factor is not None:
             return
+        tied = [sum(len(p.aliases) for p in run.params.values()) for run in self._pair[:2]]
+        if tied[0] != tied[1]:
+            parting.seen.append(
+                f"A ties {counted(tied[0], 'parameter')} to others, and B {tied[1]}"
+            )
         params = {key for key, info in self._b.params.items() if info.name == name}
         leaves = {key for key, node in nodes.items() if node.param in params}
         user = next((n for n in nodes.values() if leaves.intersection(n.inputs)), None)
@@ -275,10 +346,7 @@ class Locator:
 
     def _in_loss(self) -> None:
         parting = self._parting
-        passes = (
-            e for e in self._b.events if isinstance(e, Backward) and e.step == self._step_of_b
-        )
-        root = next((self._b.nodes[root] for event in passes for root in event.roots), None)
+        root = next((self._b.nodes[root] for event in self._passes for root in event.roots), None)
         parting.stage, parting.message = "forward", "the losses differ"
         if "the model's outputs" in parting.agrees:
             parting.message = "the same outputs give another loss"

@@ -77,6 +77,7 @@ class Parting:
     seen: list[str] = field(default_factory=list)
     agrees: list[str] = field(default_factory=list)
     help: str = ""
+    cause: bool = False  # the message names one
     first_gap: float = math.inf  # at the first tensor of the forward pass that differs, if known
     beyond_doubt: bool = False  # no rounding could explain it, however sensitive the model is
     undecided: bool = False  # rounding may explain it, and that could not be settled

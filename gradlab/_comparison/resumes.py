@@ -34,9 +34,10 @@ def what_was_lost(parting: Parting, pair: Pair) -> dict[str, str]:
     lost: dict[str, str] = {}
     if not step:
         return lost
-    ours, theirs = pair.a.on_ranks(step)[0], pair.b.on_ranks(0)[0]
+    ours, theirs = pair.first_ranks(step)
     if parting.stage in ("state", "weights"):
-        if parting.step <= step + 1:  # a copy of the weights is known from B's second step on
+        is_plain_copy = not parting.parameters and ours.copies is not None
+        if parting.step == step and (is_plain_copy or not pair.same(step, "state")):
             lost[quoted(_owners(parting.parameters)) or "an average or a buffer"] = ""
     elif parting.stage == "update":
         if not pair.same(step, "optimizer") and parting.step == step:
@@ -93,7 +94,8 @@ def other_length(pair: Pair) -> Parting | None:
     parting.seen = [f"{other} makes {longer}{counted(max(ends) - min(ends), 'step')} more"]
     parting.help = "compare the numbers of epochs and batches, or compare the start with `--steps`"
     if pair.first_step:
-        parting.stage, parting.message = "state", "the resume lost the place in the data"
+        parting.stage = "state"
+        parting.message = "the resume lost the place in the data, or B is set to another length"
         parting.seen[0] += f": {ended} ends after {min(ends):,} in all"
         parting.help = (
             "resume at the epoch and the batch after the saved ones. If B is meant to be of"

@@ -46,6 +46,7 @@ class Frame:
     loss: float | None = None
     backward: SiteId | None = None
     update: SiteId | None = None
+    turns: np.ndarray | None = None  # if optimizers took turns, each with passes of its own
 
     def has(self, part: int) -> np.ndarray:
         return self.bits[:, part] != 0
@@ -164,6 +165,7 @@ class Run:
             sum(losses) / len(losses) if losses else None,
             steps[0].backward,
             steps[0].update,
+            np.array(turns) if any(turns := [part.turn for part in parts]) else None,
         )
 
     def taps(self, step: int, rank: int | None = None) -> dict[TapKey, Tap]:
@@ -198,6 +200,9 @@ class Pair(NamedTuple):
         last = max(0, min(ends) - (not together))
         return [step for step in self.a.sketched if step in theirs and step <= last]
 
+    def first_ranks(self, step: int) -> tuple[StepSketch, StepSketch]:
+        return self.a.record.sketches[step], self.b.record.sketches[step - self.first_step]
+
     def frames(self, step: int, rows: list[Row]) -> tuple[Frame, Frame]:
         return self.a.frame(step, rows, True), self.b.frame(step - self.first_step, rows, False)
 
@@ -223,7 +228,7 @@ class Pair(NamedTuple):
         """The optimizers' settings that differ, with A's values and B's."""
         if not (self.a.has_sketches and self.b.has_sketches):
             return {}
-        ours, theirs = self.a.on_ranks(step)[0], self.b.on_ranks(step - self.first_step)[0]
+        ours, theirs = self.first_ranks(step)
         both = (
             (k, v, theirs.settings[k]) for k, v in ours.settings.items() if k in theirs.settings
         )

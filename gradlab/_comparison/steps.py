@@ -96,7 +96,7 @@ class StepComparer:
     def sketched_step(self, number: int) -> Parting | None:
         """One of the pair's `steps`."""
         pair, result = self._pair, self.result
-        ours, theirs = pair.a.on_ranks(number)[0], pair.b.on_ranks(number - pair.first_step)[0]
+        ours, theirs = pair.first_ranks(number)
         history = self._by_tensor if pair.is_by_tensor(number) else self._sums
         is_end = 0 < pair.a.record.steps <= number
         like_copies = ours.copies and theirs.copies and ours.copies.start == theirs.copies.start
@@ -223,12 +223,24 @@ class StepComparer:
         if found.beyond.any() or (other_data and not result.exact):
             if number == self._pair.first_step and (frozen := _of_params(state)).beyond.any():
                 return explain.first_weights(number, frozen, self._pair.b)
-            parting = self._located(number, a, b, found, drift, other_data)
+            turn = None
+            if b.turns is not None and found.beyond.any():  # all later turns inherit the first's
+                turn = int(b.turns[found.beyond].min())
+                earlier = (b.turns < turn) & a.has(AFTER) & b.has(AFTER)
+                result.exact &= _same(a, b, GRAD, earlier)
+                if parting := self._update(number, a, b, a.moves, b.moves, history, earlier, drift):
+                    return parting
+                found = Gaps(
+                    found.rows, found.seen, np.where(b.turns > turn, math.nan, found.allowed)
+                )
+            parting = self._located(number, a, b, found, drift, other_data, turn)
             tiny = largest[found.beyond] < 10 * self._rounding.unit * own.max()
             parting.undecided = bool(tiny.all()) and not parting.beyond_doubt
             parting.seen += [explain.spread("value", state)] if state.beyond.any() else []
             return parting
-        result.exact &= _same(a, b, GRAD, largest != 0)
+        result.exact &= _same(
+            a, b, GRAD, (np.abs(a.grads) + np.abs(b.grads)).sum(1) != 0
+        )  # None is like zeros
         if result.by_norms and a.loss is not None and b.loss is not None:
             result.exact &= a.loss == b.loss or (math.isnan(a.loss) and math.isnan(b.loss))
         self._worst = max(self._worst, whole.seen)
@@ -246,7 +258,14 @@ class StepComparer:
         return agreed >= _STEADY_DATA
 
     def _located(
-        self, number: int, a: Frame, b: Frame, found: Gaps, drift: float, other_data: bool
+        self,
+        number: int,
+        a: Frame,
+        b: Frame,
+        found: Gaps,
+        drift: float,
+        other_data: bool,
+        turn: int | None,
     ) -> Parting:
         result, parting = self.result, Parting(number, None)
         parting.rank = min((row.rank for row in found.furthest_first()), default=0) or None
@@ -258,7 +277,7 @@ class StepComparer:
         limit = self._rounding.usual + min(drift, 0.01)
         if self._coarse and not is_half(self._coarse.precision):
             limit += ROUNDING[self._coarse.precision].unit / 4
-        Locator(self._pair, self.alignment, parting, a, b, limit).locate(other_data)
+        Locator(self._pair, self.alignment, parting, a, b, limit, turn).locate(other_data)
         explain.gradients(parting, found, self._pair, result.by_norms)
         gross = _GROSS + 20 * drift + self._kinks * (KINK if drift else _GROSS)
         is_gross = result.overall[number].seen > gross and not is_half(result.precision)

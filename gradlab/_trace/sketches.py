@@ -53,6 +53,7 @@ class TensorSketch(Data, array_like=True, gc=False):
     unit: float  # the relative spacing of its dtype's numbers
     bits: tuple[int, ...]  # checksums, in the order of the parts. 0 where one was not taken
     sums: bytes  # a float64 sketch for each part
+    turn: int = 0  # which of the step's optimizers stepped it, counting those with passes before
 
 
 class Buffer(Data):
@@ -61,6 +62,14 @@ class Buffer(Data):
     module: ModuleId
     attribute: str
     shape: tuple[int, ...]
+
+
+class Dropout(Data):
+    """One place in the forward pass that drops values."""
+
+    rate: float
+    after: ModuleId | None  # the last layer with parameters that was called before it
+    site: SiteId | None
 
 
 class Digests(Data, array_like=True, gc=False):
@@ -104,6 +113,8 @@ class Tap(Data, kw_only=True):
     scored: Flow | None = None  # of those that get it at the model's end
     grad: Flow | None = None
     arrival: int = 0  # orders the gradients in time. The taps of one tensor share it
+    turn: int = 0  # of the optimizer that it led to
+    grad_turn: int = 0  # and of the one that its gradient did
     calls: int = 1  # that were added up
     caller: ModuleId | None = None
     is_data: bool = False  # given to the model, perhaps handed on, and computed from no parameter
@@ -118,6 +129,7 @@ class StepSketch(Data, kw_only=True):
     trained: TensorSketch  # the sum of all those, of which each rank has its share
     state: TensorSketch
     copies: TensorSketch | None = None  # of the weights, in plain tensors; `start` counts them
+    copied_at: SiteId | None = None
     settings: dict[str, tuple[float, ...]] = {}  # the optimizers', each with its distinct values
     loss: float | None = None  # summed over the passes
     passes: int = 0
@@ -131,4 +143,4 @@ class StepSketch(Data, kw_only=True):
     repeated: list[ParamId] = []  # left out of `params`, as their last entry still holds
     new_buffers: dict[int, Buffer] = {}  # the first step with one says what it is
     taps: list[Tap] = []  # in the order of the forward pass; only of steps that were looked at
-    dropouts: list[tuple[float, SiteId | None]] = []  # the rates, if they were turned off
+    dropouts: list[Dropout] = []  # if it was turned off

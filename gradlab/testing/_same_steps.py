@@ -95,7 +95,7 @@ def _restored(model: nn.Module) -> Iterator[None]:
     tensors = [*model.parameters(), *model.buffers()]
     if not all(map(is_in_memory, tensors)):
         raise RuntimeError(f"cannot compare the steps: it would need {UNREADABLE}")
-    values = [(t, t.detach().to("cpu", copy=True)) for t in tensors]
+    values = [(t, t.data, t.detach().to("cpu", copy=True)) for t in tensors]
     for param, _, _ in params:
         param.grad = None
     try:
@@ -107,7 +107,10 @@ def _restored(model: nn.Module) -> Iterator[None]:
                 del vars(module)[name]
             vars(module).update(attributes)
             buffers_of(module).update(buffers)
-        for tensor, value in values:
-            tensor.data.copy_(value)  # through `.data`, which spoils no graph that is alive
+        for tensor, data, value in values:  # through `.data`, which spoils no graph that is alive
+            tensor.grad = None
+            if not torch.equal(data.cpu(), value):
+                data.copy_(value)
+            tensor.data = data
         for param, grad, requires_grad in params:
             param.requires_grad_(requires_grad).grad = grad

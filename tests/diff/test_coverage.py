@@ -35,8 +35,9 @@ def train(steps=6, decay=0.99, momentum=0.1, last=1.0, kept_in="module", parts=1
         optimizer.step()
         rate = 1 - (more.get("last_decay", decay) if is_last else decay)
         with torch.no_grad():
+            shadow = [*shadow] if kept_in == "new lists" else shadow
             for place, weight in enumerate(model.parameters()):
-                if kept_in == "new tensors":
+                if kept_in.startswith("new"):
                     shadow[place] = shadow[place].lerp(weight, rate)
                 else:
                     shadow[place].lerp_(weight, rate)
@@ -79,14 +80,15 @@ def test_another_average_is_one_too_however_it_is_kept(kept_in):
     assert parting_of({"decay": 0.9}, kept_in=kept_in).stage == "state"
 
 
-def test_so_is_an_average_that_differs_only_after_the_last_update():
-    parting = parting_of({"last_decay": 0.5})
-    assert (parting.step, parting.stage) == (5, "state")
+@pytest.mark.parametrize("kept_in", ["module", "list", "new tensors"])
+def test_so_is_an_average_that_differs_only_after_the_last_update(kept_in):
+    parting = parting_of({"last_decay": 0.5}, steps=30, kept_in=kept_in)
+    assert (parting.step, parting.stage) == (29, "state")
     assert all(name.startswith("average.") for name in parting.parameters)
 
 
 def test_an_average_that_is_lost_sight_of_is_said_to_be():
-    result = diff(*[partial(train, 30, kept_in="new tensors")] * 2, None).result
+    result = diff(*[partial(train, 30, kept_in="new lists")] * 2, None).result
     assert result.verdict == "identical" and "plain tensors" in result.notes[0]
 
 
@@ -133,3 +135,48 @@ def test_the_json_has_the_evidence_and_the_help_as_printed():
     assert len(result["evidence"]) == 3 and len(result["help"]) == 1
     assert all(f"seen: {line}" in printed for line in result["evidence"])
     assert f"help: {result['help'][0]}" in printed
+
+
+def in_turns(*changes):
+    torch.manual_seed(0)
+    maker, judge = nn.Linear(4, 2), nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+    making = torch.optim.SGD(maker.parameters(), 0.1)
+    judging = torch.optim.SGD(judge.parameters(), 0.2 if "rate" in changes else 0.1)
+    for noise in torch.randn(3, 16, 4):
+        made = maker(noise)
+        if "stale" not in changes:
+            judging.zero_grad()
+        judge(made.detach()).square().mean().backward()
+        judging.step()
+        making.zero_grad()
+        (judge(made) - 1).square().mean().backward()
+        making.step()
+
+
+@pytest.mark.parametrize(
+    ("change", "step", "stage", "code"),
+    [("rate", 0, "update", "judging.step()"), ("stale", 1, "backward", "judge(made.detach())")],
+)
+def test_of_two_optimizers_the_first_that_differs_is_blamed(change, step, stage, code):
+    found = diff(in_turns, partial(in_turns, change))
+    assert (found.result.parting.step, found.result.parting.stage) == (step, stage)
+    assert found.site.code.startswith(code)
+
+
+def test_an_optimizer_that_only_clears_while_the_update_is_made_by_hand():
+    def loop(by_hand, late_rate=0.1):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step, x in enumerate(torch.randn(12, 8, 4)):
+            optimizer.zero_grad()
+            mse_loss(model(x), x[:, :1]).backward()
+            with torch.no_grad():
+                for weight in model.parameters() if by_hand else ():
+                    weight -= (late_rate if step == 11 else 0.1) * weight.grad
+            if not by_hand:
+                optimizer.step()
+
+    assert diff(partial(loop, False), partial(loop, True), None).result.verdict == "rounding"
+    parting = diff(partial(loop, False), partial(loop, True, 0.2), None).result.parting
+    assert (parting.step, parting.stage) == (11, "update")

@@ -59,6 +59,19 @@ def test_that_hides_no_other_rate(rate):
     assert found.result.parting.message == "the runs have different dropout"
 
 
+def test_nor_rates_that_have_changed_places():
+    def step(rates, parts):
+        torch.manual_seed(0)
+        first, second, head = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)
+        for x in torch.randn(8, 4).chunk(parts)[::-1]:
+            hidden = second(functional.dropout(first(x), rates[0]))
+            head(functional.dropout(hidden, rates[1])).square().sum().backward()
+
+    assert diff(partial(step, (0.1, 0.5), 1), partial(step, (0.1, 0.5), 2)).result.parting is None
+    found = diff(partial(step, (0.1, 0.5), 1), partial(step, (0.5, 0.1), 2))
+    assert "after `first`, the rate is 0.1 in A, and 0.5 in B" in found.evidence
+
+
 def test_nor_a_mask_that_is_not_rescaled():
     found = diff(partial(dropping, "by hand"), partial(dropping, "unscaled", 2))
     assert (found.result.verdict, found.result.parting.stage) == ("different", "forward")

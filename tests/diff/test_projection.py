@@ -49,6 +49,18 @@ def test_a_checksum_shows_two_last_bits_that_cancel(size):
     assert checksums([before]) != checksums([after])
 
 
+def test_a_checksum_shows_rows_that_have_moved_and_signs_that_have_changed():
+    queue = values(64, 4096)
+    assert len({*checksums([queue, queue.roll(1, 0), -queue])}) == 3
+
+
+def test_a_nan_hides_no_other_value():
+    clean = values(1000)
+    spoiled = clean.index_fill(0, torch.arange(100), torch.nan)
+    found, expected = sketches([spoiled, spoiled.nan_to_num()], [0, 0])
+    assert np.isnan(found[0]) and np.array_equal(found[1:], expected[1:])
+
+
 def test_a_device_takes_the_same_sketch_in_larger_pieces(monkeypatch):
     whole = values(5 * BLOCK + 17)
     expected = sketches([whole], [11])

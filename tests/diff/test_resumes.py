@@ -64,7 +64,7 @@ def test_an_exact_resume_is_identical():
         ("generator", True, 4, "the generator's state and the place in the data"),
         ("ema", False, 4, "`ema`"),
         ("epoch", False, 4, "the place in the data"),
-        ("epoch", True, 12, "the place in the data"),
+        ("epoch", True, 12, "the place in the data, or B is set to another length"),
     ],
 )
 def test_what_was_lost_is_named(lost, shuffles, step, named):

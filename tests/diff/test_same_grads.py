@@ -63,11 +63,13 @@ def test_a_run_in_float64_leaves_no_trace_in_any_model(model):
         x = model.cache = model[0](torch.randn(32, 4))
         distance(model[1:](x), teacher(x[:, :4])).backward()
 
+    addresses = [weight.data_ptr() for weight in (teacher.weight, model[0].weight)]
     rewritten = partial(step, lambda y, target: (y - target).norm() ** 2 / 64)
     assert assert_same_grads(partial(step, nn.MSELoss()), rewritten, model) == "rounding"
     for value, old in zip(model.state_dict().values(), before, strict=True):
         torch.testing.assert_close(value, old, rtol=0, atol=0)
     assert teacher.weight.dtype is torch.float32
+    assert [weight.data_ptr() for weight in (teacher.weight, model[0].weight)] == addresses
     assert not hasattr(model, "cache")
 
 
@@ -95,6 +97,15 @@ def test_a_wrong_weight_gradient_is_found_although_it_flows_nowhere(model):
 
     with pytest.raises(AssertionError, match=r"`model.3.weight`\s+is\s+off\s+by\s+3%"):
         assert_same_grads(step_of(model), hooked, model)
+
+
+def test_what_a_step_does_to_the_gradients_after_its_pass_counts(model):
+    def clipped():
+        step_of(model)()
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+
+    with pytest.raises(AssertionError, match="the runs clip differently"):
+        assert_same_grads(step_of(model), clipped, model)
 
 
 def test_a_nan_in_one_step_fails(model):

@@ -1,7 +1,6 @@
 """Turns dropout off, in a further run of a comparison whose two runs drew different masks."""
 
 import sys
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.torch_internals import (
     CALL_IMPL,
     DispatchMode,
+    parameters_of,
     running_backward_id,
     schema_of,
 )
-from gradlab._trace.model import SiteId
-from gradlab._trace.sketches import Variant
+from gradlab._trace.model import ModuleId, SiteId
+from gradlab._trace.sketches import Dropout, Variant
 
 _aten = torch.ops.aten
 # The arguments of fused kernels, with the values that drop nothing.
@@ -37,20 +37,19 @@ class DropoutOff(DispatchMode):
     def __init__(self, context: Context, variant: Variant) -> None:
         super().__init__()
         self._context, self._first = context, variant.dropout_off or 0
-        # By step: those of each model's first call.
-        self.rates: dict[int, list[tuple[float, SiteId | None]]] = defaultdict(list)
-        self._called: set[tuple[int, int]] = set()
-        self._depth, self._notes_rates = 0, False
+        self._rates: dict[int, dict[tuple[float, ModuleId | None], SiteId | None]] = {}  # by step
+        self._depth = 0
+        self._layer: ModuleId | None = None  # the last with parameters that this pass has called
         context.patches.around(nn.Module, CALL_IMPL, self._around_call)
         self.__enter__()
         context.patches.on_undo(lambda: self.__exit__(None, None, None))
 
+    def rates_in(self, step: int) -> list[Dropout]:
+        return [Dropout(*key, site) for key, site in self._rates.get(step, {}).items()]
+
     def _around_call(self, call: PatchedCall) -> Around:
-        if not self._depth:
-            key = self._context.thread.loop.counter.steps, id(call.args[0])
-            trains = torch.is_grad_enabled() and running_backward_id() == -1
-            self._notes_rates = trains and key not in self._called
-            self._called.update([key] * trains)
+        if parameters_of(call.args[0]):
+            self._layer = self._context.registry.modules.get(call.args[0])
         self._depth += 1
         try:
             yield
@@ -59,6 +58,8 @@ class DropoutOff(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = [*args], kwargs or {}
+        if running_backward_id() != -1:
+            self._layer = None
         if self._context.thread.loop.counter.steps < self._first or not hasattr(
             func, "overloadpacket"
         ):
@@ -86,6 +87,6 @@ class DropoutOff(DispatchMode):
         return frame is not None
 
     def _note(self, rate: float) -> None:
-        if rate and self._depth and self._notes_rates:
-            step = self._context.thread.loop.counter.steps
-            self.rates[step].append((round(rate, 6), self._context.sites.here()))
+        if rate and running_backward_id() == -1:
+            rates = self._rates.setdefault(self._context.thread.loop.counter.steps, {})
+            rates.setdefault((round(rate, 6), self._layer), self._context.sites.here())

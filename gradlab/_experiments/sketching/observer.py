@@ -22,9 +22,10 @@ from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.source.attributes import groups_of, stored
 from gradlab._capture.state.calls import Call
 from gradlab._capture.state.graph import edges_of, live_nodes, output_shape
-from gradlab._capture.state.registry import Live, Tracked
+from gradlab._capture.state.registry import Tracked
 from gradlab._capture.state.weak import WeakTable
 from gradlab._capture.torch_internals import CALL_IMPL, PASS_THROUGH, never_compile
+from gradlab._experiments.sketching.copies import Copies
 from gradlab._experiments.sketching.dropout import DropoutOff
 from gradlab._experiments.sketching.precision import FinerPrecision
 from gradlab._experiments.sketching.projection import checksums
@@ -35,7 +36,6 @@ from gradlab._experiments.sketching.tensors import (
     PARAM,
     Entry,
     Key,
-    Piece,
     Tensors,
     total,
 )
@@ -54,6 +54,7 @@ from gradlab._trace.sketches import (
 )
 
 _TAPPED, _ONE_BY_ONE = 3, 200  # first steps. Of later ones only the sums of the tensors are kept
+_ROOM = 1 << 24  # bytes
 _NO_SETTINGS = ("params", "initial_lr", "foreach", "fused", "capturable", "differentiable")
 
 
@@ -68,13 +69,23 @@ class _Gathered:
     losses: list[float] = field(default_factory=list)
     taps: list[Tap] = field(default_factory=list)
     passes: int = 0
+    turns: int = 0  # of later optimizers that had passes of their own
+    arrivals: int = 0  # the number of the last gradient that came to a tap before the update
     draws: bool = False
     backward: SiteId | None = None
     update: SiteId | None = None
 
     def join(self, later: "_Gathered") -> None:
         """A parameter that two optimizers step goes from the first's weights to the second's."""
+        self.turns += bool(later.passes)
+        for tap in later.taps:
+            tap.turn = self.turns
+        for tap in (*self.taps, *later.taps):
+            if tap.arrival > self.arrivals:
+                tap.grad_turn = self.turns
+        self.arrivals = later.arrivals
         for key, entry in later.entries.items():
+            entry.turn = self.turns
             if (first := self.entries.setdefault(key, entry)) is not entry and entry.bits[AFTER]:
                 first.sums[GRAD] += entry.sums[GRAD]
                 first.bits[GRAD] += entry.bits[GRAD]
@@ -110,24 +121,25 @@ class _Sketcher(Observer):
     def install(self, module: Any) -> None:
         context, variant, patches = self.context, self.variant, self.context.patches
         self._taps = Taps(context, self._on_model, notes_precision=not variant.precision)
-        self._tensors = Tensors(context)
+        self._tensors, self._copies = Tensors(context), Copies(context)
         self._open, self._opened_in = _Gathered(), 0  # since the last update
         self._joined: tuple[int, _Gathered] | None = None  # another optimizer may yet join it
         self._latest: dict[ParamId, TensorSketch] = {}
         self._trained: set[Key] = set()
         # Kept alive until the end, since a script's `main` drops its models before the watch ends.
-        self._last_pieces: dict[Key, Piece] = {}
+        self._alive: list[Any] = []
+        self._new_bytes = 0  # of the parameters that were made since
         self._left: dict[Key, Entry] = {}
         self._schedulers: WeakTable[bool] = WeakTable()
         self._untouched, self._restored = other_checksums(), False
         self._devices: set[torch.device] = set()
         self._drawn_before: int | None = None  # the generators, as the forward pass began
         self._after_closure: Callable[[], None] | None = None
-        self._closure_has_run = self._just_updated = False
+        self._closure_has_run, self._between_steps = False, True
         self._dropout = None if variant.dropout_off is None else DropoutOff(context, variant)
         self._finer = FinerPrecision(context, variant) if variant.precision else None
         patches.around(nn.Module, CALL_IMPL, self._taps.around_call)
-        patches.around(nn.Module, "register_parameter", self._let_go)
+        patches.around(nn.Module, "register_parameter", self._make_room)
         patches.around(LRScheduler, "__init__", self._note_scheduler)
         patches.around(torch.random, "set_rng_state", self._note_restoring)
         patches.on_undo(register_optimizer_step_pre_hook(self._wrap_closure).remove)
@@ -137,7 +149,7 @@ class _Sketcher(Observer):
 
     def _on_model(self, model: nn.Module) -> bool | None:
         """An outermost module is about to run. True taps all its calls, and False its inputs."""
-        loop, self._just_updated = self.context.thread.loop, False
+        loop, self._between_steps = self.context.thread.loop, False
         if loop.number or self._closure_has_run or not torch.is_grad_enabled():
             return None
         if self._drawn_before is None:
@@ -159,8 +171,8 @@ class _Sketcher(Observer):
 
     def after_call(self, call: Call) -> None:
         self._taps.after_call(call)
-        if self._just_updated:
-            self._tensors.note_copies(call)
+        if self._between_steps:
+            self._copies.note(call)
 
     def on_backward(self, backward: BackwardPass) -> Around:
         context, event = self.context, backward.event
@@ -169,7 +181,7 @@ class _Sketcher(Observer):
             return
         if step != self._opened_in:  # an update made by hand has just been noticed
             self._close(self._opened_in)
-        gathered, self._opened_in, self._just_updated = self._open, step, False
+        gathered, self._opened_in, self._between_steps = self._open, step, False
         if self._drawn_before is not None:
             devices = self._devices - {torch.device("meta")}
             gathered.draws |= torch_checksum(devices) != self._drawn_before
@@ -184,7 +196,7 @@ class _Sketcher(Observer):
         context.readings.fetch()
         gathered.backward, gathered.passes = event.site, gathered.passes + 1
         gathered.losses += [] if event.value is None else [event.value]
-        self._take_others(all_state=loop.edits.by_hand or not context.record.optimizers)
+        self._take_others(all_state=loop.edits.by_hand or not loop.optimizers)
 
     def on_step(self, update: Update) -> Around:
         context, event, tensors = self.context, update.event, self._tensors
@@ -192,14 +204,16 @@ class _Sketcher(Observer):
             return
         context.readings.fetch()
         self._note_optimizer(update.optimizer)
-        self._open.entries |= (entries := tensors.begin(tensors.params(update.params)))
+        entries = tensors.begin(pieces := tensors.params(update.params))
 
         def take_gradients() -> None:
-            pieces = tensors.params(update.params)
+            nonlocal pieces
+            pieces = tensors.params(update.params) if update.has_closure else pieces
             if event.scaled:  # the optimizer applies them with the loss scale
                 pieces = [piece._replace(scale=1.0) for piece in pieces]
             tensors.add_grads(entries, pieces, products=True)
-            self._take_others(all_state=True)
+            self._take_others(all_state=True, at_update=True)
+            self._open.entries |= entries
             self._after_closure, self._closure_has_run = None, update.has_closure
 
         self._after_closure, self._closure_has_run = take_gradients, False
@@ -207,13 +221,12 @@ class _Sketcher(Observer):
             take_gradients()
         yield
         self._end_closure()  # if the optimizer did not call it
-        self._closure_has_run, self._just_updated = False, True
+        self._closure_has_run, self._between_steps = False, True
         if not event.effective:
             self._open = _Gathered()
             self._taps.take()
             return
-        tensors.add_update(entries, pieces := tensors.params(update.params))
-        self._keep(pieces)
+        tensors.add_update(entries, tensors.params(update.params))
         self._open.update = event.site
         self._close(event.step)
         self._opened_in = context.thread.loop.counter.steps
@@ -256,47 +269,54 @@ class _Sketcher(Observer):
         positions = [stored(s, "last_epoch", 0) for s, _ in self._schedulers.items()]
         gathered.digests.schedule = _digest(positions) if positions else 0
 
-    def _take_others(self, all_state: bool) -> None:
-        """What no optimizer holds: the parameters that want a gradient, or every tensor."""
+    def _take_others(self, all_state: bool, at_update: bool = False) -> None:
+        """Of the tensors that no optimizer steps, those with a gradient, or else all."""
         context, tensors = self.context, self._tensors
         if all_state:
+            self._alive, self._new_bytes = [], 0
             for model in tensors.idle_models():
                 if self._finer:
                     self._finer.cast(model)
+        params = [*context.loops.params(context.thread.loop)]
         held = {param for info in context.record.optimizers.values() for param in info.params}
-        others: list[Live] = [
+        # Until its optimizer has stepped, a parameter may turn out to be updated by hand.
+        others = [
             (weight, tracked)
-            for weight, tracked in context.loops.params(context.thread.loop)
-            if tracked.id not in held and (tracked.owned or _is_trained(tracked, bool(held)))
+            for weight, tracked in params
+            if not tracked.stepped and not (at_update and tracked.id in held)
+            if tracked.owned or _is_trained(tracked, bool(held))
             if all_state or tracked.by_hand or tracked.grad_token
         ]
         pieces = tensors.params(others)
         if all_state:
-            for key in [key for key in self._last_pieces if key[0] != PARAM or key[1] not in held]:
-                del self._last_pieces[key]
-            pieces += tensors.buffers()
-            pieces += tensors.copies([*pieces, *self._last_pieces.values()])
+            pieces += tensors.buffers() + self._copies.pieces(tensors)
+            self._alive = [weight for weight, tracked in params if not tracked.info.transient]
+            self._alive += context.registry.modules.items()
+        if at_update:
+            for key in [key for key in self._open.entries if key[0] == PARAM and key[1] in held]:
+                del self._open.entries[key]
         if pieces:
             tensors.add_grads(entries := tensors.begin(pieces), pieces, products=False)
             self._open.entries |= entries
-            self._keep(pieces)
 
-    def _keep(self, pieces: list[Piece]) -> None:
-        self._last_pieces |= {piece.key: Piece(*piece[:4]) for piece in pieces}
+    def _make_room(self, call: PatchedCall) -> None:
+        """A new model may need the memory of an old one, which only the watch still holds."""
+        if isinstance(weight := call.argument(2, "param"), Tensor) and self._alive:
+            self._new_bytes += 0 if nn.parameter.is_lazy(weight) else 4 * weight.numel()
+            if self._new_bytes > _ROOM:
+                self._take_what_is_left()
 
-    def _let_go(self, call: PatchedCall | None = None) -> None:
-        """Sketch the tensors as they were left. A new model may need an old one's memory."""
-        if self._last_pieces:
-            pieces, self._last_pieces = [*self._last_pieces.values()], {}
-            if self._tensors.has_new_copies:  # which may have taken the others' place
-                pieces = [piece for piece in pieces if piece.key[0] != COPY]
-                pieces += self._tensors.copies(pieces)
-            self._left = self._tensors.begin([p for p in pieces if has_values(p.values)])
+    def _take_what_is_left(self) -> None:
+        tensors, params = self._tensors, self.context.loops.params(self.context.loops.all[0])
+        pieces = tensors.params(live for live in params if tensors.knows(live[1].id))
+        left = tensors.begin(pieces + tensors.buffers() + self._copies.pieces(tensors, at_end=True))
+        self._left, self._alive = left if self._alive else self._left | left, []
 
     def _close(self, step: int) -> None:
         """What was gathered is all of this step, or one optimizer's part in it."""
         new, self._open = self._open, _Gathered()
         new.taps, new.digests.data, new.digests.batches = self._taps.take()
+        new.arrivals = self._taps.arrivals
         if not new.entries:
             return
         if self._joined and self._joined[0] == step:
@@ -309,11 +329,14 @@ class _Sketcher(Observer):
     def before_stop(self) -> None:
         if self.context.thread.loop.number:
             return
+        if not self.context.record.steps and self._open.passes:  # `.grad` may have been clipped
+            params = self._tensors.params(self.context.loops.params(self.context.thread.loop))
+            self._tensors.add_grads(self._open.entries, params, products=False)
         if self._opened_in < max(1, self.context.record.steps):  # else no update followed
             self._close(self._opened_in)
         if self._joined:
             self._store(*self._joined)
-            self._let_go()
+            self._take_what_is_left()
             if self.context.record.steps:
                 self._store(self._joined[0] + 1, _Gathered(self._left), is_end=True)
             self._joined = None
@@ -340,11 +363,11 @@ class _Sketcher(Observer):
             backward=gathered.backward,
             update=gathered.update,
             taps=gathered.taps,
-            dropouts=self._dropout.rates.get(number, []) if self._dropout else [],
+            dropouts=self._dropout.rates_in(number) if self._dropout else [],
         )
         if copies := [entry for key, entry in entries.items() if key[0] == COPY]:
             step.copies = total(copies, ranks)
-            step.copies.start = len(copies)
+            step.copies.start, step.copied_at = len(copies), self._copies.site
         if self._is_close(number - is_end, _ONE_BY_ONE):
             self._store_each(step, entries)
 

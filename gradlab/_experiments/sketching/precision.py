@@ -46,7 +46,7 @@ class FinerPrecision(DispatchMode):
         self._stored = variant.stored and getattr(torch, variant.stored)
         self._called: WeakTable[bool] = WeakTable()  # modules
         self._coarser = {dtype for dtype in REAL if dtype.itemsize < self._dtype.itemsize}
-        self._own_dtypes: WeakTable[torch.dtype] = WeakTable()
+        self._own_data: WeakTable[Tensor] = WeakTable()  # which others may be views of
         self._without_tf32 = False
         patches = context.patches
         patches.around(nn.Module, CALL_IMPL, self._cast_model)
@@ -58,8 +58,11 @@ class FinerPrecision(DispatchMode):
 
     def _undo(self) -> None:
         self.__exit__(None, None, None)
-        for tensor, dtype in self._own_dtypes.items():
-            _set_dtype(tensor, dtype)
+        for tensor, data in self._own_data.items():
+            now = tensor.data.to(data.device, data.dtype)
+            if now.shape == data.shape and not torch.equal(now, data):
+                data.copy_(now)
+            _set_data(tensor, data if now.shape == data.shape else now)
 
     def _cast_model(self, call: PatchedCall) -> None:
         if torch.cuda.is_initialized() and not self._without_tf32:
@@ -92,8 +95,7 @@ class FinerPrecision(DispatchMode):
     def _cast(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             if tensor.dtype in self._coarser and readable(tensor) and tensor.is_leaf:
-                self._own_dtypes.set(tensor, tensor.dtype)
-                _set_dtype(tensor, self._dtype)
+                _set_data(tensor, self._own_data.set(tensor, tensor.data).to(self._dtype))
 
     def _turn_tf32_off(self) -> None:
         """torch 2.9 has new switches, and raises if the old ones are read after those were set."""
@@ -147,7 +149,7 @@ def _converted(value: Any, dtypes: set[torch.dtype], to: torch.dtype, axes: int 
     return value.to(to) if is_one else value
 
 
-def _set_dtype(tensor: Tensor, dtype: torch.dtype) -> None:
+def _set_data(tensor: Tensor, data: Tensor) -> None:
     grad, tensor.grad = tensor.grad, None
-    tensor.data = tensor.data.to(dtype)
-    tensor.grad = grad if grad is None else grad.to(dtype)
+    tensor.data = data
+    tensor.grad = grad if grad is None else grad.to(data.device, data.dtype)

@@ -23,7 +23,7 @@ BLOCK = _ROW * 64  # fits a CPU's cache
 _BLOCKS_ON_A_DEVICE = 128  # at once, since there each call launches a kernel
 _SMALL = 1 << 13
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_COLUMNS = 256  # that a large tensor's bits are added up in
+_COLUMNS = 4096  # that a large tensor's bits are added up in
 _ROW_BUCKETS = 16
 
 
@@ -55,8 +55,20 @@ def sketches(
 ) -> np.ndarray:
     """A row for each tensor, or for its product with one of `times`.
 
-    A shard's start is its place in the whole.
+    A shard's start is its place in the whole. If there is a NaN or an Inf, the first number is NaN,
+    and the others are those of the finite values.
     """
+    found = _sketches(tensors, starts, times)
+    for i in np.flatnonzero(~np.isfinite(found).all(1)).tolist():
+        finite = [[own[i].detach().nan_to_num(0, 0, 0)] for own in (tensors, times) if own]
+        found[i] = _sketches(finite[0], starts[i : i + 1], finite[1] if times else None)
+        found[i, 0] = math.nan
+    return found
+
+
+def _sketches(
+    tensors: Sequence[Tensor], starts: Sequence[int], times: Sequence[Tensor] | None
+) -> np.ndarray:
     found = np.zeros((len(tensors), BUCKETS))
     sizes = [tensor.numel() for tensor in tensors]
     with torch.no_grad(), no_autocast(), np.errstate(all="ignore"):
@@ -143,9 +155,14 @@ def _sketch(tensor: Tensor, start: int, times: Tensor | None) -> Tensor:
 
 
 def _folded_bits(tensor: Tensor) -> Tensor:
-    bits = tensor.detach().reshape(-1).view(_BITS[tensor.element_size()])
-    whole = len(bits) // _COLUMNS * _COLUMNS
-    return torch.cat([bits[:whole].view(-1, _COLUMNS).sum(0, dtype=bits.dtype), bits[whole:]])
+    """Its columns' sums of bits show a last digit, and its rows' sums a sign or a move."""
+    flat, kind = tensor.detach().reshape(-1), _BITS[tensor.element_size()]
+    whole = len(flat) // _COLUMNS * _COLUMNS
+    table = flat[:whole].view(-1, _COLUMNS)
+    rows = table.sum(1) if flat.is_floating_point() else table.view(kind).sum(1, dtype=kind)
+    return torch.cat(
+        [table.view(kind).sum(0, dtype=kind), rows.view(kind), flat[whole:].view(kind)]
+    )
 
 
 def width_of(tensor: Tensor) -> int:

@@ -87,7 +87,7 @@ class Taps:
         self._rows: list[tuple[Tap, int, np.ndarray, int]] = []  # with the model's call and a width
         # By that call and the number of rows: those that got gradient anywhere, and at first.
         self._live: dict[tuple[int, int], tuple[np.ndarray, np.ndarray]] = {}
-        self._arrivals = 0  # how many different gradients have been received
+        self.arrivals = 0  # how many different gradients have been received
         self._last_arrival = (0, 0)  # the id of the last one, and the hash of its sketch
         self._last: _Sketched | None = None  # until a torch call, which may write through `.data`
         self._scale: float | None = None  # of the running pass, if it writes `.grad`
@@ -276,9 +276,9 @@ class Taps:
             self._live[key] = live | reached, scored
         received = _flow(rows, grad.numel(), self._scale)
         if (identity := (id(grad), hash(received.sketch))) != self._last_arrival:
-            self._arrivals, self._last_arrival = self._arrivals + 1, identity
+            self.arrivals, self._last_arrival = self.arrivals + 1, identity
         tap.grad = tap.grad + received if tap.grad else received
-        tap.arrival = tap.arrival or self._arrivals
+        tap.arrival = tap.arrival or self.arrivals
 
 
 def _flow(rows: np.ndarray, count: int, scale: float = 1.0) -> Flow:

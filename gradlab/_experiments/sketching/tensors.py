@@ -1,4 +1,4 @@
-"""Sketches the tensors that outlast a step: parameters, buffers and copies of the weights."""
+"""Sketches the tensors that outlast a step: parameters and buffers."""
 
 import functools
 import itertools
@@ -14,15 +14,14 @@ from gradlab._capture.context import Context
 from gradlab._capture.distributed.dtensors import is_dtensor, local_part, piece_of
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.patches import PatchedCall
-from gradlab._capture.state.calls import Call, tensors_in
 from gradlab._capture.state.registry import Live
 from gradlab._capture.state.weak import WeakTable
 from gradlab._capture.torch_internals import (
     CHILDREN,
     buffers_of,
     children_of,
-    storage_of,
     unsaved_buffers_of,
+    version_of,
 )
 from gradlab._capture.training.gradients import grad_of
 from gradlab._experiments.sketching.projection import checksums, real_values, sketches
@@ -63,9 +62,10 @@ class Entry:
     unit: float
     bits: list[int]
     sums: np.ndarray
+    turn: int = 0
 
     def finished(self) -> TensorSketch:
-        return TensorSketch(self.start, self.unit, tuple(self.bits), self.sums.tobytes())
+        return TensorSketch(self.start, self.unit, tuple(self.bits), self.sums.tobytes(), self.turn)
 
 
 class Tensors:
@@ -75,9 +75,8 @@ class Tensors:
         self._context = context
         self._last: dict[Key, tuple[int, np.ndarray]] = {}
         self._buffer_numbers: dict[Hashable, int] = {}
+        self._unsaved: dict[Hashable, Hashable] = {}  # each such buffer's identity and version
         self.new_buffers: dict[int, Buffer] = {}
-        self._copies: WeakTable[int] = WeakTable()
-        self._copies_made, self.has_new_copies = 0, False
         self._new_modules: WeakTable[bool] = WeakTable()
         for method in ("__init__", "__setstate__"):  # a deep copy comes through the second
             context.patches.around(nn.Module, method, self._note_module)
@@ -124,7 +123,12 @@ class Tensors:
         pieces = []
         for module, module_id in self._context.registry.modules.items():
             for name, held in buffers_of(module).items():
-                if held is None or name in unsaved_buffers_of(module) or nn.parameter.is_lazy(held):
+                if held is None or nn.parameter.is_lazy(held):
+                    continue
+                if name in unsaved_buffers_of(module):
+                    now = id(held), held.is_inference() or version_of(held)
+                    if self._unsaved.setdefault((module_id, name), now) != now:
+                        self._context.miss("state", "changing buffers that no `state_dict` has")
                     continue
                 if not readable(values := local_part(held)):
                     self._context.miss("state", UNREADABLE)
@@ -135,26 +139,8 @@ class Tensors:
                 pieces.append(Piece((BUFFER, number), real_values(values)))
         return pieces
 
-    def note_copies(self, call: Call) -> None:
-        """The call came just after an update. What it made of the weights may be their average."""
-        registry = self._context.registry
-        for tensor in call.written() or tensors_in((call.result,)):
-            is_new = self._copies.get(tensor) is None and not tensor.requires_grad
-            if is_new and tensor.dim() and (marks := registry.marks.get(tensor)) and marks.cuts:
-                self._copies_made, self.has_new_copies = self._copies_made + 1, True
-                self._copies.set(tensor, self._copies_made)
-
-    def copies(self, known: list[Piece]) -> list[Piece]:
-        """Those that are still there, have a weight's shape, and are no view of a known tensor."""
-        self.has_new_copies = False
-        if not len(self._copies):
-            return []
-        shapes, places = {p.values.shape for p in known}, {storage_of(p.values) for p in known}
-        pieces = []
-        for tensor, number in self._copies.items():
-            if readable(tensor) and tensor.shape in shapes and storage_of(tensor) not in places:
-                pieces.append(Piece((COPY, number), real_values(tensor)))
-        return pieces
+    def knows(self, param: int) -> bool:
+        return (PARAM, param) in self._last
 
     def begin(self, pieces: list[Piece]) -> dict[Key, Entry]:
         """Entries with the values as they are now."""
