@@ -32,6 +32,11 @@ class HastyGelu(torch.autograd.Function):
         return grad * gate * (1 + 1.702 * x * (1 - gate))
 
 
+class Activation(torch.nn.Module):
+    def forward(self, x):
+        return HastyGelu.apply(x)
+
+
 class MeanOfMeans(transformers.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         return model(**inputs).loss
@@ -41,7 +46,7 @@ transformers.set_seed(0)
 tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
 model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
 if variant == "wrong-backward":
-    model.transformer.h[3].mlp.act.forward = lambda x: HastyGelu.apply(x)
+    model.transformer.h[3].mlp.act = Activation()
 model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
 lines = [line.strip() for line in topics["types"].splitlines() if len(line.strip()) > 30]
 ranks = int(os.environ.get("WORLD_SIZE", 1))

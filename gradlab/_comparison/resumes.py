@@ -4,6 +4,7 @@ from gradlab._comparison.result import Incomparable, Parting
 from gradlab._comparison.runs import Pair, Run
 from gradlab._support.wording import counted, listing, quoted
 
+_FEW = 64  # optimizers. A digest below this only counts those that have any state
 _DIGESTS = ("grads", "after", "state", "data", "optimizer", "schedule", "generators")
 
 
@@ -40,7 +41,9 @@ def what_was_lost(parting: Parting, pair: Pair) -> dict[str, str]:
         if parting.step == step and (is_plain_copy or not pair.same(step, "state")):
             lost[quoted(_owners(parting.parameters)) or "an average or a buffer"] = ""
     elif parting.stage == "update":
-        if not pair.same(step, "optimizer") and parting.step == step:
+        counts = sorted(own.digests.optimizer for own in (ours, theirs))
+        are_known = not 0 < counts[0] <= _FEW
+        if are_known and not pair.same(step, "optimizer") and parting.step == step:
             state = "other" if theirs.digests.optimizer else "no"
             lost["the optimizer's state"] = f"B's optimizer begins with {state} state"
         if not pair.same(step, "schedule") and pair.settings_apart(parting.step):

@@ -81,7 +81,8 @@ class Digests(Data, array_like=True, gc=False):
     state: int = 0  # of the other parameters, and the buffers
     data: int = 0  # of the models' inputs, in any order and any split
     batches: int = 0  # of the same, as they came
-    optimizer: int = 0  # of its state, as the step begins
+    # Of its state as the step begins, at first and after a `state_dict`. Else 1 if it has any.
+    optimizer: int = 0
     schedule: int = 0  # of the schedulers' positions
     generators: int = 0  # as the first model is called
     # Of the kinds of operation in each pass, but for reshapes and those on the loss itself.

@@ -8,7 +8,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradlab._experiments.sketching import projection
-from gradlab._experiments.sketching.projection import BLOCK, checksums, row_sketches, sketches
+from gradlab._experiments.sketching.projection import BLOCK, Pack, row_sketches
+
+
+def sketches(tensors, starts, times=None):
+    return Pack(tensors, starts).sketches(times and Pack(times, starts))
+
+
+def checksums(tensors):
+    return Pack(tensors).checksums()
 
 
 def values(*shape, dtype=torch.float32):

@@ -4,13 +4,14 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from operator import is_
 from typing import Any, ClassVar
 from zlib import crc32
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from gradlab._analysis.graph import ops
 from gradlab._capture.context import Observer
@@ -28,7 +29,7 @@ from gradlab._capture.torch_internals import CALL_IMPL, PASS_THROUGH, never_comp
 from gradlab._experiments.sketching.copies import Copies
 from gradlab._experiments.sketching.dropout import DropoutOff
 from gradlab._experiments.sketching.precision import FinerPrecision
-from gradlab._experiments.sketching.projection import checksums
+from gradlab._experiments.sketching.projection import Pack
 from gradlab._experiments.sketching.taps import Taps
 from gradlab._experiments.sketching.tensors import (
     BUFFER,
@@ -132,13 +133,18 @@ class _Sketcher(Observer):
         self._left: dict[Key, Entry] = {}
         self._schedulers: WeakTable[bool] = WeakTable()
         self._untouched, self._restored = other_checksums(), False
+        self._saved_at = 0  # the step before which an optimizer's state was last asked for
         self._devices: set[torch.device] = set()
         self._drawn_before: int | None = None  # the generators, as the forward pass began
         self._after_closure: Callable[[], None] | None = None
         self._closure_has_run, self._between_steps = False, True
         self._dropout = None if variant.dropout_off is None else DropoutOff(context, variant)
         self._finer = FinerPrecision(context, variant) if variant.precision else None
-        patches.around(nn.Module, CALL_IMPL, self._taps.around_call)
+        # If dropout or the precision has patched it first, this gives it no shortcut.
+        patches.around(
+            nn.Module, CALL_IMPL, self._taps.around_call, shortcut=self._taps.passes_over
+        )
+        patches.around(Optimizer, "state_dict", self._note_saving)
         patches.around(nn.Module, "register_parameter", self._make_room)
         patches.around(LRScheduler, "__init__", self._note_scheduler)
         patches.around(torch.random, "set_rng_state", self._note_restoring)
@@ -165,6 +171,9 @@ class _Sketcher(Observer):
 
     def _note_scheduler(self, call: PatchedCall) -> None:
         self._schedulers.set(call.args[0], True)
+
+    def _note_saving(self, call: PatchedCall) -> None:
+        self._saved_at = self.context.thread.loop.counter.steps
 
     def _note_restoring(self, call: PatchedCall) -> None:
         self._restored |= not self.context.record.steps and self._drawn_before is None
@@ -204,16 +213,16 @@ class _Sketcher(Observer):
             return
         context.readings.fetch()
         self._note_optimizer(update.optimizer)
-        entries = tensors.begin(pieces := tensors.params(update.params))
+        taken = tensors.begin(pieces := tensors.params(update.params))
 
         def take_gradients() -> None:
             nonlocal pieces
             pieces = tensors.params(update.params) if update.has_closure else pieces
             if event.scaled:  # the optimizer applies them with the loss scale
                 pieces = [piece._replace(scale=1.0) for piece in pieces]
-            tensors.add_grads(entries, pieces, products=True)
+            taken.add_grads(pieces, products=True)
             self._take_others(all_state=True, at_update=True)
-            self._open.entries |= entries
+            self._open.entries |= taken.entries
             self._after_closure, self._closure_has_run = None, update.has_closure
 
         self._after_closure, self._closure_has_run = take_gradients, False
@@ -226,7 +235,8 @@ class _Sketcher(Observer):
             self._open = _Gathered()
             self._taps.take()
             return
-        tensors.add_update(entries, tensors.params(update.params))
+        is_plain = all(map(is_, (p.values for p in pieces), (w for w, _ in update.params)))
+        taken.add_update([] if is_plain else tensors.params(update.params))
         self._open.update = event.site
         self._close(event.step)
         self._opened_in = context.thread.loop.counter.steps
@@ -263,9 +273,11 @@ class _Sketcher(Observer):
                     if found is not None:
                         label = f"{name}[{place}]" if type(value) is tuple else str(name)
                         gathered.settings.setdefault(label, set()).add(found)
-        held = (own for own in memory.values() if isinstance(own, dict))
-        kept = [local_part(v) for own in held for v in own.values() if isinstance(v, Tensor)]
-        gathered.digests.optimizer += sum(checksums([*filter(has_values, kept)]))
+        held = [own for own in memory.values() if own and isinstance(own, dict)]
+        gathered.digests.optimizer += bool(held)
+        if self.context.record.steps - self._saved_at <= 1:
+            kept = [local_part(v) for own in held for v in own.values() if isinstance(v, Tensor)]
+            gathered.digests.optimizer += sum(Pack([*filter(has_values, kept)]).checksums())
         positions = [stored(s, "last_epoch", 0) for s, _ in self._schedulers.items()]
         gathered.digests.schedule = _digest(positions) if positions else 0
 
@@ -296,8 +308,8 @@ class _Sketcher(Observer):
             for key in [key for key in self._open.entries if key[0] == PARAM and key[1] in held]:
                 del self._open.entries[key]
         if pieces:
-            tensors.add_grads(entries := tensors.begin(pieces), pieces, products=False)
-            self._open.entries |= entries
+            (taken := tensors.begin(pieces)).add_grads([])
+            self._open.entries |= taken.entries
 
     def _make_room(self, call: PatchedCall) -> None:
         """A new model may need the memory of an old one, which only the watch still holds."""
@@ -309,7 +321,8 @@ class _Sketcher(Observer):
     def _take_what_is_left(self) -> None:
         tensors, params = self._tensors, self.context.loops.params(self.context.loops.all[0])
         pieces = tensors.params(live for live in params if tensors.knows(live[1].id))
-        left = tensors.begin(pieces + tensors.buffers() + self._copies.pieces(tensors, at_end=True))
+        pieces += tensors.buffers() + self._copies.pieces(tensors, at_end=True)
+        left = tensors.begin(pieces).entries
         self._left, self._alive = left if self._alive else self._left | left, []
 
     def _close(self, step: int) -> None:
@@ -331,7 +344,10 @@ class _Sketcher(Observer):
             return
         if not self.context.record.steps and self._open.passes:  # `.grad` may have been clipped
             params = self._tensors.params(self.context.loops.params(self.context.thread.loop))
-            self._tensors.add_grads(self._open.entries, params, products=False)
+            (taken := self._tensors.begin(params)).add_grads([])
+            for key, now in taken.entries.items():
+                if now.bits[GRAD] and (entry := self._open.entries.get(key)):
+                    entry.bits[GRAD], entry.sums[GRAD] = now.bits[GRAD], now.sums[GRAD]
         if self._opened_in < max(1, self.context.record.steps):  # else no update followed
             self._close(self._opened_in)
         if self._joined:

@@ -8,6 +8,7 @@ tensors cost only their calls, so they go to the host together.
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
@@ -21,7 +22,7 @@ from gradlab._trace.sketches import BUCKETS
 _ROW = BUCKETS * 64  # a block is first summed in rows of this length, which is faster
 BLOCK = _ROW * 64  # fits a CPU's cache
 _BLOCKS_ON_A_DEVICE = 128  # at once, since there each call launches a kernel
-_SMALL = 1 << 13
+_SMALL, _SHORT_ROW = 1 << 15, BUCKETS * 4
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COLUMNS = 4096  # that a large tensor's bits are added up in
 _ROW_BUCKETS = 16
@@ -50,53 +51,73 @@ def real_values(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
 
 
-def sketches(
-    tensors: Sequence[Tensor], starts: Sequence[int], times: Sequence[Tensor] | None = None
-) -> np.ndarray:
-    """A row for each tensor, or for its product with one of `times`.
+class Pack:
+    """Some tensors as they are now. The small ones are copied, end to end, and the others are not.
 
-    A shard's start is its place in the whole. If there is a NaN or an Inf, the first number is NaN,
-    and the others are those of the finite values.
+    A shard's start is its place in the whole.
     """
-    found = _sketches(tensors, starts, times)
-    for i in np.flatnonzero(~np.isfinite(found).all(1)).tolist():
-        finite = [[own[i].detach().nan_to_num(0, 0, 0)] for own in (tensors, times) if own]
-        found[i] = _sketches(finite[0], starts[i : i + 1], finite[1] if times else None)
-        found[i, 0] = math.nan
-    return found
 
+    def __init__(self, tensors: Sequence[Tensor], starts: Sequence[int] | None = None) -> None:
+        self._tensors, self._starts = tensors, starts or [0] * len(tensors)
+        sizes = [*map(Tensor.numel, tensors)]
+        self._large = [i for i, size in enumerate(sizes) if size > _SMALL]
+        self._groups: list[tuple[list[int], _Layout, Tensor]] = []
+        with torch.no_grad(), no_autocast():
+            for group in _alike(tensors, [i for i, size in enumerate(sizes) if size <= _SMALL]):
+                pieces, first = (
+                    tuple([(self._starts[i], sizes[i]) for i in group]),
+                    tensors[group[0]],
+                )
+                layout = _layout(pieces, first.dtype, first.device)
+                parts = layout.padding.copy()
+                parts[1::2] = [tensors[i] for i in group]
+                self._groups.append((group, layout, flatten_together(parts).cpu()))
 
-def _sketches(
-    tensors: Sequence[Tensor], starts: Sequence[int], times: Sequence[Tensor] | None
-) -> np.ndarray:
-    found = np.zeros((len(tensors), BUCKETS))
-    sizes = [tensor.numel() for tensor in tensors]
-    with torch.no_grad(), no_autocast(), np.errstate(all="ignore"):
-        small = [i for i, size in enumerate(sizes) if 0 < size <= _SMALL]
-        for group in _alike(tensors, small):
-            factors, buckets = _layout(tuple((starts[i], sizes[i]) for i in group))
-            values = _together(tensors, group).double().numpy() * factors
-            if times is not None:
-                values *= _together(times, group).double().numpy()
-            found[group] = np.bincount(buckets, values, len(group) * BUCKETS).reshape(-1, BUCKETS)
-        large = [i for i, size in enumerate(sizes) if size > _SMALL]
-        sums = [_sketch(tensors[i], starts[i], None if times is None else times[i]) for i in large]
-        for group in _alike(sums, range(len(sums))):
-            found[[large[i] for i in group]] = _together(sums, group).view(-1, BUCKETS).numpy()
-    return found
+    def checksums(self) -> list[int]:
+        """They show a change that is too small for a sketch to show. None of them is 0."""
+        found = [0] * len(self._tensors)
+        for group, layout, flat in self._groups:
+            raw = _bytes(flat)
+            for i, place in zip(group, layout.bytes_of, strict=True):
+                found[i] = 1 + crc32(raw[place])
+        with torch.no_grad(), no_autocast():
+            folded = _on_the_host([_folded_bits(self._tensors[i]) for i in self._large])
+        for i, bits in zip(self._large, folded, strict=True):
+            found[i] = 1 + crc32(_bytes(bits))
+        return found
 
+    def sketches(self, times: "Pack | None" = None) -> np.ndarray:
+        """A row for each tensor, or for its product with the one in `times`, which is of its kind.
 
-def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """They show a change that is too small for a sketch to show. None of them is 0."""
-    found = [0] * len(tensors)
-    with torch.no_grad(), no_autocast():
-        tensors = [t if t.numel() <= _SMALL else _folded_bits(t) for t in tensors]
-        for group in _alike(tensors, range(len(tensors))):
-            raw, end = _bytes(_together(tensors, group)), 0
-            for i in group:
-                start, end = end, end + tensors[i].nbytes
-                found[i] = 1 + crc32(raw[start:end])
-    return found
+        With a NaN or an Inf, the first number is NaN, and the others are of the finite values.
+        """
+        found = self._sketches(times)
+        for i in np.flatnonzero(~np.isfinite(found).all(1)).tolist():
+            finite = self._finite(i)._sketches(times and times._finite(i))
+            found[i], found[i, 0] = finite[0], math.nan
+        return found
+
+    def _finite(self, place: int) -> "Pack":
+        return Pack([self._tensors[place].detach().nan_to_num(0, 0, 0)], [self._starts[place]])
+
+    def _sketches(self, times: "Pack | None") -> np.ndarray:
+        found = np.zeros((len(self._tensors), BUCKETS))
+        with torch.no_grad(), no_autocast():
+            for number, (group, layout, flat) in enumerate(self._groups):
+                values = flat.to(torch.float64, copy=True).mul_(layout.factors)
+                if times is not None:
+                    values *= times._groups[number][2].double()
+                sums = torch.embedding_bag(values.view(-1, _SHORT_ROW), layout.rows, layout.firsts)[
+                    0
+                ]
+                found[group] = sums.view(len(group), -1, BUCKETS).sum(1).numpy()
+            large = [
+                _sketch(self._tensors[i], self._starts[i], times._tensors[i] if times else None)
+                for i in self._large
+            ]
+            for i, sums in zip(self._large, _on_the_host(large), strict=True):
+                found[i] = sums.numpy()
+        return found
 
 
 def sum_of_bits(tensor: Tensor) -> int:
@@ -111,25 +132,54 @@ def _alike(tensors: Sequence[Tensor], indexes: Sequence[int]) -> Iterator[list[i
     for i in indexes:
         groups.setdefault((tensors[i].dtype, tensors[i].device), []).append(i)
     for group in groups.values():
-        yield from (group[first : first + 128] for first in range(0, len(group), 128))
+        yield from (group[first : first + 64] for first in range(0, len(group), 64))
 
 
-def _together(tensors: Sequence[Tensor], group: list[int]) -> Tensor:
-    flat: Tensor = flatten_together([tensors[i] for i in group])
-    return flat.detach().cpu()
+def _on_the_host(vectors: list[Tensor]) -> list[Tensor]:
+    """In one transfer for each kind."""
+    found = [*vectors]
+    for group in _alike(vectors, [i for i, vector in enumerate(vectors) if not vector.is_cpu]):
+        flat = flatten_together([vectors[i] for i in group]).cpu()
+        for i, part in zip(group, flat.split([len(vectors[i]) for i in group]), strict=True):
+            found[i] = part
+    return found
 
 
 def _bytes(flat: Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data if len(flat) else memoryview(b"")
 
 
+class _Layout(NamedTuple):
+    """Where small tensors lie when each is padded to whole rows, in line with its buckets."""
+
+    padding: list[Tensor]  # what goes before and after each, with a place for the tensor between
+    bytes_of: list[slice]
+    factors: Tensor
+    rows: Tensor  # counts them all
+    firsts: Tensor  # each tensor's first row
+
+
 @functools.lru_cache(maxsize=32)
-def _layout(pieces: tuple[tuple[int, int], ...]) -> tuple[np.ndarray, np.ndarray]:
-    """For tensors that lie end to end, with these starts and sizes: the factors and the buckets."""
-    places = np.concatenate([np.arange(start, start + size) for start, size in pieces])
-    rows = np.repeat(np.arange(len(pieces)), [size for _, size in pieces])
-    signs = np.sign(_table()[places // BLOCK % BLOCK])
-    return _table()[places % BLOCK] * signs, rows * BUCKETS + places % BUCKETS
+def _layout(
+    pieces: tuple[tuple[int, int], ...], dtype: torch.dtype, device: torch.device
+) -> _Layout:
+    """For tensors with these starts and sizes."""
+    zeros = torch.zeros(2 * _SHORT_ROW, dtype=dtype, device=device)
+    padding, bytes_of, places, firsts, after, end = [], [], [], [], 0, 0
+    for start, size in pieces:
+        before = start % _SHORT_ROW
+        padding += [zeros[: after + before], zeros]
+        after = -(before + size) % _SHORT_ROW
+        firsts.append(end // _SHORT_ROW)
+        bytes_of.append(
+            slice((end + before) * dtype.itemsize, (end + before + size) * dtype.itemsize)
+        )
+        places.append(np.arange(start - before, start + size + after))
+        end += before + size + after
+    place = np.concatenate(places)
+    factors = _table()[place % BLOCK].astype(float) * np.sign(_table()[place // BLOCK % BLOCK])
+    rows = map(torch.from_numpy, (factors, np.arange(end // _SHORT_ROW), np.array(firsts)))
+    return _Layout([*padding, zeros[:after]], bytes_of, *rows)
 
 
 def _sketch(tensor: Tensor, start: int, times: Tensor | None) -> Tensor:

@@ -25,7 +25,7 @@ from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.state.registry import has_weights
 from gradlab._capture.torch_internals import running_backward_id, version_of
 from gradlab._experiments.sketching.projection import (
-    checksums,
+    Pack,
     real_values,
     row_sketches,
     sum_of_bits,
@@ -128,6 +128,10 @@ class Taps:
         in_order = hash(tuple(checksum for _, checksum in inputs)) % 2**32
         return [*merged.values()], sum(bits for bits, _ in inputs) % 2**32, in_order
 
+    def passes_over(self, *call: object) -> bool:
+        """Whether a module is being called inside one whose calls are not tapped."""
+        return self._calls.ignoring
+
     def around_call(self, call: PatchedCall) -> Around:
         """Tap a call of a module. In most steps, the model's own inputs only get a checksum."""
         module, calls, registry = call.args[0], self._calls, self._context.registry
@@ -184,7 +188,7 @@ class Taps:
         tensors = [tensor for _, tensor in _tensors(inputs)]
         data = [real_values(tensor) for tensor in tensors if not self._is_computed(tensor)]
         if len(self._data) < _MOST_TAPS:
-            self._data += zip(map(sum_of_bits, data), checksums(data), strict=True)
+            self._data += zip(map(sum_of_bits, data), Pack(data).checksums(), strict=True)
         if tensors and self._context.traced:
             self._note_precision(tensors[0])
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from gradlab._capture.torch_internals import (
     version_of,
 )
 from gradlab._capture.training.gradients import grad_of
-from gradlab._experiments.sketching.projection import checksums, real_values, sketches
+from gradlab._experiments.sketching.projection import Pack, real_values
 from gradlab._trace.record import UNREADABLE
 from gradlab._trace.sketches import (
     AFTER,
@@ -69,7 +69,7 @@ class Entry:
 
 
 class Tensors:
-    """Finds them and sketches them. One whose checksum is as before keeps its last sketch."""
+    """Finds them, and remembers the last sketch of each."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -142,44 +142,76 @@ class Tensors:
     def knows(self, param: int) -> bool:
         return (PARAM, param) in self._last
 
-    def begin(self, pieces: list[Piece]) -> dict[Key, Entry]:
-        """Entries with the values as they are now."""
-        sums = np.zeros((len(pieces), len(PARTS), BUCKETS))
-        entries = {
-            p.key: Entry(p.start, p.is_shard, _unit(p.values.dtype), [0] * len(PARTS), own)
-            for p, own in zip(pieces, sums, strict=True)
-        }
-        self._add_values(entries, pieces, WEIGHTS)
-        return entries
+    def begin(self, pieces: list[Piece]) -> "Taken":
+        """Take the values as they are now."""
+        return Taken(pieces, self._last)
 
-    def add_grads(self, entries: dict[Key, Entry], pieces: list[Piece], products: bool) -> None:
-        pieces, grads = _with_grads(entries, pieces)
-        found = sketches(grads, [piece.start for piece in pieces])
-        for piece, bits, sums in zip(pieces, checksums(grads), found, strict=True):
-            entry = entries[piece.key]
-            entry.bits[GRAD], entry.sums[GRAD] = bits, sums / piece.scale
-        if products:
-            _add_products(entries, [piece for piece in pieces if piece.scale == 1], PRODUCT)
 
-    def add_update(self, entries: dict[Key, Entry], pieces: list[Piece]) -> None:
-        pieces = [piece for piece in pieces if piece.key in entries]
-        self._add_values(entries, pieces, AFTER)
-        pieces, grads = _with_grads(entries, [p for p in pieces if entries[p.key].bits[PRODUCT]])
+class Taken:
+    """The entries of some pieces, which get their parts one by one."""
+
+    def __init__(self, pieces: list[Piece], last: dict[Key, tuple[int, np.ndarray]]) -> None:
+        self._pieces, self._last = pieces, last
+        self._sums = np.zeros((len(pieces), len(PARTS), BUCKETS))
+        self._list = [
+            Entry(piece.start, piece.is_shard, _unit(piece.values.dtype), [0] * len(PARTS), sums)
+            for piece, sums in zip(pieces, self._sums, strict=True)
+        ]
+        self.entries = {piece.key: own for piece, own in zip(pieces, self._list, strict=True)}
+        self._values = self._add_values(WEIGHTS)
+        self._with_products: tuple[list[int], Pack] | None = None
+
+    def add_grads(self, pieces: list[Piece], products: bool = False) -> None:
+        """`pieces` are the same tensors, perhaps with other gradients by now.
+
+        Adam turns a gradient of pure rounding noise into a full update, which counts for nothing
+        in the `products` of the weights and the gradient.
+        """
+        now = {piece.key: piece for piece in pieces}
+        self._pieces = [now.get(piece.key, piece) for piece in self._pieces]
+        found = [(i, p.grad) for i, p in enumerate(self._pieces) if p.grad is not None]
+        places = [place for place, _ in found]
+        grads = Pack([grad for _, grad in found], [self._pieces[i].start for i in places])
+        scales = np.array([self._pieces[i].scale for i in places])
+        self._sums[places, GRAD] = grads.sketches() / scales[:, None]
+        for place, bits in zip(places, grads.checksums(), strict=True):
+            self._list[place].bits[GRAD] = bits
+        alike = all(self._pieces[i].values.dtype is grad.dtype for i, grad in found)
+        if products and alike and (scales == 1).all():
+            self._with_products = places, grads
+            self._add_products(self._values, PRODUCT)
+
+    def add_update(self, pieces: list[Piece]) -> None:
+        now = {piece.key: piece for piece in pieces}
+        self._pieces = [now.get(piece.key, piece) for piece in self._pieces]
+        self._add_products(self._add_values(AFTER), PRODUCT_AFTER)
+
+    def _pack(self, places: Sequence[int]) -> Pack:
+        return Pack(
+            [self._pieces[i].values for i in places], [self._pieces[i].start for i in places]
+        )
+
+    def _add_values(self, part: int) -> Pack:
+        """A tensor whose checksum is as before keeps its last sketch."""
+        last, keys = self._last, [piece.key for piece in self._pieces]
+        all_bits = (pack := self._pack(range(len(keys)))).checksums()
+        new = [i for i, key in enumerate(keys) if key not in last or last[key][0] != all_bits[i]]
+        found = (pack if len(new) == len(keys) else self._pack(new)).sketches()
+        last.update((keys[i], (all_bits[i], sums)) for i, sums in zip(new, found, strict=True))
+        for key, entry in zip(keys, self._list, strict=True):
+            entry.bits[part], entry.sums[part] = last[key]
+        return pack
+
+    def _add_products(self, values: Pack, part: int) -> None:
+        if self._with_products is None:
+            return
+        places, grads = self._with_products
+        values = values if len(places) == len(self._pieces) else self._pack(places)
+        self._sums[places, part] = values.sketches(times=grads)
         # Some optimizers overwrite the gradient.
-        pairs = zip(pieces, checksums(grads), strict=True)
-        intact = [piece for piece, bits in pairs if bits == entries[piece.key].bits[GRAD]]
-        _add_products(entries, intact, PRODUCT_AFTER)
-
-    def _add_values(self, entries: dict[Key, Entry], pieces: list[Piece], part: int) -> None:
-        last, all_bits = self._last, checksums([piece.values for piece in pieces])
-        pairs = zip(pieces, all_bits, strict=True)
-        new = [(p, bits) for p, bits in pairs if p.key not in last or last[p.key][0] != bits]
-        found = sketches([piece.values for piece, _ in new], [piece.start for piece, _ in new])
-        for (piece, bits), sums in zip(new, found, strict=True):
-            last[piece.key] = bits, sums
-        for piece in pieces:
-            entry = entries[piece.key]
-            entry.bits[part], entry.sums[part] = last[piece.key]
+        now = grads.checksums() if part == PRODUCT_AFTER else [0] * len(places)
+        for place, bits in zip(places, now, strict=True):
+            self._list[place].bits[part] = int(bits in (0, self._list[place].bits[GRAD]))
 
 
 def total(entries: list[Entry], ranks: int) -> TensorSketch:
@@ -199,19 +231,6 @@ def total(entries: list[Entry], ranks: int) -> TensorSketch:
 def _has_values(module: nn.Module) -> bool:
     held = itertools.chain(nn.Module.parameters(module), nn.Module.buffers(module))
     return any(not tensor.is_meta for tensor in held)
-
-
-def _with_grads(entries: dict[Key, Entry], pieces: list[Piece]) -> tuple[list[Piece], list[Tensor]]:
-    pieces = [piece for piece in pieces if piece.grad is not None and piece.key in entries]
-    return pieces, [piece.grad for piece in pieces if piece.grad is not None]
-
-
-def _add_products(entries: dict[Key, Entry], pieces: list[Piece], part: int) -> None:
-    """Adam turns a gradient of pure rounding noise into a full update, which counts for 0 here."""
-    pieces, grads = _with_grads(entries, pieces)
-    found = sketches([p.values for p in pieces], [p.start for p in pieces], grads)
-    for piece, sums in zip(pieces, found, strict=True):
-        entries[piece.key].bits[part], entries[piece.key].sums[part] = 1, sums
 
 
 @functools.cache
