@@ -16,8 +16,6 @@ from gradlab._check.report import held_back_lines
 from gradlab._check.request import Request, add_options
 from gradlab._check.script import CheckedScript
 from gradlab._check.watch import WatchOnImport
-from gradlab._comparison.investigate import RerunFailed
-from gradlab._comparison.runs import Run
 from gradlab._launch.backups import Backups
 from gradlab._launch.job import environments, started
 from gradlab._launch.program import find
@@ -29,7 +27,7 @@ from gradlab._support.stderr import say
 from gradlab._support.wording import command_line, printable
 from gradlab._trace import storage
 from gradlab._trace.record import Record
-from gradlab._trace.sketches import Variant
+from gradlab._trace.sketches import RerunFailed, Variant
 
 _REPORT_OPTIONS = ("attribute", "dump", "html", "json", "save", "select", "ignore", "why", "strict")
 
@@ -99,7 +97,7 @@ def records_of(run: SketchedScript | Record, label: str, purpose: str = "") -> l
     return [record for _, record, _ in ran.traces] or [Record()]
 
 
-def rerun(run: SketchedScript, label: str, variant: Variant) -> Run:
+def rerun(run: SketchedScript, label: str, variant: Variant) -> list[Record]:
     """Run a script again, and undo all that it writes."""
     request, close = run.request, variant.deep
     request = replace(request, steps=min(filter(None, (request.steps, variant.steps, sys.maxsize))))
@@ -111,7 +109,7 @@ def rerun(run: SketchedScript, label: str, variant: Variant) -> Run:
     purpose = " and ".join(changes) or ("to look closer" if close else "to see whether it repeats")
     again = replace(run, request=request, variant=variant, backups=Backups.new(unasked=True))
     try:
-        return Run(records_of(again, label, f" again, {purpose}"))
+        return records_of(again, label, f" again, {purpose}")
     except ScriptError as error:
         cause = str(error).rstrip().rpartition("\n")[2]
         raise RerunFailed(

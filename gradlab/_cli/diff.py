@@ -36,6 +36,7 @@ def execute(args: argparse.Namespace) -> int:
     from gradlab._comparison.result import Incomparable
     from gradlab._comparison.runs import Run
     from gradlab._support import outputs
+    from gradlab._trace.sketches import Variant
     from gradlab._views.diff import Diff, diff_json, diff_text
     from gradlab._views.terminal import rendered, takes_colour
 
@@ -44,8 +45,12 @@ def execute(args: argparse.Namespace) -> int:
     # Both are found before either runs, so that a slip in B costs no run of A.
     first, second = find_run("A", args.a, args.steps), find_run("B", args.b, args.steps)
     a, b = Run(records_of(first, "A")), Run(records_of(second, "B"))
+
+    def run_again(run: SketchedScript, label: str, variant: Variant) -> Run:
+        return Run(rerun(run, label, variant))
+
     again_a, again_b = (
-        partial(rerun, run, label) if isinstance(run, SketchedScript) else None
+        partial(run_again, run, label) if isinstance(run, SketchedScript) else None
         for run, label in ((first, "A"), (second, "B"))
     )
     try:

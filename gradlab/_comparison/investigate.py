@@ -16,16 +16,12 @@ from gradlab._comparison.tolerance import (
     ROUNDING,
     is_half,
 )
-from gradlab._trace.sketches import Variant
+from gradlab._trace.sketches import RerunFailed, Variant
 
 Rerun = Callable[[Variant], Run]  # raises RerunFailed
 _MOST_ROUNDS = 6
 _ANOTHER_MASK = 1e-3  # the least that it does to a module's output
 _MOST_FOR_FLOAT64 = 200_000_000  # parameter values. Beyond, the memory may not be there
-
-
-class RerunFailed(Exception):
-    """A further run ended in an error. The text says which."""
 
 
 def investigate(

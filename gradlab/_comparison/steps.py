@@ -372,7 +372,7 @@ class StepComparer:
             return np.zeros_like(known)
         storage = STORAGE * np.maximum(a.units, b.units) * sizes(a.sums[:, PRODUCT])
         allowed = shares * sizes(a.pushes) + storage + self._true_error("pushes")
-        unknown = self._last_word & (found.seen < 4 * np.sqrt(shares))
+        unknown = (self._last_word or history is self._sums) & (found.seen < 4 * np.sqrt(shares))
         return np.where(known, distances(a.pushes, b.pushes) <= allowed, unknown)
 
     def _is_gross(self, found: Gaps) -> bool:

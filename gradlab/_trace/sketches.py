@@ -46,6 +46,10 @@ class Variant(NamedTuple):
         return range(0) if self.close is None else range(max(0, self.close - 3), self.close + 2)
 
 
+class RerunFailed(Exception):
+    """A further run ended in an error. The text says which."""
+
+
 class TensorSketch(Data, array_like=True, gc=False):
     """One tensor in one step, or this rank's shard of it. Shards add up."""
 

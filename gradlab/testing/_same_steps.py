@@ -11,14 +11,14 @@ from torch import nn
 from gradlab._api.watching import watching
 from gradlab._capture.measure.tensors import is_in_memory
 from gradlab._capture.torch_internals import buffers_of
-from gradlab._comparison.investigate import RerunFailed, investigate
+from gradlab._comparison.investigate import investigate
 from gradlab._comparison.result import Incomparable
 from gradlab._comparison.runs import Run
 from gradlab._experiments.sketching.observer import sketcher
 from gradlab._experiments.state import all_generators_restored
 from gradlab._trace.events import Backward
 from gradlab._trace.record import UNREADABLE
-from gradlab._trace.sketches import Variant
+from gradlab._trace.sketches import RerunFailed, Variant
 from gradlab._views.diff import Diff, diff_text
 
 Step = Callable[[], object]

@@ -10,7 +10,8 @@ from networks import Bent
 from torch import nn
 from torch.nn import functional
 
-from gradlab._comparison.investigate import RerunFailed, investigate
+from gradlab._comparison.investigate import investigate
+from gradlab._trace.sketches import RerunFailed
 from gradlab._views.diff import Diff, diff_text
 
 

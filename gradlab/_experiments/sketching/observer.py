@@ -54,7 +54,7 @@ from gradlab._trace.sketches import (
     Variant,
 )
 
-_TAPPED, _ONE_BY_ONE = 3, 200  # first steps. Of later ones only the sums of the tensors are kept
+_TAPPED, _ONE_BY_ONE = 2, 200  # first steps. Of later ones only the sums of the tensors are kept
 _ROOM = 1 << 24  # bytes
 _NO_SETTINGS = ("params", "initial_lr", "foreach", "fused", "capturable", "differentiable")
 
@@ -220,7 +220,7 @@ class _Sketcher(Observer):
             pieces = tensors.params(update.params) if update.has_closure else pieces
             if event.scaled:  # the optimizer applies them with the loss scale
                 pieces = [piece._replace(scale=1.0) for piece in pieces]
-            taken.add_grads(pieces, products=True)
+            taken.add_grads(pieces, products=self._is_close(context.record.steps, _ONE_BY_ONE))
             self._take_others(all_state=True, at_update=True)
             self._open.entries |= taken.entries
             self._after_closure, self._closure_has_run = None, update.has_closure

@@ -104,13 +104,13 @@ class Pack:
         found = np.zeros((len(self._tensors), BUCKETS))
         with torch.no_grad(), no_autocast():
             for number, (group, layout, flat) in enumerate(self._groups):
-                values = flat.to(torch.float64, copy=True).mul_(layout.factors)
+                values = flat * layout.factors
                 if times is not None:
-                    values *= times._groups[number][2].double()
+                    values *= times._groups[number][2]
                 sums = torch.embedding_bag(values.view(-1, _SHORT_ROW), layout.rows, layout.firsts)[
                     0
                 ]
-                found[group] = sums.view(len(group), -1, BUCKETS).sum(1).numpy()
+                found[group] = sums.numpy().reshape(len(group), -1, BUCKETS).sum(1, float)
             large = [
                 _sketch(self._tensors[i], self._starts[i], times._tensors[i] if times else None)
                 for i in self._large
@@ -177,7 +177,9 @@ def _layout(
         places.append(np.arange(start - before, start + size + after))
         end += before + size + after
     place = np.concatenate(places)
-    factors = _table()[place % BLOCK].astype(float) * np.sign(_table()[place // BLOCK % BLOCK])
+    factors = _table()[place % BLOCK] * np.sign(_table()[place // BLOCK % BLOCK])
+    if end <= _SMALL or dtype is torch.float64:  # the sums of a tiny model are nearly exact
+        factors = factors.astype(float)
     rows = map(torch.from_numpy, (factors, np.arange(end // _SHORT_ROW), np.array(firsts)))
     return _Layout([*padding, zeros[:after]], bytes_of, *rows)
 

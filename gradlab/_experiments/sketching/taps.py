@@ -108,7 +108,10 @@ class Taps:
         inputs, self._data = self._data[:data], self._data[data:]
         for tap, model_call, rows, width in self._rows:
             if masks := self._live.get((model_call, len(rows))):
-                tap.live, tap.scored = (_flow(_bent(rows[m]), int(m.sum()) * width) for m in masks)
+                bent, counts = _bent(rows), [int(mask.sum()) for mask in masks]
+                tap.live = tap.scored = _flow(bent[masks[0]], counts[0] * width)
+                if counts[1] != counts[0]:
+                    tap.scored = _flow(bent[masks[1]], counts[1] * width)
         waiting = {*map(id, self._taps)}
         self._rows = [entry for entry in self._rows if id(entry[0]) in waiting]
         self._live.clear()
@@ -294,10 +297,10 @@ def _flow(rows: np.ndarray, count: int, scale: float = 1.0) -> Flow:
 
 def _bent(rows: np.ndarray) -> np.ndarray:
     """A plain sum of rows cannot tell them from others with the same mean, as batch norm gives."""
+    bent = rows.copy()
     with np.errstate(all="ignore"):
-        norms = np.sqrt(rows[:, -1:]) + np.finfo(float).tiny
-        rows[:, :-1] *= 0.5 + 2 * np.abs(rows[:, :-1]) / norms
-    return rows
+        bent[:, :-1] *= 0.5 + np.abs(rows[:, :-1]) * (2 / (np.sqrt(rows[:, -1:]) + 1e-300))
+    return bent
 
 
 def _has_rows(tensor: Tensor) -> bool:

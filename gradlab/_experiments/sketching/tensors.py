@@ -170,7 +170,8 @@ class Taken:
         now = {piece.key: piece for piece in pieces}
         self._pieces = [now.get(piece.key, piece) for piece in self._pieces]
         found = [(i, p.grad) for i, p in enumerate(self._pieces) if p.grad is not None]
-        places = [place for place, _ in found]
+        if not (places := [place for place, _ in found]):
+            return
         grads = Pack([grad for _, grad in found], [self._pieces[i].start for i in places])
         scales = np.array([self._pieces[i].scale for i in places])
         self._sums[places, GRAD] = grads.sketches() / scales[:, None]
@@ -196,7 +197,7 @@ class Taken:
         last, keys = self._last, [piece.key for piece in self._pieces]
         all_bits = (pack := self._pack(range(len(keys)))).checksums()
         new = [i for i, key in enumerate(keys) if key not in last or last[key][0] != all_bits[i]]
-        found = (pack if len(new) == len(keys) else self._pack(new)).sketches()
+        found = (pack if len(new) == len(keys) else self._pack(new)).sketches() if new else []
         last.update((keys[i], (all_bits[i], sums)) for i, sums in zip(new, found, strict=True))
         for key, entry in zip(keys, self._list, strict=True):
             entry.bits[part], entry.sums[part] = last[key]
