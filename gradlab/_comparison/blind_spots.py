@@ -52,7 +52,7 @@ def _rates(record: Record, step: int) -> dict[str, list[float]]:
         rates["" if dropout.after is None else record.modules[dropout.after].name].append(
             dropout.rate
         )
-    return {layer: sorted(own) for layer, own in rates.items()}
+    return {layer: sorted({*own}) for layer, own in rates.items()}
 
 
 def _in_words(rates: list[float]) -> str:

@@ -1,73 +1,17 @@
 """Finds the stage, the module and the line at which two runs' gradients come to differ."""
 
-from msgspec.structs import replace
-
-from gradlab._comparison import culprits
+from gradlab._comparison import culprits, turns
 from gradlab._comparison.align import Alignment
 from gradlab._comparison.divisors import name_divisor
 from gradlab._comparison.result import Parting, share
 from gradlab._comparison.runs import Frame, Pair, TapKey
-from gradlab._comparison.tolerance import flow_gap, ratio
+from gradlab._comparison.tolerance import flow_gap, ratio, value_gap
 from gradlab._support.wording import counted, listing
-from gradlab._trace.events import Backward, Clip, Step
+from gradlab._trace.events import Clip
 from gradlab._trace.model import ModuleId, NodeId, SiteId
-from gradlab._trace.record import Record
-from gradlab._trace.sketches import Flow, Tap
+from gradlab._trace.sketches import Tap
 
 _MASKED = 1e4  # a typical value beyond this is a mask's, and drowns the others
-
-
-def value_gap(a: Tap, b: Tap) -> float | None:
-    """None if they cannot be compared, as one run calls the module more often or on other pieces.
-
-    The rows that get gradient decide. If those are not as many, it is enough that all rows agree,
-    or those that the loss is taken of.
-    """
-
-    def gap(ours: Flow | None, theirs: Flow | None) -> list[float]:
-        if ours and theirs and ours.count and _same_rows(a, b, ours.count, theirs.count):
-            return [flow_gap(ours, theirs, per_element=True)]
-        return []
-
-    whole = gap(a.value, b.value) if a.width and a.width == b.width else []
-    return min(gap(a.live, b.live) or whole + gap(a.scored, b.scored), default=None)
-
-
-def _same_rows(a: Tap, b: Tap, ours: int, theirs: int) -> bool:
-    """As many in all, or in each call, as when every rank repeats the batch."""
-    return ours == theirs or ours * b.calls == theirs * a.calls
-
-
-def _events_of_turn(
-    record: Record, step: int, turn: int | None
-) -> tuple[list[Backward], list[Clip]]:
-    passes: list[list[Backward]] = [[]]
-    clips: list[list[Clip]] = [[]]
-    has_stepped = False
-    for event in (event for event in record.events if event.step == step):
-        if isinstance(event, Backward) and event.accumulates:
-            if has_stepped and turn is not None:
-                passes, clips = [*passes, []], [*clips, []]
-            passes[-1].append(event)
-            has_stepped = False
-        elif isinstance(event, Clip):
-            clips[-1].append(event)
-        has_stepped |= isinstance(event, Step)
-    place = min(turn or 0, len(passes) - 1)
-    return passes[place], clips[place]
-
-
-def _up_to(turn: int, taps: dict[TapKey, Tap]) -> dict[TapKey, Tap]:
-    return {
-        key: tap if tap.grad_turn <= turn else replace(tap, grad=None, arrival=0)
-        for key, tap in taps.items()
-        if tap.turn <= turn
-    }
-
-
-def _loss_of(passes: list[Backward]) -> float | None:
-    values = [event.value for event in passes if event.value is not None]
-    return sum(values) if values else None
 
 
 def _clipping(clips: list[Clip]) -> str:
@@ -103,13 +47,16 @@ class Locator:
         if parting.rank and (own := self._b.sketches.get(self._step_of_b)):
             self._losses = self._a.sketches[parting.step].loss, own.loss
             self._backward = own.backward
-        self._passes, self._clips = _events_of_turn(self._b, self._step_of_b, turn)
-        self._clips_of_a = _events_of_turn(self._a, parting.step, turn)[1]
+        self._passes, self._clips = turns.events_of_turn(self._b, self._step_of_b, turn)
+        self._clips_of_a = turns.events_of_turn(self._a, parting.step, turn)[1]
         if turn is not None:
-            self._ours, self._theirs = _up_to(turn, self._ours), _up_to(turn, self._theirs)
+            self._ours, self._theirs = (
+                turns.taps_up_to(turn, self._ours),
+                turns.taps_up_to(turn, self._theirs),
+            )
             self._losses = (
-                _loss_of(_events_of_turn(self._a, parting.step, turn)[0]),
-                _loss_of(self._passes),
+                turns.loss_of(turns.events_of_turn(self._a, parting.step, turn)[0]),
+                turns.loss_of(self._passes),
             )
             self._backward = self._passes[-1].site if self._passes else None
         self._pairs = {

@@ -50,6 +50,9 @@ class Gaps:
     def beyond(self) -> np.ndarray:
         return self.seen > self.allowed
 
+    def only(self, rows: np.ndarray) -> "Gaps":
+        return Gaps(self.rows, self.seen, np.where(rows, self.allowed, math.nan))
+
     def compared(self) -> dict[Row, Difference]:
         gaps = zip(self.rows, self.seen.tolist(), self.allowed.tolist(), strict=True)
         return {row: Difference(seen, limit) for row, seen, limit in gaps if not math.isnan(limit)}

@@ -1,5 +1,6 @@
 """One run as a comparison sees it: each step as arrays, with the ranks' parts added up."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,6 +51,12 @@ class Frame:
 
     def has(self, part: int) -> np.ndarray:
         return self.bits[:, part] != 0
+
+    def leading_to(self, following: "Frame") -> "Frame":
+        """With the following step's weights as those after its update."""
+        sums, bits = self.sums.copy(), self.bits.copy()
+        sums[:, AFTER], bits[:, PRODUCT_AFTER] = following.weights, 0
+        return dataclasses.replace(self, sums=sums, bits=bits)
 
     @property
     def weights(self) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradlab._comparison.result import Gaps, Row
 from gradlab._trace.record import Record
-from gradlab._trace.sketches import Flow, Precision
+from gradlab._trace.sketches import Flow, Precision, Tap
 
 
 class Rounding(NamedTuple):
@@ -94,3 +94,34 @@ def flow_gap(a: Flow | None, b: Flow | None, per_element: bool = False) -> float
     sums = ratio(math.dist(ours, theirs), max(math.hypot(*ours), *norms))
     same_rows = per_element or a.count == b.count  # squares do not add up over two losses
     return max(sums, ratio(abs(norms[0] - norms[1]), norms[0]) if same_rows else 0.0)
+
+
+def common_factor(a: np.ndarray, b: np.ndarray, close: float) -> float | None:
+    """The one number that takes each of A's vectors `close` to B's, if there is one."""
+    if not (np.isfinite(a).all() and np.isfinite(b).all() and a.any() and b.any()):
+        return None
+    whole = float(sizes(a.ravel()))
+    factor = float((a.ravel() / whole) @ b.ravel() / whole)
+    fits = (distances(factor * a, b) <= close * sizes(b)).all()
+    return factor if fits and abs(factor - 1) > 2 * close else None
+
+
+def value_gap(a: Tap, b: Tap) -> float | None:
+    """None if they cannot be compared, as one run calls the module more often or on other pieces.
+
+    The rows that get gradient decide. If those are not as many, it is enough that all rows agree,
+    or those that the loss is taken of.
+    """
+
+    def gap(ours: Flow | None, theirs: Flow | None) -> list[float]:
+        if ours and theirs and ours.count and _same_rows(a, b, ours.count, theirs.count):
+            return [flow_gap(ours, theirs, per_element=True)]
+        return []
+
+    whole = gap(a.value, b.value) if a.width and a.width == b.width else []
+    return min(gap(a.live, b.live) or whole + gap(a.scored, b.scored), default=None)
+
+
+def _same_rows(a: Tap, b: Tap, ours: int, theirs: int) -> bool:
+    """As many in all, or in each call, as when every rank repeats the batch."""
+    return ours == theirs or ours * b.calls == theirs * a.calls

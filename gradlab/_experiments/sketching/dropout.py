@@ -37,15 +37,17 @@ class DropoutOff(DispatchMode):
     def __init__(self, context: Context, variant: Variant) -> None:
         super().__init__()
         self._context, self._first = context, variant.dropout_off or 0
-        self._rates: dict[int, dict[tuple[float, ModuleId | None], SiteId | None]] = {}  # by step
+        self._rates: dict[tuple[float, ModuleId | None], SiteId | None] = {}
         self._depth = 0
         self._layer: ModuleId | None = None  # the last with parameters that this pass has called
         context.patches.around(nn.Module, CALL_IMPL, self._around_call)
         self.__enter__()
         context.patches.on_undo(lambda: self.__exit__(None, None, None))
 
-    def rates_in(self, step: int) -> list[Dropout]:
-        return [Dropout(*key, site) for key, site in self._rates.get(step, {}).items()]
+    def take(self) -> list[Dropout]:
+        """The places that it was turned off at since the last time."""
+        rates, self._rates = self._rates, {}
+        return [Dropout(*key, site) for key, site in rates.items()]
 
     def _around_call(self, call: PatchedCall) -> Around:
         if parameters_of(call.args[0]):
@@ -88,5 +90,4 @@ class DropoutOff(DispatchMode):
 
     def _note(self, rate: float) -> None:
         if rate and running_backward_id() == -1:
-            rates = self._rates.setdefault(self._context.thread.loop.counter.steps, {})
-            rates.setdefault((round(rate, 6), self._layer), self._context.sites.here())
+            self._rates.setdefault((round(rate, 6), self._layer), self._context.sites.here())

@@ -197,8 +197,9 @@ class Taken:
         last, keys = self._last, [piece.key for piece in self._pieces]
         all_bits = (pack := self._pack(range(len(keys)))).checksums()
         new = [i for i, key in enumerate(keys) if key not in last or last[key][0] != all_bits[i]]
-        found = (pack if len(new) == len(keys) else self._pack(new)).sketches() if new else []
-        last.update((keys[i], (all_bits[i], sums)) for i, sums in zip(new, found, strict=True))
+        if new:
+            found = (pack if len(new) == len(keys) else self._pack(new)).sketches()
+            last.update((keys[i], (all_bits[i], sums)) for i, sums in zip(new, found, strict=True))
         for key, entry in zip(keys, self._list, strict=True):
             entry.bits[part], entry.sums[part] = last[key]
         return pack
