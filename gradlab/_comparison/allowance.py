@@ -152,7 +152,7 @@ class Allowance:
         return np.where(a.has(PRODUCT_AFTER) & b.has(PRODUCT_AFTER), agree, may_be)
 
     def _true_error(self, part: str) -> np.ndarray | float:
-        """What the coarser precision did to each row, up to the most that it usually does."""
+        """What the coarser precision did to each row, up to what float32 usually does."""
         if self._coarse is None or not self._both_precisions:
             return 0.0
         fine_a, fine_b, a, b = (getattr(frame, part) for frame in self._both_precisions)
@@ -160,8 +160,7 @@ class Allowance:
         if self._coarse.a.precision != self._coarse.precision:
             main, other = other, main
         least = np.maximum(other / 10, _FLOAT32.unit / 2 * sizes(fine_a))
-        most = min(ROUNDING[self._coarse.precision].usual, _FLOAT32.most)
-        return np.minimum(np.maximum(main, least), most * np.maximum(sizes(a), sizes(b)))
+        return np.minimum(np.maximum(main, least), _FLOAT32.usual * np.maximum(sizes(a), sizes(b)))
 
 
 def _storage(a: Frame, b: Frame) -> np.ndarray:

@@ -16,6 +16,7 @@ from gradlab._trace.sketches import GRAD, PRODUCT_AFTER
 FIRST = 3  # steps, in which a run's own rounding error has not yet grown
 _FEWEST = 32  # elements, below which a tensor's error is a matter of luck
 _TIMES = 2.5  # A's error, that B's may be
+_VISIBLE = 4e-6  # of a weight. A smaller update is mostly rounded away in float32 too
 _LOST = 0.9  # of a gradient or an update
 
 
@@ -79,6 +80,8 @@ def own_errors_differ(coarse: Pair, fine: Pair, before: DiffResult) -> Parting |
             a, b, fine_a, fine_b = (getattr(frame, part) for frame in frames)
             own, are_taken = sizes(fine_b), np.all([frame.has(taken) for frame in frames], 0)
             judged = is_large & ~is_noise & (own > 0) & are_taken
+            if part == "pushes":
+                judged &= sizes(frames[3].moves) > _VISIBLE * sizes(frames[3].weights)
             with np.errstate(all="ignore"):
                 ours, theirs = distances(a, fine_a) / own, distances(b, fine_b) / own
             usual = np.maximum(ours, overall(fine_a[judged], a[judged]))

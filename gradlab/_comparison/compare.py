@@ -48,17 +48,17 @@ def _by_sketches(pair: Pair, comparer: StepComparer) -> None:
         result.notes.append(
             f"from step {summed[0]} on, each parameter by itself: only their sums were compared"
         )
-    counts = [
-        [own.copies.start if own.copies else 0 for own in pair.first_ranks(step)] for step in steps
-    ]
-    most = [max(own) for own in zip(*counts, strict=True)]
-    unseen = (n for n, own in zip(steps, counts, strict=True) if own != [max(most)] * 2)
-    if (step := next((n for n in unseen if n > steps[0] or len(steps) == 1), None)) is not None:
-        ours, theirs = counts[steps.index(step)]
-        result.notes.append(
-            f"copies of the weights in plain tensors, such as an average: in step {step},"
-            f" {ours} were found in A and {theirs} in B, of {max(most)}"
-        )
+    most = 0
+    for step in steps:
+        ours, theirs = (own.copies.start if own.copies else 0 for own in pair.first_ranks(step))
+        most = max(most, ours, theirs)
+        # A run that resumes may not have written its copies before its first update.
+        if min(ours, theirs) < most and (step > steps[0] or len(steps) == 1):
+            result.notes.append(
+                f"copies of the weights in plain tensors, such as an average: of {most}, step"
+                f" {step} has {ours} in A and {theirs} in B"
+            )
+            return
 
 
 def _by_norms(pair: Pair, comparer: StepComparer) -> None:
