@@ -42,7 +42,7 @@ def _by_sketches(pair: Pair, comparer: StepComparer) -> None:
     if summed and comparer.unlike_sums:
         result.notes.append(
             f"from step {summed[0]} on, the {listing(sorted(comparer.unlike_sums))}: there only"
-            " sums are kept, and one run has more tensors in them"
+            " sums are kept, and the runs' are not of the same tensors"
         )
     elif summed and not result.exact:
         result.notes.append(

@@ -118,7 +118,9 @@ class FurtherRuns:
             result.parting = blind_spots.other_dropout(pair)
         if is_finer:
             self.coarse_result = self.result
-        elif variant.steps and not result.parting:  # the closer look did not see it again
+        elif variant.steps and not result.parting and (unseen := self.result.parting):
+            unseen.seen.append("a closer look at that step did not see it again")
+            unseen.undecided = unseen.beyond_doubt = True
             return False
         self.pair, self.coarse, self.variant, self.result = pair, coarse, variant, result
         return True

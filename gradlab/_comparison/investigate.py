@@ -56,10 +56,7 @@ def _as_it_stands(runs: FurtherRuns) -> DiffResult:
         result.parting.seen, result.parting.undecided = seen, True
         result.parting.help = "set the dropout to 0 in both scripts"
         return result
-    if parting and parting.beyond_doubt:
-        parting.undecided = False
-        return result
-    if result.exact and not parting:
+    if (parting and parting.beyond_doubt) or (result.exact and not parting):
         return result
     if not (parting or is_half(result.precision) or (why and _worst(result) > LOOSE)):
         if why and runs.wanted_finer:

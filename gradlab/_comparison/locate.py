@@ -282,6 +282,8 @@ class Locator:
         parting = self._parting
         parting.message, parting.site = "the gradients differ", self._backward
         parting.wants_a_look = not self._theirs
+        if self._pair.a.is_compiled or self._pair.b.is_compiled:
+            parting.help = "to see inside the compiled model, begin both runs with `--eager`"
         if other_data:
             parting.stage, parting.message = "data", "a model is given other data"
             parting.factor, parting.beyond_doubt = None, True

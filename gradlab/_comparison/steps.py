@@ -16,6 +16,7 @@ from gradlab._comparison.tolerance import (
     common_factor,
     distances,
     is_half,
+    overall,
     sizes,
 )
 from gradlab._trace.sketches import AFTER, GRAD, WEIGHTS
@@ -83,11 +84,19 @@ class StepComparer:
                 a.sums[0], b.sums[0] = 0, 0
         was_exact = result.exact
         parting = self.step(number, a, b, history, is_end)
+        if parting is None and history is self._by_tensor and not pair.is_by_tensor(number + 1):
+            self._try_the_sums(number)
         if parting is None and not result.exact:
             self._note_change(number, was_exact)
         if parting is not None and history is self._sums:
             parting.parameters, parting.wants_a_look = [], True
         return parting
+
+    def _try_the_sums(self, number: int) -> None:
+        """Where each tensor agrees and the sums do not, the ranks hold the model in another way."""
+        ours, theirs = (frame.weights for frame in self._pair.frames(number, SUMS))
+        if overall(ours[0], theirs[0]) > 0.1 and "weights" not in self.unlike_sums:
+            self.unlike_sums |= {"gradients", "weights", "state"}
 
     def _note_change(self, number: int, is_first: bool) -> None:
         """Another split of the batch changes the order of sums. Any other change may be a fault."""

@@ -25,10 +25,10 @@ if ranks > 1:
     dist.init_process_group("gloo")
     fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
     assert dist.get_world_size() == 2 and isinstance(model, FSDPModule)
-optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.001)
 while True:
     optimizer.zero_grad()
-    model(torch.randn(8, 4)[rank::ranks]).square().mean().backward()
+    model(torch.randn(8, 4)[rank::ranks]).sub(1).square().mean().backward()
     optimizer.step()
 """
 OWN_HEADS = """
@@ -160,6 +160,8 @@ def test_a_fault_on_the_second_rank_alone():
 @pytest.mark.ranks
 def test_shards_on_two_ranks_match_one_process():
     Path("train.py").write_text(SHARDED)
-    status, result = diff("--steps", "3", "train.py 1", "--processes 2 train.py 2")
-    assert (status, result["verdict"], result["steps"]) == (0, "rounding", 3)
-    assert result["not_checked"] == []
+    status, result = diff("--steps", "203", "train.py 1", "--processes 2 train.py 2")
+    assert (status, result["verdict"], result["steps"]) == (0, "rounding", 203)
+    assert result["not_checked"] == [
+        "from step 200 on, each parameter by itself: only their sums were compared"
+    ]

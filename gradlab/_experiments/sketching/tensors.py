@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ class Piece(NamedTuple):
     key: Key
     values: Tensor
     start: int = 0
-    is_shard: bool = False
+    shards: int = 1  # that the whole is split into
     grad: Tensor | None = None
     scale: float = 1.0  # the loss scale that the gradient carries
 
@@ -58,7 +59,7 @@ class Entry:
     """A `TensorSketch` that is still being filled in."""
 
     start: int
-    is_shard: bool
+    shards: int
     unit: float
     bits: list[int]
     sums: np.ndarray
@@ -113,9 +114,12 @@ class Tensors:
             if not readable(values) or not (grad is None or readable(grad)):
                 self._context.miss("sketches" if weight.requires_grad else "state", UNREADABLE)
             elif values.numel():
-                start, is_shard = start * (1 + values.is_complex()), values.numel() < weight.numel()
+                start, shards = (
+                    start * (1 + values.is_complex()),
+                    _shards(weight) if is_split else 1,
+                )
                 key, grad = (PARAM, tracked.id), grad if grad is None else real_values(grad)
-                pieces.append(Piece(key, real_values(values), start, is_shard, grad, tracked.scale))
+                pieces.append(Piece(key, real_values(values), start, shards, grad, tracked.scale))
         return pieces
 
     def buffers(self) -> list[Piece]:
@@ -154,7 +158,7 @@ class Taken:
         self._pieces, self._last = pieces, last
         self._sums = np.zeros((len(pieces), len(PARTS), BUCKETS))
         self._list = [
-            Entry(piece.start, piece.is_shard, _unit(piece.values.dtype), [0] * len(PARTS), sums)
+            Entry(piece.start, piece.shards, _unit(piece.values.dtype), [0] * len(PARTS), sums)
             for piece, sums in zip(pieces, self._sums, strict=True)
         ]
         self.entries = {piece.key: own for piece, own in zip(pieces, self._list, strict=True)}
@@ -220,7 +224,7 @@ def total(entries: list[Entry], ranks: int) -> TensorSketch:
     """This rank's share of the sum of the tensors. A part counts only if all of them have it."""
     if not entries:
         return TensorSketch(0, 0.0, (0,) * len(PARTS), bytes(8 * len(PARTS) * BUCKETS))
-    shares = np.array([1.0 if entry.is_shard else 1 / ranks for entry in entries])
+    shares = np.array([entry.shards / ranks for entry in entries])
     bits = np.array([entry.bits for entry in entries])
     with np.errstate(all="ignore"):
         sums = (shares[:, None, None] * np.array([entry.sums for entry in entries])).sum(0)
@@ -228,6 +232,11 @@ def total(entries: list[Entry], ranks: int) -> TensorSketch:
     whole = [True, True, bool(bits[:, AFTER].all()), has_products, has_products]
     unit = max(entry.unit for entry in entries)
     return TensorSketch(0, unit, tuple((bits.sum(0) * whole).tolist()), sums.tobytes())
+
+
+def _shards(tensor: Any) -> int:
+    placed = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, place in placed if place.is_shard())
 
 
 def _has_values(module: nn.Module) -> bool:
