@@ -10,7 +10,7 @@ from gradlab._comparison.result import Parting
 from gradlab._comparison.runs import Pair
 from gradlab._support.wording import listing
 from gradlab._trace.events import Backward
-from gradlab._trace.model import Node, NodeId, SiteId
+from gradlab._trace.model import DIVISOR, Node, NodeId, SiteId
 from gradlab._trace.record import Record
 
 _MOST_NODES = 1000
@@ -108,15 +108,18 @@ def _totals(record: Record, root: NodeId, share: float) -> list[tuple[Node, Tota
             return found
         key, weight, site = pending.pop()
         node = nodes[key]
+        if math.isnan(weight):
+            return []
         if (count := _count(record, node)) is not None:
             divisor = count / weight if weight else math.inf
             says = site is None or (record.sites[site].library and count != 1)
             found.append((node, Total(divisor, node.site if says else site)))
-        elif node.weights is None or math.isnan(weight):
+        elif node.weights is None:
             return []
         else:
             for source, factor in reversed([*zip(node.inputs, node.weights, strict=True)]):
                 if nodes[source].kind == "op":
+                    factor = 1 / counted if (counted := node.evidence.get(DIVISOR)) else factor
                     says = abs(factor) != 1 and (site is None or record.sites[site].library)
                     pending.append((source, weight * factor, node.site if says else site))
     return []

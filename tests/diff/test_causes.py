@@ -61,7 +61,7 @@ def train(*changes):
         if "means" in changes:
             (model(*batch, None) / 2).backward()
         else:
-            model(*batch, sum(LENGTHS) if "tokens" in changes else count).backward()
+            model(*batch, sum(LENGTHS) if "tokens" in changes else torch.tensor(count)).backward()
     optimizer.step()
 
 
