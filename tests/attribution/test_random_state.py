@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from gradlab._experiments.state import all_generators_restored, generator_checksums
+from gradlab._experiments.state import all_generators_restored, other_checksums, torch_checksum
 
 DRAWS = [random.random, np.random.rand, lambda: torch.rand(()).item()]
+
+
+def generator_checksums():
+    return *other_checksums(), torch_checksum([])
 
 
 def test_every_generator_is_restored_even_after_an_error():
