@@ -10,8 +10,10 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from gradlab._analysis.accumulation import accumulation, divisions
 from gradlab._analysis.columns import telling_marks
 from gradlab._analysis.curves import curves_of, ends, joined, length
+from gradlab._analysis.facts import grouped
 from gradlab._analysis.inputs import latecomers
 from gradlab._analysis.memo import once
 from gradlab._analysis.replay import by_loop
@@ -23,6 +25,7 @@ from gradlab._trace.progress import Curve
 from gradlab._trace.record import Record
 
 Trend = Literal["falls", "flat", "climbs"]
+BY_HAND = "by hand"  # in place of an optimizer's name
 _ENTRIES_APART = 8  # of one list of terms
 _ENOUGH_FOR_A_TREND = 20
 _SPREADS = 5  # by which one value must differ from a mean
@@ -50,7 +53,10 @@ class TermVitals(FirstAndLast):
 
 @dataclass(frozen=True)
 class LossVitals:
-    """All the passes on one line. `start` and `end` are means over a tenth of the finite ones."""
+    """All the passes on one line. `start` and `end` are means over a tenth of the finite ones.
+
+    Where a step's loss is shared out among several passes, the figures are those of whole steps.
+    """
 
     name: str
     first: float
@@ -61,6 +67,8 @@ class LossVitals:
     passes: int
     non_finite: int
     terms: list[TermVitals]  # from traced steps
+    window: int = 1  # the passes that add up to a step's loss
+    divisor: int | None = 1  # of each of those; None if it is a count that may differ between steps
 
 
 @dataclass(frozen=True)
@@ -101,7 +109,7 @@ class Vitals:
     learning_rates: list[Rate]
     update_ratios: list[FirstAndLast]  # by optimizer; see `update_ratio`
     clipping: list[ClipCounts]
-    trains: list[Tensors]  # they had a gradient, and an update at a rate above zero
+    trains: list[Tensors]  # they had a gradient other than zeros, and an update at a rate above 0
     idle: list[Tensors]  # they require grad, and lack one or the other
     frozen: list[Tensors]
 
@@ -125,7 +133,7 @@ def vitals(record: Record) -> Vitals:
                 found.learning_rates.append(Rate(name, *rates, groups.get(curve.optimizer, 1)))
         for key, ratios in update_ratios(loop, updates).items():
             (first_step, first), (last_step, last) = ratios[0], ratios[-1]
-            name = "by hand" if key is None else record.optimizers[key].name
+            name = BY_HAND if key is None else record.optimizers[key].name
             found.update_ratios.append(FirstAndLast(name, first, last, first_step, last_step))
     return found
 
@@ -190,7 +198,8 @@ def update_ratios(
 def loss_label(record: Record, passes: list[Backward]) -> tuple[str, float]:
     """A name for the passes on one line, and the factor that turns their values into that loss's.
 
-    What is differentiated may be the named loss divided by an accumulation count, for instance.
+    What is differentiated may be the named loss times a weight, for instance. A division among
+    micro-batches is undone, whether it comes before the name or after it.
     """
     traced = [backward for backward in passes if len(backward.roots) == 1]
     if not traced:
@@ -202,7 +211,12 @@ def loss_label(record: Record, passes: list[Backward]) -> tuple[str, float]:
             factors.append(factor)
     if not all(math.isclose(factor, factors[0], rel_tol=0.02) for factor in factors):
         return f"{name} (rescaled)", 1.0
-    return name, float(f"{factors[0]:.6g}") if factors else 1.0
+    factor = factors[0] if factors else 1.0
+    if parts := accumulation(record, traced):
+        totals = (named_total(record, backward) for backward in (traced[0], traced[-1]))
+        if parts.divisor is None or any(divisions(record, key, parts.divisor) for key in totals):
+            factor *= parts.passes
+    return name, float(f"{factor:.6g}")
 
 
 def _value(record: Record, node: NodeId) -> float | None:
@@ -248,8 +262,27 @@ def _loss(record: Record, curve: Curve) -> LossVitals:
         direction = "climbs" if direction == "falls" else "falls"
     first, last = curve.first * factor, curve.last * factor
     parts = _terms(record, [backward for backward in passes if backward.roots])
-    return LossVitals(
+    loss = LossVitals(
         name, first, last, start, end, direction, length(curve), curve.non_finite, parts
+    )
+    return _of_whole_steps(record, passes, loss, factor)
+
+
+def _of_whole_steps(
+    record: Record, passes: list[Backward], loss: LossVitals, factor: float
+) -> LossVitals:
+    """With the first and the last full window in place of single passes, if it is accumulated."""
+    shared = accumulation(record, (backward for backward in passes if len(backward.roots) == 1))
+    if shared is None:
+        return loss
+    windows = grouped((b for b in passes if b.value is not None), lambda b: b.step).values()
+    full = [[b.value or 0.0 for b in window] for window in windows if len(window) == shared.passes]
+    if not full:
+        return loss
+    first, last = (factor * sum(values) / shared.passes for values in (full[0], full[-1]))
+    last = last if math.isfinite(loss.last) else loss.last
+    return dataclasses.replace(
+        loss, first=first, last=last, window=shared.passes, divisor=shared.divisor
     )
 
 
@@ -303,7 +336,8 @@ def _parameters(record: Record) -> tuple[list[Tensors], list[Tensors], list[Tens
     steps = (event for event in record.events if isinstance(event, Step) and event.effective)
     at_a_rate = (s.params for s in steps if set(s.evidence.get("learning_rates", ())) != {0})
     updated = record.by_name(set().union(*at_a_rate))
-    fed = record.by_name({p for event in record.events for p, grad in event.grads.items() if grad})
+    grads = (item for event in record.events for item in event.grads.items())
+    fed = record.by_name({param for param, grad in grads if grad and not grad.zero})
     infos = model_parameters(record)
     every_name = [info.name for info in record.params.values() if not info.transient]
 

@@ -3,6 +3,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradlab._analysis.accumulation import divisions, rescalings
 from gradlab._analysis.graph import first_inputs, is_reshape, ops
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, Severity, related
 from gradlab._rules.shared.between_step_passes import between_step_passes
@@ -38,7 +39,7 @@ def _judge(
     run: DescribedRun, backward: Backward, window: list[Backward], sizes: list[int], step: Step
 ) -> Iterator[Finding]:
     count, asked = len(window), backward.window or 1
-    chain, base = _rescalings(run, backward)
+    chain, base = rescalings(run.record, backward.roots[0])
     factor = math.prod(weight for _, weight in chain) / (backward.scale or 1)
     loss = run.loss(backward)
 
@@ -61,23 +62,23 @@ def _judge(
         )
 
     size = max(count, asked)
-    divisions = [node for node, weight in chain if math.isclose(weight * size, 1, rel_tol=1e-6)]
+    by_size = divisions(run.record, backward.roots[0], size)
     # One division of a sum makes it a mean, even by a number that equals the window's size.
-    twice = size > 1 and len(divisions) > 1 and base.reduction != "sum"
+    twice = size > 1 and len(by_size) > 1 and base.reduction != "sum"
     drop = "divide once"
     if asked > 1:
         drop = "drop this division: `accelerator.backward` already does it"
     if twice and size == 2:  # halves are too common in losses to tell from a second division
         yield finding(
             f"{loss} is halved twice, and a window of 2 accounts for only one of them",
-            divisions[-1].site,
+            by_size[-1].site,
             "divides by 2",
             f"keep it if it is a weight or the mean of two terms; if it is for the window, {drop}",
             "note",
         )
     elif twice:
         message = f"{loss} is divided by {size} twice, so the gradient is {size} times too small"
-        yield finding(message, divisions[-1].site, f"divides by {size}", drop)
+        yield finding(message, by_size[-1].site, f"divides by {size}", drop)
     elif asked > 1 and count == 1 and math.isclose(factor * asked, 1):
         if not any(b.micro_step for b in run.backwards):
             yield finding(
@@ -95,13 +96,33 @@ def _judge(
             )
     elif count > 1 and factor == 1 and base.reduction == "mean" and _repeats(run, window, sizes):
         bases = () if step.optimizer is None else run.record.optimizers[step.optimizer].bases
+        site, advice = _where_to_divide(run, backward, base, count)
         yield finding(
             f"{count} batch means are added up, so the gradient is {count} times a mean's",
-            backward.site,
+            site,
             f"is not divided by {count}",
-            f"backpropagate `{run.loss_name(backward)} / {count}`",
+            advice,
             "note" if any(name in base for name in _SCALE_FREE for base in bases) else "warning",
         )
+
+
+def _where_to_divide(
+    run: DescribedRun, backward: Backward, base: Node, count: int
+) -> tuple[SiteId | None, str]:
+    """The line and the advice. In a library's loop, the user can change only what it calls."""
+    record, sites = run.record, run.record.sites
+    if backward.site is None or not sites[backward.site].library:
+        return backward.site, f"backpropagate `{run.loss_name(backward)} / {count}`"
+    loop = {run.line(site) for site in record.stack(backward.site)}
+    called = [
+        s for s in record.stack(base.site) if not sites[s].library and run.line(s) not in loop
+    ]
+    if not called:
+        return backward.site, f"the library adds the losses up: give it one divided by {count}"
+    return called[-1], (
+        f"the library adds up what `{sites[called[-1]].function}` gives it: divide that by {count},"
+        " or, if the library passes in the whole step's count of items, divide a summed loss by it"
+    )
 
 
 def _repeats(run: DescribedRun, window: list[Backward], sizes: list[int]) -> bool:
@@ -114,17 +135,6 @@ def _repeats(run: DescribedRun, window: list[Backward], sizes: list[int]) -> boo
         s.optimizer is not None for s in run.updates
     )
     return one_loss and in_turn and usual and by_optimizer and not run.events(Edit)
-
-
-def _rescalings(run: DescribedRun, backward: Backward) -> tuple[list[tuple[Node, float]], Node]:
-    """The scalar factors between the root and the loss proper, outermost first; and that loss."""
-
-    def scales(node: Node) -> bool:
-        return ops.kind(node) in ("Mul", "Div") and not math.isnan((node.weights or [math.nan])[0])
-
-    keys = first_inputs(run.record, backward.roots[0], past=scales)
-    *chain, base = (run.record.nodes[key] for key in keys)
-    return [(node, node.weights[0]) for node in chain if node.weights], base
 
 
 def _unequal_means(run: DescribedRun, windows: list[list[Backward]]) -> Iterator[Finding]:
@@ -160,7 +170,7 @@ def _unequal_means(run: DescribedRun, windows: list[list[Backward]]) -> Iterator
 
 def _mean(run: DescribedRun, backward: Backward) -> tuple[Node, int, float] | None:
     """The reduction, how many tokens it averages, and the weight of that mean."""
-    chain, base = _rescalings(run, backward)
+    chain, base = rescalings(run.record, backward.roots[0])
     weight = math.prod(factor for _, factor in chain)
     if base.reduction == "mean" and base.loss is not None and base.loss.count:
         return base, base.loss.count, weight

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import pairwise, permutations
 
 from gradlab._analysis.facts import Facts
 from gradlab._analysis.graph import computed_from, graph_of, operand_params, ops, upstream
@@ -46,7 +46,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         elif foreign := _foreign_pass(run, use, verdicts):
             leaks[use.step.optimizer].append((use, foreign))
     never_cleared = {use.step.optimizer for group in repeats.values() for use, _ in group}
-    yield from (_left_by_step(run, group) for group in repeats.values())
+    yield from (_left_by_step(run, _with_recurrences(run, group)) for group in repeats.values())
     yield from (_leaked(run, group) for key, group in leaks.items() if key not in never_cleared)
     judges = defaultdict(list)
     reported = never_cleared | leaks.keys()
@@ -57,6 +57,27 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     for extra in between_step_passes(run).values():
         if run.line(extra[0].backward.site) not in judges:
             yield from _between_steps(run, extra)
+
+
+def _with_recurrences(run: DescribedRun, group: list[Leak]) -> list[Leak]:
+    """Add the steps in which the same two passes met in `.grad`, with no update seen in between.
+
+    Once an optimizer holds a parameter, an update by hand is no longer recorded as a step.
+    """
+    use, stale = group[0]
+    own, applier = use.fresh[-1], use.repeated and use.repeated.applied_by
+    if own is None or stale is None or applier is None or applier.optimizer is not None:
+        return group
+    if use.step.optimizer is None or applier.step != use.step.step:
+        return group
+    params = {first.param for first, _ in group}
+    return group + [
+        (later, first)
+        for later in run.ledger.applications
+        if later.param in params
+        for first, second in pairwise(later.fresh)
+        if first and second and (first.site, second.site) == (stale.site, own.site)
+    ]
 
 
 def _foreign_pass(

@@ -8,6 +8,7 @@ from rich.text import Text
 from gradlab._analysis.coverage import backward_count, traced_steps
 from gradlab._analysis.replay import by_loop
 from gradlab._analysis.vitals import (
+    BY_HAND,
     ClipCounts,
     FirstAndLast,
     LossVitals,
@@ -37,16 +38,17 @@ def vitals_rows(record: Record, most: int = _LINES) -> list[tuple[str, str]]:
         for label, lines in stage_rows(record, in_full).items()
     }
     several = len({rate.optimizer for rate in vitals.learning_rates}) > 1
+    updaters = {ratio.name for ratio in vitals.update_ratios}
     rows = {
         "inputs": [],
         "targets": [],
         "loss": [_loss(loss, most) for loss in vitals.losses],
         "learning": [],
-        "rate": [_rate(rate, several) for rate in vitals.learning_rates],
-        "update": [_update(ratio, several) for ratio in vitals.update_ratios],
+        "rate": [*dict.fromkeys(_rate(rate, several) for rate in vitals.learning_rates)],
+        "update": [_update(ratio, several or len(updaters) > 1) for ratio in vitals.update_ratios],
         "clipping": [*map(_clipping, vitals.clipping)],
         "trains": _tensors(vitals.trains, most),
-        "not trained": _tensors(vitals.idle, most) if vitals.trains else [],
+        "not trained": _tensors(vitals.idle, most) if record.steps else [],
         "frozen": _tensors(vitals.frozen, most),
     }
     rows = {label: _some(lines, most) for label, lines in rows.items()} | stages
@@ -71,6 +73,9 @@ def _loss(loss: LossVitals, most: int) -> str:
     elif loss.trend is not None:
         word = "no clear trend" if loss.trend == "flat" else loss.trend
         text += f"; {word} (first tenth {loss.start:.3g}, last {loss.end:.3g})"
+    if loss.window > 1:
+        divisor = "the same count" if loss.divisor is None else f"{loss.divisor:,}"
+        text += f"\neach step adds up {loss.window:,} passes, each divided by {divisor}"
     if loss.terms:
         parts = [
             f"`{t.name}` {t.first:.3g} -> {t.last:.3g}{' on average' if t.averaged else ''}"
@@ -96,7 +101,8 @@ def _update(ratio: FirstAndLast, named: bool) -> str:
     text = f"{_ratio(ratio.first)} of the weights in step {ratio.first_step:,}"
     if ratio.last_step != ratio.first_step:
         text += f", {_ratio(ratio.last)} in step {ratio.last_step:,}"
-    return f"`{ratio.name}` {text}" if named else text
+    name = BY_HAND if ratio.name == BY_HAND else f"`{ratio.name}`"
+    return f"{name} {text}" if named else text
 
 
 def _ratio(ratio: float) -> str:

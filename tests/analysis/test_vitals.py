@@ -48,8 +48,8 @@ def test_a_thinned_run_has_exact_vitals_inside_the_watch_and_once_saved(tmp_path
     totals, bites = [total for total, *_ in losses], [f for f in factors if f < 1]
     assert (seen.name, seen.passes, seen.trend) == ("loss", 640, "falls")
     assert (seen.first, seen.last, seen.start) == (
-        totals[0],
-        totals[-1],
+        pytest.approx(fmean(totals[:2])),
+        pytest.approx(fmean(totals[-2:])),
         pytest.approx(fmean(totals[:64])),
     )
     assert [(term.name, term.first) for term in seen.terms] == [
@@ -186,3 +186,68 @@ def test_a_layer_that_an_update_is_too_small_to_move_has_a_ratio_of_zero():
         optimizer.step()
     assert model.weight.eq(1).all()
     assert by_layer(trace._record)[0].ratios == [0.0]
+
+
+@pytest.mark.parametrize("how", ["named", "in place", "at the call", "by labels", "by a tensor"])
+def test_an_accumulated_loss_is_that_of_the_whole_step(how):
+    torch.manual_seed(0)
+    model, logged = nn.Linear(4, 3), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    reduction = "sum" if how.startswith("by") else "mean"
+    with gradlab.watch() as trace:
+        for _ in range(9):
+            logged.append(0.0)
+            for size in (5, 8, 6):
+                scores, labels = model(torch.randn(size, 4)), torch.randint(3, (size,))
+                loss = nn.functional.cross_entropy(scores, labels, reduction=reduction)
+                logged[-1] += loss.item() / (19 if reduction == "sum" else 3)
+                if how == "in place":
+                    loss *= 1 / 3
+                elif how != "at the call":
+                    loss = loss / {"named": 3, "by labels": 19}.get(how, torch.tensor(19))
+                (loss / 3 if how == "at the call" else loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert trace.scalars()["loss/loss"] == pytest.approx(logged[-1])
+    [seen] = vitals(trace._record).losses
+    assert [seen.first, seen.last] == pytest.approx([logged[0], logged[-1]])
+    divisor = 3 if reduction == "mean" else "the same count"
+    assert f"3 passes, each divided by {divisor}" in dict(vitals_rows(trace._record))["loss"]
+
+
+def test_a_weight_is_not_taken_for_a_division_among_passes():
+    model, values = nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with gradlab.watch() as trace:
+        for x in torch.randn(3, 5, 4):
+            loss = model(x).square().mean() / 2
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            values.append(loss.item())
+    [seen] = vitals(trace._record).losses
+    assert (seen.first, seen.last, seen.window) == (values[0], values[-1], 1)
+
+
+def test_an_update_by_hand_and_an_optimizers_are_labelled():
+    model, x = nn.Linear(4, 1), torch.randn(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with gradlab.watch() as trace:
+        model(x).square().mean().backward()
+        with torch.no_grad():
+            model.weight += 0.05 * model.weight.grad
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    first, second = dict(vitals_rows(trace._record))["update"].split("\n")
+    assert first.startswith("by hand ") and second.startswith("`optimizer` ")
+
+
+def test_a_model_that_gets_only_zeros_does_not_train():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    with gradlab.watch() as trace:
+        (model(torch.rand(8, 4)) - 9).relu().mean().backward()
+        optimizer.step()
+    rows = dict(vitals_rows(trace._record))
+    assert "trains" not in rows and rows["not trained"] == "`model`: 2 tensors"

@@ -182,3 +182,16 @@ def test_attributes_of_self_are_named_without_it():
     assert losses(trace) == {"fit", "decay"}
     assert set(trace.grads()) == {"net.weight", "net.bias", "scale"}
     assert optimizers(trace) == {"optimizer"}
+
+
+def test_a_missing_division_is_put_on_the_function_that_the_library_calls(coach):
+    class Mine(coach.Accumulator):
+        def compute_loss(self, model, x):
+            return model(x).square().mean()  # undivided
+
+    with gradlab.watch() as trace:
+        Mine().train(nn.Linear(4, 1), 3)
+    [finding] = trace.findings()
+    assert finding.rule == "accumulation-scale"
+    assert text(finding.file, finding.line).endswith("# undivided")
+    assert "`compute_loss`" in finding.help and "micro_loss" not in finding.help

@@ -329,3 +329,20 @@ def test_a_critic_that_takes_both_losses_is_found_or_else_not_checked(compiled):
         assert RULE not in outcome.checked
     else:
         assert [finding.rule for finding in outcome.faults] == [RULE]
+
+
+@broken(RULE, says="not cleared in 25 of 25 steps")
+def test_a_sharpness_aware_step_keeps_its_first_gradient():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches(25):
+        F.mse_loss(model(x), y).backward()
+        with torch.no_grad():
+            shifts = {p: 0.05 * p.grad for p in model.parameters()}
+            for p, shift in shifts.items():
+                p.add_(shift)
+        F.mse_loss(model(x), y).backward()  # blame
+        for p, shift in shifts.items():
+            p.data.sub_(shift)
+        optimizer.step()
+        optimizer.zero_grad()

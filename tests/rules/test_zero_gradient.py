@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, noted, sgd, update
+from harness import batches, broken, healthy, mlp, noted, observe, sgd, update
 from torch import nn
 
 RULE = "zero-gradient"
@@ -283,3 +283,38 @@ def test_relus_that_come_back():
     for step, (x, y) in enumerate(batches(60)):
         shift = 50 if 10 <= step < 40 else 0
         update(optimizer, F.mse_loss(head((hidden(x) - shift).relu()), y))
+
+
+@broken(RULE, says="every unit is inactive")
+def test_a_dead_density_also_silences_what_it_weighs():
+    field = mlp(3, 4)
+    nn.init.constant_(field[2].bias, -3.0)
+    optimizer = sgd(field)
+    for points in torch.rand(6, 5, 8, 3):
+        raw = field(points)
+        density = raw[..., 3].relu()  # blame
+        opacity = 1 - (-density).exp()
+        share = opacity * (1 - opacity + 1e-10).cumprod(-1)
+        pixel = (share.unsqueeze(-1) * raw[..., :3].sigmoid()).sum(1)
+        update(optimizer, (pixel - 0.5).square().mean())
+
+
+@broken(RULE, says="`gate` and `model`")
+def test_a_clamped_gate_also_silences_the_other_factor_of_a_matrix_product():
+    gate, model = mlp(4, 10), mlp()
+    optimizer = sgd(gate, model)
+    for x, y in batches():
+        mix = (gate(x) - 9).clamp(min=0)  # blame
+        update(optimizer, F.mse_loss(mix @ model(x), y))
+
+
+def test_two_branches_that_are_silenced_apart_are_two_findings():
+    def form():
+        first, second = mlp(), mlp()
+        optimizer = sgd(first, second)
+        for x, y in batches():
+            dead = (first(x) - 9).relu()
+            masked = second(x) * torch.zeros(10, 1)
+            update(optimizer, F.mse_loss(dead + masked, y))
+
+    assert [finding.rule for finding in observe(form).faults] == [RULE, RULE]

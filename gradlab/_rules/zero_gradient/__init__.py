@@ -20,6 +20,7 @@ from gradlab._trace.model import NodeId, ParamId
 _STEPS_FROM_START = 4  # of nothing but zeros, for a parameter that never had anything else
 _STEPS_AFTER_LEARNING = 16  # the same for a model that did learn
 _ACTIVATIONS = ops.RECTIFIERS | ops.SATURATING | {"Hardtanh"}
+_MULTIPLYING = ops.PRODUCTS | {"Mul", "Div", "Dot", "Addcmul", "Baddbmm"}
 _RECENT_STEPS = 2  # if a layer's zeros ended this recently, the next layer's may yet end
 
 
@@ -144,8 +145,30 @@ def _blockers(
             paths.append((key, params))
         elif not (_is_bias(run, key, source) and fed_inputs(key)):
             weights.append((key, params))
+    paths = _at_their_causes(run, backward, paths)
     # A weight whose input is zero follows from whatever silenced the layer before it.
     return paths + [(paths[-1][0] if paths else key, params) for key, params in weights]
+
+
+def _at_their_causes(
+    run: DescribedRun, backward: Backward, blockers: list[tuple[NodeId, set[ParamId]]]
+) -> list[tuple[NodeId, set[ParamId]]]:
+    """Put the zeros of a product down to the earlier blocker that its other factor came from.
+
+    A dead ReLU gives zeros forward too, and so silences all that its result is multiplied with.
+    """
+    if len(keys := {key for key, _ in blockers}) < 2:
+        return blockers
+    nodes, zero_edges = run.record.nodes, set(backward.zero_edges)
+    nearest: dict[NodeId, NodeId] = {}  # the last cause that each node was computed from
+    for key in sorted(downstream(run.record, graph_of(run.record, backward), keys)):
+        fed = (source for source in nodes[key].inputs if (key, source) not in zero_edges)
+        earlier = [nearest[source] for source in fed if source in nearest]
+        if key in keys and not (earlier and ops.kind(nodes[key]) in _MULTIPLYING):
+            nearest[key] = key
+        elif earlier:
+            nearest[key] = max(earlier)
+    return sorted(((nearest[key], params) for key, params in blockers), key=lambda b: -b[0])
 
 
 def _is_bias(run: DescribedRun, consumer: NodeId, leaf: NodeId) -> bool:

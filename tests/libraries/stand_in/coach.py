@@ -91,6 +91,19 @@ class Fitter:
         return output
 
 
+class Accumulator:
+    """It leaves the division among the micro-batches to the user's `compute_loss`."""
+
+    def train(self, model, steps):
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(steps):
+            for x in torch.randn(4, 8, 4):
+                micro_loss = self.compute_loss(model, x)
+                micro_loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 class _State:
     def __init__(self, module):
         self._module = module
