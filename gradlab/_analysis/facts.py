@@ -179,11 +179,18 @@ class Facts:
         """Trainable parameters that an optimizer steps, and that never had a gradient."""
         if self.record.stopped_early and self.record.steps < 2:
             return set()  # losses that take turns may not have had theirs
+        infos = self.record.params
+        fed = (p for p in self.history if not infos[p].zero_filled or p in self.nonzero)
         return {
             param
-            for param in self.stepped - self.history.keys() - self.passes.keys() - self.written
-            if self.record.params[param].trainable and 0 not in self.record.params[param].shape
+            for param in self.stepped.difference(fed, self.passes, self.written)
+            if infos[param].trainable and 0 not in infos[param].shape
         }
+
+    def without_gradient(self, params: Iterable[ParamId]) -> str:
+        """What the `.grad` of parameters that no pass reaches is, in words."""
+        filled = any(self.record.params[param].zero_filled for param in params)
+        return "only the zeros that `nn.DataParallel` fills in" if filled else "None"
 
     def in_eval(self, params: Iterable[ParamId]) -> bool:
         """Whether each of them belongs to a module in eval mode."""

@@ -106,6 +106,24 @@ class TracingMode(TorchFunctionMode):
             for hook in self._hooks.after_call(call.name) if hooks is None else hooks:
                 hook(call)
 
+    def is_not_wanted(self, args: Any, kwargs: Any) -> bool:
+        """The shortcut for a patch that only announces a call of the forward pass."""
+        return not self.placed or internals.running_backward_id() != -1
+
+    def announce(self, call: Call, function: Any = None) -> None:
+        """Show the hooks, as one ordinary call, what has just run out of the mode's sight.
+
+        With a `function` that would give the same result, the call can also be replayed.
+        """
+        sampling = self._thread.loop.sampling
+        around = self.around_look if sampling.looking else None
+        if function and (around := around or (self.around_call if sampling.traced else None)):
+            call.caller = sys._getframe(1)
+            if after := around(function, call):
+                after(call.result)
+        if sampling.traced or sampling.glancing:
+            self._show(None if sampling.traced else self._hooks.on_glance(call.name), call)
+
     def follow_depth(self) -> None:
         """Join this thread's stack if its loop is traced or glanced at, and leave it if not."""
         here, sampling = self._here, self._thread.loop.sampling

@@ -159,6 +159,9 @@ class Patches:
 
     def _replace(self, owner: Any, name: str, observed: _Observed, compiles: bool) -> None:
         own, original = vars(owner).get(name), observed.original
+        takes_class = isinstance(inspect.getattr_static(owner, name, None), classmethod)
+        if takes_class:  # which may be a subclass, and is then the call's first argument
+            original = observed.original = original.__func__
         function = lookalike(original, observed)
         if not compiles:
             never_compile(function)
@@ -168,7 +171,8 @@ class Patches:
             function.__qualname__ = f"{owner.__qualname__}.{name}"
         else:
             function.__module__, function.__qualname__ = owner.__name__, name
-        placed = staticmethod(function) if isinstance(own, staticmethod) else function
+        placed: Any = staticmethod(function) if isinstance(own, staticmethod) else function
+        placed = classmethod(function) if takes_class else placed
         setattr(owner, name, placed)
 
         def restore() -> None:

@@ -23,6 +23,8 @@ SAVED_TENSORS = "saved tensors"
 CLIPPING = "clipping"
 COMPILED_REGIONS = "compiled regions"
 DDP = "DDP"
+DATA_PARALLEL = "nn.DataParallel"
+SYNC_BATCH_NORM = "SyncBatchNorm"
 LOADERS = "data loaders"
 RANKS = "other ranks"
 FSDP1 = "FSDP1"
@@ -150,12 +152,21 @@ WRITE_INTO_VIEW = "CopySlices"
 # These pass their last arguments' gradient through, and do bookkeeping that must not run twice.
 HOOK = "BackwardHookFunctionBackward"
 PASS_THROUGH = ("_DDPSinkBackward", HOOK)
+# DataParallel's Functions, and the one that a SyncBatchNorm trains with on several ranks.
+_COPYING = "torch.nn.parallel._functions"
+Scatter, Gather = (_value(f"{_COPYING}.{name}", DATA_PARALLEL) for name in ("Scatter", "Gather"))
+BroadcastBackward = _value(f"{_COPYING}.Broadcast._backward_cls", DATA_PARALLEL)
+REPLICATING = "torch.nn.parallel.replicate"
+PARALLEL_APPLY = torch.nn.parallel.parallel_apply.__code__
+SyncBatchNorm = _value("torch.nn.modules._functions.SyncBatchNorm", SYNC_BATCH_NORM)
+# The nodes of those Functions, with the ordinary operations that they amount to.
+_AMOUNTS_TO = {
+    getattr(function, "_backward_cls", None): f"{name}Backward0"
+    for function, name in ((Scatter, "Split"), (Gather, "Cat"), (SyncBatchNorm, "NativeBatchNorm"))
+}
 # The modules whose Functions may run again: DataParallel's copies between devices, and compiled
 # regions, which autograd's engine tells to keep their saved tensors.
-REPEATABLE_FUNCTIONS = (
-    "torch.nn.parallel._functions",
-    "torch._functorch._aot_autograd.runtime_wrappers",
-)
+REPEATABLE_FUNCTIONS = (_COPYING, "torch._functorch._aot_autograd.runtime_wrappers")
 
 # Modules. The public iterators can be overridden, and skip a child that is held twice.
 PARAMETERS, BUFFERS, CHILDREN = (
@@ -261,6 +272,11 @@ def never_compile(function: Any, nor_its_calls: bool = False) -> None:
 def saved_attributes(kind: type) -> tuple[str, ...]:
     """The names under which this kind of node keeps tensors for backward."""
     return tuple(name.removeprefix(RAW_SAVED) for name in dir(kind) if name.startswith(RAW_SAVED))
+
+
+def operation_name(kind: type) -> str:
+    """What the record calls this kind of node."""
+    return _AMOUNTS_TO.get(kind) or kind.__name__
 
 
 def cpp_function_name(node: Any) -> str:

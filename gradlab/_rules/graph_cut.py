@@ -161,7 +161,8 @@ def _finding(run: DescribedRun, fault: _Fault) -> Finding:
         evidence.append(f"{run.counted(fault.starved)} had gradients until step {fault.since}")
     elif fault.starved:
         when = run.steps_phrase(step.step for step in run.updates)
-        evidence.append(f"`.grad` of {run.counted(fault.starved)} is None {when}")
+        held = run.without_gradient(fault.starved)
+        evidence.append(f"`.grad` of {run.counted(fault.starved)} is {held} {when}")
     frozen_on_purpose = term is None and (fault.early or run.in_eval(params))
     return Finding(
         severity="error" if backward.error else "note" if frozen_on_purpose else "warning",

@@ -121,7 +121,8 @@ def _finding(run: DescribedRun, params: list[ParamId]) -> Finding:
         ),
         params=tuple(params),
         evidence=(
-            f"`.grad` of {run.counted(params)} is None in all {counted(record.steps, 'step')}",
+            f"`.grad` of {run.counted(params)} is {run.without_gradient(params)}"
+            f" in all {counted(record.steps, 'step')}",
         ),
     )
 

@@ -30,6 +30,7 @@ from gradlab._capture.training import gradients
 
 def appearance(function):
     """What introspection sees. A function of C's may have no signature."""
+    function = getattr(function, "__func__", function)  # of a class method
     if not inspect.isfunction(inspect.unwrap(function)):
         return function.__doc__
     code = function.__code__
@@ -85,8 +86,9 @@ def test_every_patch_pickles_keeps_its_code_and_defaults_and_is_undone(monkeypat
         assert {"load", "load_file", "backward", "zero_grad", "start"} < {p[-1] for p in patched}
         for place, (find, original, looks, _) in patched.items():
             now = find(*place)
-            assert pickle.loads(pickle.dumps(now)) is now, place
-            assert cloudpickle.loads(cloudpickle.dumps(now)) is now, place
+            # A function equals only itself. A class method is bound anew at each access.
+            assert pickle.loads(pickle.dumps(now)) == now, place
+            assert cloudpickle.loads(cloudpickle.dumps(now)) == now, place
             assert appearance(now) == looks, place
             if inspect.ismodule(place[0]) and place[1][0] != "_":  # a copy imported by name
                 assert pickle.loads(pickle.dumps(original)) is original, place

@@ -86,6 +86,12 @@ UNCHECKED = {
     torch_internals.COMPILED_REGIONS: {
         n for n, rule in RULES.items() if "calls" in (*rule.needs, *rule.partly_needs)
     },
+    torch_internals.DATA_PARALLEL: {
+        n for n, rule in RULES.items() if "calls" in (*rule.needs, *rule.partly_needs)
+    },
+    torch_internals.SYNC_BATCH_NORM: {
+        n for n, rule in RULES.items() if "modes" in (*rule.needs, *rule.partly_needs)
+    },
     torch_internals.DDP: {"duplicate-data", "rank-desync", "ddp-unused-parameter", "gather-scale"},
     torch_internals.RANKS: {
         "duplicate-data",

@@ -13,6 +13,7 @@ from gradlab._capture.source.attributes import is_training
 from gradlab._capture.source.sites import calling_modules
 from gradlab._capture.state.calls import Call
 from gradlab._capture.state.weak import WeakTable
+from gradlab._capture.torch_internals import parameters_of
 from gradlab._trace.events import Backward
 from gradlab._trace.model import SiteId
 from gradlab._trace.observations import FrozenStatistics
@@ -48,7 +49,9 @@ class Statistics(Evidence):
         if call.argument(1, "running_mean") is None:
             return
         weight, module = call.argument(3, "weight"), next(calling_modules(), None)
-        if module is None or not isinstance(weight, nn.Parameter) or weight.requires_grad:
+        if module is None or weight is None or weight.requires_grad:
+            return
+        if not isinstance(weight, nn.Parameter) and not _is_frozen(module):  # as for a replica
             return
         layer, self._ran = self._layers.get(module) or self._layers.set(module, _NormLayer()), True
         if not call.argument(5, "training"):
@@ -85,3 +88,8 @@ class Statistics(Evidence):
     def on_event(self, event: Backward) -> Iterator[Hashable]:
         if self.name in event.evidence:
             yield self.name
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    weight = parameters_of(module).get("weight")
+    return weight is not None and not weight.requires_grad

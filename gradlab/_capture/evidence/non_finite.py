@@ -59,13 +59,16 @@ class NonFiniteOrigins(Evidence):
         own, *others = readings.conditions([tensor, *looked_at])
         looks = dict(zip(map(id, looked_at), others, strict=True))
         operands = [
-            _Operand(marks, looks.get(id(operand)), isinstance(operand, Parameter))
+            _Operand(marks, looks.get(id(operand)), self._is_weight(operand))
             for operand, marks in output.operands
         ]
         asked = any(isinstance(a, float) and not math.isfinite(a) for a in call.arguments())
         marks, node = output.marks, output.node
         origin = partial(_origin, call.name, output.site, own, operands, asked)
         readings.then(lambda: _store(marks, node, origin()))
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, Parameter) or self.context.registry.twins.get(tensor) is not None
 
 
 def _was_seen(operand: Tensor, marks: Marks | None) -> bool:

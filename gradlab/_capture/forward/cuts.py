@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradlab._analysis.graph import SILENT_CUTS
 from gradlab._capture.context import Context
+from gradlab._capture.source import replicas
 from gradlab._capture.source.attributes import stored
 from gradlab._capture.state.graph import grad_fn, shape_of
 from gradlab._capture.torch_internals import base_of
@@ -37,6 +38,7 @@ class _PerThread(threading.local):
     """The grad mode is each thread's own."""
 
     block: Block | None = None  # the one that is open
+    has_set_mode = False
 
 
 class Cuts:
@@ -49,6 +51,7 @@ class Cuts:
     def __init__(self, context: Context) -> None:
         self._context, self._registry, self._nodes = context, context.registry, context.record.nodes
         self.here = _PerThread()
+        self._around_replicas: Block | None = None  # the one that was last open outside a replica
         self.forget()
 
     def forget(self) -> None:
@@ -59,10 +62,15 @@ class Cuts:
 
     def set_grad_enabled(self, enabled: bool) -> None:
         """Called just before the mode changes."""
-        if enabled or torch.is_grad_enabled():
-            self.here.block = None
-        if not enabled and self.here.block is None:
-            self.here.block = _open_block(self._context.sites.here())
+        here, in_replica = self.here, replicas.waiting.frame is not None
+        if in_replica and not here.has_set_mode:  # its thread begins by taking over the mode
+            here.block, here.has_set_mode = None if enabled else self._around_replicas, True
+        elif enabled or torch.is_grad_enabled():
+            here.block = None
+        if not enabled and here.block is None:
+            here.block = _open_block(self._context.sites.here())
+        if not in_replica:
+            self._around_replicas = here.block
 
     def inherited(self, inputs: list[Tensor]) -> CutSet:
         cuts = NO_CUTS

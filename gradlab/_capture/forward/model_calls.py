@@ -5,6 +5,7 @@ from typing import Any
 from gradlab._capture.context import Observer
 from gradlab._capture.hooks import ModelCall
 from gradlab._capture.source.module_calls import notes_of
+from gradlab._capture.source.replicas import frames_from, module_in
 from gradlab._capture.source.wrappers import unwrapped
 from gradlab._capture.state.calls import Call
 from gradlab._capture.state.registry import form_of, has_weights
@@ -27,14 +28,11 @@ class ModelCalls(Observer):
         self._forms: WeakTable[int] = WeakTable()
 
     def after_call(self, call: Call) -> None:
-        frame, outermost = call.caller, None
-        while frame is not None:
-            if frame.f_code is MODULE_CALL:
-                outermost = frame
-            frame = frame.f_back
+        frames = reversed(frames_from(call.caller))
+        outermost = next((frame for frame in frames if frame.f_code is MODULE_CALL), None)
         if outermost is None or self in (notes := notes_of(outermost)):
             return
-        notes[self], module = True, unwrapped(outermost.f_locals["self"])
+        notes[self], module = True, unwrapped(module_in(outermost))
         if (form := self._forms.get(module)) is None:
             form = self._forms.set(module, form_of(module) if has_weights(module) else 0)
         if form:

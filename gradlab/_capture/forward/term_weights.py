@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gradlab._capture.measure.readings import Readings
 from gradlab._capture.measure.tensors import number, readable
+from gradlab._capture.torch_internals import operation_name
 from gradlab._trace.model import Node
 
 _UNCHANGED = {"Sum", "View", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"}
@@ -78,7 +79,7 @@ def _coefficient(kind: str, factor: float) -> float:
 
 
 def _kind(node: Any) -> str:
-    return type(node).__name__.partition("Backward")[0]
+    return operation_name(type(node)).partition("Backward")[0]
 
 
 def _is_weights(factor: Tensor) -> bool:

@@ -4,7 +4,7 @@ A library is closed, as torch is, until a call of the user's is seen to hand it 
 has to be known before the first forward pass ends, so it cannot wait for the first backward pass.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from inspect import currentframe
 from itertools import islice
 from types import CodeType, FrameType
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from gradlab._capture.source.namespace import arguments, is_a
+from gradlab._capture.source.replicas import frames_from
 from gradlab._capture.torch_internals import MODULE_CALL, no_function_modes
 
 _MAX_ITEMS = 16
@@ -103,9 +104,8 @@ def _calls_a_module(frame: FrameType, below: FrameType | None) -> bool:
     return False
 
 
-def _above(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None and (frame := frame.f_back) is not None:
-        yield frame
+def _above(frame: FrameType | None) -> list[FrameType]:
+    return frames_from(frame)[1:]
 
 
 def _is_a_models(frame: FrameType) -> bool:

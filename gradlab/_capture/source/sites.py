@@ -15,6 +15,7 @@ import torch
 
 from gradlab._capture.source.ipython import cell_name, only_calls_a_magic
 from gradlab._capture.source.libraries import TrainingLibraries
+from gradlab._capture.source.replicas import frames_from, module_in
 from gradlab._capture.source.running import RunningSource, syntax_nodes, was_lost
 from gradlab._capture.source.stand_ins import STAND_IN
 from gradlab._capture.torch_internals import MODULE_CALL
@@ -96,10 +97,7 @@ class Sites:
         return self._owner(frame.f_code.co_filename) is _LIBRARY
 
     def _look(self, frame: FrameType | None) -> tuple[list[FrameType], _Stack]:
-        frames = []
-        while frame is not None:
-            frames.append(frame)
-            frame = frame.f_back
+        frames = frames_from(frame)
         for stack in self._stacks.get(key := tuple(map(_POSITION, frames)), ()):
             if all(map(operator.is_, stack.codes, map(_CODE, frames))):
                 return frames, stack
@@ -242,10 +240,11 @@ def calling_modules(frame: FrameType | None = None) -> Iterator[torch.nn.Module]
     Read from the stack because module hooks change how torch.compile and torch.jit behave.
     """
     frame = frame or sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is MODULE_CALL:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
+    if frame.f_code is MODULE_CALL:  # often the only one that is wanted
+        yield module_in(frame)
+    for caller in frames_from(frame)[1:]:
+        if caller.f_code is MODULE_CALL:
+            yield module_in(caller)
 
 
 def _span(node: ast.expr | ast.stmt) -> _Span:

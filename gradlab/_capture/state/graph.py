@@ -22,6 +22,7 @@ AutogradNode = Any
 _graph_numbers = itertools.count()
 _INTEGER = {int}
 _MOST_DEPTH = 24
+_MAY_PASS_THROUGH = frozenset({*internals.PASS_THROUGH, "BroadcastBackward"})
 
 
 class Generation:
@@ -159,7 +160,7 @@ class Graph:
         for edge, output in live.next_functions:
             if edge is None:
                 continue
-            if (name := type(edge).__name__) in internals.PASS_THROUGH:
+            if (name := type(edge).__name__) in _MAY_PASS_THROUGH:
                 edge, hooked = _past_wrappers(edge, output), hooked or name == internals.HOOK
             if type(edge) is AccumulateGrad:
                 inputs.append(self.leaf(edge.variable))
@@ -172,7 +173,7 @@ class Graph:
         site, module, call, generation = notes
         kind: type = type(live)
         shape = output_shape(live) if shape is None else shape
-        node = Node("op", kind.__name__, (*inputs, *values), site, module, shape)
+        node = Node("op", internals.operation_name(kind), (*inputs, *values), site, module, shape)
         node.call, node.saves, node.hooked = call, bool(saved_attributes(kind)), hooked
         nodes[copied := self._registry.clock.tick()] = node
         live.metadata[key] = Stamp(copied, generation)
@@ -229,11 +230,17 @@ def node_behind(tensor: Tensor) -> AutogradNode:
 
 
 def _past_wrappers(live: AutogradNode, output: int) -> AutogradNode:
-    """DDP and backward hooks pass several tensors through one node, as if it mixed them."""
-    while type(live).__name__ in internals.PASS_THROUGH:
+    """DDP, DataParallel and backward hooks pass several tensors through one node, unmixed."""
+    while type(live).__name__ in _MAY_PASS_THROUGH:
         edges = live.next_functions
+        if type(live) is internals.BroadcastBackward:  # it has all its inputs once for each device
+            output %= len(edges)
+        elif type(live).__name__ not in internals.PASS_THROUGH:
+            break  # the user's Function of that name
         # Outputs that are not tensors have a number, but no edge.
-        if (output and len(edges) != len(internals.outputs_of(live))) or edges[output][0] is None:
+        elif output and len(edges) != len(internals.outputs_of(live)):
+            break
+        if edges[output][0] is None:
             break
         live, output = edges[output]
     return live

@@ -110,6 +110,7 @@ class Registry:
         self.discoveries = 0  # grows whenever there is something new to name
         self.regroupings = 0  # grows whenever a call is given another set of tensors
         self.any_sharded = False  # spares most runs the search for such a parameter
+        self.any_replicated = False  # by `nn.DataParallel`
 
     def forget_tensors(self) -> None:
         """Leave no weak reference behind on the user's tensors."""

@@ -55,7 +55,7 @@ class Replayer(Evidence):
 
     def _record(self, function: Any, call: Call) -> Callable[[Any], object] | None:
         context = self.context
-        if context.registry.any_sharded or not context.attending():
+        if self._obstacle() or not context.attending():
             return None
         open_step = context.thread.loop.open_step
         if open_step is not None and open_step.caller() is not None:
@@ -116,7 +116,7 @@ class Replayer(Evidence):
             if was_recorded:
                 self._tries[kind] += 1
                 self._replay(replay, kind, recording, ops, roots, witnesses)
-                if context.registry.any_sharded or any(map(why_not_again, ops)):
+                if self._obstacle() or any(map(why_not_again, ops)):
                     self._tries[kind] = _MOST_TRIES  # the next one would be no different
             self._store(kind, replay)
         looks_on = context.thread.loop.sampling.looking > 1
@@ -191,15 +191,19 @@ class Replayer(Evidence):
     def _prepared(
         self, recording: Recording, ops: list[Op], roots: Values
     ) -> tuple[Player, Wiring]:
-        if self.context.registry.any_sharded:
-            raise CannotReplay("its weights are sharded")
-        if recording.problem:
-            raise CannotReplay(recording.problem)
+        if problem := self._obstacle() or recording.problem:
+            raise CannotReplay(problem)
         for root in roots:
             if root.is_leaf:
                 raise CannotReplay(root.problem or "its loss was not computed from a weight")
         weights = {value: tensor for tensor, value in recording.values.items() if value}
         return Player(ops, weights), Wiring(ops, [*roots], weights)
+
+    def _obstacle(self) -> str:
+        """What keeps every pass of this run from being replayed, if anything."""
+        if self.context.registry.any_replicated:
+            return "`nn.DataParallel` runs its model on several devices"
+        return "its weights are sharded" if self.context.registry.any_sharded else ""
 
     def _kind(self, event: Backward) -> Hashable | None:
         """Its line, the form of its loss, and the models that it trains. None past the limits."""
