@@ -142,17 +142,38 @@ def _is_validation(run: DescribedRun, passes: list[Backward]) -> bool:
     return own is not None and rare and is_evaluation(run, passes[-1], own)
 
 
+def _holds_still(run: DescribedRun, discard: Discard, params: set[ParamId]) -> bool:
+    """Whether the clearing picks out some parameters, and spares the rest of the pass for a step.
+
+    A module's `zero_grad` beside another model's step is more likely out of order.
+    """
+    clear = discard.clear
+    if not isinstance(clear, ZeroGrad) or clear.by == "optimizer":
+        return False
+    later = (step for step in run.ledger.applied_by[discard.backward.id] if step.id > clear.id)
+    return any(clear.by == "hand" or not params.isdisjoint(step.params) for step in later)
+
+
 def _finding(run: DescribedRun, group: list[Unapplied]) -> Finding:
     first = group[0][0]
     params = sorted(set().union(*(params for _, params in group)))
     ran = sum(backward.site == first.backward.site for backward in run.backwards)
     lost = len({d.backward.id for d, _ in group if d.backward.site == first.backward.site})
+    held_still = all(_holds_still(run, discard, own) for discard, own in group)
     step = next((s for s in run.updates if s.id > first.clear.id and params[0] in s.params), None)
     passes = counted(ran, "recorded backward pass" if run.thinned else "backward pass")
+    message = f"the gradient of {run.loss(first.backward)} is cleared before a step uses it"
+    advice = (
+        "keep the order backward, step, zero_grad: move this call after the step, or the step"
+        " ahead of this call"
+    )
+    if held_still:
+        message = f"{run.names(params)} does not learn: its gradient is dropped before the step"
+        advice = "if it should learn too, clear its gradient after the step"
     return Finding(
-        message=f"the gradient of {run.loss(first.backward)} is cleared before a step uses it",
-        help="keep the order backward, step, zero_grad: move this call after the step, or the step"
-        " ahead of this call",
+        severity="note" if held_still else "warning",
+        message=message,
+        help=advice,
         site=first.backward.site if first.clear.site is None else first.clear.site,
         label="throws it away",
         related=related(
@@ -177,7 +198,8 @@ the top of an epoch, it drops the batches that did not fill the last window.""",
     ),
     quiet_on="What a generator's loss leaves in the critic, gradients that your code or a "
     "module's hooks read before they are cleared, steps skipped on an overflow or a spike, a "
-    "single warm-up pass, and a validation's passes if the run ends on them.",
+    "single warm-up pass, and a validation's passes if the run ends on them. Dropping one layer's "
+    "gradient by hand while the rest is applied holds that layer still, and is at most a note.",
     check=check,
     needs=("order", "gradients", "calls"),
 )

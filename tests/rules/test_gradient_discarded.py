@@ -1,8 +1,9 @@
 """Gradient that is meant for an update, and is never used."""
 
+import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, sgd, update
+from harness import batches, broken, healthy, mlp, noted, observe, sgd, update
 from torch import nn
 
 RULE = "gradient-discarded"
@@ -136,3 +137,69 @@ def test_a_hook_does_not_excuse_a_clear_inside_the_window():
         F.mse_loss(model(x.requires_grad_()), y).backward()
         if index % 2:
             optimizer.step()
+
+
+@pytest.mark.parametrize("optimizers", [1, 2])
+@pytest.mark.parametrize("steps", [8, 60])
+def test_a_gradient_dropped_by_hand_holds_a_layer_still(steps, optimizers):
+    def form():
+        body, head = mlp(4, 3), nn.Linear(3, 1, bias=False)
+        steppers = [sgd(body, head)] if optimizers == 1 else [sgd(head), sgd(body)]
+        before = head.weight.detach().clone()
+        for x, y in batches(steps):
+            body.zero_grad()
+            F.mse_loss(head(body(x)), y).backward()
+            head.weight.grad = None
+            for optimizer in steppers:
+                optimizer.step()
+        return head.weight.equal(before)
+
+    outcome = observe(form)
+    assert outcome.result and not outcome.faults, repr(outcome)
+    assert "`head` does not learn" in outcome.text(RULE)
+
+
+@noted(RULE)
+def test_so_does_the_layers_own_zero_grad():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        optimizer.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        model[2].zero_grad()  # blame
+        optimizer.step()
+
+
+@broken(RULE)
+def test_all_gradients_dropped_by_hand_before_the_step():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches():
+        F.mse_loss(model(x), y).backward()
+        for weight in model.parameters():
+            weight.grad = None  # blame
+        optimizer.step()
+
+
+@broken(RULE)
+def test_gradients_dropped_by_hand_between_two_optimizers():
+    model = mlp()
+    first, second = sgd(model[0]), sgd(model[2])
+    for x, y in batches():
+        F.mse_loss(model(x), y).backward()
+        first.step()
+        for weight in model.parameters():
+            weight.grad = None  # blame
+        second.step()
+
+
+@broken(RULE)
+def test_one_of_two_optimizers_clears_too_late():
+    model = mlp()
+    first, second = sgd(model[0]), sgd(model[2])
+    for x, y in batches():
+        first.zero_grad()
+        F.mse_loss(model(x), y).backward()
+        second.zero_grad()  # blame
+        first.step()
+        second.step()
