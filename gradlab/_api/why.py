@@ -79,7 +79,8 @@ def params_in(record: Record, registry: Registry | None, target: object) -> list
 class _LiveLoss:
     """One live loss, and its route to each of the tensors that were asked about."""
 
-    def __init__(self, loss: Tensor, name: str | None, subjects: list[Subject]) -> None:
+    def __init__(self, loss: Tensor, scope: Scope, subjects: list[Subject]) -> None:
+        name = scope.name(loss)
         self.tensor, self.name = loss, f"`{name}`" if name else "the loss"
         live = record_loss(loss, [item.tensor for item in subjects], ())
         self.record, self.watched = live.record, live.watched
@@ -93,6 +94,13 @@ class _LiveLoss:
                 self.routes = [Route("reached")]
             elif cut is not None:
                 self.routes = [Route("cut", cut)]
+        missed = [
+            s.tensor for s, r in zip(subjects, self.routes, strict=True) if r.status == "unused"
+        ]
+        shapes = {tensor.shape for tensor in missed if isinstance(tensor, nn.Parameter)}
+        asked = {id(item.tensor) for item in subjects}
+        strays = scope.strays(loss) if shapes else []
+        self.is_outdated = any(t.shape in shapes and id(t) not in asked for t in strays)
 
     @cached_property
     def ran(self) -> bool | None:
@@ -102,6 +110,11 @@ class _LiveLoss:
         if self.routes[index].status == "unused":
             if not self.tensor.requires_grad:
                 return f"{self.name} has no graph at all, so it reaches nothing"
+            if self.is_outdated:
+                return (
+                    f"{self.name} seems to come from an earlier model: it reaches parameters of the"
+                    " same shape that none of your models holds. Compute it again"
+                )
             if not self.watched or "calls" in self.record.missed:
                 causes = "it is unused, behind a cut, or was frozen then"
                 return f"{self.name} has no path to it: {causes}"
@@ -216,7 +229,7 @@ class _Question:
     @cached_property
     def _losses(self) -> list[_LiveLoss]:
         tensors = self._scope.losses() if self._given is None else [self._given]
-        return [_LiveLoss(tensor, self._scope.name(tensor), self._subjects) for tensor in tensors]
+        return [_LiveLoss(tensor, self._scope, self._subjects) for tensor in tensors]
 
     @cached_property
     def _dead_ends(self) -> dict[int, tuple[str, str | None]]:

@@ -63,6 +63,15 @@ class Scope:
         parts = set(live_nodes(edge for top in tops for edge, _ in top.next_functions))
         return [loss for loss in singles if grad_fn(loss) not in parts][:_MOST_LOSSES]
 
+    def strays(self, loss: Tensor) -> list[Tensor]:
+        """The parameters that the loss reaches, and that no model or variable holds any more."""
+        held = {id(v.value) for v in self._tensors}
+        models = (v.value for v in self._modules if internals.CHILDREN in vars(v.value))
+        held.update(id(param) for model in models for param in nn.Module.parameters(model))
+        leaves = (live for live in live_nodes([grad_fn(loss)], leaves=True) if is_leaf(live))
+        tensors = (live.variable for live in leaves)
+        return [t for t in tensors if isinstance(t, nn.Parameter) and id(t) not in held]
+
     def dead_ends(self, losses: Sequence[Tensor]) -> dict[int, tuple[str, str | None]]:
         """By the id of a leaf: the newest variable that depends on it and that no loss leads to.
 

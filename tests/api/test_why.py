@@ -203,3 +203,25 @@ def test_a_trace_takes_objects_and_globs(net, tmp_path):
     for stranger in (net.trunk, net.trunk.weight, "*.lora_*"):
         with pytest.raises(LookupError):
             trace.why(stranger)
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_loss_from_before_the_model_was_built_again(watched):
+    with gradlab.watch() if watched else contextlib.nullcontext():
+        model = Net()
+        loss = model(X)
+        loss.backward()
+        assert "earlier model" not in gradlab.why(model)  # `spare` has the shape of `head`
+        model.head = nn.Linear(4, 1)
+        assert "`loss` seems to come from an earlier model" in gradlab.why(model.head)
+        assert "`loss` reaches it" in gradlab.why(model.trunk, loss=loss)
+        model = Net()
+        assert "`loss` seems to come from an earlier model" in gradlab.why(model)
+        loss = model(X)
+        assert "earlier model" not in gradlab.why(model)
+
+
+def test_a_twin_that_a_variable_holds_is_no_earlier_model(net):
+    twin = Net()
+    answer = gradlab.why(twin, loss=net(X))
+    assert "has no path to it" in answer and "earlier model" not in answer
