@@ -10,6 +10,7 @@ from harness import batches, broken, healthy, mlp, observe, sgd, update
 from torch import nn
 
 import gradlab
+from gradlab._analysis.inputs import left_over
 
 RULE = "not-optimized"
 
@@ -444,3 +445,106 @@ def test_a_plain_tensor_is_judged_by_its_use_and_not_by_its_size(shape, predict,
     outcome = observe(form)
     assert RULE in outcome.checked
     assert [(f.rule, f.severity) for f in outcome.findings] == [(RULE, s) for s in expected]
+
+
+def short_cell(model, optimizer, steps, cleared=None):
+    """Watches a few steps of a model and an optimizer that are older than the watch."""
+
+    def cell():
+        for x, y in batches(steps):
+            (cleared or optimizer).zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+
+    return observe(cell)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+@pytest.mark.parametrize("clears", ["optimizer", "model"])
+@pytest.mark.parametrize("part", ["model", "model.2"])
+def test_what_was_replaced_before_a_short_cell_is_one_finding(part, clears, steps):
+    model = mlp()
+    optimizer = sgd(model)
+    update(optimizer, model(torch.randn(10, 4)).sum())
+    if part == "model":
+        model = mlp()
+    else:
+        model[2] = nn.Linear(6, 1)
+    outcome = short_cell(model, optimizer, steps, model if clears == "model" else None)
+    assert [(f.rule, f.severity) for f in outcome.findings] == [(RULE, "warning")], repr(outcome)
+    assert f"gradients reach `{part}`," in outcome.text(RULE)
+    assert "build `optimizer` again" in outcome.text(RULE)
+    assert "tensor#" not in outcome.text(RULE)
+
+
+def test_a_head_that_is_replaced_in_the_cell_is_one_finding():
+    model = mlp()
+    optimizer = sgd(model)
+
+    def cell():
+        model[2] = nn.Linear(6, 3)
+        for x, y in batches(4, outputs=3):
+            update(optimizer, F.mse_loss(model(x), y))
+
+    outcome = observe(cell)
+    assert [f.rule for f in outcome.findings] == [RULE]
+    assert "again" in outcome.text(RULE) and "tensor#" not in outcome.text(RULE)
+
+
+def test_an_unused_scalar_is_not_taken_for_a_replaced_head():
+    model, scale = mlp(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*model[0].parameters(), scale], 0.05)
+    assert {f.rule for f in short_cell(model, optimizer, 4).faults} == {RULE, "no-gradient"}
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_short_cell_with_master_weights_has_no_old_optimizer(steps):
+    model = mlp()
+    masters = [nn.Parameter(weight.detach().double()) for weight in model.parameters()]
+    optimizer = torch.optim.SGD(masters, 0.05)
+
+    def cell():
+        for x, y in batches(steps):
+            model.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            for master, weight in zip(masters, model.parameters(), strict=True):
+                master.grad = weight.grad.double()
+            optimizer.step()
+            for master, weight in zip(masters, model.parameters(), strict=True):
+                weight.data.copy_(master.data)
+
+    outcome = observe(cell)
+    assert not outcome.findings
+    assert not left_over(outcome.record)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_network_that_only_shapes_its_input_is_told_to_freeze(kind, training):
+    def form():
+        canvas, reference = kind(torch.rand(1, 4)), torch.rand(1, 4)
+        optimizer = torch.optim.Adam([canvas], 0.02)
+        features = mlp(4, 3).train(training)
+        for _ in range(6):
+            update(optimizer, F.mse_loss(features(canvas), features(reference)))
+
+    (finding,) = observe(form).findings
+    assert (finding.rule, finding.severity) == (RULE, "note")
+    assert finding.help.startswith("freeze `features`")
+
+
+@broken(RULE, says="add it to an optimizer")
+def test_a_second_model_that_is_newer_than_the_optimizer_was_left_out():
+    body = mlp(4, 3)
+    optimizer = torch.optim.SGD(body.parameters(), 0.05)  # blame
+    head = nn.Linear(3, 1)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(head(body(x)), y))
+
+
+@broken(RULE)
+def test_an_optimizer_of_only_a_loss_weight_leaves_the_model_out():
+    model, log_scale = mlp(), nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([log_scale], 0.05)  # blame
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y) * (-log_scale).exp() + log_scale)

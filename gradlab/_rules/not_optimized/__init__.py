@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
-from gradlab._rules.not_optimized.left_out import differentiated_inputs, left_out, made_anew
+from gradlab._rules.not_optimized.left_out import (
+    differentiated_inputs,
+    left_out,
+    made_anew,
+    successors,
+)
 from gradlab._rules.not_optimized.not_updated import (
     ENOUGH_PASSES,
     NAME,
@@ -26,6 +31,9 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     suspects = run.passes.keys() - run.stepped - run.written
     unchanged = {param for param in suspects if len(run.passes[param]) >= ENOUGH_PASSES}
     missed = {param for param in suspects - run.owners.keys() if _missed_for_good(run, param)}
+    cut_short = record.stopped_early and record.steps < 2  # another optimizer may be yet to step
+    if record.steps < ENOUGH_PASSES and not cut_short:
+        missed |= successors(run, suspects - run.owners.keys())
     unsure = [p for p in suspects - unchanged - missed - taken if not record.params[p].transient]
     if unsure and record.steps < ENOUGH_PASSES:
         reason = f"nothing has updated {run.names(unsure)}, but after too few backward passes"
@@ -69,7 +77,8 @@ The rest of the model learns around the stuck part, so the loss still falls.""",
     "as an input if a layer takes it as one, or a derivative is taken with respect to it. It "
     "counts as a weight if it is one number, a vector that serves every sample, or a matrix that "
     "multiplies a layer's output; any other may be data, and is only a note. A module in eval mode "
-    "is a note too, and so is a `Parameter` made anew for each pass that may be an input, that "
+    "is a note too, as is a network of which only the input is optimized, "
+    "and so is a `Parameter` made anew for each pass that may be an input, that "
     "wraps a frozen weight, or that is in a random network which trains no module. So is a copy of "
     "a trained model in a run that was stopped: it may be a target network whose first refresh was "
     "still to come.",

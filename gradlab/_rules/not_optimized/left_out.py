@@ -3,7 +3,7 @@
 Tensors that require grad only as inputs are told apart from those, and are no fault.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
@@ -17,11 +17,20 @@ from gradlab._analysis.graph import (
     users_in,
     walk,
 )
+from gradlab._analysis.inputs import left_over
 from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, related
 from gradlab._rules.not_optimized.not_updated import ENOUGH_PASSES
+from gradlab._rules.not_optimized.replaced import (
+    is_older,
+    joins_its_model,
+    models_in_use,
+    replaced_by,
+    trainable_in,
+)
+from gradlab._support.wording import counted
 from gradlab._trace.events import Backward
-from gradlab._trace.model import ModuleId, Node, NodeId, Optimizer, Parameter, ParamId, SiteId
+from gradlab._trace.model import Node, NodeId, Optimizer, OptimizerId, ParamId, SiteId
 
 Role = Literal["weight", "input", "unclear"]
 
@@ -30,9 +39,9 @@ _LAYERS = ops.PRODUCTS | ops.RECURRENCES | ops.NORMALIZATIONS
 
 def left_out(run: DescribedRun, unowned: set[ParamId]) -> Iterator[Finding]:
     """A finding for each line that should have put some of the `unowned` in an optimizer."""
-    groups = defaultdict(list)
+    groups, replacing = defaultdict(list), successors(run, unowned)
     for param in sorted(unowned):
-        if _during_training(run, param) and _role(run, param) != "input":
+        if (param in replacing or _during_training(run, param)) and _role(run, param) != "input":
             optimizer = _nearest_optimizer(run, param)
             site = _line_to_change(run, param, optimizer)
             key = run.line(site), run.in_eval([param]), _role(run, param)
@@ -40,6 +49,23 @@ def left_out(run: DescribedRun, unowned: set[ParamId]) -> Iterator[Finding]:
     for group in groups.values():
         _, site, optimizer = group[0]
         yield _finding(run, [param for param, *_ in group], site, optimizer)
+
+
+def successors(run: DescribedRun, unowned: set[ParamId]) -> set[ParamId]:
+    """Those that replace tensors which an optimizer still steps. A single step shows that."""
+    weights = (p for p in sorted(unowned) if run.record.params[p].module is not None)
+    found: set[ParamId] = set()
+    fed = (run.history.keys() - left_over(run.record)) | run.passes.keys() | run.written
+    for key, params in grouped(weights, lambda p: _next_optimizer(run, p)).items():
+        replaced = [] if key is None else replaced_by(run, run.record.optimizers[key], params)
+        if replaced and fed.isdisjoint(replaced):
+            found.update(params)
+    return found
+
+
+def _next_optimizer(run: DescribedRun, param: ParamId) -> OptimizerId | None:
+    step = run.next_update(run.passes[param][0].id)
+    return None if step is None else step.optimizer
 
 
 def _during_training(run: DescribedRun, param: ParamId) -> bool:
@@ -63,19 +89,9 @@ def _unregistered(run: DescribedRun, param: ParamId, optimizer: Optimizer | None
     info = record.params[param]
     if info.plain:
         return info.module is not None
-    models = _models_in_use(run, optimizer, run.passes[param][0])
+    models = models_in_use(run, optimizer, run.passes[param][0])
     others = models.difference(record.lineage(info.module))
     return any(info.name.startswith(f"{record.modules[model].name}.") for model in others)
-
-
-@once
-def _models_in_use(
-    run: DescribedRun, optimizer: Optimizer | None, backward: Backward
-) -> set[ModuleId]:
-    """Only these of its models count: one that was replaced has the same name as its successor."""
-    record = run.record
-    held = set(optimizer.params if optimizer else ()).intersection(backward.reached)
-    return {root for p in held for root in record.lineage(record.params[p].module)[:1]}
 
 
 def _line_to_change(
@@ -96,29 +112,33 @@ def _finding(
         f"{run.loss(backward)} reached {run.counted(params)} in"
         f" {run.count_phrase(len(run.passes[params[0]]), 'backward pass')}, and it never changed"
     ]
-    replaced = []
-    awaits_refresh = False
+    replaced = replaced_by(run, optimizer, params) if optimizer else []
+    awaits_refresh = shapes_an_input = False
     made = run.distinguishing_site(first.created, site)
-    idle = _idle_from(run, optimizer, first, backward) if optimizer else []
-    held = [p for p in optimizer.params if record.params[p].trainable] if optimizer else []
-    if optimizer is not None and _is_older(optimizer, first):
-        endings = {record.params[p].name.rpartition(".")[2] for p in params}
-        namesakes = [p for p in idle if record.params[p].name.rpartition(".")[2] in endings]
-        replaced = idle if idle == held else namesakes
+    is_outdated = optimizer and (replaced or joins_its_model(run, optimizer, params[0]))
+    if optimizer is not None and is_outdated and is_older(optimizer, first):
         label = f"built before the {names} that is in use"
         advice = f"build `{optimizer.name}` again, after the model has its final parameters"
         if replaced:
             made = run.distinguishing_site(first.created, record.params[replaced[0]].created)
-            evidence.append(f"`{optimizer.name}` still holds the earlier {run.names(replaced)}")
+            is_named = any(record.params[param].module is not None for param in replaced)
+            earlier = run.names(replaced) if is_named else counted(len(replaced), "parameter")
+            evidence.append(f"`{optimizer.name}` still holds the earlier {earlier}")
         if optimizer.created is None:  # before the watch
             label = f"is newer than `{optimizer.name}`"
-    elif optimizer is not None and idle and idle == held:
-        replaced = idle
-        label = f"trains {names}, while `{optimizer.name}` holds another model"
+    elif optimizer is not None and replaced:
+        is_whole = replaced == trainable_in(run, optimizer)
+        other = "another model" if is_whole else "other tensors in its place"
+        label = f"trains {names}, while `{optimizer.name}` holds {other}"
         if optimizer.created is not None:
-            label = f"holds {run.names(idle)} instead"
+            label = f"holds {run.names(replaced)} instead"
         advice = f"build `{optimizer.name}` again, from the model that is in use"
-        evidence.append(f"`{optimizer.name}` holds only parameters that get no gradient")
+        evidence.append(
+            f"`{optimizer.name}` holds only parameters that get no gradient"
+            if is_whole
+            else f"`{optimizer.name}` holds {counted(len(replaced), 'parameter')} outside that"
+            " model, with no gradient"
+        )
     elif _unregistered(run, params[0], optimizer):
         label = "not registered, so `parameters()` misses it"
         advice = (
@@ -130,6 +150,15 @@ def _finding(
         label = f"leaves out {names}" if optimizer else "never updated"
         advice = "add it to an optimizer; if it should stay as it is, call `requires_grad_(False)`"
         awaits_refresh = _may_be_a_target_network(run, params)
+        shapes_an_input = first.module is not None and _steps_only_inputs(run)
+    if shapes_an_input:
+        evidence.append(
+            f"only {run.names(run.stepped)} is optimized, and a layer takes it as input"
+        )
+        advice = (
+            f"freeze {names} with `requires_grad_(False)`, which saves computing its gradients;"
+            " if it should learn too, add it to an optimizer"
+        )
     if awaits_refresh:
         evidence.append(
             "it began equal to trained weights, as a target network does, and the run was stopped"
@@ -138,7 +167,7 @@ def _finding(
         advice = "if it is a target, run it under `torch.no_grad()`; if not, add it to an optimizer"
     if site is None and not replaced:  # the optimizer and the model are older than the watch
         label = f"gives {names} a gradient"
-    may_be_frozen = run.in_eval(params) and not replaced
+    may_be_frozen = shapes_an_input or (run.in_eval(params) and not replaced)
     may_be_data = _role(run, params[0]) == "unclear"
     return Finding(
         severity="note" if awaits_refresh or may_be_frozen or may_be_data else "warning",
@@ -156,26 +185,6 @@ def _finding(
 def _may_be_a_target_network(run: DescribedRun, params: list[ParamId]) -> bool:
     """Whether they began as a copy of trained weights, and a refresh may have been yet to come."""
     return run.record.stopped_early and all(run.record.params[param].copied for param in params)
-
-
-def _is_older(optimizer: Optimizer, param: Parameter) -> bool:
-    if optimizer.created is None:
-        return param.created is not None
-    return param.created_at >= optimizer.created_at > 0
-
-
-def _idle_from(
-    run: DescribedRun, optimizer: Optimizer, successor: Parameter, backward: Backward
-) -> list[ParamId]:
-    """Those of its trainable parameters that nothing has used or fed since the successor came."""
-    record = run.record
-    since = max((step.id for step in run.updates if step.id < backward.id), default=0)
-    busy = run.used_since(max(since, successor.created_at))
-    # The first step may find a gradient that is left from before the watch.
-    fed = Counter(u.param for u in run.ledger.applications if u.fresh and u.step.id > since)
-    busy.update(param for param, steps in fed.items() if steps > 1)
-    busy.update(param for param, passes in run.passes.items() if passes[-1].id > since)
-    return [p for p in optimizer.params if p not in busy and record.params[p].trainable]
 
 
 def made_anew(run: DescribedRun, candidates: set[ParamId]) -> Iterator[Finding]:
@@ -242,14 +251,26 @@ def differentiated_inputs(run: DescribedRun) -> set[ParamId]:
 @once
 def _role(run: DescribedRun, param: ParamId) -> Role:
     """What a tensor that gets gradients is for. That of a plain one is told by how it is used."""
+    info = run.record.params[param]
+    return _role_in_use(run, param) if info.plain and info.module is None else "weight"
+
+
+@once
+def _steps_only_inputs(run: DescribedRun) -> bool:
+    """Whether all that is optimized is fed to a network, as an image is in style transfer."""
+    return bool(run.stepped) and all(
+        run.record.params[p].module is None and p in run.passes and _role_in_use(run, p) == "input"
+        for p in run.stepped
+    )
+
+
+def _role_in_use(run: DescribedRun, param: ParamId) -> Role:
     record, nodes, info = run.record, run.record.nodes, run.record.params[param]
-    if not info.plain or info.module is not None:
-        return "weight"
     backward = run.with_graph(run.passes[param][0])
-    users = users_in(record, backward)
+    users, others = users_in(record, backward), run.stepped - {param}
 
     def is_trained(key: NodeId) -> bool:
-        return not run.stepped.isdisjoint(run.sources.reached(key))
+        return not others.isdisjoint(run.sources.reached(key))
 
     def as_data(key: NodeId) -> list[NodeId]:
         """The users that treat it as a batch is treated before the first layer."""
