@@ -16,7 +16,7 @@ from gradlab._diagnosis.selection import judge
 from gradlab._launch.messages import Notice
 from gradlab._launch.task import Announce
 from gradlab._rules.finding import Finding
-from gradlab._support.outputs import TRACE
+from gradlab._support.outputs import TRACE, rank_file
 from gradlab._support.stderr import write
 from gradlab._support.wording import counted
 from gradlab._trace import storage
@@ -73,7 +73,7 @@ class Autosave:
     """Rewrites the `--save` file now and then, so that a killed run leaves a trace."""
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        self._path = path
+        self._asked_for = path
         self._warn = warn
         self._due = 0.0
         self._has_settled = self._has_warned = False
@@ -84,19 +84,20 @@ class Autosave:
         self._has_settled |= settled
         if (began := time.monotonic()) < self._due and not first_stretch:
             return
+        path = rank_file(self._asked_for, record.rank)
         try:
             # A pipe cannot be rewritten: it gets the final trace only.
-            if os.path.isfile(self._path) or not os.path.exists(self._path):
-                if not TRACE.may_replace(self._path):
+            if os.path.isfile(path) or not os.path.exists(path):
+                if not TRACE.may_replace(path):
                     raise FileExistsError(f"it is not {TRACE.name}")
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                storage.save(msgspec.structs.replace(record, stopped_early=True), self._path)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                storage.save(msgspec.structs.replace(record, stopped_early=True), path)
         except Exception as error:  # whatever it is, it must not end the watching
             if not self._has_warned:
                 self._has_warned = True
                 reason = getattr(error, "strerror", None) or error
                 self._warn(
-                    f"gradlab: warning: cannot update {self._path}: {reason}. The file stays as it"
+                    f"gradlab: warning: cannot update {path}: {reason}. The file stays as it"
                     " was, the run goes on, and gradlab will try again."
                 )
         now = time.monotonic()

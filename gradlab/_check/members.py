@@ -27,6 +27,7 @@ class Members:
     problems: list[str] = field(default_factory=list)
     followed: bool = False  # the script started some of them
     noun: str = RANK
+    first_rank: int = 0  # above 0 if rank 0 ran out of this gradlab's sight, perhaps under another
 
     def job(self, arguments: Sequence[str], traceback: str = "") -> Job:
         """The run as the views take it. `traceback` is one that Python itself has printed."""
@@ -58,7 +59,8 @@ def members(outcomes: Sequence[Outcome], processes: int, interruption: Ending | 
         for child in outcome.children
     ]
     if not children:
-        return Members(_traces(own), processes, cause, problems)
+        first = min(_rank(outcome, record) for outcome, record in own)
+        return Members(_traces(own), processes, cause, problems, first_rank=first)
 
     if processes == 1:  # Python has printed its traceback
         cause = Blame(replace(outcomes[0].ending, traceback=""))
@@ -81,7 +83,13 @@ def members(outcomes: Sequence[Outcome], processes: int, interruption: Ending | 
         cause = replace(among, ending=replace(among.ending, traceback=cause.ending.traceback))
     else:
         cause = replace(cause, culprits=())
-    return Members(traces, count, cause, problems, followed=True, noun=noun)
+    # Machines hold equal shares of the ranks. A smaller gap is a rank 0 here that did not train.
+    first = loaded[0][0].rank if loaded[0][0].rank >= len(loaded) else 0
+    return Members(traces, count, cause, problems, followed=True, noun=noun, first_rank=first)
+
+
+def _rank(outcome: Outcome, record: Record | None) -> int:
+    return record.rank if record and record.world_size > 1 else outcome.rank
 
 
 def _load(outcome: Outcome, name: str, problems: list[str]) -> _Loaded:
@@ -103,7 +111,7 @@ def _trained(record: Record) -> bool:
 def _numbered(loaded: list[_Loaded]) -> tuple[list[_Loaded], str]:
     """Number processes by rank if they formed one group, and otherwise in starting order."""
     sizes = {record.world_size for _, record in loaded if record and _trained(record)}
-    numbers = [r.rank if r and r.world_size > 1 else outcome.rank for outcome, r in loaded]
+    numbers = [_rank(outcome, record) for outcome, record in loaded]
     grouped = len(sizes) == 1 and sizes != {1} and len({*numbers}) == len(numbers)
     pairs = zip(numbers if grouped else range(len(loaded)), loaded, strict=True)
     numbered = [(replace(outcome, rank=number), record) for number, (outcome, record) in pairs]

@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from gradlab._support.files import strict_json
 from gradlab._support.progress import EXIT_CODE, interrupted, stage, working
 from gradlab._support.secrets import masked
 from gradlab._support.stderr import conclude
-from gradlab._support.wording import printable
+from gradlab._support.wording import listing, printable
 from gradlab._trace import storage
 from gradlab._trace.record import Job, Record
 from gradlab._views import annotations
@@ -45,8 +46,8 @@ def report(
 ) -> int:
     """Report on one process. Python has printed the `error`, so only the files repeat it."""
     cause = Blame(ending, (0,) if ending.kind == "failed" else ())
-    run = Members([(0, record, request.base)], 1, cause)
-    return _report(request, run, files or HeldBack(), show or _show, error)
+    run = Members([(0, record, request.base)], 1, cause, first_rank=record.rank)
+    return _report(request, run, files or HeldBack(), show or print_report, error)
 
 
 def report_ranks(
@@ -56,10 +57,13 @@ def report_ranks(
     interruption: Ending | None,
     files: HeldBack | None = None,
     error: BaseException | None = None,
+    show: Show | None = None,
+    rank: int = 0,
 ) -> int:
-    """Report on several processes, from what each handed in."""
+    """Report on several processes, from what each handed in. `rank` is the one that reports."""
     run = members(outcomes, processes, interruption)
-    return _report(request, run, files or HeldBack(), _show, error)
+    run = replace(run, first_rank=rank or run.first_rank)
+    return _report(request, run, files or HeldBack(), show or print_report, error)
 
 
 @working()
@@ -69,6 +73,7 @@ def _report(
 ) -> int:
     """Returns the exit code. A problem with one output is told last, and costs no other."""
     cause, ending = run.cause, run.cause.ending
+    asked_for, request = request.outputs, request.for_rank(run.first_rank)
     raised = error is not None and ending.kind == "failed"
     job = run.job(request.arguments, "".join(traceback.format_exception(error)) if raised else "")
     job.held_back = tuple(masked(file, request.arguments) for file in files.files)
@@ -114,6 +119,9 @@ def _report(
     if ending.traceback:
         blocks.insert(0, Text.from_ansi(ending.traceback.rstrip()))
     blocks.append(summary_text(summary, routes=request.format == "full"))
+    if own := [path.name for path in request.outputs if path not in asked_for]:
+        apart = f"this report is not rank 0's, so it goes to {listing(own)}"
+        blocks.append(hanging("gradlab: ", apart, indent=2))
     blocks += [hanging("gradlab: error: ", problem, indent=2) for problem in problems]
 
     status = UsageError.exit_code if problems else int(bool(verdict.faults))
@@ -181,7 +189,7 @@ def _write(path: Path, kind: outputs.OutputKind, content: str | None) -> list[st
     return []
 
 
-def _show(blocks: list[Text], gist: str) -> None:
+def print_report(blocks: list[Text], gist: str, say: Callable[[str, str], None] = conclude) -> None:
     """Print to stderr, but not through rich, which answers a broken pipe by exiting with 1."""
     colour = takes_colour(sys.stderr)
-    conclude("".join(f"\n{rendered(block, colour)}\n" for block in blocks), gist)
+    say("".join(f"\n{rendered(block, colour)}\n" for block in blocks), gist)

@@ -3,10 +3,12 @@
 import argparse
 import os
 import sys
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
 from gradlab._support.commands import UsageError, file_path, positive
+from gradlab._support.outputs import rank_file
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class Request:
     @property
     def outputs(self) -> list[Path]:
         return [path for path in (self.json, self.save, self.html, self.sarif) if path]
+
+    def for_rank(self, rank: int) -> "Request":
+        """With output files of this rank's own."""
+        paths = {name: getattr(self, name) for name in ("json", "save", "html", "sarif")}
+        own: dict[str, Any] = {name: rank_file(path, rank) for name, path in paths.items() if path}
+        return replace(self, **own)
 
     @classmethod
     def of(

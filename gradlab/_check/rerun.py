@@ -39,11 +39,6 @@ class SketchedScript(CheckedScript):
     processes: int = 1
     variant: Variant = Variant()  # noqa: RUF009 (it is a tuple)
 
-    def prepare(self, announce: Announce, rank: int | None = None) -> None:
-        if self.processes == 1:
-            del os.environ["RANK"]  # the script would take it for a launcher's
-        super().prepare(announce, rank)
-
     def _checking(
         self, request: Request, announce: Announce, rank: int | None, **options: Any
     ) -> WatchOnImport:
@@ -80,7 +75,7 @@ def records_of(run: SketchedScript | Record, label: str, purpose: str = "") -> l
     ranks = f" on {run.processes} ranks" if run.processes > 1 else ""
     words = command_line([*run.program.name, *run.program.argv[1:]])
     say(f"gradlab: running {label}{ranks}{purpose}: {printable(words)}")
-    envs = environments(run.processes) if ranks else [{**os.environ, "RANK": "0"}]
+    envs = environments(run.processes) if ranks else [os.environ]
     with started(run, envs) as launcher, launcher.settling(run.backups) as files:
         outcomes = launcher.gather()
     if files.problems:

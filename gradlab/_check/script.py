@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from gradlab._check.live import NoticePrinter
 from gradlab._check.members import note_unwatched
-from gradlab._check.report import held_back_lines, report, report_ranks
+from gradlab._check.report import held_back_lines, print_report, report, report_ranks
 from gradlab._check.request import Request
 from gradlab._check.watch import WatchOnImport, checking
 from gradlab._launch import links
 from gradlab._launch.backups import Backups
 from gradlab._launch.children import ScriptChildren
+from gradlab._launch.front import Outlet
 from gradlab._launch.in_process import run_to_exit
 from gradlab._launch.job import environments, started
 from gradlab._launch.messages import AT_LIMIT, Ending, Message, Outcome
@@ -160,32 +161,32 @@ class CheckedScript(Task):
         return between_events(record, storage.dumps).encode()  # a child is asked as it runs
 
 
-def check_here(task: CheckedScript) -> int:
+def check_here(task: CheckedScript, outlet: Outlet) -> int:
     """Run the script in this process, and report. Returns the exit code."""
+    show = partial(print_report, say=outlet.show)
 
     def conclude(ending: Ending) -> int:
         ending, files = task.true_ending(ending), task.writes.settle()
         error = getattr(sys, "last_value", None) if ending.kind == "failed" else None
         if not (children := task.children()):
-            return report(task.request, task.record(ending), ending, files, error=error)
+            return report(task.request, task.record(ending), ending, files, show, error)
         if error:
             ending = replace(ending, traceback="".join(traceback.format_exception_only(error)))
         own = Outcome(0, ending, str(task.request.base), task.result(ending), children=children)
-        return report_ranks(task.request, [own], 1, None, files, error)
+        return report_ranks(task.request, [own], 1, None, files, error, show)
 
     task.prepare(NoticePrinter().announce)
-    return run_to_exit(task, conclude)
+    return run_to_exit(task, lambda ending: outlet.hand_over(conclude(ending)))
 
 
-def check_ranks(task: CheckedScript, size: int, rank: int | None) -> int:
+def check_ranks(task: CheckedScript, size: int, rank: int | None, outlet: Outlet) -> int:
     """Start all ranks, or only `rank` under the user's launcher. Each returns the report's code."""
     printer, request = NoticePrinter(), task.request
     peers = [] if rank is None else links.meet(rank, size, printer.announce, printer.say)
     lead = peers.pop() if rank and peers else None  # the link to rank 0, which reports
-    if rank:  # the files are rank 0's to write, and the disk may be shared
-        request = replace(request, json=None, save=None, html=None, sarif=None)
     envs = environments(size) if rank is None else [dict(os.environ)]
-    with started(task, envs, lead.announce if lead else printer.announce) as launcher:
+    announce = lead.announce if lead else printer.announce
+    with started(task, envs, announce, first=rank or 0) as launcher:
         # Rank 0 puts its files back first.
         with launcher.settling(replace(task.backups, oldest_wins=bool(rank))) as files:
             if lead:
@@ -195,10 +196,12 @@ def check_ranks(task: CheckedScript, size: int, rank: int | None) -> int:
         if lead and lead.exit_code is not None:
             for line in held_back_lines(files, request.base):
                 printer.say(f"gradlab: on rank {rank}, {line}")
-            return lead.exit_code
+            return outlet.hand_over(lead.exit_code)
         if lead:
             printer.say(f"gradlab: rank 0 sent no report, so rank {rank} reports alone")
-        status = report_ranks(request, outcomes, size, launcher.interruption, files)
+        show, interruption = partial(print_report, say=outlet.show), launcher.interruption
+        status = report_ranks(request, outcomes, size, interruption, files, None, show, rank or 0)
+        own_status = outlet.hand_over(status)  # first: a peer's exit may get this process killed
         for peer in peers:
             peer.send(Message(exit_code=status))
-        return status
+        return own_status

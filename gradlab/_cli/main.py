@@ -7,6 +7,7 @@ are imported for `--help`, so each puts off its slow imports until it runs.
 import errno
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from gradlab._support.stderr import conclude, drop_unwritable, say, write
 from gradlab._support.wording import printable
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LOCAL_RANK = re.compile(r"--local[-_]rank=\d+")  # some launchers put it first, for the script
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,13 +38,15 @@ def _run(argv: Sequence[str] | None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     for module in (check, diff, report, run, course):
         module.register(commands)
+    words = [*(sys.argv[1:] if argv is None else argv)]
+    for_script = [words.pop(0)] if words[1:2] == ["check"] and _LOCAL_RANK.match(words[0]) else []
     try:
-        args = parser.parse_args(argv)
+        args = parser.parse_args(words)
         if args.command is None:
             parser.print_help()
             return 0
         if args.command == "check":  # stdout is the user's script's
-            return check.execute(args)
+            return check.execute(args, for_script)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit the encoding
         status: int = args.execute(args)

@@ -101,10 +101,14 @@ class _ProcessHooks:
         self._make_follower = make_follower
         wrap(os, "fork", self._fork)
         wrap(os, "system", self._launch)
+        wrap(os, "execv", self._launch)
+        for name in ("execve", "posix_spawn", "posix_spawnp"):
+            wrap(os, name, functools.partial(self._launch_in, 2))
         wrap(os, "kill", self._kill)
         wrap(os, "killpg", self._kill)
         wrap(os, "waitpid", self._wait)
-        AfterImport("subprocess", lambda module: wrap(module.Popen, "_execute_child", self._popen))
+        popen = functools.partial(self._launch_in, 7)
+        AfterImport("subprocess", lambda module: wrap(module.Popen, "_execute_child", popen))
         AfterImport("multiprocessing.process", self._wrap_processes)
         AfterImport("torch", lambda torch: self._follow())
 
@@ -127,11 +131,12 @@ class _ProcessHooks:
             os.putenv(name, value)  # children inherit it, but `os.environ` does not show it
         return launch(*args, **kwargs)
 
-    def _popen(self, execute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        env = args[7] if len(args) > 7 else None
+    def _launch_in(self, place: int, execute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Wraps a function whose argument at this place may be the child's whole environment."""
+        env = args[place] if len(args) > place else None
         if env is not None:
             env = {os.fsdecode(name): value for name, value in env.items()}
-            args = (*args[:7], {**env, **self._variables(env)}, *args[8:])
+            args = (*args[:place], {**env, **self._variables(env)}, *args[place + 1 :])
         return self._launch(execute, *args, **kwargs)
 
     def _fork(self, fork: Callable[[], int]) -> int:

@@ -12,7 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -88,7 +89,7 @@ class Launcher(Supervisor):
         if self._signal:
             raise SystemExit(128 + self._signal)
 
-    def start(self, envs: Sequence[Mapping[str, str]], hold_stderr: bool) -> None:
+    def start(self, envs: Sequence[Mapping[str, str]], hold_stderr: bool, first: int) -> None:
         """Start a rank for each environment. Only the first has stdin."""
         try:
             shared = self.make_folder()
@@ -104,16 +105,22 @@ class Launcher(Supervisor):
             flags.append("-u")  # as torchrun passes
         # Not `-m`, under which files in the working folder would shadow modules that gradlab needs.
         command = [sys.executable, *flags, _RANK_SCRIPT]
-        for folder, env in zip(folders, envs, strict=True):
+        for number, (folder, env) in enumerate(zip(folders, envs, strict=True), first):
             with open(folder / "stderr", "wb") as held:
                 popen = subprocess.Popen(
-                    [*command, folder, self._task.program.file],  # the last is there for `ps`
+                    [
+                        *command,
+                        folder,
+                        str(number),
+                        self._task.program.file,
+                    ],  # the last is for `ps`
                     env=env,
+                    close_fds=False,  # MPI's launchers hand a rank an open socket
                     stdin=subprocess.DEVNULL if self.ranks else None,
                     stderr=held if hold_stderr else None,
                     start_new_session=True,  # a group of its own, so its workers can be killed too
                 )
-            self._children[folder] = rank = RankProcess(folder, int(env["RANK"]), popen)
+            self._children[folder] = rank = RankProcess(folder, number, popen)
             self.ranks.append(rank)
 
     def gather(self, links: Sequence[Link] = ()) -> list[Outcome]:
@@ -193,22 +200,30 @@ class Launcher(Supervisor):
 
 
 @contextmanager
+def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Within the block, the handler gets the signals that a user or a scheduler sends to a job."""
+    with ExitStack() as stack:
+        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+            number = getattr(signal, name, None)
+            if number and signal.getsignal(number) is not signal.SIG_IGN:
+                stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+@contextmanager
 def started(
     task: Task,
     envs: Sequence[Mapping[str, str]],
     announce: Announce = lambda notices: None,
     hold_stderr: bool = False,
+    first: int = 0,
 ) -> Iterator[Launcher]:
-    """Start a rank for each environment. All are gone after the block."""
+    """Start a rank for each environment, numbered from `first`. All are gone after the block."""
     launcher = Launcher(task, announce)
-    with ExitStack() as stack:
-        for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) is not signal.SIG_IGN:
-                stack.callback(signal.signal, number, signal.signal(number, launcher.on_signal))
+    with handling_signals(launcher.on_signal), ExitStack() as stack:
         stack.callback(launcher.close)
         stack.callback(launcher.kill_ranks)
-        launcher.start(envs, hold_stderr)
+        launcher.start(envs, hold_stderr, first)
         yield launcher
 
 
@@ -217,18 +232,25 @@ def environments(processes: int) -> list[dict[str, str]]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    defaults = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // processes))}
+    defaults = {"OMP_NUM_THREADS": "1"} if processes > 1 else {}
     if sys.platform != "win32":
         defaults["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     shared = {
         **defaults,
         **os.environ,
-        "WORLD_SIZE": str(processes),
-        "LOCAL_WORLD_SIZE": str(processes),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(processes)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
+        "TORCHELASTIC_RUN_ID": str(uuid.uuid4()),  # by which libraries know not to obey SLURM
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
     }
-    return [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)]
+    ranks = ("RANK", "LOCAL_RANK", "ROLE_RANK")
+    return [shared | dict.fromkeys(ranks, str(n)) for n in range(processes)]
 
 
 class RankError(ScriptError):

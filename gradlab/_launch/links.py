@@ -17,6 +17,7 @@ from typing import Any
 import msgspec
 
 from gradlab._launch.messages import Ending, Message, Notice, Outcome
+from gradlab._launch.place import job_name, meeting_address
 from gradlab._launch.task import Announce
 
 LOST = Ending("failed", "gradlab's process was killed or cut off")
@@ -78,7 +79,9 @@ class Link:
 
 def meet(rank: int, size: int, announce: Announce, tell: Callable[[str], None]) -> list[Link]:
     """Rank 0's links to all others, or another's link to rank 0. Empty if they cannot meet."""
-    waiting = f"gradlab: rank {rank} is waiting for the others, as WORLD_SIZE is {size}"
+    waiting = (
+        f"gradlab: rank {rank} is waiting for the others, as its launcher says there are {size}"
+    )
     notice = threading.Timer(_QUIET_SECONDS, tell, [waiting])
     notice.start()
     try:
@@ -97,19 +100,17 @@ def _connect(rank: int, size: int) -> dict[int, socket.socket]:
     torchrun's agent holds MASTER_PORT, so rank 0 takes a free port and posts it in the agent's
     store. Under other launchers MASTER_PORT is free until the script starts, and is borrowed.
     """
-    host, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
-    if not host or not port.isdecimal() or int(port) >= 2**16:
-        raise OSError("MASTER_ADDR and MASTER_PORT do not name an address")
+    host, port = meeting_address()
     deadline = time.monotonic() + _MEET_SECONDS
-    store = _agent_store(host, int(port))
+    store = _agent_store(host, port)
     key = f"gradlab/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     local = _is_loopback(host) or os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     if rank:
-        port, token = store.get(key).decode().split() if store else (port, "gradlab")
-        address = "127.0.0.1" if local else host, int(port)
+        posted, token = store.get(key).decode().split() if store else (port, job_name())
+        address = "127.0.0.1" if local else host, int(posted)
         return {0: _join(address, _Hello(rank, token), deadline)}
-    token = secrets.token_hex(16) if store else "gradlab"
-    with _listen(local, 0 if store else int(port), size) as server:
+    token = secrets.token_hex(16) if store else job_name()
+    with _listen(local, 0 if store else port, size) as server:
         if store:
             store.set(key, f"{server.getsockname()[1]} {token}")
         peers = _accept(server, token, size, deadline)

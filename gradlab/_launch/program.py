@@ -91,6 +91,8 @@ def _find_script(name: str, args: list[str]) -> Program:
         file.open("rb").close()
     except OSError as error:
         hint = "; leave out `python`" if file.name.startswith("python") else ""
+        if name in ("srun", "mpirun", "mpiexec"):
+            hint = f"; put it first, as in `{name} -n 2 gradlab check train.py`"
         raise UsageError(f"cannot read {name}: {error.strerror}{hint}") from None
     return Program((name, *args), file, file.resolve().parent, (Path(os.path.abspath(file)),))
 

@@ -1,4 +1,4 @@
-"""The script that a rank's process runs. Its argument is the rank's folder."""
+"""The script that a rank's process runs. Its arguments are the rank's folder and number."""
 
 import os
 import shutil
@@ -76,4 +76,4 @@ class _RankFollower(Follower):
 if __name__ == "__main__":
     if not sys.flags.safe_path:
         sys.path[0] = os.devnull  # this file's folder
-    sys.exit(_RankFollower(Path(sys.argv[1]), int(os.environ["RANK"])).run())
+    sys.exit(_RankFollower(Path(sys.argv[1]), int(sys.argv[2])).run())

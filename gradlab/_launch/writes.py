@@ -19,6 +19,7 @@ from typing import Any
 from gradlab._launch.backups import Backups, HeldBack, Restorer, contents, is_folder
 from gradlab._launch.file_events import EVENTS, FileChange, FileChanges
 from gradlab._launch.inheritance import AfterImport, wrap
+from gradlab._support.outputs import without_rank
 
 # Compiled code raises no audit event. By module: the function, and the place of its file's name.
 _NATIVE_WRITERS = [
@@ -96,7 +97,7 @@ class WriteWatcher:
                 for name, change in changes:
                     found.append((_resolved(name, change), change))
             for path, change in found:
-                if path is not None and path not in self._own:
+                if path is not None and self._own.isdisjoint((path, without_rank(path))):
                     self._before(path, change)
 
     @contextmanager

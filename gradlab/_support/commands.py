@@ -29,6 +29,7 @@ class Parser(argparse.ArgumentParser):
     """An argument parser that raises UsageError where argparse would exit.
 
     With `runs_program`, options end at SCRIPT or `-m`, and the rest is left in `program`.
+    The options' own words are in `own_words`.
     """
 
     def __init__(self, *, runs_program: bool = False, **options: Any) -> None:
@@ -50,7 +51,7 @@ class Parser(argparse.ArgumentParser):
         namespace, unknown = super().parse_known_args(args[:end], namespace)
         if unknown:
             self.error(f"unknown option {unknown[0]}; the script's own options go after its name")
-        namespace.program = args[end:]
+        namespace.own_words, namespace.program = args[:end], args[end:]
         return namespace, []
 
 

@@ -5,6 +5,7 @@ Each output has a marker near its start, and only a file with the same marker is
 
 import errno
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -48,6 +49,18 @@ SARIF = OutputKind(
 def results_json(content: Mapping[str, Any]) -> str:
     """The text of any command's `--json` file."""
     return strict_json({"format": "gradlab-results", **content}, indent=2)
+
+
+def rank_file(path: Path, rank: int) -> Path:
+    """`out.rank1.json`: where a rank that reports alone writes, since the disk may be shared."""
+    if not rank or (path.exists() and not path.is_file()):  # a pipe or a device loses nothing
+        return path
+    return path.with_stem(f"{path.stem}.rank{rank}")
+
+
+def without_rank(path: Path) -> Path:
+    """The reverse of `rank_file`."""
+    return path.parent / re.sub(r"\.rank\d+(?=\.[^.]*$|$)", "", path.name)
 
 
 def require_working_folder() -> None:

@@ -177,7 +177,7 @@ def closing_rows(
         and not (summary.missing or summary.job.followed or _one_of_several(summary))
         and record.command != (CELL_MAGIC,)
     ):
-        advice = "let `gradlab check --processes N` start the ranks, each with RANK and WORLD_SIZE"
+        advice = "start the ranks with `gradlab check --processes N` or `gradlab check torchrun`"
         rows.append(("help", f"to watch every process, {advice}"))
     return [(label, text) for label, text in rows if text]
 
