@@ -86,9 +86,11 @@ def test_every_patch_pickles_keeps_its_code_and_defaults_and_is_undone(monkeypat
         assert {"load", "load_file", "backward", "zero_grad", "start"} < {p[-1] for p in patched}
         for place, (find, original, looks, _) in patched.items():
             now = find(*place)
-            # A function equals only itself. A class method is bound anew at each access.
-            assert pickle.loads(pickle.dumps(now)) == now, place
-            assert cloudpickle.loads(cloudpickle.dumps(now)) == now, place
+            copies = [module.loads(module.dumps(now)) for module in (pickle, cloudpickle)]
+            if inspect.ismethod(original):  # bound anew each time; cloudpickle copies torch's too
+                assert copies[0] == now and copies[1].__self__ is now.__self__, place
+            else:
+                assert all(copy is now for copy in copies), place
             assert appearance(now) == looks, place
             if inspect.ismodule(place[0]) and place[1][0] != "_":  # a copy imported by name
                 assert pickle.loads(pickle.dumps(original)) is original, place
