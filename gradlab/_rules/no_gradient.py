@@ -9,7 +9,7 @@ from gradlab._rules import ENOUGH_STEPS, DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.missing_gradients import crashes_on_none
 from gradlab._support.wording import counted
 from gradlab._trace.events import Gap, Step
-from gradlab._trace.model import ModuleId, ParamId
+from gradlab._trace.model import ModuleId, ParamId, SiteId
 
 _ENOUGH_TURNS = 3
 
@@ -27,9 +27,12 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     if idle:
         reason = f"{run.names(idle)} never ran, but its siblings take turns and so may it"
         yield NotChecked(RULE.name, reason)
-    groups = grouped(sorted(run.starved - idle), lambda param: run.line(run.own_line(param)))
-    for params in groups.values():
-        yield _finding(run, params)
+    groups = grouped(
+        sorted(run.starved - idle),
+        lambda param: (run.line(run.own_line(param)), _is_a_librarys_spare(run, param)),
+    )
+    for (_, is_spare), params in groups.items():
+        yield _finding(run, params, is_spare)
     yield from _left_frozen(run)
     yield from _frozen_terms(run)
     if idle_steps := next(_steps_after_the_last_backward(run), None):
@@ -104,15 +107,53 @@ def _takes_turns(run: DescribedRun, module: ModuleId) -> bool:
     return len(set(map(frozenset, patterns.values()))) > 1
 
 
-def _finding(run: DescribedRun, params: list[ParamId]) -> Finding:
+def _is_a_librarys_spare(run: DescribedRun, param: ParamId) -> bool:
+    """Whether a library's model came with it, and other parts that it came with do train."""
+    record = run.record
+    for module in reversed(record.lineage(record.params[param].module, built=True)):
+        built_by = record.modules[module].built_by
+        if built_by is not None and _calls_that_built_trained(run, module):
+            call = _building_call(run, param)
+            is_original = call == _call_that_built(run, module)
+            trains = call in _calls_that_built_trained(run, module)
+            return built_by == "library" and is_original and trains
+    return False
+
+
+@once
+def _calls_that_built_trained(run: DescribedRun, module: ModuleId) -> set[SiteId | None]:
+    return {_building_call(run, param) for param in run.held_by[module] if param in run.passes}
+
+
+@once
+def _call_that_built(run: DescribedRun, module: ModuleId) -> SiteId | None:
+    """That of its oldest parameter. A head or an adapter that the user adds has another."""
+    held = run.all_contents[module] | run.held_by[module]
+    return _building_call(run, min(held, key=lambda param: run.record.params[param].created_at))
+
+
+def _building_call(run: DescribedRun, param: ParamId) -> SiteId | None:
+    """The innermost call of the user's under which it was made."""
+    stack = run.record.stack(run.record.params[param].created)
+    return next((site for site in stack if not run.record.sites[site].library), None)
+
+
+def _finding(run: DescribedRun, params: list[ParamId], is_spare: bool) -> Finding:
     record = run.record
     use = run.first_use(params)
     step = run.updates_of[params[0]][0]
     site = run.own_line(params[0])
+    advice = "add its output to the loss" if use else "use it in the forward pass"
+    advice += "; if it is not needed, remove it, or freeze it with `requires_grad_(False)`"
+    if is_spare:
+        advice = (
+            "it is part of a library's model, and does no harm if you do not need it;"
+            " `requires_grad_(False)` on it says so"
+        )
     return Finding(
+        severity="note" if is_spare else "warning",
         message=f"no {'backward pass reaches' if use else 'loss depends on'} {run.names(params)}",
-        help=("add its output to the loss" if use else "use it in the forward pass")
-        + "; if it is not needed, remove it, or freeze it with `requires_grad_(False)`",
+        help=advice,
         site=step.site if site is None else site,
         label="never gets a gradient",
         related=related(
@@ -251,7 +292,8 @@ never starts: with every weight frozen, an input that requires grad hides the us
     "your code sets itself; branches that are used on some steps; and loops that skip backward "
     "now and again. One that stops for good is a note, and so is a term that comes only from "
     "frozen weights, if its optimizer holds some. A branch that first runs after the watched steps "
-    "looks unused.",
+    "looks unused. An unused layer that came with a library's model is a note, unless your own "
+    "subclass has the `__init__`.",
     check=check,
     needs=("order", "gradients", "weight_changes", "calls"),
     partly_needs=("frozen",),

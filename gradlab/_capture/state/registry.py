@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from msgspec import Struct
@@ -35,6 +35,14 @@ from gradlab._trace.model import (
 from gradlab._trace.record import Record
 
 _MOST_GROUPS = 256  # besides one for each parameter
+_CONTAINERS = (
+    nn.Module,
+    nn.Sequential,
+    nn.ModuleList,
+    nn.ModuleDict,
+    nn.ParameterList,
+    nn.ParameterDict,
+)
 _LASTING_PASSES = 3  # a tensor that nothing owns and that dies after fewer was an input
 
 
@@ -212,6 +220,7 @@ class Registry:
                 bundles = isinstance(module, nn.ModuleList | nn.ModuleDict)
                 name = name or type(unwrapped(module)).__name__
                 info = Module(name, type(module).__name__, parent, collection=bundles)
+                info.built_by = self._builder_of(module)
                 self.record.modules[key] = info
                 self.discoveries += 1
             if parent is not None and key not in self.record.lineage(parent, built=True):
@@ -226,6 +235,12 @@ class Registry:
             for attribute, child in reversed(children_of(module).items()):
                 if child is not None:
                     pending.append((child, f"{name}.{attribute}", key))
+
+    def _builder_of(self, module: nn.Module) -> Literal["user", "library"] | None:
+        builder = next(kind for kind in type(module).__mro__ if "__init__" in vars(kind))
+        if builder in _CONTAINERS:
+            return None
+        return "library" if builder.__name__ in self._sites.library_classes(module) else "user"
 
     def current_module(self, frame: FrameType | None = None) -> ModuleId | None:
         """The innermost running module that belongs to a tree with parameters."""

@@ -108,3 +108,17 @@ class _State:
     def __init__(self, module):
         self._module = module
         self._optimizers = [torch.optim.SGD(module.parameters(), 0.01)]
+
+
+class Backbone(nn.Module):
+    """A stock model, with an output that few need."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        self.pooler = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    def forward(self, x, depth=2):
+        for layer in self.layers[:depth]:
+            x = layer(x)
+        return x, self.pooler(x)
