@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from msgspec import structs
+
 from gradlab._analysis.graph import cuts_of, describe
 from gradlab._analysis.routes import distinct_passes
 from gradlab._rules import DescribedRun, Finding, Rule, related
@@ -12,8 +14,9 @@ from gradlab._rules.shared.cuts import describe_cut
 from gradlab._rules.shared.dead_terms import DeadTerm, dead_terms
 from gradlab._rules.shared.lost_gradients import LostGradient, lost_gradients
 from gradlab._rules.shared.missing_gradients import Crash, crashes_behind_cuts
+from gradlab._rules.shared.wrong_calls import WrongCalls
 from gradlab._trace.events import Backward
-from gradlab._trace.model import NodeId, ParamId
+from gradlab._trace.model import NodeId, ParamId, SiteId
 
 _NO_GRAPH_ERROR = "does not require grad"
 
@@ -27,7 +30,7 @@ class _Fault:
     term: DeadTerm | None = None
     starved: set[ParamId] = field(default_factory=set)
     since: int | None = None  # if they had gradients until then
-    early: bool = False  # so soon that it may be the end of a warm-up
+    may_be_meant: bool = False  # as the end of a warm-up, or a later phase of a schedule
 
 
 def check(run: DescribedRun) -> Iterator[Finding]:
@@ -42,11 +45,20 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         if backward.id not in excused and not (frozen and backward is crash)
     ]
 
+    dead, losses = [*_lasting_dead_terms(run, passes)], [*lost_gradients(run)]
+    crashes, blocked_ones = [*crashes_behind_cuts(run)], blocked_terms(run, by="cut")
+    harmful = [cut for term in dead for cut in term.cuts] + [term.stop for term in blocked_ones]
+    lacking = run.starved.union(*(lost.params for lost in losses), *(c.params for c in crashes))
+    calls = WrongCalls(run, passes, harmful, lacking)
+
+    def line_of(cut: NodeId) -> object:
+        return run.line(calls.site_of(cut))
+
     def fault_at(cut: NodeId, backward: Backward) -> _Fault:
-        return faults.setdefault(run.line(run.record.nodes[cut].site), _Fault(cut, backward))
+        return faults.setdefault(line_of(cut), _Fault(cut, backward))
 
     unexplained = set(run.starved)
-    for term in _lasting_dead_terms(run, passes):
+    for term in dead:
         fault = fault_at(term.cuts[0], term.backward)
         fault.term = fault.term or term
         fault.starved |= run.starved.intersection(term.params)
@@ -58,29 +70,44 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         for param in unexplained & blocked.keys():
             fault_at(blocked[param], backward).starved.add(param)
         unexplained -= blocked.keys()
-    for lost in lost_gradients(run):
+    for lost in losses:
         if lost.cut is not None:
             fault = fault_at(lost.cut, lost.traced)
             fault.starved |= lost.params
-            fault.since, fault.early = lost.first.step, lost.early
+            fault.since, fault.may_be_meant = lost.first.step, lost.early or lost.scheduled
         else:
             yield _unlocated(run, lost)
     lines = set(faults)
-    for missed in crashes_behind_cuts(run):
-        lines.add(line := run.line(run.record.nodes[missed.cut].site))
+    found: list[tuple[NodeId, Finding]] = []
+    for missed in crashes:
+        lines.add(line := line_of(missed.cut))
         faults.pop(line, None)
-        yield _crashed(run, missed)
-    yield from (_finding(run, fault) for fault in faults.values())
-    for blocked_term in blocked_terms(run, by="cut"):
-        stop = run.record.nodes[blocked_term.stop]
-        if run.line(stop.site) not in lines:
-            lines.add(run.line(stop.site))
-            yield blocked_finding(run, blocked_term, *describe_cut(run.record, stop))
+        found.append((missed.cut, _crashed(run, missed)))
+    found += [(fault.cut, _finding(run, fault, calls)) for fault in faults.values()]
+    for blocked_term in blocked_ones:
+        if (line := line_of(blocked_term.stop)) not in lines:
+            lines.add(line)
+            words = describe_cut(run.record, run.record.nodes[blocked_term.stop])
+            found.append((blocked_term.stop, blocked_finding(run, blocked_term, *words)))
+    yield from (_at_the_call(finding, calls.site_of(cut)) for cut, finding in found)
 
     if crash is not None and frozen:
         yield _left_frozen(run, crash, frozen)
     elif crash is not None and not any(f.backward.error for f in faults.values()):
         yield _nothing_trainable(run, crash)
+
+
+def _at_the_call(finding: Finding, call: SiteId | None) -> Finding:
+    """Move the mark from a helper that is right to its wrong call."""
+    if call == finding.site:
+        return finding
+    return structs.replace(
+        finding,
+        site=call,
+        label="this call cuts the graph",
+        related=(*related((finding.site, finding.label)), *finding.related),
+        help="change this call, and leave the helper: its cut does no harm in another call",
+    )
 
 
 def _frozen_since_last_pass(run: DescribedRun, crash: Backward) -> set[ParamId]:
@@ -125,7 +152,7 @@ def _nearest_their_step(
     return sorted(passes, key=feeds_other_optimizer)
 
 
-def _finding(run: DescribedRun, fault: _Fault) -> Finding:
+def _finding(run: DescribedRun, fault: _Fault, calls: WrongCalls) -> Finding:
     record, term, backward = run.record, fault.term, fault.backward
     cut = record.nodes[fault.cut]
     label, advice = describe_cut(record, cut)
@@ -151,19 +178,19 @@ def _finding(run: DescribedRun, fault: _Fault) -> Finding:
         message = f"`{named or describe(record, term.node)}` changes {loss} but trains nothing"
         evidence.append(f"it depends on {run.names(term.params)}, but only through the cut")
     else:
-        verb = "stops learning" if fault.early else "cannot learn"
+        verb = "stops learning" if fault.may_be_meant else "cannot learn"
         message = f"{run.names(params)} {verb}: the path to {loss} is cut"
         if cut.op in ("detach", "data"):
             advice += f"; to keep {run.names(params)} frozen instead, use `requires_grad_(False)`"
     if term is not None:
-        places += [(record.nodes[other].site, "also cut here") for other in term.cuts[1:3]]
+        places += [(calls.site_of(other), "also cut here") for other in term.cuts[1:3]]
     if fault.since is not None:
         evidence.append(f"{run.counted(fault.starved)} had gradients until step {fault.since}")
     elif fault.starved:
         when = run.steps_phrase(step.step for step in run.updates)
         held = run.without_gradient(fault.starved)
         evidence.append(f"`.grad` of {run.counted(fault.starved)} is {held} {when}")
-    frozen_on_purpose = term is None and (fault.early or run.in_eval(params))
+    frozen_on_purpose = term is None and (fault.may_be_meant or run.in_eval(params))
     return Finding(
         severity="error" if backward.error else "note" if frozen_on_purpose else "warning",
         message=message,
@@ -276,7 +303,8 @@ nothing raises, unless your code goes on to use the `.grad` that is None.""",
     quiet_on="Cuts that do no harm: logging, targets, baselines, straight-through estimators, a "
     "sample whose `log_prob` is weighted by its result, and a `detach` or `no_grad` in a term that "
     "still trains something, before parameters that another term trains. Only notes: a cut-off "
-    "module in eval mode, a cut that starts in the first 20 steps, a discrete choice on the way to "
+    "module in eval mode, a cut that starts in the first 20 steps, a `detach` or `no_grad` that "
+    "starts later and stays while the loss trains the rest, a discrete choice on the way to "
     "a layer, and an inner update with no graph. A value that leaves torch by `.item()` or "
     "`.numpy()` is followed through variables, containers, arguments and results, in source order. "
     "Once changed by arithmetic, it is lost if it comes back in a later iteration or through a "

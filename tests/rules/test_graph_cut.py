@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, observe, sgd, update
+from harness import batches, broken, healthy, mlp, noted, observe, sgd, update
 from torch import nn
 
 RULE = "graph-cut"
@@ -245,16 +245,98 @@ def test_a_term_is_cut_in_each_of_several_layers():
 
 
 @pytest.mark.parametrize(
-    ("start", "steps", "severity"), [(3, 20, "note"), (9, 20, "note"), (40, 120, "warning")]
+    ("cut", "start", "steps", "severity"),
+    [
+        (torch.Tensor.detach, 3, 20, "note"),
+        (torch.Tensor.detach, 9, 20, "note"),
+        (torch.Tensor.detach, 40, 120, "note"),
+        (torch.tensor, 9, 20, "note"),
+        (torch.tensor, 40, 120, "warning"),
+    ],
 )
-def test_a_cut_that_starts_later_is_judged_by_its_step_however_few_are_kept(start, steps, severity):
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_a_cut_that_starts_later_is_judged_by_its_kind_and_step(cut, start, steps, severity):
     def form():
         encoder, head = mlp(4, 3), nn.Linear(3, 1)
         optimizer = sgd(encoder, head)
         for step, (x, y) in enumerate(batches(steps)):
-            features = encoder(x).detach() if step >= start else encoder(x)
+            features = cut(encoder(x)) if step >= start else encoder(x)
             update(optimizer, F.mse_loss(head(features), y))
 
     assert [(f.rule, f.severity, f.step) for f in observe(form).findings] == [
         (RULE, severity, start)
     ]
+
+
+@noted(RULE)
+def test_a_bias_that_a_schedule_retires():
+    stem, head = nn.Linear(4, 3), nn.Linear(3, 1)
+    optimizer = sgd(stem, head)
+    for step, (x, y) in enumerate(batches(60)):
+        bias = stem.bias if step < 30 else stem.bias.detach()  # blame
+        update(optimizer, F.mse_loss(head(F.linear(x, stem.weight, bias)), y))
+
+
+@broken(RULE)
+def test_a_table_that_an_evaluation_caches_stays_cut():
+    table, head, cache = nn.Linear(4, 4), nn.Linear(4, 1), []
+    optimizer = sgd(table, head)
+    for step, (x, y) in enumerate(batches(50)):
+        weights = cache[0] if cache else table(torch.eye(4))
+        update(optimizer, F.mse_loss(head(x @ weights), y))
+        if step == 30:
+            with torch.no_grad():  # blame
+                cache.append(table(torch.eye(4)))  # blame
+
+
+def test_a_late_cut_that_comes_and_goes_is_no_schedule():
+    def form():
+        encoder, head = mlp(4, 3), nn.Linear(3, 1)
+        optimizer = sgd(encoder, head)
+        for step, (x, y) in enumerate(batches(50)):
+            features = encoder(x).detach() if step in (30, 31) else encoder(x)
+            update(optimizer, F.mse_loss(head(features), y))
+
+    assert [finding.rule for finding in observe(form).faults] == [RULE]
+
+
+def stopped(tensors):
+    return [tensor.detach() for tensor in tensors]
+
+
+def distance(first, second):
+    return F.mse_loss(first[0], second[0]) + F.mse_loss(first[1], second[1])
+
+
+@broken(RULE, says="leave the helper")
+def test_the_wrong_call_of_a_shared_helper_kills_a_term():
+    left, right = nn.Linear(4, 8), nn.Linear(4, 8)
+    optimizer = sgd(left, right)
+    for x, _ in batches():
+        a, b = left(x).chunk(2, 1), right(x).chunk(2, 1)
+        pull = distance(a, stopped(b))
+        push = distance(stopped(a), stopped(b))  # blame
+        update(optimizer, F.mse_loss(a[0] + b[0], x) + pull + push)
+
+
+@broken(RULE, says="leave the helper")
+def test_the_wrong_call_of_a_shared_helper_starves_a_layer():
+    encoder, head, other = mlp(4, 3), nn.Linear(3, 1), mlp()
+    optimizer = sgd(encoder, head, other)
+    for x, y in batches():
+        (target,) = stopped([guess := other(x)])
+        (features,) = stopped([encoder(x)])  # blame
+        update(optimizer, F.mse_loss(head(features), target) + F.mse_loss(guess, y))
+
+
+@broken(RULE)
+def test_a_helper_that_harms_all_that_learn_through_it_is_marked_itself():
+    def embed(encoder, x):
+        return encoder(x).detach()  # blame
+
+    student, teacher, head = mlp(4, 3), mlp(4, 3), nn.Linear(3, 3)
+    optimizer = sgd(student, head)
+    for x, _ in batches():
+        first = head(embed(student, x))
+        second = head(embed(student, -x))
+        update(optimizer, F.mse_loss(first + second, embed(teacher, x)))

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from gradlab._analysis.facts import Facts, grouped
 from gradlab._analysis.graph import cuts_of
@@ -11,6 +12,8 @@ from gradlab._rules.finding import ENOUGH_STEPS
 from gradlab._trace.events import Backward
 from gradlab._trace.model import NodeId, ParamId
 
+_STOP_GRADIENTS = ("detach", "data", "no_grad")
+_LASTING = 3  # passes in a row
 _SETTLED = 20  # passes, after which a change is a surprise rather than a pattern
 
 
@@ -23,6 +26,7 @@ class LostGradient:
     traced: Backward  # the pass that shows the cut; `first` if none does
     cut: NodeId | None
     early: bool = False  # before the loss had settled
+    scheduled: bool = False  # the user's code asks for the cut anew in each step from then on
 
 
 def lost_gradients(run: Facts) -> Iterator[LostGradient]:
@@ -82,4 +86,20 @@ def _explain(
     for param in missed & blocked.keys():
         if nodes[blocked[param]].op != "integer":
             by_cut[blocked[param]].add(param)
-    yield from (LostGradient(params, first, traced, cut) for cut, params in by_cut.items())
+    for cut, params in by_cut.items():
+        yield LostGradient(params, first, traced, cut, scheduled=_is_scheduled(run, params, later))
+
+
+def _is_scheduled(run: Facts, params: set[ParamId], later: list[Backward]) -> bool:
+    """Whether a stop gradient begins and stays, while the loss goes on training the rest.
+
+    That rules out a branch that a rare batch takes, and a value cached during an evaluation.
+    """
+    stretch = [*takewhile(lambda backward: params.isdisjoint(backward.reached), later)]
+    last = next((backward for backward in reversed(stretch) if backward.traced), None)
+    if last is None or len(stretch) < min(len(later), _LASTING):
+        return False
+    cut = cuts_of(run.record, last).get(min(params))
+    is_asked_for = cut is not None and run.record.nodes[cut].op in _STOP_GRADIENTS
+    is_fresh = cut is not None and cut > run.step_began(last)
+    return is_asked_for and is_fresh and any(run.ledger.applied_by[b.id] for b in stretch)
