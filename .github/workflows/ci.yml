@@ -22,7 +22,7 @@ jobs:
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0  # .ci/check-install clones this checkout
           persist-credentials: false
@@ -46,10 +46,10 @@ jobs:
     env:
       UV_TORCH_BACKEND: cpu
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"  # runs the script; torch_xla also needs its shared library
       - run: pip install uv

@@ -21,7 +21,7 @@ from IPython.display import display
 from rich.text import Text
 
 from gradlab._api.trace import Trace
-from gradlab._capture.source.ipython import cell_name
+from gradlab._capture.source.ipython import cache_cell, cell_name
 from gradlab._capture.state.steps import StepLimitReached
 from gradlab._check.report import report
 from gradlab._check.request import Request, add_options, require_outputs
@@ -161,7 +161,7 @@ def _compile(shell: Any, cell: str) -> tuple[str, Callable[[], object]]:
     name = f"In[{count}]"
     selection.require_valid_comments(source, name)
 
-    file = shell.compile.cache(source, count)
+    file = cache_cell(shell, source, count)
     tree = shell.transform_ast(shell.compile.ast_parse(source, file))
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     body = shell.compile(tree, file, "exec")

@@ -15,6 +15,7 @@ from gradlab._analysis.replay import CHECKS
 from gradlab._api.report import judged
 from gradlab._rules.catalogue import RULES
 from gradlab._support import outputs
+from gradlab._support.stderr import say
 from gradlab._teaching.catalogue import WiringCase
 from gradlab._teaching.experiment import Additivity, Experiment, OptionResult, Plan
 from gradlab._teaching.script import measure
@@ -23,7 +24,7 @@ from gradlab._trace.record import Job, Record
 from gradlab._views import terminal
 from gradlab._views.graph import draw_step
 from gradlab._views.plots import checks_figure
-from gradlab._views.render import render
+from gradlab._views.render import NoGraphviz, render
 from gradlab._views.report.page import Lesson, report_html
 
 _CALLS = {
@@ -73,7 +74,7 @@ def run_wiring(case: WiringCase, args: argparse.Namespace, script_args: list[str
         console,
         {
             "report": [page],
-            "graph": graphs,
+            "graph": [path for path in graphs if path in files],
             "gradient sizes": [figure],
             "results": [args.json] if args.json else [],
         },
@@ -106,10 +107,11 @@ def _draw(
     record: Record, torchviz: str | None, graphs: list[Path], figure: Path
 ) -> dict[Path, str | bytes]:
     drawing: Any = graphviz.Source(torchviz) if torchviz else draw_step(record)
-    files: dict[Path, str | bytes] = {
-        path: drawing.source if path.suffix == ".dot" else render(drawing, path.suffix[1:])
-        for path in graphs
-    }
+    files: dict[Path, str | bytes] = {p: drawing.source for p in graphs if p.suffix == ".dot"}
+    try:
+        files |= {path: render(drawing, path.suffix[1:]) for path in graphs if path not in files}
+    except NoGraphviz as missing:
+        say(f"gradlab: {missing}")
     image = io.BytesIO()
     checks_figure(record).savefig(image, format="png")
     return files | {figure: image.getvalue()}

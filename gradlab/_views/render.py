@@ -1,10 +1,16 @@
-"""Renders DOT with the Graphviz that pygraphviz bundles, so that no `dot` is needed."""
+"""Renders DOT with the Graphviz that pygraphviz bundles, so that no `dot` is needed.
+
+Where pygraphviz has no wheel, and so was not installed, the system's Graphviz stands in.
+"""
 
 import html
 import json
 import os
 import re
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +27,10 @@ _EMPTY_FIRST_LINE = re.compile(r'(?<=label=")(?=\n|\\[nlr])')
 _TEXT = re.compile(r'<text ([^>]*font-size="([\d.]+)"[^>]*)>([^<]*)</text>')
 
 
+class NoGraphviz(ImportError):
+    """Nothing here can lay a graph out. The message says what to install."""
+
+
 def render(digraph: graphviz.Digraph, format: str) -> bytes:
     """The picture as "svg", "png", "pdf" or another Graphviz format."""
     return _lay_out(digraph.source, digraph.engine, format)
@@ -34,6 +44,12 @@ def literal(text: str) -> str:
 
 class Digraph(graphviz.Digraph):
     """A `graphviz.Digraph` whose `pipe`, `render` and notebook display need no `dot`."""
+
+    def _repr_mimebundle_(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        try:
+            return dict(super()._repr_mimebundle_(*args, **kwargs))
+        except NoGraphviz as missing:
+            return {"text/plain": str(missing)}
 
     # These three are where the graphviz package starts the `dot` program. Replacing them keeps
     # its handling of arguments, file names and viewers.
@@ -62,21 +78,44 @@ def _device(format: str, options: dict[str, Any]) -> str:
 
 
 def _lay_out(source: str, engine: str, format: str) -> bytes:
-    import pygraphviz
-
-    with _ONE_AT_A_TIME, filtered_stderr(_is_not_about_fonts):
-        graph = pygraphviz.AGraph(string=_EMPTY_FIRST_LINE.sub(" ", source))
+    source = _EMPTY_FIRST_LINE.sub(" ", source)
+    with _ONE_AT_A_TIME, filtered_stderr(_is_not_about_fonts), _drawing(source) as draw:
         try:
-            picture = graph.draw(format=format, prog=engine)
+            picture = draw(format=format, prog=engine)
             if format != "svg":
                 return picture
             # Widths do not depend on the layout, and this engine's costs next to nothing.
             with filtered_stderr(lambda line: False):  # it would repeat the first one's warnings
-                return _pinned(picture, graph.draw(format="json", prog="osage"))
+                return _pinned(picture, draw(format="json", prog="osage"))
         except ValueError as error:
             raise ValueError(f"Graphviz could not draw the graph as {format!r}: {error}") from None
-        finally:
-            graph.close()
+
+
+@contextmanager
+def _drawing(source: str) -> Iterator[Callable[..., bytes]]:
+    """Gives a function that draws the source, in a `format` and with the engine `prog`."""
+    try:
+        import pygraphviz
+    except ImportError:
+        pygraphviz = None
+    if pygraphviz is None:
+        yield partial(_draw_by_program, source)
+        return
+    with closing(pygraphviz.AGraph(string=source)) as graph:
+        yield graph.draw
+
+
+def _draw_by_program(source: str, format: str, prog: str) -> bytes:
+    kind, *variant = format.split(":")
+    try:
+        return graphviz.pipe(prog, kind, source.encode(), *variant)
+    except graphviz.ExecutableNotFound:
+        raise NoGraphviz(
+            "drawing a graph needs Graphviz: `pip install pygraphviz`, or put its `dot` on PATH"
+            " (https://graphviz.org/download)"
+        ) from None
+    except graphviz.CalledProcessError as error:
+        raise ValueError(f"`dot` exited with status {error.returncode}") from None
 
 
 def _pinned(svg: bytes, drawing: bytes) -> bytes:

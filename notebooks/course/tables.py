@@ -106,8 +106,11 @@ def side_by_side(*parts: Any) -> Output:
 def _html(part: Any) -> str:
     if isinstance(part, Output):
         return part.html or f'<pre style="margin:0.6em 0">{escape(part.text)}</pre>'
-    # As an image, which Jupyter shows even in a notebook that it does not trust.
-    picture = base64.b64encode(part.pipe(format="svg")).decode()
+    try:
+        # As an image, which Jupyter shows even in a notebook that it does not trust.
+        picture = base64.b64encode(part.pipe(format="svg")).decode()
+    except ImportError as no_graphviz:
+        return f"<p>{escape(str(no_graphviz))}</p>"
     source = f"data:image/svg+xml;base64,{picture}"
     return f'<img alt="autograd graph" style="max-width:100%" src="{source}">'
 

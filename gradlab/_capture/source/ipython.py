@@ -4,12 +4,25 @@ import linecache
 import sys
 from typing import Any
 
+_numbers: dict[str, int] = {}  # by file, of the cells that gradlab itself has compiled
+
 
 def cell_name(file: str) -> str | None:
     """`In[3]`, for the temporary name that a cell was compiled under."""
-    shell = _shell()
-    named = shell.compile.format_code_name(file) if shell is not None else None
-    return str(named[1]) if named else None
+    if (shell := _shell()) is None:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        named = shell.compile.format_code_name(file)
+        return str(named[1]) if named else None
+    number = _numbers.get(file) or _number_in_history(shell, file)
+    return None if number is None else f"In[{number}]"
+
+
+def cache_cell(shell: Any, source: str, number: int) -> str:
+    """Have IPython keep this source as the cell of this number. Returns its temporary name."""
+    file: str = shell.compile.cache(source, number)
+    _numbers[file] = number
+    return file
 
 
 def only_calls_a_magic(file: str) -> bool:
@@ -24,6 +37,14 @@ def shell_variables() -> dict[str, object]:
     return getattr(_shell(), "user_ns_hidden", {})
 
 
+def _number_in_history(shell: Any, file: str) -> int | None:
+    """IPython 7, which Colab has, keeps a file's text but not its number. The latest run counts."""
+    if (entry := getattr(linecache, "_ipython_cache", {}).get(file)) is None:
+        return None
+    text, cells = "".join(entry[2]).strip(), shell.history_manager.input_hist_parsed
+    return next((n for n in reversed(range(len(cells))) if cells[n].strip() == text), None)
+
+
 def _shell() -> Any:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return shell if hasattr(getattr(shell, "compile", None), "format_code_name") else None
+    return shell if hasattr(shell, "compile") else None
