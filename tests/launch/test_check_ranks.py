@@ -149,15 +149,16 @@ def test_two_torchrun_nodes_with_no_shared_folder_give_one_report(tmp_path):
     folders, port, nodes = [tmp_path / "a", tmp_path / "b"], free_port(), []
     for number, folder in enumerate(folders):
         write(folder, cut="True")
-        torchrun = f"-m torch.distributed.run --nnodes 2 --node_rank {number}"
+        torchrun = f"torchrun --nnodes 2 --node_rank {number}"
         torchrun += f" --master_addr 127.0.0.1 --master_port {port}"
-        nodes.append(start(folder, *torchrun.split(), *CHECK, "train.py", TMPDIR=str(folder)))
+        nodes.append(start(folder, *CHECK, *torchrun.split(), "train.py", TMPDIR=str(folder)))
     first, second = map(finish, nodes)
     assert first[:2] == second[:2] == (1, WRAPPED), first[2] + second[2]
     assert result(folders[0])["world_size"] == 2
     assert found(folders[0]) == [("graph-cut", "train.py", [0, 1])]
     assert first[2].count("warning[graph-cut]") == 1 and "on: ranks 0, 1" in first[2]
-    assert "graph-cut" not in second[2] and not (folders[1] / "out.json").exists()
+    assert "graph-cut" not in second[2] and not [*folders[1].glob("*.json")]
+    assert "ChildFailedError" not in first[2] + second[2]
     assert_all_ended(tmp_path)
 
 

@@ -48,6 +48,9 @@ STARTS = {
     "pool": "with multiprocessing.Pool(1) as pool: assert pool.map(train, [N]) == [N]",
     "executor": "with concurrent.futures.ProcessPoolExecutor(1) as p: p.submit(train, N).result()",
     "subprocess": "subprocess.run(python(N), check=True)",
+    "open files": "subprocess.run(python(N), check=True, close_fds=False)",
+    "posix_spawn": "os.waitpid(os.posix_spawn(sys.executable, python(N), os.environ), 0)",
+    "spawnve": "os.spawnve(os.P_WAIT, sys.executable, python(N), os.environ)",
     "shell": "import shlex; os.system(shlex.join(python(N)))",
     "grandchild": "child('fork', 0, f'child(\"spawn\", {N}).join()').join()",
 }
