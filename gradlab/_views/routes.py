@@ -1,6 +1,7 @@
 """Which loss trains which module, as a table for the terminal."""
 
 import math
+import re
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -9,26 +10,34 @@ from rich.text import Text
 from gradlab._analysis.facts import grouped
 from gradlab._analysis.reach import Reach
 from gradlab._analysis.route_table import AT_TIMES, Cell, RouteTable, route_table
-from gradlab._support.name_patterns import common_prefix
+from gradlab._support.name_patterns import shared_start
 from gradlab._support.wording import counted, listing, printable
 from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 from gradlab._views import short_table
 from gradlab._views.places import brief_places, full_place, users_call
 from gradlab._views.short_table import Cells, Column, ShortRow
-from gradlab._views.terminal import block_lines, blocks, hanging, stacked
+from gradlab._views.terminal import (
+    LONG_LABEL,
+    Rows,
+    block_lines,
+    blocks,
+    hanging,
+    prefix_once,
+    stacked,
+)
 
 _STYLES = {"reached": "green", "partly": "cyan", "cut": "bold yellow", "cannot tell": "magenta"}
 _MEANINGS = {
     "partly": "partly: it reaches only some of the module's parameters",
     "cut": "cut: the module shapes the loss's value, but gets no gradient from it",
 }
+_TITLE_PREFIX = re.compile(r"(?:\w+[./])*")
 _MAX_NOTES = 4
 _ROWS = 10  # beyond which like rows are joined
 _BLOCKS = 3  # of columns, beyond which columns are joined
 _ROWS_IN_BLOCKS = 8
 _HEIGHT = 22  # beyond which no further block of columns is begun
-_LONG_LABEL = 24  # beyond which a model's rows go under their common prefix
 
 
 def routes_text(record: Record, base: Path, table: RouteTable | None = None) -> Text:
@@ -36,13 +45,9 @@ def routes_text(record: Record, base: Path, table: RouteTable | None = None) -> 
     if not table.rows:
         return stacked([hanging("routes: ", caveat, indent=2) for caveat in table.caveats])
     columns, lines, rows = _fitted(record, table)
-    drawn: list[Text] = []
-    count = 0
-    for block in blocks(rows):
-        more = block_lines(rows, block)
-        if drawn and len(drawn) + len(more) > _HEIGHT:
-            break
-        drawn, count = [*drawn, Text(), *more], count + len(block)
+    fitting = blocks(rows)[: _most_blocks(lines)]
+    drawn = [line for block in fitting for line in (Text(), *block_lines(rows, block))]
+    count = sum(map(len, fitting))
     shown = [cells for line in lines for cells in line.cells[:count]]
     notes = [*_legend(record, shown, base), *_column_notes(columns[:count], shown)]
     if left_out := [loss.name for column in columns[count:] for loss in column.losses]:
@@ -55,15 +60,19 @@ def routes_text(record: Record, base: Path, table: RouteTable | None = None) -> 
         [
             Text.assemble(("routes", "bold"), ": which loss sends gradient to which module"),
             *drawn[1:],
-            *(hanging("  ", note, "dim", indent=4) for note in notes),
+            *(_note(note) for note in notes),
             *(hanging("  caution: ", caveat, indent=4) for caveat in table.caveats),
         ]
     )
 
 
-def _fitted(
-    record: Record, table: RouteTable
-) -> tuple[list[Column], list[ShortRow], list[list[Text]]]:
+def _note(note: str) -> Text:
+    """It keeps its own indentation when it is wrapped."""
+    margin = "  " + note.removesuffix(text := note.lstrip())
+    return hanging(margin, text, "dim", indent=len(margin) + 2)
+
+
+def _fitted(record: Record, table: RouteTable) -> tuple[list[Column], list[ShortRow], Rows]:
     """The fullest form that fits a screen, or else the shortest."""
     apart = short_table.all_columns(table)
     families = short_table.by_family(apart)
@@ -73,35 +82,37 @@ def _fitted(
             rows = _texts(record, columns, lines)
             if (count := len(blocks(rows))) == 1:
                 return columns, lines, rows
-        if count <= _BLOCKS and count * (len(rows) + 1) <= _HEIGHT:
+        if count <= min(_BLOCKS, _most_blocks(lines)):
             break
     return columns, lines, rows
 
 
-def _texts(record: Record, columns: list[Column], lines: list[ShortRow]) -> list[list[Text]]:
-    rows = [[Text(""), *(Text(printable(column.title), "bold") for column in columns)]]
+def _most_blocks(lines: list[ShortRow]) -> int:
+    """Long names take more lines, which is no reason to leave a loss out."""
+    return max(1, _HEIGHT // (len(lines) + 2))
+
+
+def _texts(record: Record, columns: list[Column], lines: list[ShortRow]) -> Rows:
+    rows = [_titles([printable(column.title) for column in columns])]
     weights = [weight_text(column.losses) for column in columns]
     if set(weights) != {"1"}:
         rows.append([Text("(weight)", "dim"), *(Text(weight, "dim") for weight in weights)])
     places = brief_places(record, _cuts([cells for line in lines for cells in line.cells]))
     models = grouped(lines, lambda line: line.names[0].partition(".")[0])
-    headings = {}
-    for model, own in models.items():
-        prefix = common_prefix([name for line in own for name in line.names])
-        if prefix and own[1:] and max(cell_len(line.label) for line in own) > _LONG_LABEL:
-            headings[model] = prefix
-    if headings:  # each model's rows go together
+    if any(cell_len(line.label) > LONG_LABEL for line in lines):  # each model's rows go together
         lines = [line for own in models.values() for line in own]
     for line in lines:
-        model, label = line.names[0].partition(".")[0], line.label
-        if prefix := headings.get(model, ""):
-            if line is models[model][0]:
-                rows.append([Text(printable(prefix), "dim"), *(Text() for _ in columns)])
-            label = "  " + label.removeprefix(prefix)
-        if line.partly_frozen:
-            label += " (part frozen)"
+        label = line.label + " (part frozen)" * line.partly_frozen
         rows.append([Text(printable(label)), *(_cell(cells, places) for cells in line.cells)])
-    return rows
+    return prefix_once(rows)
+
+
+def _titles(titles: list[str]) -> list[Text]:
+    """The prefix of long titles, such as `train/`, stands once before them."""
+    shared = _TITLE_PREFIX.findall(shared_start(titles))[0]
+    prefix = shared if titles[1:] and max(map(cell_len, titles)) > LONG_LABEL else ""
+    rest = (Text(title.removeprefix(prefix), "bold") for title in titles)
+    return [Text(prefix and f"{prefix}*", "bold"), *rest]
 
 
 def weight_text(losses: tuple[Reach, ...]) -> str:

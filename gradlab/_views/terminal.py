@@ -1,6 +1,7 @@
 """The look that terminal views share. The user's names and code are made safe, and wrapped."""
 
 import io
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,14 +14,23 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from gradlab._support.name_patterns import common_prefix
 from gradlab._support.wording import printable
 
 WIDTH = 80
 _WORD = re.compile(r"(?:`[^`]*`|\S)+")
 MAX_LOSSES = 12
 LABEL_WIDTH = 40
+LONG_LABEL = 24  # beyond which rows go under their common prefix
 _COLUMN_WIDTH = 30
-_PIECE = re.compile(r"[^._ ]*[._ ]+|.+")
+_NARROW = 16
+_PART = re.compile(r"[^ ./_]*.")  # one word of a name
+_NAME = re.compile(r"[^ {(]*")  # the start of a label, before a choice or a remark
+_INDENT = "  "  # of a name's later lines
+# Where a name may go on in the next line, best first. A number keeps its decimal point.
+_BREAKS = (r"(?<= )", r"(?<=[./\\,(])(?!\d+(?![\w.]))", r"(?<=[_-])", r"(?<=[a-z])(?=[A-Z])")
+
+Rows = Sequence[Sequence[Text]]  # of a table: the titles first, and each row's label first
 
 
 def console() -> Console:
@@ -105,29 +115,66 @@ def _wrap(text: str, first_room: int, room: int) -> list[str]:
         return [text]
     words = []
     for word in _WORD.findall(text):
-        if cell_len(word) <= room:
-            words.append(word)
-        else:
-            words += [piece for part in word.split() for piece in chop_cells(part, room)]
+        words += _pieces(f"{word} ", room)
+    return _filled(words, first_room, room)
+
+
+def _pieces(text: str, room: int, breaks: Sequence[str] = _BREAKS) -> list[str]:
+    """Parts that each fit. Only a single word that is longer than a line is chopped."""
+    if cell_len(text.rstrip()) <= room:
+        return [text]
+    if not breaks:
+        return chop_cells(text, room)
+    parts = re.split(breaks[0], text)
+    return [piece for part in parts if part for piece in _pieces(part, room, breaks[1:])]
+
+
+def _filled(pieces: list[str], first_room: int, room: int) -> list[str]:
     lines = [""]
-    for word in words:
-        longer = f"{lines[-1]} {word}".lstrip()
-        if cell_len(longer) <= (room if lines[1:] else first_room):
-            lines[-1] = longer
-        else:
-            lines.append(word)
-    return lines
+    for piece in pieces:
+        if cell_len((lines[-1] + piece).rstrip()) > (room if lines[1:] else first_room):
+            lines.append("")
+        lines[-1] += piece
+    return [line.rstrip() for line in lines]
 
 
-def grid(rows: Sequence[Sequence[Text]]) -> list[Text]:
+def grid(rows: Rows) -> list[Text]:
     """Columns that do not fit go on in another block, under the same labels."""
-    lines = []
+    lines, rows = [], prefix_once(rows)
     for block in blocks(rows):
         lines += [Text(), *block_lines(rows, block)]
     return lines[1:]
 
 
-def blocks(rows: Sequence[Sequence[Text]]) -> list[list[int]]:
+def prefix_once(rows: Rows) -> Rows:
+    """Puts long labels under the prefix that they share with their neighbours.
+
+    Where a label is still too long for its column, it is done again below that prefix.
+    """
+    labels = _outline([row[0].plain for row in rows[1:]], LONG_LABEL)
+    found, own = [rows[0]], iter(rows[1:])
+    for label, is_heading in labels:
+        row = [Text("", "dim")] * len(rows[0]) if is_heading else next(own)
+        found.append([Text(label, row[0].style), *row[1:]])
+    return found
+
+
+def _outline(labels: list[str], room: int) -> list[tuple[str, bool]]:
+    """The lines for the labels, and whether each is a heading."""
+    lines = []
+    for _, neighbours in itertools.groupby(labels, lambda label: label.partition(".")[0]):
+        group = [*neighbours]
+        prefix = common_prefix([_NAME.findall(label)[0] for label in group])
+        if prefix and group[1:] and max(map(cell_len, group)) > room:
+            rest = [label.removeprefix(prefix) for label in group]
+            inner = _outline(rest, max(room, LABEL_WIDTH) - len(_INDENT))
+            lines += [(prefix, True), *((_INDENT + text, heads) for text, heads in inner)]
+        else:
+            lines += [(label, False) for label in group]
+    return lines
+
+
+def blocks(rows: Rows) -> list[list[int]]:
     """The columns that fit side by side, after the labels of column 0."""
     label, *widths = _widths(rows)
     found: list[list[int]] = []
@@ -141,10 +188,14 @@ def blocks(rows: Sequence[Sequence[Text]]) -> list[list[int]]:
     return found
 
 
-def block_lines(rows: Sequence[Sequence[Text]], columns: list[int]) -> list[Text]:
+def block_lines(rows: Rows, columns: list[int]) -> list[Text]:
     """A name that is too long for its column goes on in the next line, so none is elided."""
     widths, lines = _widths(rows), []
     for row in rows:
+        if _is_heading(row):
+            parts = _wrapped(row[0].plain, WIDTH - 2, indent="")
+            lines += [Text(f"  {part}", row[0].style) for part in parts]
+            continue
         cells = [
             (row[i].style, _wrapped(row[i].plain, widths[i]), widths[i]) for i in (0, *columns)
         ]
@@ -158,19 +209,34 @@ def block_lines(rows: Sequence[Sequence[Text]], columns: list[int]) -> list[Text
     return lines
 
 
-def _widths(rows: Sequence[Sequence[Text]]) -> list[int]:
-    return [
-        min(_COLUMN_WIDTH if index else LABEL_WIDTH, max(cell.cell_len for cell in column))
-        for index, column in enumerate(zip(*rows, strict=True))
-    ]
+def _is_heading(row: Sequence[Text]) -> bool:
+    """A label with no cells has the whole line."""
+    return not any(cell.plain for cell in row[1:])
 
 
-def _wrapped(text: str, width: int) -> list[str]:
+def _widths(rows: Rows) -> list[int]:
+    """Where all columns fit with room to spare, those that would wrap get it, the labels first."""
+    columns = [*zip(*(row for row in rows if not _is_heading(row)), strict=True)]
+    wanted = [max(cell.cell_len for cell in column) for column in columns]
+    widths = [min(LABEL_WIDTH, wanted[0]), *map(_least_width, columns[1:])]
+    for index, width in enumerate(wanted):
+        spare = WIDTH - sum(widths) - 2 * len(widths)
+        widths[index] = min(width, widths[index] + max(0, spare))
+    return widths
+
+
+def _least_width(column: Sequence[Text]) -> int:
+    """A title that has to wrap anyway wraps narrowly, so that more columns fit."""
+    title, *cells = (cell.cell_len for cell in column)
+    if title > _COLUMN_WIDTH:
+        title = max(_NARROW, *(cell_len(_INDENT + word) for word in _PART.findall(column[0].plain)))
+    return min(_COLUMN_WIDTH, max([title, *cells]))
+
+
+def _wrapped(text: str, width: int, indent: str = _INDENT) -> list[str]:
     if cell_len(text) <= width:
         return [text]
-    lines = [""]
-    for piece in (part for whole in _PIECE.findall(text) for part in chop_cells(whole, width - 2)):
-        if cell_len(lines[-1] + piece) > width:
-            lines.append("  ")
-        lines[-1] += piece
-    return lines
+    margin = text.removesuffix(name := text.lstrip())
+    room = width - len(margin + indent)
+    first, *later = _filled(_pieces(name, room), room + len(indent), room)
+    return [margin + first, *(margin + indent + line for line in later)]

@@ -1,5 +1,6 @@
 """The routes table fits a screen, elides no name, and says what it leaves out."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 import gradlab
 from gradlab._trace.model import Site, SiteId
 from gradlab._views.routes import routes_text
+from gradlab._views.terminal import hanging
 
 X = torch.ones(3, 2)
 HERE = Path(__file__).parent
@@ -86,6 +88,44 @@ def test_a_long_prefix_is_said_once():
         "wte frozen",
         "h.* (part frozen) reached",
     ]
+
+
+def nested(path, module):
+    for name in reversed(path.split(".")):
+        module = nn.ModuleDict({name: module})
+    return module
+
+
+def test_very_long_names_keep_their_words_and_push_no_loss_out():
+    query, value, norm = stack(3)
+    attention = nn.ModuleDict({"query_projection": query, "value_projection": value})
+    towers = {
+        "vision_tower": nested("vision_model.encoder.layers.11.relative_self_attention", attention),
+        "language_model": nested("model.decoder.layers.23.encoder_attention_layer_norm", norm),
+    }
+    model = nested("student_network.base_model.model.model", nn.ModuleDict(towers))
+    with gradlab.watch(lightning_module=model) as trace:
+        losses = {
+            "train/masked_language_modelling_cross_entropy": norm(X).norm(),
+            "train/image_text_contrastive_alignment": query(X).norm(),
+            "train/auxiliary": value(X).norm(),
+        }
+        sum(losses.values()).backward()
+    text = "\n".join(lines := shown(trace))
+    assert "lightning_module.student_network.base_model.model.model." in lines
+    assert [text.count(prefix) for prefix in ("base_model", "vision_model", "train/")] == [1, 1, 1]
+    assert "query_projection unused reached unused" in lines
+    names = " ".join([*losses, *(cell["module"] for cell in trace.routes())])
+    assert set(re.findall("[a-z]+", names)) <= set(re.findall("[a-z]+", text))
+
+
+@pytest.mark.parametrize("indent", range(10, 20))
+def test_a_name_in_a_sentence_goes_on_after_a_dot_or_a_comma(indent):
+    name = "`" + "base_model.encoder_layers." * 4 + "{node_bias,node_scale,subnode_bias}`"
+    lines = hanging(" " * indent, f"{name}: 4 tensors").plain.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert all(line.endswith((".", ",", ":", " 4")) for line in lines[:-1])
+    assert name in "".join(line.strip() for line in lines)
 
 
 @pytest.fixture
