@@ -12,6 +12,7 @@ from gradlab._trace.model import SiteId
 from gradlab._trace.record import Record
 
 _LONGEST = 28  # characters
+_SHORT_LIST = 12  # entries
 _PREFIXES = re.compile(r"(?<![\w.])(?:(?:torch|nn|functional|F|self)\.)+")
 _ARGUMENTS = re.compile(r"(?<=\w)\([^()]{4,}\)")
 _LAST_METHOD = re.compile(r"(?<=\))\.\w+\([^()]*\)$")
@@ -35,7 +36,10 @@ def join_repeats(
     `sequences` are the expressions that some passes repeat more often than others.
     """
     reaches, absorbed = list(reaches), set()
+    apart = _lists_of_terms(reaches, sequences)
     for (name, site), group in grouped(reaches, _expression).items():
+        if name in apart:
+            continue
         linked = [_linked(record, reach) for reach in group]
         shared = frozenset.intersection(*linked)  # left out, to keep the comparisons short
         firsts: list[tuple[Reach, set[str]]] = []
@@ -50,6 +54,18 @@ def join_repeats(
             else:
                 firsts.append((reach, set(own)))
     return [reach for reach in reaches if id(reach) not in absorbed]
+
+
+def _lists_of_terms(reaches: list[Reach], sequences: Container[SiteId | None]) -> set[str]:
+    """Short lists that several lines fill alike in each pass, as with an equation's conditions."""
+    entries = (reach for reach in reaches if stem(reach.name) != reach.name)
+    found = set()
+    for name, group in grouped(entries, lambda reach: stem(reach.name)).items():
+        sites = {_expression(reach)[1] for reach in group}
+        is_fixed = len({reach.name for reach in group}) == len(group) <= _SHORT_LIST
+        if is_fixed and len(sites) > 1 and not any(site in sequences for site in sites):
+            found.add(name)
+    return found
 
 
 def _expression(reach: Reach) -> tuple[str, SiteId | None]:
@@ -85,15 +101,32 @@ def _name_apart(record: Record, reaches: list[Reach]) -> None:
 
 
 def telling_marks(record: Record, stacks: Sequence[Sequence[SiteId]]) -> list[str]:
-    """What tells namesakes apart: the innermost lines that differ, or else numbers."""
-    for level in zip(*stacks, strict=False):
-        sites = [record.sites[site] for site in level]
-        lines = [f" (line {site.line})" for site in sites]
-        if len({site.file for site in sites}) > 1:
-            lines = [f" ({PurePath(site.file).name}:{site.line})" for site in sites]
-        if len(set(lines)) == len(stacks):
-            return lines
+    """What tells namesakes apart: their `telling_lines`, or else numbers."""
+    if lines := telling_lines(record, stacks):
+        return [f" ({line})" for line in lines]
     return [f"#{number}" for number in range(1, len(stacks) + 1)]
+
+
+def telling_lines(record: Record, stacks: Sequence[Sequence[SiteId]]) -> list[str] | None:
+    """The innermost lines in which all the stacks differ."""
+    for level in zip(*stacks, strict=False):
+        if len(set(lines := line_names(record, level))) == len(stacks):
+            return lines
+    return None
+
+
+def line_names(record: Record, keys: Sequence[SiteId]) -> list[str]:
+    """`line 7` where all are in the script itself, and otherwise `net.py:7`."""
+    sites = [record.sites[key] for key in keys]
+    if len({site.file for site in sites}) == 1 and _is_in_script(record, keys[0]):
+        return [f"line {site.line}" for site in sites]
+    return [f"{PurePath(site.file).name}:{site.line}" for site in sites]
+
+
+def _is_in_script(record: Record, site: SiteId) -> bool:
+    """Whether it is in the outermost file, where a bare line number would be looked for."""
+    files = [record.sites[key].file for key in record.stack(site)]
+    return files[0] == next((file for file in reversed(files) if file[:1] != "<"), files[0])
 
 
 def short_code(code: str) -> str:

@@ -1,5 +1,6 @@
 """Recovers the named, weighted terms of a total loss from its graph."""
 
+import itertools
 import math
 import re
 from collections import Counter, defaultdict
@@ -9,6 +10,7 @@ from gradlab._analysis.facts import grouped
 from gradlab._analysis.graph import describe, first_inputs, ops, size
 from gradlab._analysis.graph.linear_form import LinearForm, rescales, weights_of_parts
 from gradlab._analysis.memo import once
+from gradlab._analysis.written_names import call_of, shared_depth, written
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, NodeId, SiteId, TermKey
 from gradlab._trace.record import Record
@@ -62,11 +64,11 @@ def keyed_terms(record: Record, backward: Backward) -> dict[TermKey, Term]:
 
 
 def subtotals(record: Record, backward: Backward) -> dict[str, list[NodeId]]:
-    """The named sums and products on the way from the terms to the total."""
+    """The named parts of the total that are no terms: sums of those, and the parts inside one."""
     found = defaultdict(list)
     ends = {term.node for term in terms(record, backward)}
     for root in backward.roots:
-        for node in sorted(LinearForm(record, [root]).tree(ends).keys() - ends):
+        for node in sorted(LinearForm(record, [root]).tree().keys() - ends):
             if name := given_name(record, node):
                 found[stem(name)].append(node)
     return dict(found)
@@ -79,36 +81,26 @@ def stem(name: str) -> str:
 
 def given_name(record: Record, node_id: NodeId, key_first: bool = False) -> str | None:
     """The user's variable or dict key for this tensor, even in a function that has returned."""
-    node, (key, target) = record.nodes[node_id], _key_and_target(record, node_id)
+    node, source = record.nodes[node_id], written(record, node_id)
     if node.name is not None and (entry := _DICT_ENTRY.fullmatch(node.name)):
         return entry[1]
-    return (key if key_first else None) or node.name or key or target
+    return (source.key if key_first else None) or node.name or source.key or source.target
 
 
 def naming_stack(record: Record, node: NodeId, name: str) -> list[SiteId]:
     """The calls that led to the node, from the line that gave it this name outwards."""
     stack = record.stack(record.nodes[node].site)
     sites = [record.sites[site] for site in stack]
-    naming = (i for i, site in enumerate(sites) if name in (site.target, site.key))
+    naming = (i for i, s in enumerate(sites) if name in (s.target, s.key, s.code, *s.targets))
     return stack[next(naming, 0) :]
-
-
-def _key_and_target(record: Record, node: NodeId) -> tuple[str | None, str | None]:
-    """What the source stores the tensor as, in the outermost function that it is returned to."""
-    key = target = None
-    for site in (record.sites[site] for site in record.stack(record.nodes[node].site)):
-        key, target = site.key or key, site.target or target
-        if not site.returned:
-            break
-    return key, target
 
 
 def _total_name(record: Record, root: NodeId) -> str:
     chain = first_inputs(record, root, past=lambda node: node.name is None and rescales(node))
     # Once a `training_step` has returned, only its source names the loss that a trainer rescales.
     numbers = [node for node in reversed(chain) if size(record.nodes[node]) == 1]
-    written = filter(None, (given_name(record, node) for node in (*numbers, chain[-1])))
-    return record.nodes[chain[-1]].name or next(written, None) or describe(record, root)
+    given = filter(None, (given_name(record, node) for node in (*numbers, chain[-1])))
+    return record.nodes[chain[-1]].name or next(given, None) or describe(record, root)
 
 
 def _names_of_total(record: Record, root: NodeId) -> set[str]:
@@ -123,7 +115,9 @@ def _names_of_total(record: Record, root: NodeId) -> set[str]:
     return {total, target} if target and ops.kind(node) in ("Add", "Sub") else {total}
 
 
-def _name_repeats(record: Record, names: dict[NodeId, str | None]) -> set[NodeId]:
+def _name_repeats(
+    record: Record, names: dict[NodeId, str | None], backward: Backward
+) -> set[NodeId]:
     """Give the results of one expression in a loop the same name, and return those that have it.
 
     Only the ends of a long list have names, and a loop's variable holds only the last result.
@@ -135,16 +129,28 @@ def _name_repeats(record: Record, names: dict[NodeId, str | None]) -> set[NodeId
         if site is None or len(group) == 1 or any(map(_DICT_ENTRY.fullmatch, held)):
             continue
         lists = {stem(name) for name in held if stem(name) != name}
-        key, target = _key_and_target(record, group[0])
-        written = key or target
-        if len(lists) == 1 and not written:
+        source = written(record, group[0])
+        own = source.key or source.target
+        is_helpers = source.depth > shared_depth(record, site, backward.site)
+        if len(lists) == 1 and (is_helpers or not own):
             (name,) = lists
             names.update({node: name for node in group if stem(names[node] or "") != name})
         elif len(held) <= 1 or len(lists) == 1:
-            names.update(dict.fromkeys(group, written))
+            names.update(dict.fromkeys(group, own))
         if len({stem(names[node] or "") for node in group}) == 1:
             alike.update(group)
     return alike
+
+
+def _name_stacked(record: Record, names: dict[NodeId, str | None], totals: set[str]) -> None:
+    """After `losses = torch.stack(...)`, an operand that has no name is `losses[2]`."""
+    for key, name in [*names.items()]:
+        node = record.nodes[key]
+        if ops.kind(node) == "Stack" and name and name not in totals:
+            places = (place for place in itertools.count() if place not in node.gaps)
+            for part, place in zip(node.inputs, places, strict=False):
+                if names.get(part, "") is None and record.nodes[part].kind == "op":
+                    names[part] = f"{name}[{place}]"
 
 
 @dataclass
@@ -155,6 +161,10 @@ class _SumNode:
     node: Node
     name: str | None
     parts: list["_SumNode"]
+    depth: int  # how many calls deep the code is that names it
+    # The two outermost names below it, after their depths. One of them may be its own.
+    names_below: list[tuple[int, str]] = field(default_factory=list)
+    call: SiteId | None = None  # of the helper that returned it to the sum above it
     in_one_call: bool = False  # all of it was computed by one call that the user wrote
     has_named_part: bool = False  # at any depth, with a name that is not its own or the total's
     has_held_part: bool = False  # such a part, whose variable still existed at the backward pass
@@ -168,18 +178,26 @@ class _SumNode:
         return self.weights[0] if self.weights else 0.0
 
 
-def _tree(record: Record, root: NodeId, totals: set[str]) -> dict[NodeId, _SumNode]:
+def _tree(
+    record: Record, root: NodeId, totals: set[str], backward: Backward
+) -> dict[NodeId, _SumNode]:
     """The root's tree of sums, with each node after its parts. `totals` are the root's names."""
     nodes, keys = record.nodes, LinearForm(record, [root]).tree()
     # After `for name, value in losses.items()`, the last entry is also held by `value`.
     in_dict = any(_DICT_ENTRY.fullmatch(nodes[key].name or "") for key in keys)
     names = {key: given_name(record, key, key_first=in_dict) for key in keys}
-    repeats = _name_repeats(record, names)
+    repeats = _name_repeats(record, names, backward)
+    _name_stacked(record, names, totals)
     tree: dict[NodeId, _SumNode] = {}
     for key in sorted(keys):
-        parts = [tree[part] for part in keys[key]]
-        whole = tree[key] = _SumNode(key, nodes[key], names[key], parts)
-        whole.in_one_call = all(p.in_one_call and p.node.site == whole.node.site for p in parts)
+        node, parts = nodes[key], [tree[part] for part in keys[key]]
+        depth = written(record, key).depth
+        if node.name and key not in repeats:  # its variable is in a function that still runs
+            depth = min(depth, shared_depth(record, node.site, backward.site))
+        whole = tree[key] = _SumNode(key, node, names[key], parts, depth)
+        whole.in_one_call = all(p.in_one_call and p.node.site == node.site for p in parts)
+        below = {(p.depth, p.name) for p in parts if p.name and p.name not in totals}
+        whole.names_below = sorted(below.union(*(part.names_below for part in parts)))[:2]
         for part in parts:
             is_named = part.name not in (None, whole.name, *totals)
             is_held = is_named and bool(part.node.name) and part.key not in repeats
@@ -187,13 +205,14 @@ def _tree(record: Record, root: NodeId, totals: set[str]) -> dict[NodeId, _SumNo
             whole.has_held_part |= is_held or part.has_held_part
             whole.has_sum |= len(parts) > 1 or part.has_sum
             part.is_summand |= len(parts) > 1
+            part.call = call_of(record, part.key, user=key)
     return tree
 
 
 def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
     """Pass the root's weight down its tree of sums, as far as the terms."""
     totals = _names_of_total(record, root)
-    tree = _tree(record, root, totals)
+    tree = _tree(record, root, totals, backward)
     top, reached, found = tree[root], {root}, []
     elements = size(top.node) if top.parts else 1
     top.weights = [(backward.window or 1) / (backward.scale or 1.0)] * elements
@@ -206,7 +225,8 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
         is_running_total = whole.name is not None and whole.name in (*totals, whole.sum_name)
         if _is_term(record, whole, top, is_running_total):
             name = None if is_running_total else whole.name
-            found.append(Term(name or describe(record, whole.key), whole.key, whole.weight))
+            code = None if whole.call is None else record.sites[whole.call].code
+            found.append(Term(name or code or describe(record, whole.key), whole.key, whole.weight))
             continue
         shares = weights_of_parts(whole.node, whole.weights, [size(p.node) for p in whole.parts])
         for part, share in zip(whole.parts, shares, strict=False):
@@ -229,12 +249,22 @@ def _is_term(record: Record, part: _SumNode, top: _SumNode, is_running_total: bo
         return True
     if part.is_summand and not (part.has_sum or part.has_held_part) and _is_average(record, part):
         return True
+    if part.is_summand and _has_no_outer_parts(part, is_running_total):
+        return True
     if part.name is None:  # look through arithmetic, but not through a cast or a view
         return not (ops.kind(part.node) in _ARITHMETIC or part.has_named_part or part.has_sum)
     if is_running_total and top.has_sum:
         return False
     # A helper's `return error / count` is no weight on its local `error`.
     return not (part.has_named_part if part.has_sum else part.has_held_part)
+
+
+def _has_no_outer_parts(part: _SumNode, is_running_total: bool) -> bool:
+    """Whether it is one thing to the code that adds it to others, whatever a helper does inside."""
+    if part.name is None or is_running_total:
+        return part.call is not None and not part.has_named_part
+    depths = (depth for depth, name in part.names_below if name != part.name)
+    return not part.has_held_part and all(depth > part.depth for depth in depths)
 
 
 def _is_average(record: Record, part: _SumNode) -> bool:
@@ -261,6 +291,6 @@ def _only_term(record: Record, top: _SumNode, only: Term) -> Term:
     else:
         unnamed = top
     held = [part for part in chain if part.node.name]
-    written = [part for part in chain if given_name(record, part.key) == total]
-    chosen = (held or written or [unnamed])[0]
+    named = [part for part in chain if given_name(record, part.key) == total]
+    chosen = (held or named or [unnamed])[0]
     return Term(total, chosen.key, chosen.weight)

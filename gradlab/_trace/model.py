@@ -43,6 +43,8 @@ class Site(Data):
     key: str | None = None  # the literal key that it is stored under in a dict
     returned: bool = False  # its value is what the function returns
     library: bool = False  # in an installed library, which the user's code called
+    returned_at: int | None = None  # its value's position in the tuple that the function returns
+    targets: tuple[str | None, ...] = ()  # the names that its value is unpacked into
 
 
 class Module(Data):

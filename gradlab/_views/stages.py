@@ -4,6 +4,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from gradlab._analysis.columns import line_names, telling_lines
 from gradlab._analysis.data import (
     evaluations,
     profile_text,
@@ -61,13 +62,15 @@ def stage_rows(record: Record, in_full: bool = False) -> dict[str, list[str]]:
     stages = record.stages
     inputs = [_tensor(f"`{name}`", p, in_full) for _, name, p in training_inputs(record)]
     targets = []
-    for own in (own for own in stages.targets if own.profile.batches):
-        place = f"line {_line(record, own.site)}:" if len(stages.targets) > 1 else ""
+    profiled = [own for own in stages.targets if own.profile.batches]
+    for own, line in zip(profiled, _lines(record, [own.site for own in profiled]), strict=True):
+        place = f"{line}:" if len(stages.targets) > 1 else ""
         targets.append(_tensor(place, own.profile, in_full, own.classes))
     terms = [term for loss in learning(record) for term in loss.terms]
     yardsticks = []
-    for term in sorted(terms, key=lambda t: (t.standing not in BLIND, t.last.term or 0)):
-        place = f"line {_line(record, term.last.term)}: " if len(terms) > 1 else ""
+    terms.sort(key=lambda t: (t.standing not in BLIND, t.last.term or 0))
+    for term, line in zip(terms, _lines(record, [t.last.term for t in terms]), strict=True):
+        place = f"{line}: " if len(terms) > 1 else ""
         shown = (term.first, term.last) if in_full else (term.last,)
         yardsticks += [
             place + yardsticks_text(m) for m in shown if (m.wrong, m.guess) != (None, None)
@@ -91,6 +94,15 @@ def unseen_stages(record: Record) -> list[str]:
     return [
         text for label, text in absent.items() if not rows[label] and "loads" in record.evidence
     ]
+
+
+def _lines(record: Record, sites: list[SiteId | None]) -> list[str]:
+    """The user's own lines, or a library's where one call of the user's holds them all."""
+    stacks = [record.stack(site) for site in sites]
+    own = [[key for key in stack if not record.sites[key].library] for stack in stacks]
+    if lines := telling_lines(record, own) or telling_lines(record, stacks):
+        return lines
+    return [line_names(record, stack[:1])[0] if stack else "no line" for stack in own]
 
 
 def _line(record: Record, site: SiteId | None) -> int | None:

@@ -3,8 +3,9 @@
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -38,6 +39,7 @@ class _PerThread(threading.local):
     """The grad mode is each thread's own."""
 
     block: Block | None = None  # the one that is open
+    closed: Sequence[Any] = ()  # the frames of a library's that the block's site leaves out
     has_set_mode = False
 
 
@@ -69,6 +71,7 @@ class Cuts:
             here.block = None
         if not enabled and here.block is None:
             here.block = _open_block(self._context.sites.here())
+            here.closed = self._context.sites.closed_frames()
         if not in_replica:
             self._around_replicas = here.block
 
@@ -111,6 +114,11 @@ class Cuts:
     def _in_block(self, node: Node, cuts: CutSet) -> CutSet:
         """The block's earlier cuts become the new one's inputs, and give way to it."""
         block, nodes = self.here.block, self._nodes
+        if block is not None and self.here.closed:
+            site = self._context.sites.reopened(block.site, self.here.closed, node.site)
+            if site != block.site:
+                block = block._replace(site=site)
+                self.here.block, self.here.closed = block, ()
         node.op, node.site, opener = block or ("no_grad", node.site, None)
         node.call = opener or node.call
         own = {c for c in cuts if c in nodes and nodes[c].op == node.op}

@@ -11,12 +11,14 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from gradlab._capture.source.namespace import arguments, is_a
+from gradlab._capture.source.namespace import arguments, is_a, variables
 from gradlab._capture.source.replicas import frames_from
 from gradlab._capture.torch_internals import MODULE_CALL, no_function_modes
 
 _MAX_ITEMS = 16
+_SEARCH_DEPTH = 3
 
 
 class _Call(NamedTuple):
@@ -33,6 +35,7 @@ class TrainingLibraries:
     def __init__(self) -> None:
         self._calls: set[tuple[CodeType, int, CodeType]] = set()
         self._packages: set[str] = set()
+        self._with_optimizer: dict[CodeType, bool] = {}
 
     @property
     def known(self) -> int:
@@ -53,13 +56,38 @@ class TrainingLibraries:
         ]
         key = (caller.f_code, caller.f_lasti, frames[0].f_code)
         if key not in self._calls:
-            trains = any(map(_calls_backward, frames)) or _runs_a_model(calls, callback)
+            trains = any(map(_calls_backward, frames)) or self._runs_a_model(calls, callback)
             if not trains or _was_given_a_loss(frames[0]):  # which it would only pass on
                 return 0
             self._calls.add(key)
             self._packages.add(calls[0].package)
         shown = self._without_wrappers(calls, callback)
         return len(calls) if callback else shown
+
+    def is_training(self, frame: FrameType) -> bool:
+        return _package(frame) in self._packages
+
+    def _runs_a_model(self, calls: list[_Call], callback: FrameType | None) -> bool:
+        """Whether it calls a model, or a method of one of the user's, from outside any model.
+
+        A model's own method, such as `generate`, counts only if it has an optimizer at hand.
+        """
+        if any(frame.f_code is MODULE_CALL for frame in _above(calls[0].frame)):
+            return False
+        calls_back = callback and callback.f_code.co_name != "__init__" and _is_a_models(callback)
+        first = next((index for index, call in enumerate(calls) if call.calls_a_module), None)
+        if first is None and not calls_back:
+            return False
+        outside = calls if first is None else calls[: first + 1]
+        return not _is_a_models(calls[0].frame) or any(map(self._has_an_optimizer, outside))
+
+    def _has_an_optimizer(self, call: _Call) -> bool:
+        """Each function's variables are searched once, as the search is slow."""
+        code = call.frame.f_code
+        if code not in self._with_optimizer:
+            found = variables([call.frame], _SEARCH_DEPTH)
+            self._with_optimizer[code] = any(is_a(v.value, Optimizer) for v in found)
+        return self._with_optimizer[code]
 
     def _without_wrappers(self, calls: list[_Call], callback: FrameType | None) -> int:
         """The count up to the last frame that is in a model, or in a package that trains."""
@@ -83,15 +111,6 @@ def _package(frame: FrameType) -> str:
 
 def _calls_backward(frame: FrameType) -> bool:
     return "backward" in frame.f_code.co_names
-
-
-def _runs_a_model(calls: list[_Call], callback: FrameType | None) -> bool:
-    """Whether code that is no part of a model calls one, or a method of one of the user's."""
-    if _is_a_models(calls[0].frame) or any(f.f_code is MODULE_CALL for f in _above(calls[0].frame)):
-        return False
-    if callback is not None and callback.f_code.co_name != "__init__" and _is_a_models(callback):
-        return True
-    return any(call.calls_a_module for call in calls)
 
 
 def _calls_a_module(frame: FrameType, below: FrameType | None) -> bool:

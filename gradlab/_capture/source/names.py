@@ -38,6 +38,7 @@ class Names:
         modules = [v for v in self._found if is_a(v.value, nn.Module) and CHILDREN in vars(v.value)]
         at_path = {variable.path: variable.value for variable in modules}
         children = {f"{v.path}.{name}" for v in modules for name in _children(v.value)}
+        called = {id(v.value) for v in modules if v.path not in children and _is_called(v)}
         ranked = []
         for variable in modules:
             module, foreign = variable.value, self._in_library(variable.frame)
@@ -48,6 +49,7 @@ class Names:
                 # A bare container only bundles models that may have better names of their own.
                 bundle = is_a(module, nn.ModuleList | nn.ModuleDict)
                 bundle = bundle or _parts_have_shortcuts(variable, at_path)
+                bundle = bundle or _holds_a_peer(module, called)
                 vague = variable.path == "self" or unwrapped(module) is not module
                 rank = (_is_private(variable), foreign, _is_loop_variable(variable), bundle)
                 length = (variable.depth, "[" in variable.path, vague)
@@ -103,6 +105,23 @@ def _parts_have_shortcuts(variable: Variable, at_path: dict[str, nn.Module]) -> 
         for name, child in children_of(module).items()
         if child is not None and next(nn.Module.parameters(child), None) is not None
     )
+
+
+def _holds_a_peer(module: nn.Module, called: set[int]) -> bool:
+    """Whether the code calls both it and a model in it, as in `objective(model(x), y)`."""
+    parts = (part for part in nn.Module.modules(unwrapped(module)) if id(part) in called)
+    return id(module) in called and any(part is not unwrapped(module) for part in parts)
+
+
+def _is_called(variable: Variable) -> bool:
+    calls = _called_names(RunningSource.for_frame(variable.frame))
+    return variable.path in calls and not _is_loop_variable(variable)
+
+
+@functools.lru_cache(maxsize=64)
+def _called_names(source: executing.Source) -> set[str]:
+    functions = (node.func for node in syntax_nodes(source) if isinstance(node, ast.Call))
+    return {ast.unparse(f) for f in functions if isinstance(getattr(f, "value", f), ast.Name)}
 
 
 def _is_private(variable: Variable) -> bool:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, SimpleNamespace
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from gradlab._capture.source.closures import leading_to_a_closure
+from gradlab._capture.source.destinations import how_returned, key_of, target_of, targets_of
 from gradlab._capture.source.ipython import cell_name, only_calls_a_magic
 from gradlab._capture.source.libraries import TrainingLibraries
 from gradlab._capture.source.replicas import frames_from, module_in
@@ -30,6 +32,7 @@ _MAX_CODE = 80
 _MAX_LINES = 8
 _MAX_FRAMES = 1_000_000  # in all the chains of calls that are remembered
 _CODE, _POSITION = operator.attrgetter("f_code"), operator.attrgetter("f_lasti")
+_PLACE = ("f_code", "f_lasti", "f_lineno", "f_globals")
 _USER, _LIBRARY = "user", "library"
 _Span = tuple[int, int, int, int | None]  # the first and last line, then the columns
 
@@ -85,13 +88,37 @@ class Sites:
                 if users < _MAX_DEPTH:
                     shown.append(frames[index])
                     users += not self.in_library(frames[index])
-            for frame in reversed(shown):
-                key = (id(frame.f_code), frame.f_lasti, stack.site)
-                if key not in self._ids:
-                    self._codes[id(frame.f_code)] = frame.f_code
-                    self._ids[key] = self._of_frame(frame, stack.site)
-                stack.site = self._ids[key]
+            stack.site = self._called_from(None, shown)
         return stack.site, None if stack.module is None else frames[stack.module]
+
+    def _called_from(self, site: SiteId | None, frames: Sequence[FrameType]) -> SiteId | None:
+        """The site of the first frame, which the others lead to from `site`."""
+        for frame in reversed(frames):
+            key = (id(frame.f_code), frame.f_lasti, site)
+            if key not in self._ids:
+                self._codes[id(frame.f_code)] = frame.f_code
+                self._ids[key] = self._of_frame(frame, site)
+            site = self._ids[key]
+        return site
+
+    def closed_frames(self) -> list[Any]:
+        """Where a library is now under the site that `here` gives, for `reopened`.
+
+        They are copies without the variables, so they keep no tensor alive.
+        """
+        frames, stack = self._look(sys._getframe(1))
+        closed = filter(self.in_library, frames[: min(stack.shown, default=0)])
+        return [SimpleNamespace(**{name: getattr(f, name) for name in _PLACE}) for f in closed]
+
+    def reopened(
+        self, call: SiteId | None, closed: Sequence[Any], now: SiteId | None
+    ) -> SiteId | None:
+        """The library's own line in place of the user's call, if it has since proved to train."""
+        under = map(self._record.sites.__getitem__, self._record.stack(now))
+        if not any(site.library and site.caller == call for site in under):
+            return call
+        own = itertools.dropwhile(lambda frame: not self._libraries.is_training(frame), closed)
+        return self._called_from(call, [*own])
 
     def in_library(self, frame: FrameType) -> bool:
         return self._owner(frame.f_code.co_filename) is _LIBRARY
@@ -106,7 +133,8 @@ class Sites:
         owned = [
             i for i, c in enumerate(codes) if self._owner(c.co_filename) and c.co_name != STAND_IN
         ]
-        shown = sorted(owned[index] for index in self._shown([frames[i] for i in owned]))
+        places = {owned[index] for index in self._shown([frames[i] for i in owned])}
+        shown = sorted(places.difference(leading_to_a_closure(frames)))
         module = next((index for index, code in enumerate(codes) if code is MODULE_CALL), None)
         self._room -= len(codes)
         if known != self._libraries.known or self._room < 0:
@@ -218,14 +246,24 @@ class Sites:
         sites = self._record.sites
         site = SiteId(len(sites))
         info = sites[site] = Site(
-            file, line, start, end, (first, last), frame.f_code.co_name, code, _target(node), caller
+            file,
+            line,
+            start,
+            end,
+            (first, last),
+            frame.f_code.co_name,
+            code,
+            target_of(node),
+            caller,
         )
         info.library = self.in_library(frame)
         if node is not None:
             self.syntax[site] = node
             # What a library calls the result of the user's function is no name for it.
             is_callback = not info.library and caller is not None and sites[caller].library
-            info.key, info.returned = _key(node), _is_returned(node) and not is_callback
+            info.key, info.targets = key_of(node), targets_of(node)
+            if not is_callback:
+                info.returned, info.returned_at = how_returned(node)
         return site
 
     def _keep_lines(self, file: str, lines: dict[int, str]) -> None:
@@ -263,60 +301,3 @@ def _statement_lines(node: Any, line: int) -> tuple[int, int]:
     if node is None or hasattr(node, "body"):
         return line, line
     return max(node.lineno, line - _MAX_LINES), min(node.end_lineno or line, line + _MAX_LINES)
-
-
-def _target(node: ast.AST | None) -> str | None:
-    if isinstance(node, ast.AugAssign):
-        return _name(node.target)
-    parent = getattr(node, "parent", None)
-    if isinstance(parent, ast.Assign) and parent.value is node:
-        target = parent.targets[0]
-    elif isinstance(parent, ast.AnnAssign | ast.NamedExpr) and parent.value is node:
-        target = parent.target
-    elif (paired := _paired_target(node)) is not None:
-        target = paired
-    else:
-        return None
-    return None if isinstance(target, ast.Tuple | ast.List) else _name(target)
-
-
-def _name(target: ast.expr) -> str:
-    return ast.unparse(target).removeprefix("self.")
-
-
-def _paired_target(node: Any) -> ast.expr | None:
-    """`b`, for the `y` of `a, b = x, y`."""
-    values: Any = getattr(node, "parent", None)
-    statement = getattr(values, "parent", None)
-    if isinstance(values, ast.Tuple) and isinstance(statement, ast.Assign):
-        names = statement.targets[0]
-        if isinstance(names, ast.Tuple) and len(names.elts) == len(values.elts):
-            return names.elts[values.elts.index(node)]
-    return None
-
-
-def _key(node: Any) -> str | None:
-    """The "kl" of `{"kl": node}`, `dict(kl=node)` or `losses["kl"] = node`."""
-    parent: Any = getattr(node, "parent", None)
-    key = None
-    if isinstance(parent, ast.Dict) and node in parent.values:
-        key = parent.keys[parent.values.index(node)]
-    elif isinstance(parent, ast.Assign) and parent.value is node:
-        key = parent.targets[0].slice if isinstance(parent.targets[0], ast.Subscript) else None
-    elif isinstance(parent, ast.keyword):
-        called = getattr(node.parent.parent, "func", None)
-        return parent.arg if getattr(called, "id", None) in ("dict", "OrderedDict") else None
-    return key.value if isinstance(key, ast.Constant) and isinstance(key.value, str) else None
-
-
-def _is_returned(node: Any) -> bool:
-    """`return node`, or `x = node` just before `return x`."""
-    statement: Any = node if isinstance(node, ast.AugAssign) else getattr(node, "parent", None)
-    if isinstance(statement, ast.Return | ast.Lambda):
-        return True
-    block = getattr(getattr(statement, "parent", None), "body", None)
-    if not isinstance(block, list) or block[-2:-1] != [statement]:
-        return False
-    last = block[-1]
-    returned = last.value if isinstance(last, ast.Return) else None
-    return isinstance(returned, ast.Name) and returned.id == _target(node)
