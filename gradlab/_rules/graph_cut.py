@@ -89,7 +89,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
             lines.add(line)
             words = describe_cut(run.record, run.record.nodes[blocked_term.stop])
             found.append((blocked_term.stop, blocked_finding(run, blocked_term, *words)))
-    yield from (_at_the_call(finding, calls.site_of(cut)) for cut, finding in found)
+    yield from (_at_the_call(run, finding, calls.site_of(cut)) for cut, finding in found)
 
     if crash is not None and frozen:
         yield _left_frozen(run, crash, frozen)
@@ -97,15 +97,16 @@ def check(run: DescribedRun) -> Iterator[Finding]:
         yield _nothing_trainable(run, crash)
 
 
-def _at_the_call(finding: Finding, call: SiteId | None) -> Finding:
+def _at_the_call(run: DescribedRun, finding: Finding, call: SiteId | None) -> Finding:
     """Move the mark from a helper that is right to its wrong call."""
     if call == finding.site:
         return finding
+    others = run.other_lines(call, *((place.site, place.label) for place in finding.related))
     return structs.replace(
         finding,
         site=call,
         label="this call cuts the graph",
-        related=(*related((finding.site, finding.label)), *finding.related),
+        related=(*related((finding.site, finding.label)), *others),
         help="change this call, and leave the helper: its cut does no harm in another call",
     )
 
