@@ -4,13 +4,14 @@ import itertools
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from gradlab._analysis.facts import grouped
 from gradlab._analysis.graph import describe, first_inputs, ops, size
 from gradlab._analysis.graph.linear_form import LinearForm, rescales, weights_of_parts
 from gradlab._analysis.memo import once
-from gradlab._analysis.written_names import call_of, shared_depth, written
+from gradlab._analysis.written_names import call_depth, call_of, shared_depth, written
 from gradlab._trace.events import Backward
 from gradlab._trace.model import Node, NodeId, SiteId, TermKey
 from gradlab._trace.record import Record
@@ -142,6 +143,22 @@ def _name_repeats(
     return alike
 
 
+def _locals_of_loops(
+    record: Record, parts: dict[NodeId, list[NodeId]], repeats: set[NodeId]
+) -> set[NodeId]:
+    """The repeats whose name means nothing outside their loop: no running sum, and in no list."""
+    nodes = record.nodes
+    running = {
+        nodes[key].site
+        for key in repeats
+        for part in parts[key]
+        if any(nodes[earlier].site == nodes[key].site for earlier in (part, *parts[part]))
+    }
+    listed = {nodes[key].site for key in repeats if _LIST_ENTRY.fullmatch(nodes[key].name or "")}
+    lasting = running | listed
+    return {key for key in repeats if nodes[key].site not in lasting}
+
+
 def _name_stacked(record: Record, names: dict[NodeId, str | None], totals: set[str]) -> None:
     """After `losses = torch.stack(...)`, an operand that has no name is `losses[2]`."""
     for key, name in [*names.items()]:
@@ -161,10 +178,11 @@ class _SumNode:
     node: Node
     name: str | None
     parts: list["_SumNode"]
-    depth: int  # how many calls deep the code is that names it
+    depth: int  # how many calls deep the code is that names it; a loop's body counts as one
     # The two outermost names below it, after their depths. One of them may be its own.
     names_below: list[tuple[int, str]] = field(default_factory=list)
     call: SiteId | None = None  # of the helper that returned it to the sum above it
+    is_whole_call: bool = False  # no name in that call counts
     in_one_call: bool = False  # all of it was computed by one call that the user wrote
     has_named_part: bool = False  # at any depth, with a name that is not its own or the total's
     has_held_part: bool = False  # such a part, whose variable still existed at the backward pass
@@ -188,12 +206,14 @@ def _tree(
     names = {key: given_name(record, key, key_first=in_dict) for key in keys}
     repeats = _name_repeats(record, names, backward)
     _name_stacked(record, names, totals)
+    in_loops = _locals_of_loops(record, keys, repeats)
     tree: dict[NodeId, _SumNode] = {}
     for key in sorted(keys):
         node, parts = nodes[key], [tree[part] for part in keys[key]]
         depth = written(record, key).depth
         if node.name and key not in repeats:  # its variable is in a function that still runs
             depth = min(depth, shared_depth(record, node.site, backward.site))
+        depth += key in in_loops
         whole = tree[key] = _SumNode(key, node, names[key], parts, depth)
         whole.in_one_call = all(p.in_one_call and p.node.site == node.site for p in parts)
         below = {(p.depth, p.name) for p in parts if p.name and p.name not in totals}
@@ -206,7 +226,25 @@ def _tree(
             whole.has_sum |= len(parts) > 1 or part.has_sum
             part.is_summand |= len(parts) > 1
             part.call = call_of(record, part.key, user=key)
+    _mark_whole_calls(record, tree)
     return tree
+
+
+def _mark_whole_calls(record: Record, tree: dict[NodeId, _SumNode]) -> None:
+    """In `judge(a) + judge(b)`, the helper's own names would stand for the parts of both calls."""
+
+    def place(part: _SumNode) -> Hashable:
+        site = None if part.node.site is None else record.sites[part.node.site]
+        return site and (site.file, site.line, site.column)
+
+    for group in grouped((p for p in tree.values() if p.call is not None), place).values():
+        if len({part.call for part in group}) == 1:
+            continue
+        for part in group:
+            depths = [depth for depth, _ in part.names_below] + [part.depth] * bool(part.name)
+            outside = call_depth(record, record.stack(part.call))
+            if not (part.node.name or part.has_held_part) and all(d > outside for d in depths):
+                part.is_whole_call = True
 
 
 def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
@@ -224,7 +262,7 @@ def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:
         # `loss = f(x); loss += ...` does not make the first term `loss`.
         is_running_total = whole.name is not None and whole.name in (*totals, whole.sum_name)
         if _is_term(record, whole, top, is_running_total):
-            name = None if is_running_total else whole.name
+            name = None if is_running_total or whole.is_whole_call else whole.name
             code = None if whole.call is None else record.sites[whole.call].code
             found.append(Term(name or code or describe(record, whole.key), whole.key, whole.weight))
             continue
@@ -261,6 +299,8 @@ def _is_term(record: Record, part: _SumNode, top: _SumNode, is_running_total: bo
 
 def _has_no_outer_parts(part: _SumNode, is_running_total: bool) -> bool:
     """Whether it is one thing to the code that adds it to others, whatever a helper does inside."""
+    if part.is_whole_call:
+        return True
     if part.name is None or is_running_total:
         return part.call is not None and not part.has_named_part
     depths = (depth for depth, name in part.names_below if name != part.name)

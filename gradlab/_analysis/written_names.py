@@ -25,7 +25,7 @@ def written(record: Record, node: NodeId) -> Written:
         if own_key or own_target or not (key or target):
             level = index
         key, target = own_key or key, own_target or target
-    return Written(key, target, _depth(record, stack[level:]))
+    return Written(key, target, call_depth(record, stack[level:]))
 
 
 def _stores(record: Record, stack: list[SiteId]) -> Iterator[tuple[str | None, str | None]]:
@@ -55,9 +55,9 @@ def call_of(record: Record, node: NodeId, user: NodeId) -> SiteId | None:
 
 def shared_depth(record: Record, first: SiteId | None, second: SiteId | None) -> int:
     """How many calls deep the innermost function is that ran during both."""
-    return 1 + _depth(record, set(record.stack(first)[1:]).intersection(record.stack(second)))
+    return 1 + call_depth(record, set(record.stack(first)[1:]).intersection(record.stack(second)))
 
 
-def _depth(record: Record, sites: Iterable[SiteId]) -> int:
-    """Before Python 3.12 a comprehension is a call, which is not counted."""
+def call_depth(record: Record, sites: Iterable[SiteId]) -> int:
+    """The calls in a stack, but for comprehensions, which are calls before Python 3.12."""
     return sum(record.sites[site].function not in _COMPREHENSIONS for site in sites)

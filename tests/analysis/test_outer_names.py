@@ -1,5 +1,11 @@
 """A term goes by the name that the outermost code has for it, however a helper builds it."""
 
+# ruff: noqa: RUF059  (variables that are only there to give names)
+
+# ruff: noqa: RUF059  (variables that are only there to give names)
+
+from collections import namedtuple
+
 import pytest
 import torch
 from torch import nn
@@ -185,6 +191,43 @@ def test_a_term_with_no_name_is_the_whole_call_and_no_fragment(rank):
         loss = nested(net(X)[:2])
         loss.backward()
     assert columns(trace) == {"rank(out[:, :size])": 2}
+
+
+@pytest.mark.parametrize("helper", [adds_in_place, stacks, nests])
+def test_nameless_calls_of_one_helper_are_told_apart_by_their_code(helper):
+    a, b = banks()
+    with gradlab.watch() as trace:
+        whole = helper(a) + 3 * helper(b)
+        whole.backward()
+    assert columns(trace) == {"helper(a)": 1, "helper(b)": 3}
+
+
+def test_a_loops_local_does_not_replace_the_name_of_its_sum():
+    a, b = banks()
+    with gradlab.watch() as trace:
+        objectness = 0
+        for balance, layer in enumerate(a, 1):
+            error = layer(X).norm()
+            objectness += balance * error
+        box = b[0](X).norm()
+        (box + 2 * objectness).backward()
+    assert columns(trace) == {"box": 1, "objectness": 2}
+
+
+def test_terms_from_a_returned_list_and_a_named_tuple():
+    def pair(bank):
+        first, second = bank[0](X).norm(), bank[1](X).norm()
+        return [first, second]
+
+    def step(bank):
+        fit, prior = pair(bank)
+        return fit + prior
+
+    a, b = banks()
+    with gradlab.watch() as trace:
+        out = namedtuple("Losses", "recon kl")(*pair(b))
+        (step(a) + out.recon + out.kl).backward()
+    assert {*columns(trace)} == {"fit", "prior", "out.recon", "out.kl"}
 
 
 def test_a_list_beats_the_local_of_the_helper_that_filled_it():

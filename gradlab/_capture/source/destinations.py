@@ -6,13 +6,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+_Items = ast.Tuple | ast.List
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def target_of(node: ast.AST | None) -> str | None:
     """The `x` of `x = node`."""
     target = node.target if isinstance(node, ast.AugAssign) else _assigned_to(node)
-    return None if target is None or isinstance(target, ast.Tuple | ast.List) else _name(target)
+    return None if target is None or isinstance(target, _Items) else _name(target)
 
 
 def targets_of(node: ast.AST) -> tuple[str | None, ...]:
@@ -21,7 +22,7 @@ def targets_of(node: ast.AST) -> tuple[str | None, ...]:
     for target in getattr(_assigned_to(node), "elts", ()):
         if isinstance(target, ast.Starred):
             break
-        is_name = not isinstance(target, ast.Tuple | ast.List) and _name(target).strip("_")
+        is_name = not isinstance(target, _Items) and _name(target).strip("_")
         names.append(_name(target) if is_name else None)
     return tuple(names)
 
@@ -67,7 +68,7 @@ def how_returned(node: Any) -> tuple[bool, int | None]:
     parent: Any = getattr(node, "parent", None)
     if isinstance(parent, ast.Return | ast.Lambda):
         return True, None
-    if isinstance(parent, ast.Tuple) and isinstance(getattr(parent, "parent", None), ast.Return):
+    if isinstance(parent, _Items) and isinstance(getattr(parent, "parent", None), ast.Return):
         return False, _position(parent, [item is node for item in parent.elts])
     if (name := target_of(node)) is None:
         return False, None
@@ -76,12 +77,12 @@ def how_returned(node: Any) -> tuple[bool, int | None]:
 
 
 def _way_of(name: str, value: ast.expr | None) -> tuple[bool, int | None]:
-    if isinstance(value, ast.Tuple):
+    if isinstance(value, _Items):
         return False, _position(value, [getattr(item, "id", None) == name for item in value.elts])
     return getattr(value, "id", None) == name, None
 
 
-def _position(items: ast.Tuple, matches: list[bool]) -> int | None:
+def _position(items: _Items, matches: list[bool]) -> int | None:
     is_known = any(matches) and not any(isinstance(item, ast.Starred) for item in items.elts)
     return matches.index(True) if is_known else None
 

@@ -114,6 +114,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         for key in list(itertools.islice(dict.keys(value), _MAX_ITEMS)):
             if type(key) in (str, int):
                 yield f"[{key!r}]", dict.get(value, key)
+    elif is_a(value, tuple) and type(fields := vars(type(value)).get("_fields")) is tuple:
+        yield from zip((f".{name}" for name in fields), tuple.__iter__(value), strict=False)
     elif is_a(value, list | tuple | deque):
         base: Any = next(kind for kind in (list, tuple, deque) if is_a(value, kind))
         count = base.__len__(value)

@@ -244,17 +244,9 @@ class Sites:
         if len(code) > _MAX_CODE:
             code = code[: _MAX_CODE - 3] + "..."
         sites = self._record.sites
-        site = SiteId(len(sites))
+        site, function = SiteId(len(sites)), frame.f_code.co_name
         info = sites[site] = Site(
-            file,
-            line,
-            start,
-            end,
-            (first, last),
-            frame.f_code.co_name,
-            code,
-            target_of(node),
-            caller,
+            file, line, start, end, (first, last), function, code, target_of(node), caller
         )
         info.library = self.in_library(frame)
         if node is not None:
