@@ -10,6 +10,26 @@ RULE = "graph-cut"
 
 
 @broken(RULE)
+def test_detach_before_a_custom_function():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight.T
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, weight = ctx.saved_tensors
+            return grad @ weight, grad.T @ x
+
+    body, head = mlp(4, 2), nn.Linear(2, 1, bias=False)
+    optimizer = sgd(body, head)
+    for x, y in batches():
+        hidden = body(x).detach()  # blame
+        update(optimizer, F.mse_loss(Product.apply(hidden, head.weight), y))
+
+
+@broken(RULE)
 def test_detach_inside_forward():
     class Autoencoder(nn.Module):
         def __init__(self):

@@ -50,10 +50,13 @@ class Graph:
         self._key = f"gradlab.{next(_graph_numbers)}"
         self._generation = generation
         self.untraced: set[NodeId] = set()  # results of torch's own calls that were not traced
+        self._inner_cuts: set[NodeId] = set()  # made in the `forward` of a custom Function
 
     def add(self, node: Node) -> NodeId:
         node_id = NodeId(self._registry.clock.tick())
         self._record.nodes[node_id] = node
+        if node.kind == "cut" and _in_custom_function():
+            self._inner_cuts.add(node_id)
         return node_id
 
     def stamp_of(self, live: AutogradNode) -> Stamp | None:
@@ -191,11 +194,22 @@ class Graph:
         hidden: tuple[NodeId, ...] = ()
         if type(grad_fn(tensor)).__name__ == "CheckpointFunctionBackward":
             hidden = self._checkpointed_leaves(marks.cuts)
+        elif cuts := self._cuts_of_operands(marks.cuts):
+            hidden = (self.value(cuts, self._record.nodes[max(cuts)].site, None),)
         marks.cuts = frozenset()
         node = self.copy(grad_fn(tensor), marks.site, values=hidden)
         info = self._record.nodes[node]
         self._readings.then(lambda: setattr(info, "non_finite", marks.non_finite))
         return node
+
+    def _cuts_of_operands(self, cuts: Iterable[NodeId]) -> set[NodeId]:
+        """Of the cuts behind a custom Function's result, those that came before its call."""
+        nodes, found, pending = self._record.nodes, set(), list(self._known(cuts))
+        while pending:
+            if (cut := pending.pop()) not in found and nodes[cut].kind == "cut":
+                found.add(cut)
+                pending += self._known(nodes[cut].inputs) if cut in self._inner_cuts else ()
+        return found - self._inner_cuts
 
     def _checkpointed_leaves(self, cuts: Iterable[NodeId]) -> tuple[NodeId, ...]:
         """Parameters that a reentrant checkpoint reaches although its node has no edge to them."""
@@ -217,6 +231,11 @@ def grad_fn(tensor: Tensor) -> AutogradNode:
         return tensor.grad_fn
     except RuntimeError:  # a view made under no_grad whose base has since changed
         return None
+
+
+def _in_custom_function() -> bool:
+    """Whether the `forward` of one is running, also if it has enabled grad. True if unknown."""
+    return internals.forward_grad_is_on is None or not internals.forward_grad_is_on()
 
 
 def edges_of(live: AutogradNode) -> list[AutogradNode]:
