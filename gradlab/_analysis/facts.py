@@ -190,7 +190,7 @@ class Facts:
     def without_gradient(self, params: Iterable[ParamId]) -> str:
         """What the `.grad` of parameters that no pass reaches is, in words."""
         filled = any(self.record.params[param].zero_filled for param in params)
-        return "only the zeros that `nn.DataParallel` fills in" if filled else "None"
+        return "just the data-parallel wrapper's zeros" if filled else "None"
 
     def in_eval(self, params: Iterable[ParamId]) -> bool:
         """Whether each of them belongs to a module in eval mode."""

@@ -168,7 +168,7 @@ def test_watching_changes_no_gradient():
 
 def test_no_finding_calls_the_zeros_none():
     (finding,) = diagnose(watched("unused layer", 2)._record).findings
-    assert "is only the zeros that `nn.DataParallel` fills in" in finding.evidence[0]
+    assert "is just the data-parallel wrapper's zeros" in finding.evidence[0]
 
 
 def test_the_replay_rules_are_not_checked_on_several_devices():

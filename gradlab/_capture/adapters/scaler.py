@@ -16,6 +16,7 @@ from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.state.registry import Live, Tracked, held_by
 from gradlab._capture.torch_internals import scale_of
 from gradlab._capture.training import gradients
+from gradlab._capture.training.scales import set_scale
 from gradlab._capture.training.user_changes import catch_up
 from gradlab._trace.events import Backward, Step, Unscale
 from gradlab._trace.model import Grads
@@ -127,11 +128,10 @@ class Scaler(Adapter):
         return {}  # the snapshots are unscaled already
 
     def _overflowed(self, update: Update) -> bool:
-        """A fused optimizer keeps its flag on the device, where the snapshots tell it as well."""
+        """A fused optimizer keeps its flag on the device. It comes with the step's snapshots."""
         flag = stored(update.optimizer, "found_inf", False)
         if isinstance(flag, torch.Tensor) and not flag.is_cpu:
-            self.context.readings.fetch()
-            return any(t.stats is not None and not t.stats.finite for _, t in update.params)
+            return any(self.context.readings.read([flag])[0])
         return bool(flag)
 
     def _step(self, call: PatchedCall) -> Around:
@@ -155,9 +155,7 @@ def _is_enabled(scaler: Any) -> bool:
 
 
 def _set_scale(event: Backward, awaited: list[float]) -> None:
-    (event.scale,) = awaited
-    if event.value and event.scale:
-        event.value /= event.scale
+    set_scale(event, *awaited)
 
 
 def _note_scaled(event: Step, params: list[Tracked]) -> None:

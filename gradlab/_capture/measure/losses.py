@@ -46,8 +46,10 @@ def _measure(
         rows = rows.narrow(other, 0, min(rows.shape[other], _ROWS, room))
     rows = rows.float()
     error = (rows.sum(-1) - 1).abs().max()
-    tolerance, classes = 1e-4 if tensor.element_size() > 2 else 1e-2, rows.shape[-1]
+    # A model in half precision often has its output cast to float32 for the loss.
+    was_half = (rows.half().float() == rows).all() | (rows.bfloat16().float() == rows).all()
+    classes = rows.shape[-1]
     readings.later(
-        torch.stack([*rows.aminmax(), error, rows.logsumexp(-1).max()]),
-        lambda v: store(Values(v[0], v[1], classes > 1 and v[2] < tolerance, v[3])),
+        torch.stack([*rows.aminmax(), error, rows.logsumexp(-1).max(), was_half.float()]),
+        lambda v: store(Values(v[0], v[1], classes > 1 and v[2] < (1e-2 if v[4] else 1e-4), v[3])),
     )
