@@ -171,3 +171,20 @@ def test_the_predicate_measures_how_far_a_view_reaches():
         assert readable(shrunk(view(torch.ones(3, 4)), last)) is False
     assert readable(torch.ones(0)) and readable(torch.eye(2).to_sparse())
     assert not readable(torch.ones(1, device="meta")) and not readable(nn.LazyLinear(1).weight)
+
+
+def test_a_view_of_a_cuda_graphs_stale_output_is_left_alone():
+    """`reduce-overhead` frees the memory of earlier outputs, and has its address raise."""
+    with gradlab.watch() as trace:
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(30):
+            x, stale = torch.randn(8, 4), torch.full((8, 4), torch.nan)
+            torch._C._set_throw_on_mutable_data_ptr(stale)
+            x[0, 0] = torch.nan if step == 25 else 0
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    assert not readable(stale)
+    assert (trace.steps, trace._record.failure) == (30, None)
+    assert [finding.rule for finding in trace.findings()] == ["non-finite"]

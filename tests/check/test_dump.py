@@ -106,3 +106,25 @@ def test_the_command_dumps_a_nan_in_the_first_step(tmp_path):
     [dump] = json.loads((tmp_path / "r.json").read_text())["dumps"]
     assert (dump["step"], dump["cause"]) == (0, "non-finite gradient")
     assert load_file(Path(dump["folder"], "batch.safetensors"))["x"][0, 1].isnan()
+
+
+@pytest.mark.filterwarnings("ignore:.*(experimental|deprecated)")
+def test_unusual_tensors_are_saved_with_their_values_or_listed(tmp_path):
+    wave = torch.randn(3, dtype=torch.complex128)
+    narrow = wave.to(torch.complex64)
+    with watching(dump=tmp_path) as trace:
+        model = nn.Linear(2, 1)
+        model.register_buffer("wide", wave.conj())
+        model.register_buffer("conjugate", narrow.conj())
+        model.register_buffer("negated", narrow[:1].conj().imag)
+        model.register_buffer("bits", torch.empty(2, dtype=torch.bits8))
+        model(torch.full((2,), math.nan)).backward()
+    [dump] = trace._record.dumps
+    assert not dump.error
+    saved = load_file(Path(dump.folder, file := dump.models["model"]))
+    for name in ("wide", "conjugate"):
+        if name not in saved:  # this safetensors lacks its dtype
+            saved[name] = torch.complex(saved[f"{name}.real"], saved[f"{name}.imag"])
+    for name in ("wide", "conjugate", "negated", "weight"):
+        assert saved[name].tolist() == getattr(model, name).tolist()
+    assert json.loads(Path(dump.folder, "step.json").read_text())["left_out"] == {file: ["bits"]}

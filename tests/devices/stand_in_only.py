@@ -11,6 +11,8 @@ import torch
 from test_accelerator import Reverse, losses, network, train
 
 import gradlab
+from gradlab._capture.evidence import non_finite
+from gradlab._capture.measure import tensors
 from gradlab._capture.measure.readings import Readings
 from gradlab._capture.measure.snapshots import whole
 from gradlab._diagnosis.diagnose import diagnose
@@ -241,6 +243,75 @@ def test_numbers_that_were_fetched_late_are_their_own_steps(loop):
             assert norm == pytest.approx(model.weight.grad.norm().item(), rel=1e-5)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+
+
+class Kernel(torch.autograd.Function):
+    """As a Triton kernel is wrapped: it fills a new tensor, unseen by any torch function mode."""
+
+    @staticmethod
+    def forward(ctx, x, make):
+        out = make(x)
+        with torch._C.DisableTorchFunction():
+            out.copy_(x.sqrt())
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+@pytest.mark.parametrize("make", [torch.empty_like, torch.zeros_like, torch.clone])
+def test_a_kernels_nan_is_not_blamed_on_the_next_call(make):
+    def said(device):
+        torch.manual_seed(0)
+        with gradlab.watch() as trace:
+            first, last = torch.nn.Linear(4, 4).to(device), torch.nn.Linear(4, 1).to(device)
+            last(Kernel.apply(first(torch.randn(8, 4).to(device)), make)).sum().backward()
+        return [(f.line, f.message) for f in trace.findings() if f.rule == "non-finite"]
+
+    ((line, message),) = said("fake")
+    assert "makes NaN" not in message
+    assert said("cpu") == [(line, message)]
+
+
+def test_a_copy_to_the_host_is_not_read_before_it_has_ended(monkeypatch):
+    read = []
+    for module in (non_finite, tensors):
+        monkeypatch.setattr(module, "quick_sum", lambda tensor: read.append(tensor) or 1.0)
+    source, buffer = torch.ones(4).to("fake"), torch.zeros(4)
+    with gradlab.watch():
+        copies = [source.cpu(), buffer.copy_(source, non_blocking=True)]
+        assert not read
+        doubled = 2 * copies[0]
+    assert any(tensor is doubled for tensor in read)
+
+
+def test_a_fused_optimizers_skips_are_counted_when_clipping_hides_the_overflow():
+    torch.manual_seed(0)
+    with gradlab.watch() as trace:
+        model = torch.nn.Linear(4, 1).to("fake")
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
+        scaler = torch.amp.GradScaler("fake", init_scale=2.0**127)
+        for _ in range(25):
+            x = torch.randn(8, 4).to("fake")
+            optimizer.zero_grad()
+            scaler.scale((1e3 * model(x) - x[:, :1]).square().mean()).backward()
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_value_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+    assert 0 < trace.steps == optimizer.state[model.weight]["step"].item() < 25
+
+
+def test_a_streams_device_is_entered_before_the_stream(monkeypatch):
+    entered = []
+    for name in ("device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda it: contextlib.nullcontext(entered.append(it)))
+    stream, readings = torch.Stream("cpu"), Readings()
+    readings.later(torch.ones(1, device="fake"), entered.append)
+    readings._waiting = {(device, stream): held for (device, _), held in readings._waiting.items()}
+    readings.fetch()
+    assert entered == [stream.device, stream, [1.0]]
 
 
 def test_each_term_of_one_line_has_its_value():

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.nn import Parameter
 
 from gradlab._capture.context import Evidence
@@ -12,6 +13,7 @@ from gradlab._capture.hooks import Output
 from gradlab._capture.measure.readings import AwaitedCondition
 from gradlab._capture.measure.tensors import quick_sum
 from gradlab._capture.state.calls import Call
+from gradlab._capture.state.graph import grad_fn
 from gradlab._capture.state.marks import Marks
 from gradlab._capture.torch_internals import base_of
 from gradlab._trace.model import Node, Origin, SiteId
@@ -42,11 +44,17 @@ class NonFiniteOrigins(Evidence):
     def on_values(self, output: Output) -> None:
         readings, tensor, call = self.context.readings, output.tensor, output.call
         is_view = base_of(tensor) is not None and not output.in_place
-        if call.name in _UNINITIALIZED or is_view or _only_selects(output):
-            sources = [] if call.name in _UNINITIALIZED else [m for _, m in output.operands if m]
+        # A copy to the host may return before it has ended, so its result is not read yet.
+        arrives = tensor.is_cpu and not all(operand.is_cpu for operand, _ in output.operands)
+        is_empty = call.name in _UNINITIALIZED
+        if is_empty or arrives or is_view or _only_selects(output):
+            given = [] if is_empty else output.operands
+            sources = [m for operand, m in given if m and not (arrives and operand is tensor)]
             output.marks.unchecked = any(marks.unchecked for marks in sources)
+            output.marks.blank = is_empty or arrives or any(marks.blank for marks in sources)
             readings.then(_inherit, output.marks, output.node, sources)
             return
+        output.marks.blank = not output.operands  # as from `zeros`
         immediate, output.marks.unchecked = tensor.is_cpu and not readings.waiting, False
         if immediate and math.isfinite(quick_sum(tensor) or 0):
             output.marks.non_finite = None
@@ -72,9 +80,14 @@ class NonFiniteOrigins(Evidence):
 
 
 def _was_seen(operand: Tensor, marks: Marks | None) -> bool:
-    """Whether a traced call made its present values. An optimizer's writes are not traced."""
-    traced = marks is not None and marks.site is not None and not marks.unchecked
-    return traced and not isinstance(operand, Parameter)
+    """Whether a traced call made its present values.
+
+    An optimizer's writes are not traced, nor are those of a kernel such as Triton's, which fills a
+    blank tensor or works inside a custom Function.
+    """
+    if marks is None or marks.site is None or marks.unchecked or marks.blank:
+        return False
+    return not (isinstance(operand, Parameter) or isinstance(grad_fn(operand), BackwardCFunction))
 
 
 def _store(marks: Marks, node: Node | None, origin: Origin | None) -> None:

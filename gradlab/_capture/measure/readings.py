@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
 from typing import Any, cast
@@ -118,7 +118,7 @@ class Readings:
         self._actions, self._waiting = [], defaultdict(list)
         values: dict[int, list[float]] = {}
         for (_, stream), tensors in waiting.items():
-            with torch.cuda.stream(stream) if stream is not None else nullcontext():
+            with _on_stream(stream) if stream is not None else nullcontext():
                 wide = any(tensor.dtype is torch.float64 for tensor in tensors)
                 dtype = torch.float64 if wide else torch.float32
                 joined = torch.cat([tensor.reshape(-1).to(dtype) for tensor in tensors]).tolist()
@@ -127,6 +127,15 @@ class Readings:
                 values[id(tensor)] = joined[end : (end := end + tensor.numel())]
         for small, action in actions:
             action() if small is None else action(values[id(small)])
+
+
+@contextmanager
+def _on_stream(stream: Any) -> Iterator[None]:
+    """Its device comes first. Leaving a stream sets the earlier one, which on a GPU that the
+    script never uses would create a context there.
+    """
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def _by_largest(magnitude: float) -> Condition:

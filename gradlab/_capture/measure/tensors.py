@@ -51,7 +51,8 @@ def is_in_memory(tensor: Tensor) -> bool:
     if not tensor.is_cpu and tensor.device.type == "xla":  # its values are computed on demand
         return True
     try:
-        room = tensor.untyped_storage().nbytes() // tensor.itemsize - tensor.storage_offset()
+        (storage := tensor.untyped_storage()).data_ptr()  # which raises for a view of a stale one
+        room = storage.nbytes() // tensor.itemsize - tensor.storage_offset()
     except RuntimeError:  # one inside `vmap` has no storage, and a stale CUDA graph's output raises
         return False
     if tensor.is_contiguous() or not tensor.numel():

@@ -26,6 +26,7 @@ class Marks(Struct, gc=False):
     uniform: tuple[int, SiteId | None] | None = None  # the one integer that fills it, and whence
     non_finite: Origin | None = None
     unchecked: bool = False  # nothing has looked at its values
+    blank: bool = False  # it is memory that a kernel or a transfer may fill unseen
     broadcasts: tuple[Broadcast, ...] = ()
     batch: BatchMark | None = None  # that its value came from, if it has no graph
     axis_added: bool = False  # made by unsqueeze or the like

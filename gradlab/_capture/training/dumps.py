@@ -1,11 +1,12 @@
 """Saves what it takes to run one bad step again: its batch, the weights and the generators."""
 
+import functools
 import itertools
 import random
 import re
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from gradlab._capture.context import Context
 from gradlab._capture.distributed.exchange import world
-from gradlab._capture.guard import is_device_error
+from gradlab._capture.guard import is_device_error, without_warnings
 from gradlab._capture.measure.tensors import is_in_memory
 from gradlab._capture.patches import Around
 from gradlab._capture.torch_internals import storage_of
@@ -85,12 +86,12 @@ class Dumper:
     def _write(
         self, folder: Path, dump: Dump, event: Backward, batch: Mapping[str, Tensor]
     ) -> None:
+        files: dict[str, Mapping[str, Any]]
+        files = {"batch.safetensors": batch, "rng.safetensors": self._torch}
         for index, (name, tensors) in enumerate(self._weights().items()):
             file = f"weights-{index}-{re.sub(r'[^A-Za-z0-9_.]+', '_', name)[:64]}.safetensors"
-            _save(tensors, folder / file)
-            dump.models[name] = file
-        _save(batch, folder / "batch.safetensors")
-        _save(self._torch, folder / "rng.safetensors")
+            dump.models[name], files[file] = file, tensors
+        left_out = {file: _save(tensors, folder / file) for file, tensors in files.items()}
         when, pythons, numpys = self._others
         facts = {
             "step": dump.step,
@@ -98,6 +99,7 @@ class Dumper:
             "loss": event.value,
             "samples": [sample for given in event.batches for sample in given.samples],
             "weights": dump.models,
+            "left_out": {file: names for file, names in left_out.items() if names},
             "rng": {"taken": when, "python": pythons, "numpy": numpys},
         }
         plain = msgspec.to_builtins(facts, enc_hook=lambda array: array.tolist())
@@ -124,15 +126,47 @@ class Dumper:
         return weights | ({"": loose} if loose else {})
 
 
-def _save(tensors: Mapping[str, Any], path: Path) -> None:
-    """safetensors refuses tensors that share memory, as tied weights do, so those are copied."""
+def _save(tensors: Mapping[str, Any], path: Path) -> list[str]:
+    """Gives the names of the tensors that could not be saved.
+
+    safetensors refuses tensors that share memory, as tied weights do, so those are copied.
+    """
     # Not at the top: the watch starts inside `import torch`, which may be safetensors' own.
     from safetensors.torch import save_file
 
-    own, storages = {}, set()
-    for name, tensor in tensors.items():
-        if isinstance(tensor, Tensor) and is_in_memory(tensor):
-            dense = tensor.detach().to_dense()
+    own, storages, left_out = {}, set(), []
+    for name, tensor in _in_parts(tensors):
+        if is_in_memory(tensor) and _can_save(tensor.dtype):
+            # It would write the memory as it is, without a lazy conjugation or negation.
+            dense = tensor.detach().to_dense().resolve_conj().resolve_neg()
             own[name] = dense.to("cpu", copy=storage_of(dense) in storages).contiguous()
             storages.add(storage_of(dense))
+        else:
+            left_out.append(name)
     save_file(own, path)
+    return left_out
+
+
+def _in_parts(tensors: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """A complex tensor of a dtype that the format lacks becomes two real ones."""
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            continue
+        if tensor.is_complex() and is_in_memory(tensor) and not _can_save(tensor.dtype):
+            dense = tensor.detach().to_dense()
+            yield from ((f"{name}.real", dense.real.clone()), (f"{name}.imag", dense.imag.clone()))
+        else:
+            yield name, tensor
+
+
+@functools.cache
+def _can_save(dtype: torch.dtype) -> bool:
+    """That depends on the version of safetensors."""
+    from safetensors.torch import save
+
+    try:
+        with without_warnings():
+            save({"probe": torch.empty(1, dtype=dtype, device="cpu")})
+    except Exception:  # its kind differs too
+        return False
+    return True
