@@ -59,6 +59,12 @@ def _by_sketches(pair: Pair, comparer: StepComparer) -> None:
                 f" {step} has {ours} in A and {theirs} in B"
             )
             return
+        if ours == theirs and len({own.copied_size for own in pair.first_ranks(step)}) > 1:
+            result.notes.append(
+                "copies of the weights in plain tensors, such as an average: in step"
+                f" {step}, A and B have copies of different sizes"
+            )
+            return
 
 
 def _by_norms(pair: Pair, comparer: StepComparer) -> None:

@@ -65,6 +65,7 @@ class StepComparer:
         history = self._by_tensor if pair.is_by_tensor(number) else self._sums
         is_end = 0 < pair.a.record.steps <= number
         like_copies = ours.copies and theirs.copies and ours.copies.start == theirs.copies.start
+        like_copies = like_copies and ours.copied_size == theirs.copied_size
         same = pair.same(number, "weights", "grads", "after", "state")
         same &= not like_copies or ours.copies == theirs.copies
         result.steps += not is_end

@@ -135,6 +135,7 @@ class StepSketch(Data, kw_only=True):
     state: TensorSketch
     copies: TensorSketch | None = None  # of the weights, in plain tensors; `start` counts them
     copied_at: SiteId | None = None
+    copied_size: int = 0  # their elements
     settings: dict[str, tuple[float, ...]] = {}  # the optimizers', each with its distinct values
     loss: float | None = None  # summed over the passes
     passes: int = 0

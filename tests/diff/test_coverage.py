@@ -22,6 +22,8 @@ def train(steps=6, decay=0.99, momentum=0.1, last=1.0, kept_in="module", parts=1
     shadow = (
         [*average.parameters()] if average else [w.detach().clone() for w in model.parameters()]
     )
+    if "start" in more:
+        shadow = [torch.full_like(weight, more["start"]) for weight in shadow]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(steps):
         batch, is_last = torch.randn(32, 8), step == steps - 1
@@ -90,6 +92,44 @@ def test_so_is_an_average_that_differs_only_after_the_last_update(kept_in):
 def test_an_average_that_is_lost_sight_of_is_said_to_be():
     result = diff(*[partial(train, 30, kept_in="new lists")] * 2, None).result
     assert result.verdict == "identical" and "plain tensors" in result.notes[0]
+
+
+def logs(kept, parts=1):
+    """Keeps a tensor with the shape of a weight, which has no effect on the training."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 4))
+    optimizer, log = torch.optim.SGD(model.parameters(), lr=1e-5), {}
+    for _ in range(4):
+        optimizer.zero_grad()
+        for x in torch.randn(32, 8).chunk(parts):
+            y = model(x)
+            (mse_loss(y, x[:, :4]) / parts).backward()
+        update = -model[2].weight.detach()
+        optimizer.step()
+        update = update + model[2].weight.detach()
+        log[kept] = {
+            "update": update,
+            "last outputs": y.detach().mean(0),
+            "gradient": 100 * parts * model[0].weight.grad,
+            "weight": model[0].weight.detach().clone(),
+            "bias": model[0].bias.detach().clone(),
+        }[kept]
+
+
+@pytest.mark.parametrize("kept", ["update", "last outputs", "gradient"])
+def test_what_is_kept_for_a_log_is_no_copy_of_the_weights(kept):
+    result = diff(partial(logs, kept), partial(logs, kept, parts=4), None).result
+    assert (result.verdict, result.notes) == ("rounding", [])
+
+
+def test_copies_of_other_weights_are_not_compared_and_that_is_said():
+    result = diff(partial(logs, "weight"), partial(logs, "bias"), None).result
+    assert result.verdict == "identical" and "different sizes" in result.notes[0]
+
+
+@pytest.mark.parametrize("kept_in", ["list", "new tensors"])
+def test_an_average_that_starts_from_zero_is_followed(kept_in):
+    assert parting_of({"decay": 0.9}, kept_in=kept_in, start=0).stage == "state"
 
 
 def test_a_run_that_goes_on_is_not_identical():

@@ -131,6 +131,7 @@ class Writer:
         if copies := [entry for key, entry in entries.items() if key[0] == COPY]:
             step.copies = total(copies, ranks)
             step.copies.start, step.copied_at = len(copies), gathered.copied_at
+            step.copied_size = sum(entry.size for entry in copies)
         if self._is_by_tensor(number - is_end):
             self._store_each(step, entries)
 

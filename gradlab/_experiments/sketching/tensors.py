@@ -63,6 +63,7 @@ class Entry:
     unit: float
     bits: list[int]
     sums: np.ndarray
+    size: int  # in elements
     turn: int = 0
 
     def finished(self) -> TensorSketch:
@@ -158,8 +159,10 @@ class Taken:
         self._pieces, self._last = pieces, last
         self._sums = np.zeros((len(pieces), len(PARTS), BUCKETS))
         self._list = [
-            Entry(piece.start, piece.shards, _unit(piece.values.dtype), [0] * len(PARTS), sums)
-            for piece, sums in zip(pieces, self._sums, strict=True)
+            Entry(
+                p.start, p.shards, _unit(p.values.dtype), [0] * len(PARTS), sums, p.values.numel()
+            )
+            for p, sums in zip(pieces, self._sums, strict=True)
         ]
         self.entries = {piece.key: own for piece, own in zip(pieces, self._list, strict=True)}
         self._values = self._add_values(WEIGHTS)
