@@ -2,7 +2,8 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -92,6 +93,8 @@ class Context:
         self.feeds = Feeds()
         self._awaited: list[tuple[str, Callable[[Any], None]]] = []
         self._module_count = 0
+        self.overdue: list[Any] = []  # what compiled code has reported since the last call
+        self.on_overdue: Callable[[], object] = self.overdue.clear
 
     @property
     def traced(self) -> bool:
@@ -109,7 +112,8 @@ class Context:
     def attending(self, keep_log: bool = False) -> bool:
         """Whether to observe what this thread does now.
 
-        First it catches up with new imports and, unless told to `keep_log`, with the step log.
+        First it catches up with new imports, with compiled steps and, unless told to `keep_log`,
+        with the step log.
         """
         thread = self.thread
         if not keep_log and self.log.is_open:
@@ -126,7 +130,19 @@ class Context:
             return False
         if len(sys.modules) != self._module_count:
             self._notice_imports()
+        if self.overdue:
+            self.on_overdue()
         return True
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Observe nothing that this thread does in the block."""
+        was_hidden, self.thread.hidden = self.thread.hidden, True
+        try:
+            with self.mode.absent():
+                yield
+        finally:
+            self.thread.hidden = was_hidden
 
     def is_between_steady_steps(self) -> bool:
         self.log.close()

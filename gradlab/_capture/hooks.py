@@ -18,6 +18,8 @@ from gradlab._trace.events import Backward, Event, Step
 from gradlab._trace.model import Node, SiteId
 from gradlab._trace.stages import Targets
 
+COMPILED_STEP = "the weights before a compiled optimizer step"  # what is missed if it `is_over`
+
 
 class BackwardPass(Struct, dict=True):
     """A backward pass in progress. Hooks complete `event`.
@@ -46,6 +48,7 @@ class Update(Struct):
     params: list[Live]
     first: bool  # the optimizer has not stepped before
     has_closure: bool = False  # so the gradients are yet to come
+    is_over: bool = False  # it ran compiled, and the weights and the state are already new
 
 
 class Output(Struct):

@@ -15,13 +15,13 @@ from gradlab._capture.sampling.novelty import Novelty
 from gradlab._capture.sampling.policy import SamplingPolicy
 from gradlab._capture.source.escaped_values import EscapedValues
 from gradlab._capture.state.graph import Generation
-from gradlab._capture.state.registry import Live, Registry
+from gradlab._capture.state.registry import Live, Registry, Tracked
 from gradlab._capture.state.steps import StepCounter
 from gradlab._capture.state.user_edits import UserEdits
 from gradlab._capture.step_log import Known, StepLog
 from gradlab._capture.torch_internals import STEP_WRAPPER, running_backward_id
 from gradlab._trace.events import Backward, Clip, Edit, Event, Step, ZeroGrad
-from gradlab._trace.model import OptimizerId, ParamId
+from gradlab._trace.model import Grads, OptimizerId, ParamId
 
 _GRAD_TOKEN = operator.attrgetter("grad_token")
 _LOGGED = (ZeroGrad, Backward, Clip, Step)
@@ -47,6 +47,17 @@ class OpenStep(Struct):
         return None
 
 
+class OpenPass(Struct):
+    """A backward pass that is running. Its hooks may clip, step and clear each gradient at once.
+
+    Their events wait until the pass has made its own, so that they read as a plain loop's do.
+    """
+
+    fed: set[Tracked] = set()  # whose gradients were measured before a hook could apply them
+    grads: list[Grads] = []
+    waiting: list[Callable[[], object]] = []
+
+
 @dataclass(slots=True)
 class Loop:
     """One training loop: its step count, its depth, and what its code did since the last event.
@@ -65,6 +76,8 @@ class Loop:
     trainer: threading.Thread | None = None  # the last to make one of its events
     doing: type[Event] | None = None  # the kind of that event
     open_step: OpenStep | None = None  # events that come meanwhile are a closure's
+    open_pass: OpenPass | None = None
+    steps_in_passes: bool = False  # an optimizer has stepped inside a backward pass
     # Those that have stepped, each with the parameters that it held then.
     optimizers: dict[OptimizerId, tuple[ParamId, ...]] = field(default_factory=dict)
     # The optimizers that were seen to change gradients in their step.
@@ -80,6 +93,17 @@ class Loop:
         step, self.open_step = self.open_step, None
         if step is not None and step.rest is not None:
             step.rest.close()
+
+    def around_this_call(self) -> OpenPass | None:
+        """The backward pass that has called the hook which is now running."""
+        return self.open_pass if self.open_pass and running_backward_id() != -1 else None
+
+    def after_pass(self, action: Callable[[], object]) -> None:
+        """Run it now or, from a hook, once the pass is in the record."""
+        if (open_pass := self.around_this_call()) is None:
+            action()
+        else:
+            open_pass.waiting.append(action)
 
     def runs_elsewhere(self) -> bool:
         """Whether a live thread other than this one trained it last."""
@@ -165,6 +189,9 @@ class Loops:
     def emit(self, event: Event, logged: bool = False) -> None:
         """Give the event its time, step and loop, and append it to the record."""
         loop = self.thread.loop
+        if loop.open_pass is not None and loop.around_this_call():
+            loop.after_pass(functools.partial(self.emit, event, logged))
+            return
         if not logged:
             self._log.close()
             self._log.ignore_call()

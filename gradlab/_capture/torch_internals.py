@@ -29,6 +29,8 @@ LOADERS = "data loaders"
 RANKS = "other ranks"
 FSDP1 = "FSDP1"
 FSDP2 = "FSDP2"
+PIPELINES = "pipeline stages"
+CHECKPOINTS = "distributed checkpoints"
 ATTRIBUTION = "attribution"
 REPLAY = "the replay"
 
@@ -205,6 +207,12 @@ FSDP_STATE = _name("torch.distributed.fsdp.FSDPModule._get_fsdp_state", FSDP2)
 gathered_twin_of = _getter(f"{FSDP_PARAMS}.FSDPParam._unsharded_param", FSDP2)
 _SHARD_LAYOUT = "torch.distributed.tensor._utils.compute_local_shape_and_global_offset"
 _name(_SHARD_LAYOUT, FSDP2)
+PIPELINE_STAGES = "torch.distributed.pipelining.stage"
+STAGE_BASE = _name(f"{PIPELINE_STAGES}._PipelineStageBase", PIPELINES)
+INPUT_HALF = _name(f"{PIPELINE_STAGES}.stage_backward_input", PIPELINES)
+WEIGHT_HALF = _name(f"{PIPELINE_STAGES}.stage_backward_weight", PIPELINES)
+CHECKPOINT_STATE = "torch.distributed.checkpoint.state_dict"
+PRIME_OPTIMIZER = _name(f"{CHECKPOINT_STATE}._init_optim_state", CHECKPOINTS)
 
 # FSDP1. A handle's and a flat parameter's own attributes are not declared, and cannot be listed.
 FSDP1_WRAPPER = "torch.distributed.fsdp.fully_sharded_data_parallel"

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from gradlab._rules import DescribedRun, Finding, Rule, related
+from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._support.wording import counted
 from gradlab._trace.events import Backward, Comparison
 from gradlab._trace.progress import PeerInputs
@@ -9,7 +9,7 @@ _ENOUGH_PASSES = 3
 _ENOUGH_ROUNDS = 2
 
 
-def check(run: DescribedRun) -> Iterator[Finding]:
+def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     yield from _workers(run)
     yield from _ranks(run)
 
@@ -38,13 +38,16 @@ def _workers(run: DescribedRun) -> Iterator[Finding]:
             )
 
 
-def _ranks(run: DescribedRun) -> Iterator[Finding]:
+def _ranks(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     compared = [(b, b.peer_inputs) for b in run.backwards if b.peer_inputs is not None]
     if any(inputs.own != inputs.other for _, inputs in compared):
         return
     # The same constant on every rank is a smoke test, and has no other samples to miss.
     is_constant_data = len({inputs.own for _, inputs in compared}) < _ENOUGH_PASSES
-    if is_constant_data or not _train_the_same_weights(run, *compared[0]):
+    if is_constant_data:
+        return
+    if not _train_the_same_weights(run, *compared[0]):
+        yield NotChecked(RULE.name, "two ranks had equal inputs, but no equal weights to compare")
         return
     backward, inputs = compared[0]
     loaded = inputs.loader is not None
@@ -85,9 +88,9 @@ Every DataLoader worker gets a copy of the dataset. torch reseeds its own genera
 not one that the dataset holds, and it does not split an `IterableDataset`. Each batch then comes \
 once from every worker.""",
     wrong_fixes=("`shuffle=True`. With one seed, every rank shuffles alike.",),
-    quiet_on="Ranks that take their own slice of a shared batch, and constant data. Ranks that "
-    "hold different or sharded weights, as in tensor parallelism and FSDP, are not judged. Equal "
-    "inputs that no DataLoader gave are only a note.",
+    quiet_on="Ranks that take their own slice of a shared batch, constant data, and a "
+    "tensor-parallel group, which must share its batch. Other ranks that hold different or sharded "
+    "weights are not judged. Equal inputs that no DataLoader gave are only a note.",
     check=check,
     needs=("batches", "peer_inputs", "ranks", "order"),
 )

@@ -100,8 +100,8 @@ the scheduler knows how far the run has come. Resume without them and the first 
 full-size kicks in noisy directions, or the warm-up and decay begin again.""",
     wrong_fixes=("Waiting for the loss spike to pass. The run no longer matches an unbroken one.",),
     quiet_on="Fine-tuning: weights saved without optimizer state, or trained together with new "
-    "parameters; and a change of algorithm. Files are seen through `torch.load` and "
-    "`safetensors.torch.load_file`.",
+    "parameters; and a change of algorithm. Files are seen through `torch.load`, "
+    "`safetensors.torch.load_file` and `torch.distributed.checkpoint`.",
     check=check,
     needs=("order", "resumes"),
 )

@@ -1,4 +1,4 @@
-"""Runs many forms in one launch of two ranks, since a launch costs seconds."""
+"""Runs many forms in one launch of ranks, since a launch costs seconds."""
 
 import json
 import os
@@ -13,19 +13,19 @@ from gradlab._launch.program import find
 from gradlab._launch.task import Task
 
 
-def assert_forms_pass(script, forms, folder, *arguments):
-    results(Task(find([script, str(folder), *arguments])), 2)
-    ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(2)]
-    assert ranks[0].keys() == ranks[1].keys() == forms.keys()
+def assert_forms_pass(script, forms, folder, *arguments, size=2):
+    results(Task(find([script, str(folder), *arguments])), size)
+    ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(size)]
+    assert all(rank.keys() == forms.keys() for rank in ranks)
     failures = {name: text for rank in ranks for name, text in rank.items() if text}
     assert not failures, "\n".join(f"{name}: {text}" for name, text in failures.items())
 
 
-def serve(forms):
+def serve(forms, size=2):
     """The body of a rank."""
     if not dist.is_initialized():
         dist.init_process_group("gloo")
-    assert dist.get_world_size() == 2
+    assert dist.get_world_size() == size
     failures = {}
     for name, form in forms.items():
         try:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -69,6 +70,7 @@ class DataParallel(Adapter):
             context.patches.around(nn.Module, MODULE_APPLY, self._convert)
             self.wake()
             context.registry.adopt(wrapper)
+            context.exchange.replicas = tuple(dist.get_process_group_ranks(wrapper.process_group))
             state, site = self._wrappers.set(wrapper, _State(set())), context.sites.here()
             for tensor, tracked in context.registry.live([*wrapper.parameters()]):
                 if tensor.requires_grad:

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from gradlab._capture.context import Evidence
+from gradlab._capture.distributed.dtensors import is_dtensor, ranks_of
 from gradlab._capture.distributed.exchange import world
 from gradlab._capture.hooks import BackwardPass, Output
 from gradlab._capture.measure.batches import digest, is_data
@@ -21,6 +22,8 @@ class PeerDigests(Evidence):
     """Stores the `peer_inputs` of the first passes, which are traced and kept. It waits for nobody.
 
     It digests what enters the graph and not what is loaded, since each rank may take its own slice.
+    Ranks that compute with one DTensor, as in tensor parallelism, must share their batch, and are
+    not compared.
     """
 
     name = "peer_inputs"
@@ -29,6 +32,7 @@ class PeerDigests(Evidence):
 
     def install(self, module: Any) -> None:
         self._passes = 0
+        self._shares_batch = False
         self._digests: dict[SiteId | None, int] = {}  # by loader; None for all other tensors
         self._taken: Counter[bool] = Counter()
         self._pending: list[tuple[str, Backward, int, SiteId | None]] = []
@@ -38,6 +42,8 @@ class PeerDigests(Evidence):
             return
         output.repeatable &= not any(is_data(tensor) for tensor, _ in output.operands)
         for tensor, marks in output.operands:
+            if not self._shares_batch and is_dtensor(tensor):
+                self._shares_batch = self.context.exchange.peer() in ranks_of(tensor)
             loader = marks.batch[0][0] if marks is not None and marks.batch else None
             if is_data(tensor) and tensor.numel() > 1 and self._taken[loader is None] < _TENSORS:
                 self._taken[loader is None] += 1
@@ -51,14 +57,14 @@ class PeerDigests(Evidence):
             own = sum(map(digests.__getitem__, loaders)) if loaders else digests[None]
             topic = f"inputs{self._passes}"
             self.context.exchange.post(topic, str(own).encode())
-            self._pending.append((topic, backward.event, own, next(iter(loaders), None)))
+            if not self._shares_batch:
+                self._pending.append((topic, backward.event, own, next(iter(loaders), None)))
         yield
         self.before_stop()
 
     def before_stop(self) -> None:
         for entry in list(self._pending):
-            (topic, event, own, loader), (rank, size) = entry, world()
-            peer = (rank + 1) % size
+            (topic, event, own, loader), peer = entry, self.context.exchange.peer()
             if (other := self.context.exchange.read(topic, peer, wait=False)) is not None:
                 event.peer_inputs = PeerInputs(peer, own, int(other), loader)
                 self._pending.remove(entry)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gradlab._capture.context import Evidence, Observer
 from gradlab._capture.distributed.exchange import world
-from gradlab._capture.hooks import Update
+from gradlab._capture.hooks import COMPILED_STEP, Update
 from gradlab._capture.measure.snapshots import whole
 from gradlab._capture.measure.tensors import readable
 from gradlab._capture.measure.weight_samples import WeightSample, samples
@@ -69,7 +69,7 @@ class _Report(msgspec.Struct, array_like=True):
 
 
 class _Message(msgspec.Struct, array_like=True):
-    """One rank's account of one step. Parameters go by name and shape, as ids differ by rank."""
+    """One rank's account of one step. Ids differ by rank, so parameters go by stage and name."""
 
     reports: dict[str, _Report]
     places: dict[SiteId, _Place]  # those of the histories
@@ -104,18 +104,22 @@ class RankComparisons(Evidence):
     def on_step(self, update: Update) -> Around | None:
         loop = self.context.thread.loop
         due = loop.sampling.traced or loop.counter.steps % _EVERY == 0
-        return self._post(update) if due and world()[1] > 1 else None
+        if not (due and world()[1] > 1):
+            return None
+        if update.is_over:
+            self.context.miss(self.name, COMPILED_STEP)
+            return None
+        return self._post(update)
 
     def before_stop(self) -> None:
-        rank, size = world()
-        if self._pending and size > 1:  # the next rank may have caught up by now
-            self._compare((rank + 1) % size, wait=False)
+        if self._pending and world()[1] > 1:  # the next rank may have caught up by now
+            self._compare(wait=False)
 
     def _post(self, update: Update) -> Around:
         params = self._replicated(update.params)
         before, grads = _checksums(params), self._grad_checksums(params)
         yield
-        event, exchange, (rank, size) = update.event, self.context.exchange, world()
+        event, exchange = update.event, self.context.exchange
         if not params or not event.effective:
             return
         record, own, ids = self.context.record, _Message({}, {}), {}
@@ -123,7 +127,8 @@ class RankComparisons(Evidence):
         self._reduced = {param: site for param, site in self._reduced.items() if param not in past}
         checksums = zip(before, grads, _checksums(params), strict=True)
         for (_, tracked), (earlier, grad, later) in zip(params, checksums, strict=True):
-            key, history = f"{tracked.info.name}{tracked.info.shape}", past[tracked.id]
+            key = f"{exchange.stages}/{tracked.info.name}{tracked.info.shape}"
+            history = past[tracked.id]
             own.reports[key] = _Report(earlier, grad, later, history)
             ids[key] = tracked.id
             for site in {*history.reduced, *history.edited, *history.written} - own.places.keys():
@@ -134,7 +139,7 @@ class RankComparisons(Evidence):
         if len(self._posted) > _KEPT:
             exchange.withdraw(self._posted.popleft())
         self._pending.append((topic, event, own, ids))
-        self._compare((rank + 1) % size, wait=event.step <= _AWAITED)
+        self._compare(wait=event.step <= _AWAITED)
 
     def _grad_checksums(self, params: list[Live]) -> list[Checksum]:
         """Measured again, since a collective changes a gradient and leaves no sign of it."""
@@ -158,7 +163,8 @@ class RankComparisons(Evidence):
             self.context.miss(self.name, UNREADABLE)
         return comparable
 
-    def _compare(self, peer: int, wait: bool) -> None:
+    def _compare(self, wait: bool) -> None:
+        peer = self.context.exchange.peer()
         for entry in list(self._pending):
             topic, step, own, ids = entry
             message = self.context.exchange.read(topic, peer, wait)
@@ -167,7 +173,8 @@ class RankComparisons(Evidence):
             self._pending.remove(entry)
             event = Comparison(site=step.site, of_step=step.step, peer=peer)
             self._fill(event, own, msgspec.msgpack.decode(message, type=_Message), ids)
-            self.context.emit(event)
+            if event.params:  # else the next rank holds another part of the model
+                self.context.emit(event)
 
     def _fill(
         self, event: Comparison, own: _Message, other: _Message, ids: dict[str, ParamId]

@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradlab._capture.context import Evidence
-from gradlab._capture.hooks import Update
-from gradlab._capture.measure.tensors import number
+from gradlab._capture.distributed.dtensors import local_part
+from gradlab._capture.hooks import COMPILED_STEP, Update
+from gradlab._capture.measure.tensors import has_values, number
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.source.attributes import groups_of, stored
 from gradlab._capture.state.registry import held_by
 from gradlab._capture.state.weak import WeakTable
+from gradlab._capture.torch_internals import storage_of
 from gradlab._trace.events import Resume
 from gradlab._trace.model import ParamId, SiteId
 
@@ -55,6 +57,7 @@ class Resumes(Evidence):
 
     def install(self, module: Any) -> None:
         self._read: WeakTable[_Loaded] = WeakTable()  # by tensor read from a file
+        self._filled: WeakTable[_Loaded] = WeakTable()  # by storage that was read into, in place
         self._restored: dict[ParamId, _Loaded] = {}
         self._state_loaded: dict[ParamId, SiteId | None] = {}  # by any optimizer, since a step
         self._optimizers: WeakTable[_OptimizerHistory] = WeakTable()
@@ -66,6 +69,10 @@ class Resumes(Evidence):
         patches.on_undo(self._read.clear)
         self.context.when_imported(
             "safetensors.torch", lambda found: patches.around(found, "load_file", self._load_file)
+        )
+        self.context.when_imported(
+            "torch.distributed.checkpoint",
+            lambda found: patches.around(found.DefaultLoadPlanner, "set_up_planner", self._fill),
         )
 
     def on_event(self, event: Resume) -> Iterator[Hashable]:
@@ -91,12 +98,26 @@ class Resumes(Evidence):
             elif isinstance(value, Tensor):
                 self._read.set(value, loaded)
 
+    def _fill(self, call: PatchedCall) -> Around:
+        """`distributed.checkpoint` reads into the tensors that it is given, in place."""
+        yield
+        planner, loaded = call.args[0], _Loaded(self.context.sites.here())
+        for key in getattr(planner.metadata, "state_dict_metadata", ()):
+            owner, is_a_group, _ = key.partition(".param_groups.")
+            if is_a_group:
+                loaded.saved_state[f"checkpoint[{owner!r}]"] = None
+        for tensor in planner.state_dict.values():
+            if (memory := _memory_of(tensor)) is not None:
+                self.wake()
+                self._filled.set(memory, loaded)
+
     def _load_weights(self, call: PatchedCall) -> None:
         module, state = call.args[0], call.argument(1, "state_dict")
         if not isinstance(state, dict):
             return
         for name, param in nn.Module.named_parameters(module):
-            if (loaded := self._read.get(state.get(name))) is not None:
+            entry = state.get(name)
+            if loaded := self._read.get(entry) or self._filled.pop(_memory_of(entry)):
                 self.wake()
                 restored = _Loaded(self.context.sites.here(), loaded.saved_state)
                 self._restored[self.context.registry.track(param).id] = restored
@@ -131,8 +152,14 @@ class Resumes(Evidence):
         history = self._history(update.optimizer)
         # An engine restores state in a way of its own.
         own = {tracked.id for _, tracked in update.params if not tracked.engine_holds_grad}
+        for weight, tracked in update.params if len(self._filled) else ():
+            if loaded := self._filled.pop(_memory_of(weight)):
+                self._restored.setdefault(tracked.id, loaded)
         restored = sorted(self._restored.keys() & own)
         if not restored:
+            return
+        if update.is_over:
+            self.context.miss(self.name, COMPILED_STEP)
             return
         loaded, state_loaded = self._restored[restored[0]], self._state_loaded.get(restored[0])
         for param in restored:  # once they have trained, a new optimizer begins a new phase
@@ -157,7 +184,18 @@ class Resumes(Evidence):
 
 
 def _has_state(optimizer: Any) -> bool:
-    return any(stored(optimizer, "state", {}).values())
+    """Moments that are all zero are none: `distributed.checkpoint` makes those to load into."""
+    states = [state for state in stored(optimizer, "state", {}).values() if state]
+    values = (value for state in states if isinstance(state, dict) for value in state.values())
+    moments = [local_part(value) for value in values if isinstance(value, Tensor) and value.dim()]
+    moments = [*filter(has_values, moments)]
+    return any(map(Tensor.any, moments)) if moments else bool(states)
+
+
+def _memory_of(entry: object) -> object:
+    """The storage of a tensor, or of this rank's part of it."""
+    tensor = local_part(entry) if isinstance(entry, Tensor) else None
+    return None if tensor is None or storage_of(tensor) is None else tensor.untyped_storage()
 
 
 def _position(scheduler: Any) -> int:

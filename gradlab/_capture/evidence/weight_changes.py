@@ -7,10 +7,10 @@ from torch import Tensor
 
 from gradlab._capture.context import Evidence
 from gradlab._capture.distributed.dtensors import local_part
-from gradlab._capture.hooks import Update
+from gradlab._capture.hooks import BackwardPass, Update
 from gradlab._capture.measure.weight_samples import WeightSample, changes
 from gradlab._capture.patches import Around
-from gradlab._capture.state.registry import Tracked
+from gradlab._capture.state.registry import Live
 from gradlab._capture.training.gradients import grad_of
 from gradlab._capture.training.shards import moved_anywhere
 from gradlab._trace.model import ParamId
@@ -26,21 +26,33 @@ class WeightChanges(Evidence):
     def install(self, module: Any) -> None:
         # Their last update showed in most of a sample, so they need no checksum.
         self._move_throughout: set[ParamId] = set()
+        # Where steps are compiled, and seen only once they are over: the weights at the last pass.
+        self._at_pass: dict[ParamId, WeightSample] | None = None
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        if self._at_pass is not None:
+            loop = self.context.thread.loop
+            params = self.context.loops.params(loop) if loop.sampling.measured else ()
+            self._at_pass = {t.id: self._sample(weight, t.id) for weight, t in params if t.stepped}
 
     def on_step(self, update: Update) -> Around | None:
         sharded = []
         if self.context.registry.any_sharded:
-            sharded = [tracked for _, tracked in update.params if tracked.sharded]
-        if self.context.thread.loop.sampling.measured:
+            sharded = [live for live in update.params if live[1].sharded]
+        measured = self.context.thread.loop.sampling.measured
+        if update.is_over:
+            self._at_pass = self._at_pass or {}
+            measured &= self._at_pass.keys() >= {*update.event.params}
+        if measured:
             return self._compare(update, sharded)
         return self._stand_by(sharded) if sharded else None
 
-    def _stand_by(self, sharded: list[Tracked]) -> Around:
+    def _stand_by(self, sharded: list[Live]) -> Around:
         """Ranks may differ in depth, and must not differ in how often they exchange."""
         yield
         moved_anywhere(self.context, sharded, None)
 
-    def _compare(self, update: Update, sharded: list[Tracked]) -> Around:
+    def _compare(self, update: Update, sharded: list[Live]) -> Around:
         # torch's own optimizers pass over a parameter that has no gradient.
         any_may_move = update.has_closure or not type(update.optimizer).__module__.startswith(
             "torch.optim."
@@ -54,7 +66,10 @@ class WeightChanges(Evidence):
                 and (any_may_move or tracked.sharded or grad_of(tensor) is not None)
             )
         ]
-        before = [*itertools.starmap(self._sample, held)]
+        if update.is_over and self._at_pass:
+            before = [self._at_pass.pop(param) for _, param in held]
+        else:
+            before = [*itertools.starmap(self._sample, held)]
         yield
         after = [*itertools.starmap(self._sample, held)]
         pairs = {

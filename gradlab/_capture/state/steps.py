@@ -42,7 +42,7 @@ class StepCounter:
         self._current = _Iteration()
         self._in_last_step: int | None = None  # how many optimizers took part
         self._passes: set[SiteId | None] = set()  # the lines of those since the last update
-        self._backward_at = self._gradients_changed_at = 0
+        self.backward_at = self._gradients_changed_at = 0
 
     @property
     def updates_in_step(self) -> int:
@@ -51,7 +51,7 @@ class StepCounter:
     def note_change(self, event: Backward | Edit) -> None:
         self._gradients_changed_at = event.id
         if type(event) is Backward:
-            self._backward_at = event.id
+            self.backward_at = event.id
             self._passes.add(event.site)
 
     def count(self, update: Step) -> None:
@@ -71,7 +71,7 @@ class StepCounter:
         current.updates[update.optimizer], current.updated_at = update, update.id
         current.passes |= self._passes
         current.params.update(update.params)
-        current.lazy |= self._built_at(update) > self._backward_at > 0
+        current.lazy |= self._built_at(update) > self.backward_at > 0
         self._passes.clear()
 
     def stop_before(self, update: Step) -> None:
@@ -122,6 +122,6 @@ class StepCounter:
         if (built_at := self._built_at(update)) < current.updated_at:
             return False
         # A new optimizer begins a new phase, unless it was built for gradients that were waiting.
-        if built_at < self._backward_at or not current.params.isdisjoint(update.params):
+        if built_at < self.backward_at or not current.params.isdisjoint(update.params):
             return True
         return not current.passes.isdisjoint(self._passes)

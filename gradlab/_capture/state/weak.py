@@ -48,6 +48,10 @@ class WeakTable(Generic[Note]):
         self._rows[id(key)] = (weakref.ref(key, forget), note, noted)
         return note
 
+    def pop(self, key: object) -> Note | None:
+        row = self._rows.pop(id(key), None)
+        return None if row is None else row[1]
+
     def report_deaths(self) -> None:
         """Call `on_death` with the note of each object that has died since the last time."""
         while self._dead and self._on_death is not None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from gradlab._analysis.graph import upstream
 from gradlab._capture import hooks
 from gradlab._capture.context import Observer
-from gradlab._capture.loops import Loop
+from gradlab._capture.loops import Loop, OpenPass
 from gradlab._capture.measure.norms import SMALLEST
 from gradlab._capture.measure.snapshots import awaited_norms, has_odd_gradient
 from gradlab._capture.measure.tensors import all_summable
@@ -104,7 +104,7 @@ class BackwardObserver(Observer):
         """For a pass that began in the log, and needs a look at its tensors after all."""
         self.context.log.close()
         self._fill_in(event, value, sequence_number(top))
-        self._end(hooks.BackwardPass(event, (), (), [top]), [], error, True)
+        self._end(hooks.BackwardPass(event, (), (), [top]), [], error, True, OpenPass())
 
     def _finish(self, event: Backward, fed: list[Tracked], numbers: Any) -> None:
         context, (value, count, sizes, given), event.grads = self.context, numbers, {}
@@ -154,14 +154,23 @@ class BackwardObserver(Observer):
         begun = hooks.begin(context.hooks.on_backward[has_graph], shown)
         context.log.learn(event, self._finish)
         earlier = gradients.references(context.loops.holders(loop)) if looks else []
+        loop.open_pass = inside = OpenPass()
         try:
             yield
         finally:
+            loop.open_pass = None
             if context.guard.on:
                 gradients.forget_freed(earlier)
-                self._end(shown, begun, call.error, looks)
+                self._end(shown, begun, call.error, looks, inside)
 
-    def _end(self, shown: hooks.BackwardPass, begun: list[Around], error: Any, looks: bool) -> None:
+    def _end(
+        self,
+        shown: hooks.BackwardPass,
+        begun: list[Around],
+        error: Any,
+        looks: bool,
+        inside: OpenPass,
+    ) -> None:
         context, event, loop = self.context, shown.event, self.context.thread.loop
         readings, sampling, reached = context.readings, loop.sampling, self._reached
         context.log.close()
@@ -169,7 +178,7 @@ class BackwardObserver(Observer):
             event.error = _error_text(error)
         if looks:
             before = reached.get(event.site)
-            self._record_gradients(event, loop, shown.tops)
+            self._record_gradients(event, loop, shown.tops, inside)
         if event.roots or (looks and before != event.reached):
             event.graph_size = len(shown.nodes)
         context.emit(event)
@@ -182,6 +191,13 @@ class BackwardObserver(Observer):
             event.traced, event.roots, event.targets = False, (), ()
         sampling.after_backward(loop.counter.steps)
         context.mode.follow_depth()
+        if inside.waiting:
+            loop.is_plain = False
+            for action in inside.waiting:
+                action()
+            catch_up(
+                context, [live for live in context.loops.params(loop) if live[1] in inside.fed]
+            )
 
     def _after_numbers(self, event: Backward, given: list[Fetched], late: bool) -> None:
         """The step in which an odd gradient first comes, or goes, is interpreted at its end."""
@@ -232,21 +248,27 @@ class BackwardObserver(Observer):
             return graph.node_of(source, site)
         return graph.copy(source.node, site)
 
-    def _record_gradients(self, event: Backward, loop: Loop, tops: Sequence[Any]) -> None:
-        context = self.context
-        changes = gradients.changed(context, context.loops.params(loop))
+    def _record_gradients(
+        self, event: Backward, loop: Loop, tops: Sequence[Any], inside: OpenPass
+    ) -> None:
+        context, params = self.context, self.context.loops.params(loop)
+        if inside.fed:
+            params = (live for live in params if live[1] not in inside.fed)
+        changes = gradients.changed(context, params)
         if loop.sampling.measured:
             size = len(changes), event.operations
             if not event.roots and size != self._sizes.get(event.site):
                 changes |= gradients.changed(context, self._new_params(tops))
             self._sizes[event.site] = size
-        fed = [*changes]
+        fed = sorted((*changes, *inside.fed), key=_ID) if inside.fed else [*changes]
         if context.registry.any_sharded:
             fed = [tracked for tracked in fed if not tracked.engine_holds_grad]
         self._note_reached(event, fed)
         if event.scale or context.readings.waiting:
             context.readings.then(_pass_on_scale, event, [t for t in fed if t.grad_token])
         event.grads = gradients.snapshots(context, changes)
+        for grads in inside.grads:
+            context.readings.then(event.grads.update, grads)
         if loop.sampling.measured:
             context.readings.fetch()
         if loop.sampling.traced:

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from gradlab._capture.context import Context
-from gradlab._capture.distributed.dtensors import is_dtensor, local_part, piece_of
+from gradlab._capture.distributed.dtensors import is_dtensor, local_part
 from gradlab._capture.measure.snapshots import are_ordinary, awaited_norms, brief, whole
 from gradlab._capture.measure.tensors import all_summable, is_summable, readable
 from gradlab._capture.state.registry import Live, Tracked
-from gradlab._capture.torch_internals import FSDP2, autograds_grad, lacking, version_of
-from gradlab._capture.training.shards import Piece, whole_gradients
+from gradlab._capture.torch_internals import autograds_grad, version_of
+from gradlab._capture.training.shards import whole_dtensors
 from gradlab._trace.model import UNREAD, Grads, Stats
 from gradlab._trace.record import UNREADABLE
 
@@ -100,7 +100,7 @@ def snapshots(context: Context, changes: Changes) -> Grads:
 def _one_by_one(context: Context, grads: Grads, changes: Changes, steady: bool) -> None:
     """Sort gradients of all kinds by the way that they can be measured, if at all."""
     readings = context.readings
-    pieces, dense, detailed = [], {}, {}
+    spread, dense, detailed = {}, {}, {}
     for tracked, grad in changes.items():
         if tracked.engine_holds_grad:
             continue
@@ -110,8 +110,8 @@ def _one_by_one(context: Context, grads: Grads, changes: Changes, steady: bool) 
             dense[tracked] = grad
         elif readable(grad):
             detailed[tracked] = grad
-        elif (piece := _piece_of(grad)) is not None:
-            pieces.append((tracked, piece))
+        elif is_dtensor(grad):
+            spread[tracked] = grad
         else:
             readings.then(_store, grads, [tracked], [UNREAD])
             context.miss("gradients", UNREADABLE)
@@ -119,10 +119,10 @@ def _one_by_one(context: Context, grads: Grads, changes: Changes, steady: bool) 
         _brief(context, grads, [*dense], [*dense.values()])
     if detailed:
         _whole(context, grads, [*detailed], [*detailed.values()])
-    if pieces:
+    if spread:
         readings.fetch()
-        grads |= whole_gradients(context, pieces)
-        for tracked, _ in pieces:
+        grads |= whole_dtensors(context, spread)
+        for tracked in spread:
             tracked.stats = grads[tracked.id]
 
 
@@ -160,11 +160,6 @@ def store_cleared(grads: Grads, owners: list[Tracked]) -> None:
     for tracked in owners:
         grads[tracked.id] = tracked.stats = None
         tracked.scale = 1.0
-
-
-def _piece_of(grad: Tensor) -> Piece | None:
-    sharded = is_dtensor(grad) and not lacking(FSDP2)
-    return piece_of(grad) if sharded and readable(local_part(grad)) else None
 
 
 def rescaled(context: Context, params: list[Live], factor: Callable[[], float]) -> Grads:

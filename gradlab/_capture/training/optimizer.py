@@ -28,6 +28,7 @@ from gradlab._capture.training.steps import (
     after_update,
     count_logged_update,
     count_update,
+    note_held,
     record_update,
     steps_on_the_stack,
 )
@@ -201,11 +202,8 @@ class OptimizerObserver(Observer):
     def _step(self, optimizer: Optimizer, held: Held, has_closure: bool) -> Around:
         context, event = self.context, Step(measured=False)
         loop = context.thread.loop
-        holds_new_params = loop.optimizers.get(held.key) is not held.ids
-        if holds_new_params:
-            for _, tracked in held.params:
-                tracked.stepped, tracked.by_hand, tracked.weights = True, False, None
-                tracked.loop = loop.number
+        note_held(loop, held)
+        loop.steps_in_passes |= loop.around_this_call() is not None
         catch_up(context, held.params)
         next(rest := record_update(context, optimizer, held, event, has_closure))
         if not has_closure and held.key not in loop.editing_optimizers:
@@ -221,8 +219,8 @@ class OptimizerObserver(Observer):
         loop.open_step = None
         next(rest, None)
         if event.effective:
-            after_update(context)
-        loop.counter.stop_after_step()
+            loop.after_pass(functools.partial(after_update, context))
+        loop.after_pass(loop.counter.stop_after_step)
 
 
 def _code_of(closure: Any) -> CodeType | None:

@@ -2,62 +2,82 @@
 
 import math
 from collections import defaultdict
+from functools import partial
 
-import msgspec
+import numpy as np
+from msgspec.structs import replace
 from torch import Tensor
 
+from gradlab._analysis.facts import grouped
 from gradlab._capture.context import Context
+from gradlab._capture.distributed.dtensors import Place, is_dtensor, local_part, place_of, ranks_of
+from gradlab._capture.distributed.exchange import Ranks, all_ranks
 from gradlab._capture.measure import snapshots
 from gradlab._capture.measure.norms import SMALLEST, norms
-from gradlab._capture.measure.tensors import HEAD, is_summable
-from gradlab._capture.state.registry import Tracked
-from gradlab._trace.model import Grads, ParamId, RawTensor, Stats
+from gradlab._capture.measure.tensors import HEAD, from_raw, is_summable, readable, summarize
+from gradlab._capture.state.registry import Live, Tracked
+from gradlab._capture.torch_internals import FSDP2, lacking
+from gradlab._trace.model import UNREAD, Grads, ParamId, RawTensor, Stats
+from gradlab._trace.record import UNREADABLE
 
 Piece = tuple[int, Tensor]  # where it starts in the flattened gradient, and its values
-Part = tuple[int, Stats | None]  # where it starts, and its snapshot
+Part = tuple[Place, Stats]
+_LARGEST_SUMMAND = 1 << 16  # values. The norm of a sum takes them all, so they go through the store
 
 
 class SharedParts:
-    """Every rank's latest part of each gradient. Ranks send only the parts that have changed."""
+    """Gradients that change a part at a time. Ranks send only the parts that have changed."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._parts: list[dict[int, Part]] = []  # for each gradient, by rank
+        self._keys: dict[Ranks, list[int]] = defaultdict(list)  # by the ranks that hold them
+        self._shapes: list[tuple[int, ...]] = []
+        self._parts: dict[int, dict[int, Part]] = defaultdict(dict)  # on the rank that joins them
+        self.whole: dict[int, Stats | None] = {}
 
-    def add(self, holders: list[int]) -> int:
+    def add(self, holders: list[int], shape: tuple[int, ...]) -> int:
         """The key of one more gradient, which these ranks hold between them."""
-        self._parts.append(dict.fromkeys(holders, (0, None)))
-        return len(self._parts) - 1
+        self._keys[tuple(sorted(holders))].append(key := len(self._shapes))
+        self._shapes.append(shape)
+        return key
 
-    def share(self, own: dict[int, Part], moment: str) -> set[int]:
+    def share(self, own: dict[int, Part | None], moment: str) -> set[int]:
         """The keys that have changed on any rank.
 
         If a rank is missing or is at another call, the watch ends: its part cannot be guessed.
         """
-        context, place = self._context, f"{moment} {len(self._parts)}"
-        sent = context.exchange.gather(msgspec.msgpack.encode((place, own)))
-        messages = [_decode_parts(message) for message in sent or ()]
-        if not messages or any(other != place for other, _ in messages):
-            context.guard.stand_down("another rank did not send its shards of FSDP1's gradients")
-            return set()
-        changed = set()
-        for rank, (_, parts) in enumerate(messages):
-            for key, part in parts.items():
-                if rank in self._parts[key]:
-                    self._parts[key][rank] = part
-                    changed.add(key)
+        context, changed = self._context, set[int]()
+        kinds = tuple[str, dict[int, Part | None]], dict[int, Stats | None]
+        for ranks, keys in self._keys.items():
+            message = f"{moment} {len(self._shapes)}", {k: own[k] for k in keys if k in own}
+            if (whole := context.exchange.combine(ranks, message, kinds, self._join)) is None:
+                context.guard.stand_down(
+                    "another rank did not send its shards of FSDP1's gradients"
+                )
+                return set()
+            self.whole |= whole
+            changed.update(whole)
         return changed
+
+    def _join(
+        self, messages: list[tuple[str, dict[int, Part | None]]]
+    ) -> dict[int, Stats | None] | None:
+        if len({moment for moment, _ in messages}) > 1:
+            return None
+        for sender, (_, parts) in enumerate(messages):
+            for key, part in parts.items():
+                self._parts[key].pop(sender, None)
+                if part is not None:
+                    self._parts[key][sender] = part
+        changed = {key: [*self._parts[key].values()] for _, parts in messages for key in parts}
+        return {k: _join(parts, self._shapes[k]) if parts else None for k, parts in changed.items()}
 
     def clear(self, key: int, to_none: bool) -> None:
         """What `zero_grad` does on every rank."""
-        for rank, (start, stats) in self._parts[key].items():
-            self._parts[key][rank] = start, None if to_none or stats is None else _zeroed(stats)
-
-    def whole(self, key: int, shape: tuple[int, ...]) -> Stats | None:
-        held = sorted((start, rank, s) for rank, (start, s) in self._parts[key].items() if s)
-        parts = [stats for _, _, stats in held]
-        size = sum(math.prod(part.raw.shape) for part in parts if part.raw)
-        return _join(parts, shape, whole=size == math.prod(shape)) if parts else None
+        held, whole = self._parts.pop(key, {}), self.whole.pop(key, None)
+        if not to_none and whole is not None:
+            self._parts[key] = {rank: (place, _zeroed(s)) for rank, (place, s) in held.items()}
+            self.whole[key] = _zeroed(whole)
 
 
 def _zeroed(stats: Stats) -> Stats:
@@ -65,31 +85,47 @@ def _zeroed(stats: Stats) -> Stats:
     return Stats(0.0, 0.0, 0.0, head=(0.0,) * len(stats.head), raw=raw)
 
 
-def _decode_parts(message: bytes) -> tuple[str, dict[int, Part]]:
-    return msgspec.msgpack.decode(message, type=tuple[str, dict[int, Part]])
+def flat_place(tracked: Tracked, start: int, values: Tensor) -> Place:
+    return Place((math.prod(tracked.info.shape),), (start,), (values.numel(),))
 
 
 def whole_gradients(context: Context, pieces: list[tuple[Tracked, Piece]]) -> Grads:
+    """For an engine that spreads flat gradients over all the ranks."""
+    blocks = {t: (flat_place(t, start, values), values) for t, (start, values) in pieces}
+    return _joined(context, all_ranks(), blocks)
+
+
+def whole_dtensors(context: Context, grads: dict[Tracked, Tensor]) -> Grads:
+    """Each is joined within its own mesh: another stage of a pipeline may use the same names."""
+    found: Grads = {}
+    meshes: dict[Ranks, dict[Tracked, tuple[Place, Tensor]]] = defaultdict(dict)
+    for tracked, grad in grads.items():
+        place, values = None if lacking(FSDP2) else place_of(grad), local_part(grad)
+        if place and readable(values) and not (place.summand and grad.numel() > _LARGEST_SUMMAND):
+            meshes[ranks_of(grad)][tracked] = place, values
+        else:
+            found[tracked.id] = UNREAD
+            context.miss("gradients", UNREADABLE)
+    for ranks, blocks in meshes.items():
+        found |= _joined(context, ranks, blocks)
+    return found
+
+
+def _joined(context: Context, ranks: Ranks, blocks: dict[Tracked, tuple[Place, Tensor]]) -> Grads:
     """Every rank must call this at the same point. If one does not, this rank's part stands in."""
     context.update_names()
-    filled = [(tracked, piece) for tracked, piece in pieces if piece[1].numel()]
-    found = _at_depth(context, [t for t, _ in filled], [values for _, (_, values) in filled])
-    own = {
-        t.info.name: (start, stats) for (t, (start, _)), stats in zip(filled, found, strict=True)
-    }
-    messages = context.exchange.gather(msgspec.msgpack.encode(own))
-    if messages is None:
+    filled = {tracked: block for tracked, block in blocks.items() if block[1].numel()}
+    summands = {t: summarize(v, True, t.scale) for t, (p, v) in filled.items() if p.summand}
+    rest = [tracked for tracked in filled if tracked not in summands]
+    measured = _at_depth(context, rest, [filled[tracked][1] for tracked in rest])
+    found = summands | dict(zip(rest, measured, strict=True))
+    own = {t.info.name: (t.info.shape, (filled[t][0], stats)) for t, stats in found.items()}
+    join = partial(_join_by_name, context.options.tensors)
+    kinds = dict[str, tuple[tuple[int, ...], Part]], dict[str, Stats]
+    if (whole := context.exchange.combine(ranks, own, kinds, join)) is None:
         context.miss("gradients", "other ranks' shards")
-    ranks = [msgspec.msgpack.decode(m, type=dict[str, tuple[int, Stats]]) for m in messages or ()]
-    parts: dict[str, dict[int, Stats]] = defaultdict(dict)
-    for rank in ranks or [own]:
-        for name, (start, stats) in rank.items():
-            parts[name][start] = stats  # replicas hold the same part
-    grads: Grads = {}
-    for tracked, _ in pieces:
-        ordered = [stats for _, stats in sorted(parts[tracked.info.name].items())]
-        grads[tracked.id] = _join(ordered, tracked.info.shape, whole=messages is not None)
-    return grads
+        whole = join([own])
+    return {t.id: whole.get(t.info.name) or Stats(0.0, 0.0, 0.0) for t in blocks}
 
 
 def _at_depth(context: Context, owners: list[Tracked], parts: list[Tensor]) -> list[Stats]:
@@ -106,36 +142,88 @@ def _at_depth(context: Context, owners: list[Tracked], parts: list[Tensor]) -> l
 
 
 def moved_anywhere(
-    context: Context, sharded: list[Tracked], ratios: dict[ParamId, float] | None
+    context: Context, sharded: list[Live], ratios: dict[ParamId, float] | None
 ) -> dict[ParamId, float] | None:
     """The update ratios, with those of parameters that moved only in other ranks' shards.
 
     None, given or returned, says that some rank was in a steady step and did not measure.
     """
-    own = None
-    if ratios is not None:
-        own = {t.info.name: ratios[t.id] for t in sharded if t.id in ratios}
-    anywhere: dict[str, float] = {}
-    for message in context.exchange.gather(msgspec.msgpack.encode(own)) or ():
-        if (theirs := msgspec.msgpack.decode(message, type=dict[str, float] | None)) is None:
-            return None
-        anywhere = theirs | anywhere
-    elsewhere = {t.id: anywhere[t.info.name] for t in sharded if t.info.name in anywhere}
-    return None if ratios is None else ratios | elsewhere
+    everyone, kind = all_ranks(), dict[str, float] | None
+    meshes = grouped(sharded, lambda live: ranks_of(live[0]) if is_dtensor(live[0]) else everyone)
+    for ranks, params in meshes.items():
+        ids, own = {tracked.info.name: tracked.id for _, tracked in params}, None
+        if ratios is not None:
+            own = {name: ratios[param] for name, param in ids.items() if param in ratios}
+        anywhere = context.exchange.combine(ranks, own, (kind, kind), _first_of_each)
+        if anywhere is None and context.exchange.answered:
+            ratios = None
+        elif ratios is not None and anywhere:
+            ratios = ratios | {ids[name]: anywhere[name] for name in ids if name in anywhere}
+    return ratios
 
 
-def _join(parts: list[Stats], shape: tuple[int, ...], whole: bool) -> Stats:
+def _first_of_each(messages: list[dict[str, float] | None]) -> dict[str, float] | None:
+    if None in messages:
+        return None
+    return {name: ratio for own in reversed(messages) for name, ratio in (own or {}).items()}
+
+
+def _join_by_name(
+    keep_values: bool, messages: list[dict[str, tuple[tuple[int, ...], Part]]]
+) -> dict[str, Stats]:
+    sent = grouped((item for message in messages for item in message.items()), lambda item: item[0])
+    whole = {name: _join([p for _, (_, p) in own], own[0][1][0]) for name, own in sent.items()}
+    return whole if keep_values else {name: replace(s, raw=None) for name, s in whole.items()}
+
+
+def _join(sent: list[Part], shape: tuple[int, ...]) -> Stats:
+    blocks = [*map(_one_block, grouped(sent, lambda part: part[0].offset).values())]
+    parts = [stats for _, stats in blocks]
     sizes = [part.absmax for part in parts]
     norm = math.hypot(*(part.norm for part in parts))
     if any(part.brief for part in parts) and all(map(math.isfinite, sizes)):
         return Stats(0.0, norm, norm, True)
-    raws = [part.raw for part in parts if part.raw is not None]
+    first = {
+        index: value
+        for place, stats in blocks
+        for index, value in zip(_first_indexes(place), stats.head, strict=False)
+    }
     return Stats(
         sum=sum(part.sum for part in parts),
         norm=norm,
-        absmax=math.nan if any(map(math.isnan, sizes)) else max(sizes, default=0.0),
-        head=tuple(value for part in parts for value in part.head)[:HEAD],
-        raw=RawTensor(raws[0].dtype, shape, b"".join(r.data for r in raws))
-        if raws and whole
-        else None,
+        absmax=math.nan if any(map(math.isnan, sizes)) else max(sizes),
+        head=tuple(first[index] for index in range(HEAD) if index in first),
+        raw=_values(blocks, shape),
     )
+
+
+def _one_block(parts: list[Part]) -> Part:
+    """Adds up its summands. Of replicas one will do, and one that is not finite comes first."""
+    distinct = {part[0].summand: part for part in sorted(parts, key=lambda p: not p[1].finite)}
+    if () in distinct:
+        return distinct[()]
+    summands = [from_raw(s.raw) * place.factor for place, s in distinct.values() if s.raw]
+    return parts[0][0], summarize(sum(summands[1:], summands[0]), keep_values=True)
+
+
+def _first_indexes(place: Place) -> list[int]:
+    """Where the block's first values are in the flattened whole."""
+    if not place.size:
+        return [0]
+    local = np.unravel_index(np.arange(min(HEAD, math.prod(place.size))), place.size)
+    moved = [axis + offset for axis, offset in zip(local, place.offset, strict=True)]
+    indexes: list[int] = np.ravel_multi_index(moved, place.whole, mode="clip").tolist()
+    return indexes
+
+
+def _values(blocks: list[Part], shape: tuple[int, ...]) -> RawTensor | None:
+    """None unless all of them were kept."""
+    kept = [(place, stats.raw) for place, stats in blocks if stats.raw is not None]
+    if not kept or sum(math.prod(place.size) for place, _ in kept) != math.prod(shape):
+        return None
+    place, raw = kept[0]
+    whole = np.empty(place.whole, f"V{len(raw.data) // math.prod(place.size)}")
+    for place, raw in kept:
+        block = tuple(map(slice, place.offset, np.add(place.offset, place.size)))
+        whole[block] = np.frombuffer(raw.data, whole.dtype).reshape(place.size)
+    return RawTensor(raw.dtype, shape, whole.tobytes())

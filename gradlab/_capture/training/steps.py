@@ -1,6 +1,7 @@
 """Produces `Step` events, for an optimizer, an engine or a hand-written update alike."""
 
 import sys
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -20,30 +21,44 @@ _MOST_CALLS = 24
 
 
 def record_update(
-    context: Context, optimizer: Any, held: Held, event: Step, has_closure: bool = False
+    context: Context,
+    optimizer: Any,
+    held: Held,
+    event: Step,
+    has_closure: bool = False,
+    is_over: bool = False,
 ) -> Around:
     """Complete and emit the event, around the step that it stands for."""
     loop = context.thread.loop
     context.update_names()
-    event.site, event.optimizer, event.params = context.sites.here(), held.key, held.ids
+    event.site = context.sites.here() if event.site is None else event.site
+    event.optimizer, event.params = held.key, held.ids
     loop.counter.stop_before(event)
     if loop.sampling.traced:
         context.registry.settle_modes()
     update = hooks.Update(
-        event, optimizer, held.params, held.key not in loop.optimizers, has_closure
+        event, optimizer, held.params, held.key not in loop.optimizers, has_closure, is_over
     )
     loop.optimizers[held.key] = held.ids
     begun = hooks.begin(context.hooks.on_step[loop.sampling.traced], update)
     yield
     # Few optimizers change a gradient. If one begins to late, the next event finds an edit.
     may_edit = has_closure or held.key in loop.editing_optimizers
-    if may_edit or loop.sampling.measured or context.needs_numbers:
+    if not is_over and (may_edit or loop.sampling.measured or context.needs_numbers):
         event.grads = gradients.measure(context, held.params)
         if event.grads and held.key not in loop.editing_optimizers:
             loop.editing_optimizers.add(held.key)
             context.log.forget()
-    count_update(context, event)
-    hooks.finish(begun)
+    loop.after_pass(partial(count_update, context, event))
+    loop.after_pass(partial(hooks.finish, begun))
+
+
+def note_held(loop: Loop, held: Held) -> None:
+    """Its parameters are now stepped by an optimizer of this loop."""
+    if loop.optimizers.get(held.key) is not held.ids:
+        for _, tracked in held.params:
+            tracked.stepped, tracked.by_hand, tracked.weights = True, False, None
+            tracked.loop = loop.number
 
 
 def count_update(context: Context, event: Step) -> None:
