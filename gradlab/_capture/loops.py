@@ -55,6 +55,7 @@ class OpenPass(Struct):
 
     fed: set[Tracked] = set()  # whose gradients were measured before a hook could apply them
     grads: list[Grads] = []
+    steps: list[Step] = []
     waiting: list[Callable[[], object]] = []
 
 

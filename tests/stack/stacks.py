@@ -62,7 +62,7 @@ def assert_judged(train, fault, expected, rules=FAULTS, prefix="model.", **optio
     found = trace.findings()
     assert [finding.rule for finding in found] == ([rules[fault]] if fault else []), found
     for step in () if fault else (0, 3, STEPS - 1):
-        recorded = trace.grads(3, step)
+        recorded = trace.grads(4, step)
         for name, grad in expected()[step].items():
             snapshot = recorded[prefix + name]
             assert snapshot.norm == pytest.approx(grad.norm().item(), rel=2e-3), (step, name)

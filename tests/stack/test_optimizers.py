@@ -1,5 +1,6 @@
 """Optimizers that step inside backward, compiled, or after `distributed.checkpoint`."""
 
+import shutil
 from functools import cache, partial
 
 import pytest
@@ -67,7 +68,7 @@ def test_torchs_own_optimizers_in_backward(fault):
         model = Net(fault)
         _apply_optimizer_in_backward(torch.optim.Adam, trained(model, fault), {"lr": 0.01})
         if fault == "twice":
-            _apply_optimizer_in_backward(torch.optim.Adam, model.head.parameters(), {"lr": 0.01})
+            _apply_optimizer_in_backward(torch.optim.Adam, [model.head.weight], {"lr": 0.01})
         loop(model, [], fault, steps)
 
     assert_judged(train, fault, plain, FAULTS | {"twice": "double-optimized"})
@@ -127,6 +128,8 @@ def compiled(fault, steps, what):
 @pytest.mark.parametrize("what", ["step", "all", "autograd", "model"])
 def test_compiled(what, fault):
     """A cut inside a compiled region shows only as a missing gradient."""
+    if what == "model" and not shutil.which("g++"):
+        pytest.skip("Inductor needs a C++ compiler")
     rules = FAULTS if what == "step" else FAULTS | {"detach": "no-gradient"}
     trace = assert_judged(partial(compiled, what=what), fault, plain, rules)
     assert ("a compiled region" in trace._record.unseen) == (what != "step")
@@ -163,6 +166,7 @@ def test_distributed_checkpoint(fault, tmp_path):
         return model, adam(trained(model, fault))
 
     model, optimizer = begin(fault)
+    model.cuts = False
     loop(model, [optimizer], None, 2)
     weights, state = sd.get_state_dict(model, optimizer)
     dcp.save({"model": weights, "optim": state}, checkpoint_id=tmp_path)

@@ -13,6 +13,7 @@ from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
 import gradlab
+from gradlab._diagnosis.diagnose import diagnose
 
 
 @cache
@@ -43,27 +44,32 @@ def sharded(model, over):
     return model
 
 
-def zero_redundancy(params):
+def usual(model, fault):
+    return adam(trained(model, fault))
+
+
+def zero_redundancy(model, fault):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    return ZeroRedundancyOptimizer(params, torch.optim.Adam, lr=0.01)
+    return ZeroRedundancyOptimizer(trained(model, fault), torch.optim.Adam, lr=0.01)
 
 
-def primed(model, optimizer):
+def primed(model, fault):
+    """As every save or resume with `distributed.checkpoint` begins."""
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+    optimizer = usual(model, fault)
     weights, state = get_state_dict(model, optimizer)
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    return optimizer
 
 
-def whole_model(wrap, parts, fault, build=adam, before=None, **options):
+def whole_model(wrap, parts, fault, build=usual, plain=usual, **options):
     """The ranks' data is in `parts`, and neighbours share one."""
 
     def train(fault, steps):
         model = wrap(Net(fault))
-        optimizer = build(trained(model, fault))
-        if before:
-            before(model, optimizer)
+        optimizer = build(model, fault)
         for step in range(steps):
             x, y = batch(step, dist.get_rank() * parts // dist.get_world_size())
             loss = mse_loss(model(x), y)
@@ -72,13 +78,14 @@ def whole_model(wrap, parts, fault, build=adam, before=None, **options):
             if fault != "no zero_grad":
                 optimizer.zero_grad()
 
-    trace = assert_judged(train, fault, cache(lambda: plain_gradients(Net(), parts)), **options)
+    expected = cache(lambda: plain_gradients(Net(), parts, lambda model: [plain(model, None)]))
+    trace = assert_judged(train, fault, expected, **options)
     assert trace._record.world_size == dist.get_world_size()
     assert not trace._record.unseen
 
 
 def pipeline(kind, fault, each=1, wrap=None):
-    """All stages begin with the same weights, under the same names, as far as their shapes allow."""
+    """The stages begin with the same weights, as far as their shapes allow."""
     from torch.distributed import pipelining as pp
 
     grid = mesh("pp", "dp") if wrap else mesh("pp")
@@ -89,16 +96,14 @@ def pipeline(kind, fault, each=1, wrap=None):
         return Net(fault, outputs=1 if index == count - 1 else 8)
 
     def train(fault, steps):
-        model = nn.ModuleDict({str(index): build(index, fault) for index in own})
+        model = [build(index, fault) for index in own]  # so ranks use the same names
         group, cpu = grid["pp"].get_group(), torch.device("cpu")
         stages = [
-            pp.PipelineStage(
-                wrap(net, grid["dp"]) if wrap else net, int(index), count, cpu, group=group
-            )
-            for index, net in model.items()
+            pp.PipelineStage(wrap(net, grid["dp"]) if wrap else net, index, count, cpu, group=group)
+            for index, net in zip(own, model, strict=True)
         ]
         schedule = getattr(pp, kind)(stages if each > 1 else stages[0], 2, loss_fn=mse_loss)
-        optimizer = adam(trained(model, fault))
+        optimizer = adam([p for net in model for p in trained(net, fault)])
         for step in range(steps):
             x, y = batch(step, part)
             schedule.step(x) if first == 0 else schedule.step(target=y)
@@ -109,15 +114,23 @@ def pipeline(kind, fault, each=1, wrap=None):
     @cache
     def expected():
         steps = plain_gradients(nn.Sequential(*map(build, range(count))), parts)
-        return [{name: g for name, g in step.items() if int(name[0]) in own} for step in steps]
+        return [
+            {
+                f"[{int(name[0]) // 2}]{name[1:]}": g
+                for name, g in step.items()
+                if int(name[0]) in own
+            }
+            for step in steps
+        ]
 
-    trace = assert_judged(train, fault, expected)
+    trace = assert_judged(train, fault, expected, prefix="model")
     assert trace._record.world_size == dist.get_world_size()
-    assert "by hand" not in str(trace)
+    assert {row["status"] for row in trace.routes()} >= {"reached"}
 
 
 def replicated(model, over):
-    return DistributedDataParallel(model, process_group=over.get_group())
+    group = over.get_group()
+    return DistributedDataParallel(model, process_group=group, find_unused_parameters=model.cuts)
 
 
 def calls_to_the_store():
@@ -142,7 +155,7 @@ def equal_batches_under_fsdp_are_not_called_fine():
             optimizer.zero_grad()
             mse_loss(model(x), y).backward()
             optimizer.step()
-    assert "no equal weights to compare" in str(trace)
+    assert "duplicate-data" in {item.rule for item in diagnose(trace._record).not_checked}
 
 
 def both_ways(model):
@@ -154,8 +167,12 @@ STACKS = {
     2: {
         "TP": partial(whole_model, lambda m: tensor_parallel(m, mesh("tp")), 1, tensors=True),
         "sequence": partial(whole_model, lambda m: tensor_parallel(m, mesh("tp"), True), 1),
-        "ZeRO optimizer": partial(whole_model, DistributedDataParallel, 2, build=zero_redundancy),
-        "FSDP2 primed": partial(whole_model, lambda m: sharded(m, mesh("dp")), 2, before=primed),
+        "ZeRO optimizer": partial(
+            whole_model, lambda m: replicated(m, mesh("dp")), 2, build=zero_redundancy
+        ),
+        "FSDP2 primed": partial(
+            whole_model, lambda m: sharded(m, mesh("dp")), 2, build=primed, plain=primed
+        ),
         "GPipe": partial(pipeline, "ScheduleGPipe"),
         "1F1B": partial(pipeline, "Schedule1F1B"),
         "zero-bubble": partial(pipeline, "ScheduleInterleavedZeroBubble", each=2),

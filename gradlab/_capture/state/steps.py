@@ -39,6 +39,7 @@ class StepCounter:
     ) -> None:
         self.steps, self._before_stopping = 0, at_limit
         self._registry, self._limit, self._resumable = registry, limit, resumable
+        self.in_pass = False  # the updates that now come were made inside one backward pass
         self._current = _Iteration()
         self._in_last_step: int | None = None  # how many optimizers took part
         self._passes: set[SiteId | None] = set()  # the lines of those since the last update
@@ -116,7 +117,8 @@ class StepCounter:
     def _begins_step(self, update: Step) -> bool:
         current = self._current
         if (earlier := current.updates.get(update.optimizer)) is not None:
-            return earlier.site == update.site or self._gradients_changed_at > earlier.id
+            is_repeat = earlier.site == update.site and not self.in_pass
+            return is_repeat or self._gradients_changed_at > earlier.id
         if not current.updates:
             return True
         if (built_at := self._built_at(update)) < current.updated_at:

@@ -33,6 +33,7 @@ from gradlab._capture.torch_internals import (
     sequence_number,
 )
 from gradlab._capture.training import gradients
+from gradlab._capture.training.in_backward import note_removed_gradients, record_what_hooks_did
 from gradlab._capture.training.tensor_names import TensorNames
 from gradlab._capture.training.user_changes import catch_up, remember_weights
 from gradlab._support.secrets import masked
@@ -179,6 +180,8 @@ class BackwardObserver(Observer):
         if looks:
             before = reached.get(event.site)
             self._record_gradients(event, loop, shown.tops, inside)
+        if event.roots and event.accumulates and not (event.targets or event.error):
+            note_removed_gradients(context, shown)
         if event.roots or (looks and before != event.reached):
             event.graph_size = len(shown.nodes)
         context.emit(event)
@@ -192,12 +195,7 @@ class BackwardObserver(Observer):
         sampling.after_backward(loop.counter.steps)
         context.mode.follow_depth()
         if inside.waiting:
-            loop.is_plain = False
-            for action in inside.waiting:
-                action()
-            catch_up(
-                context, [live for live in context.loops.params(loop) if live[1] in inside.fed]
-            )
+            record_what_hooks_did(context, inside)
 
     def _after_numbers(self, event: Backward, given: list[Fetched], late: bool) -> None:
         """The step in which an odd gradient first comes, or goes, is interpreted at its end."""

@@ -203,7 +203,9 @@ class OptimizerObserver(Observer):
         context, event = self.context, Step(measured=False)
         loop = context.thread.loop
         note_held(loop, held)
-        loop.steps_in_passes |= loop.around_this_call() is not None
+        if (open_pass := loop.around_this_call()) is not None:
+            loop.steps_in_passes = True
+            open_pass.steps.append(event)
         catch_up(context, held.params)
         next(rest := record_update(context, optimizer, held, event, has_closure))
         if not has_closure and held.key not in loop.editing_optimizers:

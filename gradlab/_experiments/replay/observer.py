@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradlab._analysis.graph import params_among, upstream
 from gradlab._capture.context import Evidence
 from gradlab._capture.guard import is_the_trainings
 from gradlab._capture.hooks import BackwardPass, Update
@@ -25,6 +26,7 @@ from gradlab._experiments.replay.recording import Recording
 from gradlab._experiments.replay.tape import CannotReplay, Op, Value, behind
 from gradlab._experiments.replay.wiring import Wiring
 from gradlab._trace.events import Backward
+from gradlab._trace.model import ParamId
 from gradlab._trace.replays import REPLAY_EVIDENCE, Replay, Slope
 from gradlab._trace.stages import Yardsticks
 
@@ -106,7 +108,23 @@ class Replayer(Evidence):
             if witnesses and context.can_hook_nodes(self.name):
                 for witness in witnesses:
                     slopes.listen(context, witness, stack)
+            # Afterwards, an optimizer that steps inside the pass has changed the weights.
+            if comes_first := context.thread.loop.steps_in_passes and not witnesses:
+                self._experiment(event, looks, was_recorded, ops, roots, witnesses)
             yield
+        if not comes_first:
+            self._experiment(event, looks, was_recorded, ops, roots, witnesses)
+
+    def _experiment(
+        self,
+        event: Backward,
+        looks: bool,
+        was_recorded: bool,
+        ops: list[Op],
+        roots: Values,
+        witnesses: list[slopes.Witness],
+    ) -> None:
+        context, recording = self.context, self._recording()
         if looks and ops and not (event.error or recording.problem):
             self._look(event, recording, ops, roots)
         kind = self._kind(event) if event.roots and not event.error else None
@@ -208,7 +226,10 @@ class Replayer(Evidence):
     def _kind(self, event: Backward) -> Hashable | None:
         """Its line, the form of its loss, and the models that it trains. None past the limits."""
         record, line = self.context.record, (event.site, event.outline)
-        modules = {record.params[param].module for param in event.reached}
+        reached: Iterable[ParamId] = event.reached
+        if self.context.thread.loop.steps_in_passes:  # the pass may be yet to run
+            reached = params_among(record, upstream(record, event.roots))
+        modules = {record.params[param].module for param in reached}
         kind = line, frozenset(record.lineage(module, built=True)[:1] for module in modules)
         if kind in self._latest:
             return kind

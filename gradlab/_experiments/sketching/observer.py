@@ -118,6 +118,9 @@ class _Sketcher(Observer):
         context, event, tensors = self.context, update.event, self._tensors
         if context.thread.loop.number:
             return
+        if update.is_over:
+            context.guard.stand_down("a compiled optimizer step")
+            return
         context.readings.fetch()
         self._circumstances.note_optimizer(self._open, update.optimizer)
         taken = tensors.begin(pieces := tensors.params(update.params))
