@@ -17,6 +17,7 @@ from gradlab._check.request import Request, add_options
 from gradlab._check.script import CheckedScript
 from gradlab._check.watch import WatchOnImport
 from gradlab._launch.backups import Backups
+from gradlab._launch.command_line import launcher_command
 from gradlab._launch.job import environments, started
 from gradlab._launch.program import find
 from gradlab._launch.task import Announce
@@ -123,13 +124,13 @@ def _loaded(path: str, steps: int | None) -> Record:
 
 
 def _script(words: list[str], steps: int | None) -> SketchedScript:
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        raise UsageError("`gradlab diff` starts its own ranks: use --processes, and no launcher")
     parser = Parser(prog="gradlab check", runs_program=True, add_help=False)
     add_options(parser)
     parser.add_argument("--processes", type=positive, default=1)
     parser.add_argument("--strict", action="store_true")
     args = parser.parse_args(words)
+    if os.environ.get("WORLD_SIZE", "1") != "1" or launcher_command(args.program):
+        raise UsageError("`gradlab diff` starts its own ranks: use --processes, and no launcher")
     for name in _REPORT_OPTIONS:
         if getattr(args, name):
             raise UsageError(f"--{name} is for the report of `gradlab check`: leave it out")

@@ -157,6 +157,12 @@ def test_wrong_usage_is_told_before_any_rank_starts(line, says, tmp_path, monkey
     assert says in capsys.readouterr().err
 
 
+def test_diff_takes_no_launcher(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    assert main(["diff", "torchrun a.py", "b.py"]) == 2
+    assert "use --processes, and no launcher" in capsys.readouterr().err
+
+
 @posix
 @pytest.mark.ranks
 def test_the_report_and_its_exit_code_come_out_past_the_launcher(tmp_path):
