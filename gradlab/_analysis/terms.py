@@ -178,9 +178,9 @@ class _SumNode:
     node: Node
     name: str | None
     parts: list["_SumNode"]
-    depth: int  # how many calls deep the code is that names it; a loop's body counts as one
+    depth: float  # how many calls deep the code is that names it; a loop's body counts as half
     # The two outermost names below it, after their depths. One of them may be its own.
-    names_below: list[tuple[int, str]] = field(default_factory=list)
+    names_below: list[tuple[float, str]] = field(default_factory=list)
     call: SiteId | None = None  # of the helper that returned it to the sum above it
     is_whole_call: bool = False  # no name in that call counts
     in_one_call: bool = False  # all of it was computed by one call that the user wrote
@@ -210,10 +210,10 @@ def _tree(
     tree: dict[NodeId, _SumNode] = {}
     for key in sorted(keys):
         node, parts = nodes[key], [tree[part] for part in keys[key]]
-        depth = written(record, key).depth
+        depth: float = written(record, key).depth
         if node.name and key not in repeats:  # its variable is in a function that still runs
             depth = min(depth, shared_depth(record, node.site, backward.site))
-        depth += key in in_loops
+        depth += 0.5 * (key in in_loops)
         whole = tree[key] = _SumNode(key, node, names[key], parts, depth)
         whole.in_one_call = all(p.in_one_call and p.node.site == node.site for p in parts)
         below = {(p.depth, p.name) for p in parts if p.name and p.name not in totals}
@@ -241,10 +241,11 @@ def _mark_whole_calls(record: Record, tree: dict[NodeId, _SumNode]) -> None:
         if len({part.call for part in group}) == 1:
             continue
         for part in group:
-            depths = [depth for depth, _ in part.names_below] + [part.depth] * bool(part.name)
             outside = call_depth(record, record.stack(part.call))
-            if not (part.node.name or part.has_held_part) and all(d > outside for d in depths):
-                part.is_whole_call = True
+            source = written(record, part.key)
+            is_helpers = source.depth > outside and part.name in (source.key, source.target)
+            has_outer_part = part.has_held_part or any(d <= outside for d, _ in part.names_below)
+            part.is_whole_call = (part.name is None or is_helpers) and not has_outer_part
 
 
 def _split(record: Record, root: NodeId, backward: Backward) -> list[Term]:

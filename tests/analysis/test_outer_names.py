@@ -202,6 +202,18 @@ def test_nameless_calls_of_one_helper_are_told_apart_by_their_code(helper):
     assert columns(trace) == {"helper(a)": 1, "helper(b)": 3}
 
 
+def test_a_loops_names_serve_where_their_sum_is_the_total():
+    a, b = banks()
+    with gradlab.watch() as trace:
+        total = 0
+        for _ in range(3):
+            fool = rescales(a)
+            match = rescales(b)
+            total += fool + 3 * match
+        total.backward()
+    assert columns(trace) == {"fool": 1, "match": 3}
+
+
 def test_a_loops_local_does_not_replace_the_name_of_its_sum():
     a, b = banks()
     with gradlab.watch() as trace:
