@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from gradlab._analysis.memo import once
 from gradlab._trace.events import Backward, Clip, Event, Step
-from gradlab._trace.model import OptimizerId, SiteId
-from gradlab._trace.progress import Curve, CurveKind, Span, Tally
+from gradlab._trace.model import OptimizerId
+from gradlab._trace.progress import UPDATERS, Curve, CurveKind, Span, Tally
 from gradlab._trace.record import Record
 
 LEAP = 4  # a rate that rises by more than this factor in one step keeps that step
@@ -22,7 +22,8 @@ class Counting:
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._curves = {
-            (c.kind, c.site if c.optimizer is None else c.optimizer): c for c in tally.curves
+            (c.kind, c.updater or (c.site if c.optimizer is None else c.optimizer)): c
+            for c in tally.curves
         }
 
     def add(self, event: Event) -> None:
@@ -34,6 +35,10 @@ class Counting:
             rates = event.evidence.get("learning_rates")
             if event.effective and rates and None not in rates:
                 self._add("rate", event, max(map(float, rates)), event.optimizer)
+            elif event.optimizer is None:
+                for updater, rates in event.evidence.get(UPDATERS, {}).items():
+                    if rates:
+                        self._add("hand_rate", event, max(map(float, rates)), updater=updater)
         elif type(event) is Clip and event.params and event.limit < math.inf:
             if any(stats and stats.unread for stats in event.grads.values()):
                 return
@@ -43,14 +48,18 @@ class Counting:
                 curve.bites += 1
 
     def _add(
-        self, kind: CurveKind, event: Event, value: float, optimizer: OptimizerId | None = None
+        self,
+        kind: CurveKind,
+        event: Event,
+        value: float,
+        optimizer: OptimizerId | None = None,
+        updater: str = "",
     ) -> Curve | None:
-        key: tuple[CurveKind, SiteId | OptimizerId | None]
-        key = kind, event.site if optimizer is None else optimizer
+        key = kind, updater or (event.site if optimizer is None else optimizer)
         if (curve := self._curves.get(key)) is None:
             if len(self._curves) >= _CURVES and kind == "rate":
                 return None
-            curve = self._curves[key] = Curve(kind, event.site, optimizer, value)
+            curve = self._curves[key] = Curve(kind, event.site, optimizer, value, updater=updater)
             self._tally.curves.append(curve)
         curve.last, curve.last_step, spans = value, event.step, curve.spans
         if not math.isfinite(value):

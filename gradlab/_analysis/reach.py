@@ -17,6 +17,7 @@ HIDDEN = {
 }
 UNRECORDED = "some gradient came from backward passes whose graph was not recorded"
 LEFT_NOTHING = "a path leads to the module, but the backward pass left it no gradient"
+RELAYED = "through a later pass"
 UNSEEN_USE = "it sends the module no gradient; whether it uses the module was not recorded"
 
 
@@ -25,7 +26,7 @@ class Route(NamedTuple):
 
     status: Status
     cut: NodeId | None = None  # the one nearest the loss
-    reason: str = ""  # for "cannot tell" and "not reached"
+    reason: str = ""  # for "cannot tell" and "not reached", or RELAYED
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Reach:
     nodes: list[NodeId] = field(default_factory=list)  # one for each time that it was computed
     passes: dict[SiteId | None, None] = field(default_factory=dict)  # where it was differentiated
     reached: set[ParamId] = field(default_factory=set)
+    relayed: set[ParamId] = field(default_factory=set)  # cut, but a later pass goes on to them
     hidden: dict[ParamId, str] = field(default_factory=dict)  # perhaps reached, and why perhaps
     cut: dict[ParamId, NodeId] = field(default_factory=dict)
     lapses: dict[ParamId, NodeId] = field(default_factory=dict)  # reached, but cut in some steps
@@ -52,6 +54,8 @@ class Reach:
     def route(self, param: ParamId) -> Route:
         if param in self.reached:
             return Route("reached")
+        if param in self.relayed:
+            return Route("reached", reason=RELAYED)
         if param in self.hidden:
             return Route("cannot tell", reason=self.hidden[param])
         if param in self.cut:
@@ -65,7 +69,7 @@ class Reach:
     @property
     def params(self) -> set[ParamId]:
         """All that are not simply unused."""
-        return self.reached.union(self.hidden, self.cut, self.frozen, self.unreached)
+        return self.reached.union(self.relayed, self.hidden, self.cut, self.frozen, self.unreached)
 
     def weigh(self, weight: float) -> None:
         """Take the latest weight."""
@@ -79,6 +83,7 @@ class Reach:
         self.nodes += other.nodes
         self.passes |= other.passes
         self.reached |= other.reached
+        self.relayed |= other.relayed
         self.hidden |= other.hidden
         self.cut = other.cut | self.cut
         self.frozen |= other.frozen

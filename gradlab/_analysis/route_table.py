@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.memo import once
-from gradlab._analysis.reach import Reach, Route, Status
+from gradlab._analysis.reach import RELAYED, Reach, Route, Status
 from gradlab._analysis.routes import few_names, routes_of
 from gradlab._analysis.row_tree import Part, choose_rows, module_tree
 from gradlab._trace.events import Backward, Edit
@@ -24,7 +24,7 @@ class Cell:
 
     status: Status | Literal["partly"]
     site: SiteId | None = None  # of the cut, also where it stops only a part of the row
-    reason: str = ""  # for "cannot tell" and "not reached", or AT_TIMES
+    reason: str = ""  # for "cannot tell" and "not reached", or AT_TIMES or RELAYED
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,8 @@ def _cell(record: Record, reach: Reach, used: list[ParamId], trainable: set[str]
     reached = record.by_name(p for p, route in routes.items() if route.status == "reached")
     if reached and reached.keys() >= trainable:
         cuts = (record.nodes[reach.lapses[param]] for param in used if param in reach.lapses)
-        return next((Cell("reached", cut.site, AT_TIMES) for cut in cuts), Cell("reached"))
+        how = RELAYED if any(route.reason == RELAYED for route in routes.values()) else ""
+        return next((Cell("reached", c.site, AT_TIMES) for c in cuts), Cell("reached", reason=how))
     rest = [route for p, route in routes.items() if record.params[p].name not in reached]
     status, cut, reason = min([*rest, Route("unused")], key=lambda r: _ORDER.index(r.status))
     site = None if cut is None else record.nodes[cut].site

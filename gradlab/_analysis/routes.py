@@ -52,9 +52,9 @@ class Routes:
         found: dict[TermKey, Reach] = {}
         counts: dict[SiteId | None, set[int]] = defaultdict(set)
         followed = set()
-        passes: dict[NodeId, int] = {}
+        passes: dict[NodeId, Backward] = {}
         for backward, terms in self._seen:
-            passes |= {term.node: backward.id for term in terms.values()}
+            passes |= {term.node: backward for term in terms.values()}
             for site, count in Counter(site for _, site, _ in terms).items():
                 counts[site].add(count)
             for key, term in terms.items():
@@ -65,7 +65,9 @@ class Routes:
                 found[key].nodes.append(term.node)
                 allowed = self._allowed.get(backward.id)
                 shown = key, self._sources.of([term.node]), backward.site, allowed
-                if shown not in followed:  # most passes repeat the last
+                if (
+                    shown not in followed or backward.id in self._onward
+                ):  # most passes repeat the last
                     followed.add(shown)
                     self._follow(found[key], [term.node], backward)
         sequences = {site for site, seen in counts.items() if len(seen) > 1}
@@ -135,6 +137,23 @@ class Routes:
         reach.hidden |= dict.fromkeys(allowed - sources.sure, _hider(sources))
         reach.unreached |= dict.fromkeys(sources.linked - allowed, LEFT_NOTHING)
         reach.frozen.update(sources.frozen)
+        if backward is not None and (onward := self._onward.get(backward.id)):
+            ends = (
+                key
+                for key in upstream(self._record, roots)
+                if self._record.nodes[key].kind == "leaf"
+            )
+            reach.relayed.update((self._sources.of(ends).shaping - sources.linked) & onward)
+
+    @cached_property
+    def _onward(self) -> dict[int, set[ParamId]]:
+        """By the id of a pass, what the later passes that took over its gradient reached."""
+        onward: dict[int, set[ParamId]] = {}
+        for backward in reversed(self._passes):
+            for earlier in backward.relays:
+                reached = onward.setdefault(earlier, set())
+                reached.update(backward.reached, onward.get(backward.id, ()))
+        return onward
 
     def _find_cuts(self, reach: Reach, losses: Iterable[list[NodeId]]) -> None:
         """Only the first of the losses that is cut off from a parameter has its graph walked."""
@@ -175,12 +194,16 @@ class Routes:
         if not (has_all_of(record, FROZEN_EVIDENCE) and has_all_of(record, "calls")):
             self._doubt_unused(reach)
 
-    def _find_lapses(self, reach: Reach, passes: dict[NodeId, int]) -> None:
+    def _find_lapses(self, reach: Reach, passes: dict[NodeId, Backward]) -> None:
         """The cuts that keep the loss, for a whole pass, from what it reaches in other passes."""
         sought = self._sources.empty | reach.reached
-        for nodes in grouped(reach.nodes, lambda node: passes[node]).values():
-            sources = self._sources.of(nodes)
-            if lapsed := (sought & sources.shaping) - sources.linked - sources.frozen:
+        for nodes in grouped(reach.nodes, lambda node: passes[node].id).values():
+            sources, backward = self._sources.of(nodes), passes[nodes[0]]
+            lapsed = (sought & sources.shaping) - sources.linked - sources.frozen
+            if lapsed:  # unless a later pass, or one that a hook ran, got there all the same
+                lapsed -= self._onward.get(backward.id, ())
+                lapsed -= self._unexplained[backward.site].intersection(backward.reached)
+            if lapsed:
                 sought -= lapsed
                 cuts = blocking_cuts(self._record, upstream(self._record, nodes))
                 reach.lapses |= {p: cuts[p] for p in lapsed if p in cuts}

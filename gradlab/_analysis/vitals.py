@@ -21,7 +21,7 @@ from gradlab._analysis.terms import loss_name, named_total, naming_stack, stem, 
 from gradlab._support.name_patterns import fold_names
 from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import NodeId, OptimizerId, Parameter, ParamId, SiteId
-from gradlab._trace.progress import Curve
+from gradlab._trace.progress import UPDATERS, Curve
 from gradlab._trace.record import Record
 
 Trend = Literal["falls", "flat", "climbs"]
@@ -30,6 +30,7 @@ _ENTRIES_APART = 8  # of one list of terms
 _ENOUGH_FOR_A_TREND = 20
 _SPREADS = 5  # by which one value must differ from a mean
 _SPIKE, _FEW_SPIKES = 20, 3  # times the usual loss; in so many spans
+_STATES = ("trains", "idle", "frozen", "loading", "writing")  # as in `Vitals`
 _FLAT = 0.01  # of the loss's size
 
 
@@ -112,6 +113,8 @@ class Vitals:
     trains: list[Tensors]  # they had a gradient other than zeros, and an update at a rate above 0
     idle: list[Tensors]  # they require grad, and lack one or the other
     frozen: list[Tensors]
+    loaded: list[Tensors]  # in none of those: `load_state_dict` changed them during the training
+    written: list[Tensors]  # the same for other code, such as an average that is copied in
 
 
 @once
@@ -119,23 +122,40 @@ def vitals(record: Record) -> Vitals:
     found = Vitals([], [], [], [], *_parameters(record))
     for loop in by_loop(record):
         updates = [event for event in loop.events if isinstance(event, Step) and event.effective]
-        groups: dict[OptimizerId | None, int] = {}
-        for update in updates:
-            count = len(update.evidence.get("learning_rates", ()))
-            groups[update.optimizer] = max(count, groups.get(update.optimizer, 0))
+        groups = _counts_of_groups(updates)
         found.losses.extend(_losses(loop))
         for curve in curves_of(loop):
             if curve.kind == "clip":
                 found.clipping.append(_clipping(curve))
-            elif curve.kind == "rate" and curve.optimizer is not None and curve.spans:
-                name, whole = record.optimizers[curve.optimizer].name, joined(curve.spans)
+            elif curve.kind != "loss" and curve.spans:
+                key, whole = curve.optimizer, joined(curve.spans)
+                name = curve.updater if key is None else record.optimizers[key].name
                 rates = curve.first, curve.last, whole.low, whole.high
-                found.learning_rates.append(Rate(name, *rates, groups.get(curve.optimizer, 1)))
+                count = groups.get(curve.updater if key is None else key, 1)
+                found.learning_rates.append(Rate(name, *rates, count))
         for key, ratios in update_ratios(loop, updates).items():
             (first_step, first), (last_step, last) = ratios[0], ratios[-1]
-            name = BY_HAND if key is None else record.optimizers[key].name
+            own = (update for update in updates if update.optimizer == key)
+            name = " and ".join(dict.fromkeys(n for u in own for n in updater_names(record, u)))
             found.update_ratios.append(FirstAndLast(name, first, last, first_step, last_step))
     return found
+
+
+def _counts_of_groups(updates: list[Step]) -> dict[OptimizerId | str | None, int]:
+    """By optimizer, and by the class of each object that updates by hand."""
+    counts: dict[OptimizerId | str | None, int] = {}
+    for update in updates:
+        own = {update.optimizer: update.evidence.get("learning_rates", ())}
+        for key, rates in (own | update.evidence.get(UPDATERS, {})).items():
+            counts[key] = max(len(rates), counts.get(key, 0))
+    return counts
+
+
+def updater_names(record: Record, update: Step) -> list[str]:
+    """Its optimizer's name, or else the classes that were seen to make it, or else `BY_HAND`."""
+    if update.optimizer is not None:
+        return [record.optimizers[update.optimizer].name]
+    return [*update.evidence.get(UPDATERS, ())] or [BY_HAND]
 
 
 def trend(curve: Curve) -> Trend | None:
@@ -331,8 +351,8 @@ def model_parameters(record: Record) -> dict[str, Parameter]:
     }
 
 
-def _parameters(record: Record) -> tuple[list[Tensors], list[Tensors], list[Tensors]]:
-    """Those that train, those that are idle, and those that are frozen."""
+def _parameters(record: Record) -> list[list[Tensors]]:
+    """Those that train, are idle, are frozen, are loaded and are written."""
     steps = (event for event in record.events if isinstance(event, Step) and event.effective)
     at_a_rate = (s.params for s in steps if set(s.evidence.get("learning_rates", ())) != {0})
     updated = record.by_name(set().union(*at_a_rate))
@@ -347,9 +367,13 @@ def _parameters(record: Record) -> tuple[list[Tensors], list[Tensors], list[Tens
             for pattern, own in fold_names(names, every_name).items()
         ]
 
-    trainable = [name for name, info in infos.items() if info.trainable]
-    return (
-        patterns(name for name in trainable if name in updated and name in fed),
-        patterns(name for name in trainable if name not in updated or name not in fed),
-        patterns(name for name, info in infos.items() if not info.trainable),
-    )
+    def state(name: str) -> str:
+        info = infos[name]
+        if info.trainable and name in updated and name in fed:
+            return "trains"
+        if info.updated_by == "loading" or (info.updated_by and name not in fed):
+            return info.updated_by
+        return "idle" if info.trainable else "frozen"
+
+    names = grouped(infos, state)
+    return [patterns(names.get(key, ())) for key in _STATES]

@@ -41,6 +41,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     verdicts: dict[object, bool] = {}
     for use in run.ledger.applications:
         if use.repeated is not None and use.fresh:
+            if _perturbs_a_part(use):
+                continue
             own = use.fresh[-1]
             repeats[run.line(own.site) if own else None].append((use, use.repeated.backward))
         elif foreign := _foreign_pass(run, use, verdicts):
@@ -59,16 +61,33 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
             yield from _between_steps(run, extra)
 
 
+def _hand_update_before(use: Application) -> Step | None:
+    """The one that used the old gradient, if it came earlier in an optimizer's own iteration."""
+    applier = use.repeated.applied_by if use.repeated else None
+    if applier is None or applier.optimizer is not None or use.step.optimizer is None:
+        return None
+    return applier if applier.step == use.step.step else None
+
+
+def _perturbs_a_part(use: Application) -> bool:
+    """Whether a part was moved by hand between two passes that the rest of the model adds up.
+
+    Adversarial training does so with an embedding, and means both gradients to count.
+    """
+    by_hand, first = _hand_update_before(use), use.repeated.backward if use.repeated else None
+    if by_hand is None or first is None:
+        return False
+    return not set(first.reached).difference(by_hand.params).isdisjoint(use.step.params)
+
+
 def _with_recurrences(run: DescribedRun, group: list[Leak]) -> list[Leak]:
     """Add the steps in which the same two passes met in `.grad`, with no update seen in between.
 
     Once an optimizer holds a parameter, an update by hand is no longer recorded as a step.
     """
     use, stale = group[0]
-    own, applier = use.fresh[-1], use.repeated and use.repeated.applied_by
-    if own is None or stale is None or applier is None or applier.optimizer is not None:
-        return group
-    if use.step.optimizer is None or applier.step != use.step.step:
+    own = use.fresh[-1]
+    if own is None or stale is None or _hand_update_before(use) is None:
         return group
     params = {first.param for first, _ in group}
     return group + [
@@ -110,6 +129,8 @@ def _one_judges_the_other(
     record = run.record
     ours = set(step.params).intersection(foreign.reached)
     theirs = set(other.params).intersection(foreign.reached) - ours
+    if not theirs and other.optimizer is None:  # a perturbation of the model's own weights
+        return False
     their_modules = {record.params[param].module for param in theirs} - {None}
     used = {record.nodes[node].module for node in graph_of(record, own)}
     if theirs.intersection(own.reached) or their_modules & used:
@@ -331,7 +352,8 @@ set, unless something clears it.""",
         "Calling `zero_grad` between backward and `step`. That discards the new gradient too.",
     ),
     quiet_on="Accumulation over micro-batches, a shared trunk or head that collects several losses "
-    "before its own step, and a gradient reversal. Extra batches before some steps may be a "
+    "before its own step, a gradient reversal, and an adversarial pass after a part of the model "
+    "was perturbed. Extra batches before some steps may be a "
     "replay, and are only a note unless the run ends on them with no step.",
     check=check,
     needs=("order", "gradients", "calls"),

@@ -74,6 +74,8 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     graph_size: int | None = None  # counted when traced, or when other parameters were reached
     accumulates: bool = True  # False for autograd.grad
     targets: tuple[NodeId, ...] = ()  # the `inputs` argument
+    # If traced, the ids of earlier passes whose gradient stopped at a cut and goes on in this one.
+    relays: tuple[int, ...] = ()
     retain_graph: bool = False
     scale: float | None = None  # a scaler's factor, already divided out of `value` and `grads`
     micro_step: bool = False  # a wrapper was still accumulating, and did not sync

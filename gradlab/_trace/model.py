@@ -83,6 +83,8 @@ class Parameter(Data):
     owned: bool = False  # by a module, by an optimizer, or given to the watch
     aliases: tuple[str, ...] = ()  # its other names, where modules share it
     symmetric: bool = False  # its rows started equal and received equal gradients
+    # Its values changed during the training, while nothing applied a gradient to it.
+    updated_by: Literal["loading", "writing"] | None = None
     copied: bool = False  # at its first gradient it was in no optimizer, and equal to one that was
 
 

@@ -4,7 +4,9 @@ from typing import Literal
 
 from gradlab._trace.model import Data, OptimizerId, SiteId
 
-CurveKind = Literal["loss", "rate", "clip"]
+CurveKind = Literal["loss", "rate", "hand_rate", "clip"]
+# The key of an update by hand's `evidence`: the rates of the objects that made it, by their class.
+UPDATERS = "updaters"
 
 
 class Span(Data, array_like=True):
@@ -23,6 +25,7 @@ class Curve(Data):
 
     loss: the value of the backward passes at `site`.
     rate: the highest learning rate among the groups of `optimizer`, which steps at `site`.
+    hand_rate: the same for the objects of the class `updater`, which is no optimizer of torch's.
     clip: the factor by which the clipping at `site` shrank the gradient, or its largest element.
     """
 
@@ -36,6 +39,7 @@ class Curve(Data):
     bites: int = 0  # of a clip: the calls that shrank the gradient
     width: int = 1  # values to a full span
     spans: list[Span] = []
+    updater: str = ""
 
 
 class Tally(Data):

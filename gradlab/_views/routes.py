@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from gradlab._analysis.facts import grouped
-from gradlab._analysis.reach import Reach
+from gradlab._analysis.reach import RELAYED, Reach
 from gradlab._analysis.route_table import AT_TIMES, Cell, RouteTable, route_table
 from gradlab._support.name_patterns import shared_start
 from gradlab._support.wording import counted, listing, printable
@@ -131,6 +131,8 @@ def _cell(cells: Cells, places: dict[SiteId, str]) -> Text:
     if statuses == ["reached"] and any(cell.reason == AT_TIMES for cell in cells):
         text += ", at times cut" + (f" at {cuts[0]}" if len(cuts) == 1 else "")
         return Text(printable(text), _STYLES["cut"])
+    if statuses == ["reached"] and all(cell.reason == RELAYED for cell in cells):
+        text += f", {RELAYED}"
     if len(cuts) == 1 and statuses in (["cut"], ["partly"]):
         text = f"cut at {cuts[0]}" if text == "cut" else f"partly, cut at {cuts[0]}"
     return Text(printable(text), _STYLES.get(statuses[0], "dim"))

@@ -15,6 +15,7 @@ from gradlab._analysis.vitals import (
     Rate,
     Tensors,
     model_parameters,
+    updater_names,
 )
 from gradlab._analysis.vitals import vitals as vitals_of
 from gradlab._support.wording import counted, listing, printable
@@ -48,6 +49,10 @@ def vitals_rows(record: Record, most: int = _LINES) -> list[tuple[str, str]]:
         "update": [_update(ratio, several or len(updaters) > 1) for ratio in vitals.update_ratios],
         "clipping": [*map(_clipping, vitals.clipping)],
         "trains": _tensors(vitals.trains, most),
+        "updated": [
+            *(f"{line}, by loading" for line in _tensors(vitals.loaded, most)),
+            *(f"{line}, by writing, with no gradient" for line in _tensors(vitals.written, most)),
+        ],
         "not trained": _tensors(vitals.idle, most) if record.steps else [],
         "frozen": _tensors(vitals.frozen, most),
     }
@@ -180,9 +185,11 @@ def _models(record: Record, most: int) -> str:
     updates = [event for event in record.events if isinstance(event, Step)]
     if trained and updates:
         held = {record.params[key].name for update in updates for key in update.params}
-        whole = all(p.name in held for own in trained.values() for p in own if p.trainable)
-        keys = (update.optimizer for update in updates)
-        names = ("hand" if key is None else f"`{record.optimizers[key].name}`" for key in keys)
+        rest = [p for own in trained.values() for p in own if p.trainable and p.name not in held]
+        whole = all(param.updated_by for param in rest)
+        updaters = (name for update in updates for name in updater_names(record, update))
+        names = ["hand" if name == BY_HAND else f"`{name}`" for name in updaters]
+        names += [param.updated_by for param in rest if param.updated_by]
         text += f", updated {'by' if whole else 'in part by'} "
         text += listing([*dict.fromkeys(names)], most)
     return text

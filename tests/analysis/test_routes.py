@@ -247,3 +247,62 @@ def test_labels_that_are_cached_at_either_depth_keep_their_source(teacher_steps,
         "net.bystander": ["reached", "unused"],
         "net.student": ["unused", "reached"],
     }
+
+
+def encoder_cell(trace, loss):
+    [cell] = (c for c in trace.routes() if (c["loss"], c["module"]) == (loss, "encoder"))
+    return cell["status"], cell["reason"]
+
+
+@pytest.mark.parametrize("how", ["seed", "surrogate", "target", "hook", "logged"])
+def test_a_cached_gradient_reaches_the_encoder_only_if_a_later_pass_takes_it_on(how):
+    encoder, x = nn.Linear(4, 3), torch.randn(6, 4)
+    optimizer = torch.optim.SGD(encoder.parameters(), lr=0.0)
+
+    def objective(codes):
+        return (codes @ codes.T).logsumexp(1).mean()
+
+    def replay(upstream):
+        with torch.enable_grad():
+            (torch.dot(encoder(x).flatten(), code.grad.flatten()) * upstream).backward()
+
+    expected = torch.autograd.grad(objective(encoder(x)), encoder.weight)[0]
+    with gradlab.watch(encoder=encoder) as trace:
+        for _ in range(2):
+            optimizer.zero_grad()
+            with torch.no_grad():
+                code = encoder(x)
+            contrast = objective(code.requires_grad_())
+            contrast.backward()
+            if how == "seed":
+                encoder(x).backward(code.grad)
+            elif how == "surrogate":
+                for rows, cached in zip(x.split(3), code.grad.clone().split(3), strict=True):
+                    (encoder(rows) * cached).sum().backward()
+            elif how == "target":
+                ((encoder(x) - (code - code.grad).detach()).square().sum() / 2).backward()
+            elif how == "hook":
+                total = contrast.detach().requires_grad_()
+                total.register_hook(replay)
+                total.backward()
+            else:
+                (encoder(x).sum() * code.grad.abs().mean()).backward()
+            optimizer.step()
+    arrives = torch.allclose(encoder.weight.grad, expected, atol=1e-5)
+    assert arrives == (how != "logged")
+    relayed = ("reached", "through a later pass")
+    assert encoder_cell(trace, "contrast") == (relayed if arrives else ("cut", None))
+    if how == "hook":
+        assert encoder_cell(trace, "total") == ("reached", None)
+
+
+def test_a_gradient_is_followed_through_the_stages_of_a_split_model():
+    encoder, middle, head = nn.Linear(4, 3), nn.Linear(3, 3), nn.Linear(3, 1)
+    with gradlab.watch(encoder=encoder, middle=middle, head=head) as trace:
+        first = encoder(torch.randn(6, 4))
+        second = middle(sent := first.detach().requires_grad_())
+        loss = head(passed := second.detach().requires_grad_()).square().mean()
+        loss.backward()
+        second.backward(passed.grad)
+        first.backward(sent.grad)
+    assert encoder_cell(trace, "loss") == ("reached", "through a later pass")

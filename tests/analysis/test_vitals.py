@@ -16,7 +16,7 @@ from gradlab._support.name_patterns import fold_names
 from gradlab._trace.events import Backward, Gap
 from gradlab._trace.progress import Tally
 from gradlab._views.layers import by_layer
-from gradlab._views.vitals import vitals_rows
+from gradlab._views.vitals import vitals_rows, watched_text
 
 
 def test_a_thinned_run_has_exact_vitals_inside_the_watch_and_once_saved(tmp_path):
@@ -251,3 +251,95 @@ def test_a_model_that_gets_only_zeros_does_not_train():
         optimizer.step()
     rows = dict(vitals_rows(trace._record))
     assert "trains" not in rows and rows["not trained"] == "`model`: 2 tensors"
+
+
+@pytest.mark.parametrize("how", ["loading", "writing", "unchanged"])
+def test_a_server_that_takes_its_clients_weights_is_updated(how):
+    server, x = nn.Linear(4, 1), torch.randn(8, 4)
+    before = server.weight.detach().clone()
+    with gradlab.watch(server=server) as trace:
+        for _ in range(2):
+            client = copy.deepcopy(server)
+            optimizer = torch.optim.SGD(client.parameters(), lr=0.1)
+            for _ in range(8):
+                optimizer.zero_grad()
+                client(x).square().mean().backward()
+                optimizer.step()
+            if how == "writing":
+                for own, theirs in zip(server.parameters(), client.parameters(), strict=True):
+                    own.data.lerp_(theirs.data, 0.5)
+            else:
+                source = client if how == "loading" else server
+                server.load_state_dict(copy.deepcopy(source.state_dict()))
+    rows = dict(vitals_rows(trace._record))
+    if torch.equal(server.weight, before):
+        assert "updated" not in rows and rows["not trained"] == "`server`: 2 tensors"
+    else:
+        assert "not trained" not in rows
+        assert rows["updated"].startswith(f"`server`: 2 tensors, by {how}")
+        assert watched_text(trace._record, 4).endswith(f"updated by `optimizer` and {how}")
+
+
+class Descent:
+    """An optimizer that is none of torch's, with its rate under any name."""
+
+    def __init__(self, params, name):
+        self.params, self.name = [*params], name
+
+    def set_rate(self, rate):
+        self.size = rate
+        groups, variable = [{"lr": rate / 2}, {"lr": rate}], Variable(torch.tensor(rate))
+        held = {"param_groups": groups, "_learning_rate": variable}
+        setattr(self, self.name, held.get(self.name, rate))
+
+    def step(self):
+        for param in self.params:
+            param.data = param.data - self.size * param.grad
+            param.grad = None
+
+
+class Variable:
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("name", ["lr", "param_groups", "_learning_rate", "unknown"])
+def test_an_optimizer_that_is_not_torchs_has_its_class_and_its_rate(name, late):
+    model, x = nn.Linear(4, 1), torch.randn(8, 4)
+    optimizer, rates = Descent(model.parameters(), name), [0.1 / (n + 1) for n in range(24)]
+    optimizer.set_rate(1.0)
+    with gradlab.watch(model=model) as trace:
+        for rate in rates:
+            if not late:
+                optimizer.set_rate(rate)
+            model(x).square().mean().backward()
+            optimizer.set_rate(rate)
+            optimizer.step()
+    found = vitals(trace._record)
+    assert watched_text(trace._record, 4).endswith("updated by `Descent`")
+    assert [ratio.name for ratio in found.update_ratios] == ["Descent"]
+    expected = [] if name == "unknown" else [rates[0], rates[-1]]
+    seen = [value for rate in found.learning_rates for value in (rate.first, rate.last)]
+    assert seen == pytest.approx(expected)
+
+
+def test_the_object_that_holds_the_loop_is_no_optimizer():
+    class Trainer:
+        lr = 1.0
+
+        def fit(self, model):
+            self.lr = 0.5
+            for _ in range(2):
+                model(torch.ones(4)).sum().backward()
+                self.update(model)
+
+        def update(self, model):
+            for param in model.parameters():
+                param.data -= self.lr / 10 * param.grad
+                param.grad = None
+
+    with gradlab.watch() as trace:
+        Trainer().fit(nn.Linear(4, 1))
+    assert watched_text(trace._record, 4).endswith("updated by hand")
+    assert not vitals(trace._record).learning_rates

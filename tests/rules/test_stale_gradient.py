@@ -346,3 +346,17 @@ def test_a_sharpness_aware_step_keeps_its_first_gradient():
             p.data.sub_(shift)
         optimizer.step()
         optimizer.zero_grad()
+
+
+@healthy
+def test_an_adversarial_pass_adds_to_the_clean_one():
+    model = mlp()
+    optimizer, first = sgd(model), model[0].weight
+    for x, y in batches():
+        F.mse_loss(model(x), y).backward()
+        kept = first.data.clone()
+        first.data.add_(first.grad / first.grad.norm())
+        F.mse_loss(model(x), y).backward()
+        first.data = kept
+        optimizer.step()
+        optimizer.zero_grad()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gradlab._analysis.reach import RELAYED
 from gradlab._analysis.route_table import AT_TIMES, Cell, RouteTable, Row, route_row
 from gradlab._analysis.shares import Pair, RunShares, Shares, Spread
 from gradlab._support.wording import counted, listing
@@ -141,7 +142,7 @@ def _cell(
         lead = {"cut": "at", "reached": "at times cut at"}.get(status, "part cut at")
         places = dict.fromkeys([route.site, users_call(record, route.site)])
         notes.append(f"{lead} {', from '.join(full_place(record, key, base) for key in places)}")
-    if status == "not reached":
+    if status == "not reached" or route.reason == RELAYED:
         notes.append(route.reason)
     share, norm = run.share(loss, params), run.norm(loss, params)
     if share and norm:
