@@ -89,6 +89,8 @@ _COMPILED_AUTOGRAD, _COMPILES_BACKWARD = (
 )
 FSDP_PARAMS = "torch.distributed.fsdp._fully_shard._fsdp_param"
 FSDP_GATHER = _name(f"{FSDP_PARAMS}.FSDPParam.to_unsharded", FSDP2)
+FSDP_STATES = "torch.distributed.fsdp._fully_shard._fsdp_state"
+FSDP_FINISH = _name(f"{FSDP_STATES}.FSDPState._root_post_backward_final_callback", FSDP2)
 
 # Modes and transforms.
 no_function_modes = _value("torch._C.DisableTorchFunction")

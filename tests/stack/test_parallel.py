@@ -95,13 +95,17 @@ def pipeline(kind, fault, each=1, wrap=None):
     def build(index, fault=None):
         return Net(fault, outputs=1 if index == count - 1 else 8)
 
+    def stage(index, net):
+        """With its shapes given: a trial pass to find them would upset DDP."""
+        x = torch.ones(8, 8, requires_grad=index > 0)
+        y = torch.ones(8, net.head.out_features, requires_grad=True)
+        net = wrap(net, grid["dp"]) if wrap else net
+        shapes = {"input_args": x, "output_args": y} if wrap is replicated else {}
+        return pp.PipelineStage(net, index, count, x.device, group=grid["pp"].get_group(), **shapes)
+
     def train(fault, steps):
         model = [build(index, fault) for index in own]  # so ranks use the same names
-        group, cpu = grid["pp"].get_group(), torch.device("cpu")
-        stages = [
-            pp.PipelineStage(wrap(net, grid["dp"]) if wrap else net, index, count, cpu, group=group)
-            for index, net in zip(own, model, strict=True)
-        ]
+        stages = [*map(stage, own, model)]
         schedule = getattr(pp, kind)(stages if each > 1 else stages[0], 2, loss_fn=mse_loss)
         optimizer = adam([p for net in model for p in trained(net, fault)])
         for step in range(steps):
@@ -125,7 +129,7 @@ def pipeline(kind, fault, each=1, wrap=None):
 
     trace = assert_judged(train, fault, expected, prefix="model")
     assert trace._record.world_size == dist.get_world_size()
-    assert {row["status"] for row in trace.routes()} >= {"reached"}
+    assert {row["status"] for row in trace.routes()} >= {"reached"}, trace.routes()
 
 
 def replicated(model, over):

@@ -3,8 +3,17 @@
 from typing import Any
 
 from gradlab._capture.context import Adapter
-from gradlab._capture.patches import PatchedCall
-from gradlab._capture.torch_internals import FSDP2, FSDP_GATHER, FSDP_PARAMS, gathered_twin_of
+from gradlab._capture.patches import Around, PatchedCall
+from gradlab._capture.torch_internals import (
+    FSDP2,
+    FSDP_FINISH,
+    FSDP_GATHER,
+    FSDP_PARAMS,
+    FSDP_STATES,
+    gathered_twin_of,
+)
+from gradlab._capture.training import gradients
+from gradlab._trace.events import Backward
 
 
 class FullySharded(Adapter):
@@ -16,6 +25,20 @@ class FullySharded(Adapter):
 
     def install(self, module: Any) -> None:
         self.context.patches.around(module.FSDPParam, FSDP_GATHER, self._gather)
+        self.context.when_imported(FSDP_STATES, self._install_in_states)
+
+    def _install_in_states(self, module: Any) -> None:
+        self.context.patches.around(module.FSDPState, FSDP_FINISH, self._finish)
+
+    def _finish(self, call: PatchedCall) -> Around:
+        """A pipeline has the gradients reduced after its last pass, and not inside it."""
+        context = self.context
+        if context.thread.loop.open_pass is None:
+            with context.mode.absent():
+                yield
+            events = reversed(context.record.events)
+            if last := next((e for e in events if type(e) is Backward and e.accumulates), None):
+                gradients.credit(context, last)
 
     def _gather(self, call: PatchedCall) -> None:
         registry, param = self.context.registry, call.args[0]

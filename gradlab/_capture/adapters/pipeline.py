@@ -56,20 +56,11 @@ class Pipeline(Adapter):
             self._in_first_half = False
         if self._latest is not None:
             self._begun[id(call.result[1])] = self._latest
-            self._credit(self._latest)
+            gradients.credit(self.context, self._latest)
 
     def _second_half(self, call: PatchedCall) -> Around:
         if (event := self._begun.pop(id(call.argument(1, "param_groups")), None)) is not None:
             catch_up(self.context)
             with self.context.hidden():
                 yield
-            self._credit(event)
-
-    def _credit(self, event: Backward) -> None:
-        """Give the pass the gradients that have changed since the last event."""
-        context = self.context
-        changes = gradients.changed(context, context.loops.params(context.thread.loop))
-        for tracked in changes:
-            tracked.passes += 1
-        event.reached += tuple(tracked.id for tracked in changes)
-        context.readings.then(event.grads.update, gradients.snapshots(context, changes))
+            gradients.credit(self.context, event)

@@ -13,6 +13,7 @@ from gradlab._capture.measure.tensors import all_summable, is_summable, readable
 from gradlab._capture.state.registry import Live, Tracked
 from gradlab._capture.torch_internals import autograds_grad, version_of
 from gradlab._capture.training.shards import whole_dtensors
+from gradlab._trace.events import Backward
 from gradlab._trace.model import UNREAD, Grads, Stats
 from gradlab._trace.record import UNREADABLE
 
@@ -66,6 +67,19 @@ def measure(context: Context, params: list[Live], force: bool = False) -> Grads:
     changes = changed(context, params)
     grads = snapshots(context, changes) if changes else {}
     return grads | _from_shards(params) if context.registry.any_sharded else grads
+
+
+def credit(context: Context, backward: Backward) -> None:
+    """Give an earlier pass what has changed since the last event, as it was completed only now."""
+    changes, known = (
+        changed(context, context.loops.params(context.thread.loop)),
+        {*backward.reached},
+    )
+    for tracked in changes:
+        if tracked.id not in known:
+            tracked.passes += 1
+            backward.reached += (tracked.id,)
+    context.readings.then(backward.grads.update, snapshots(context, changes))
 
 
 def _from_shards(params: list[Live]) -> Grads:
