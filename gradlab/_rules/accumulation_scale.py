@@ -94,6 +94,8 @@ def _judge(
                 "does not wait for the window to end",
                 "pass the optimizer to `accelerator.prepare`, and use the one that it returns",
             )
+    elif backward.engine_divides:
+        return
     elif count > 1 and factor == 1 and base.reduction == "mean" and _repeats(run, window, sizes):
         bases = () if step.optimizer is None else run.record.optimizers[step.optimizer].bases
         site, advice = _where_to_divide(run, backward, base, count)

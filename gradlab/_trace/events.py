@@ -80,6 +80,7 @@ class Backward(BaseEvent, kw_only=True, tag="backward"):
     scale: float | None = None  # a scaler's factor, already divided out of `value` and `grads`
     micro_step: bool = False  # a wrapper was still accumulating, and did not sync
     window: int | None = None  # the accumulation count that Accelerate was given
+    engine_divides: bool = False  # by its accumulation count, perhaps in a hook and not the graph
     alone: bool = False  # Accelerate ran it as the only process
     wrappers: tuple[Wrapper, ...] = ()  # in a steady step, only those not called, or recast
     error: str | None = None

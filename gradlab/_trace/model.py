@@ -78,7 +78,7 @@ class Parameter(Data):
     from_frozen: bool = False  # it was made of a frozen parameter's values
     wrapped: bool = False  # DistributedDataParallel averages its gradient
     wrapped_at: SiteId | None = None
-    zero_filled: bool = False  # nn.DataParallel gave it zeros in a pass that did not reach it
+    zero_filled: bool = False  # a data-parallel wrapper gave it zeros where no pass reached it
     transient: bool = False  # made and dropped inside one pass, like an input
     owned: bool = False  # by a module, by an optimizer, or given to the watch
     aliases: tuple[str, ...] = ()  # its other names, where modules share it

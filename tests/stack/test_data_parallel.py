@@ -208,3 +208,18 @@ def test_a_subclass_of_one_of_its_functions_runs_its_own_code():
     with gradlab.watch() as trace:
         assert Doubling.apply(torch.ones(())) == 2
     assert trace._record.failure is None
+
+
+@pytest.mark.filterwarnings("ignore:Was asked to gather along dimension 0")
+@pytest.mark.parametrize("case", ["loss inside", "losses inside"])
+def test_the_mean_over_devices_is_no_second_division_by_the_window(case):
+    torch.manual_seed(0)
+    with gradlab.watch() as trace:
+        model = data_parallel(Net(case), 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            for x in torch.randn(4, 32, 8):
+                (model(x, x[:, :3].argmax(1)).mean() / 4).backward()
+            optimizer.step()
+    assert trace.findings() == []

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradlab
 from gradlab._diagnosis.diagnose import diagnose
-from gradlab._trace.events import Backward, Step
+from gradlab._trace.events import Backward, Step, Write
 
 STEPS = 12
 
@@ -95,7 +95,7 @@ def sync_batch_norm(fault):
             assert recorded_norms(record, backward) == pytest.approx(norms, rel=1e-3)
 
 
-def train_in_half(stage, fault):
+def train_in_half(stage, fault, window=1):
     """The scale starts too high, and falls until nothing overflows."""
     import deepspeed
 
@@ -108,6 +108,7 @@ def train_in_half(stage, fault):
     config = {
         "train_micro_batch_size_per_gpu": 16,
         "fp16": {"enabled": True, **scaling},
+        "gradient_accumulation_steps": window,
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 10_000},
     }
@@ -125,7 +126,7 @@ def train_in_half(stage, fault):
             losses.append(loss.item())
     assert type(engine) is deepspeed.DeepSpeedEngine and engine.fp16_enabled()
     assert (engine.zero_optimization_stage(), engine.world_size) == (stage, 2)
-    assert trace.steps == STEPS - engine.skipped_steps
+    assert trace.steps == STEPS // window - engine.skipped_steps
     return trace, losses
 
 
@@ -148,6 +149,12 @@ def deepspeed_fp16(stage, fault):
         assert recorded_norms(record, passes[index]) == pytest.approx(norms, rel=0.02)
 
 
+def accumulates(stage):
+    trace, _ = train_in_half(stage, None, window=2)
+    assert_says(trace, None)
+    assert not [event for event in trace._record.events if isinstance(event, Write)]
+
+
 def a_private_name_is_missing():
     from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Optimizer
 
@@ -167,6 +174,7 @@ FORMS = {
     "norm": {str(fault): partial(sync_batch_norm, fault) for fault in NORM_FAULTS},
     "half": {
         **{f"{s}-{f}": partial(deepspeed_fp16, s, f) for s in (0, 2, 3) for f in HALF_FAULTS},
+        "accumulates": partial(accumulates, 0),
         "missing name": a_private_name_is_missing,
     },
 }

@@ -118,13 +118,17 @@ class DeepSpeed(Adapter):
             yield
         for weight, tracked in without:
             tracked.info.zero_filled |= weight.grad is not None
-        passes = (event for event in reversed(context.record.events) if type(event) is Backward)
-        if (last := next(passes, None)) is not None:
+        if (last := self._last_pass()) is not None:
             grads = gradients.measure(context, params, force=True)
             context.readings.then(lambda: last.grads.update(grads))
 
+    def _last_pass(self) -> Backward | None:
+        return next((e for e in reversed(self.context.record.events) if type(e) is Backward), None)
+
     def _step(self, call: PatchedCall) -> Around:
         context, engine = self.context, call.args[0]
+        if engine.gradient_accumulation_steps() > 1 and (last := self._last_pass()) is not None:
+            last.engine_divides = True
         if (held := self._engines.get(engine)) is None:
             return
         if not engine.is_gradient_accumulation_boundary():
@@ -137,6 +141,8 @@ class DeepSpeed(Adapter):
             return
         event, passes = Step(measured=False), self._window.pop(held.key, [])
         if not (sharded := engine.zero_optimization()):
+            for _, tracked in held.params:
+                tracked.stepped, tracked.weights = True, None
             catch_up(context)
         next(rest := record_update(context, engine.basic_optimizer, held, event))
         if sharded:
