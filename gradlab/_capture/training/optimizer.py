@@ -1,7 +1,6 @@
 """Observes optimizers: their construction, `zero_grad` and `step`."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from itertools import compress
 from operator import ne
@@ -20,6 +19,7 @@ from gradlab._capture.context import Observer
 from gradlab._capture.loops import OpenStep
 from gradlab._capture.patches import Around, PatchedCall
 from gradlab._capture.sampling.novelty import LEARNING_RATES
+from gradlab._capture.source.closures import closure_codes
 from gradlab._capture.state.registry import Held, Live, Tracked
 from gradlab._capture.step_log import NO_GRADIENT, Known
 from gradlab._capture.torch_internals import STEP_LINE
@@ -185,7 +185,7 @@ class OptimizerObserver(Observer):
         loop = context.loops.join(held.params.__iter__, Step)
         if loop.open_step is not None:
             loop.abandon_step()
-        closures = frozenset(map(_code_of, filter(callable, (*args[1:], *kwargs.values()))))
+        closures = closure_codes(args, kwargs)
         next(rest := self._step(optimizer, held, bool(closures)))
         loop.open_step = OpenStep(rest, closures)
 
@@ -223,11 +223,3 @@ class OptimizerObserver(Observer):
         if event.effective:
             loop.after_pass(functools.partial(after_update, context))
         loop.after_pass(loop.counter.stop_after_step)
-
-
-def _code_of(closure: Any) -> CodeType | None:
-    """The code that runs first when it is called, which tells its calls from the optimizer's."""
-    while isinstance(closure, functools.partial):
-        closure = closure.func
-    function = closure if inspect.isroutine(closure) else type(closure).__call__
-    return getattr(inspect.unwrap(function), "__code__", None)  # `step` may share its decorator
