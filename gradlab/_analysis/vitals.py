@@ -14,7 +14,7 @@ from gradlab._analysis.accumulation import accumulation, divisions
 from gradlab._analysis.columns import telling_marks
 from gradlab._analysis.curves import curves_of, ends, joined, length
 from gradlab._analysis.facts import grouped
-from gradlab._analysis.inputs import latecomers
+from gradlab._analysis.inputs import latecomers, left_over
 from gradlab._analysis.memo import once
 from gradlab._analysis.replay import by_loop
 from gradlab._analysis.terms import loss_name, named_total, naming_stack, stem, terms
@@ -357,7 +357,9 @@ def _parameters(record: Record) -> list[list[Tensors]]:
     at_a_rate = (s.params for s in steps if set(s.evidence.get("learning_rates", ())) != {0})
     updated = record.by_name(set().union(*at_a_rate))
     grads = (item for event in record.events for item in event.grads.items())
-    fed = record.by_name({param for param, grad in grads if grad and not grad.zero})
+    fed = record.by_name(
+        {param for param, grad in grads if grad and not grad.zero} - left_over(record)
+    )
     infos = model_parameters(record)
     every_name = [info.name for info in record.params.values() if not info.transient]
 

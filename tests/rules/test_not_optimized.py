@@ -11,6 +11,7 @@ from torch import nn
 
 import gradlab
 from gradlab._analysis.inputs import left_over
+from gradlab._analysis.vitals import vitals
 
 RULE = "not-optimized"
 
@@ -475,6 +476,8 @@ def test_what_was_replaced_before_a_short_cell_is_one_finding(part, clears, step
     assert f"gradients reach `{part}`," in outcome.text(RULE)
     assert "build `optimizer` again" in outcome.text(RULE)
     assert "tensor#" not in outcome.text(RULE)
+    trained = sum(group.tensors for group in vitals(outcome.record).trains)
+    assert trained == (0 if part == "model" else 2)
 
 
 def test_a_head_that_is_replaced_in_the_cell_is_one_finding():

@@ -129,7 +129,7 @@ def _finding(
     elif optimizer is not None and replaced:
         is_whole = replaced == trainable_in(run, optimizer)
         other = "another model" if is_whole else "other tensors in its place"
-        label = f"trains {names}, while `{optimizer.name}` holds {other}"
+        label = f"reaches {names}, while `{optimizer.name}` holds {other}"
         if optimizer.created is not None:
             label = f"holds {run.names(replaced)} instead"
         advice = f"build `{optimizer.name}` again, from the model that is in use"
@@ -137,7 +137,7 @@ def _finding(
             f"`{optimizer.name}` holds only parameters that get no gradient"
             if is_whole
             else f"`{optimizer.name}` holds {counted(len(replaced), 'parameter')} outside that"
-            " model, with no gradient"
+            " model, which no loss reaches"
         )
     elif _unregistered(run, params[0], optimizer):
         label = "not registered, so `parameters()` misses it"
