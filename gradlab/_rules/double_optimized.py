@@ -93,6 +93,7 @@ def _finding(run: DescribedRun, repeats: list[tuple[Step, Application]]) -> Find
         label=label,
         related=related(*(place for place in places if place[0] != site)),
         params=tuple(params),
+        hinges_on=second.params,  # an optimizer that is never cleared also finds others' gradients
         evidence=(f"{run.counted(params)} moved twice {run.steps_phrase(steps)}",),
         step=second.step,
     )

@@ -17,6 +17,7 @@ from gradlab._diagnosis.selection import Verdict
 from gradlab._rules.catalogue import RULES, stage_of
 from gradlab._support.progress import interrupted, stage
 from gradlab._support.wording import counted, listing, printable, quoted
+from gradlab._trace.events import Backward
 from gradlab._trace.record import CELL_MAGIC, CHILD_PROCESSES, Job, Record
 from gradlab._views.attribution import attribution_text
 from gradlab._views.finding import STYLES, finding_text
@@ -82,7 +83,8 @@ class Summary:
         if self.verdict.findings:
             first = self.verdict.findings[0]
             return next(r for r in self.ranks if any(f is first for f in r.verdict.findings))
-        return max(self.ranks, key=lambda rank: rank.record.steps, default=None)
+        # Of a pipeline's stages, only the last has the loss.
+        return max(self.ranks, key=lambda r: (r.record.steps, _has_loss(r.record)), default=None)
 
     @property
     def base(self) -> Path:
@@ -279,6 +281,10 @@ def _ungrouped(summary: Summary) -> bool:
     """Whether the ranks that gradlab started trained apart. A script's own children may do so."""
     apart = summary.job.processes > 1 and summary.world_size == 1
     return apart and summary.verdict.trained and not summary.job.followed
+
+
+def _has_loss(record: Record) -> bool:
+    return any(type(event) is Backward and event.value is not None for event in record.events)
 
 
 def _ranks(summary: Summary) -> str:

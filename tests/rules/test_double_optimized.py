@@ -102,3 +102,14 @@ def test_subclass_that_calls_super_step():
     optimizer = Decaying(model.parameters(), lr=0.05)
     for x, y in batches():
         update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken("stale-gradient")
+def test_a_shared_parameter_is_not_blamed_for_a_missing_zero_grad():
+    trunk, first, second = nn.Linear(4, 4), nn.Linear(4, 1), nn.Linear(4, 1)
+    main, extra = sgd(trunk, first, second), sgd(trunk, second)
+    for x, y in batches():
+        F.mse_loss(first(trunk(x)), y).backward()  # blame
+        main.step()
+        first.zero_grad()
+        update(extra, F.mse_loss(second(trunk(x)), y))

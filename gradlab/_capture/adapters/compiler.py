@@ -67,7 +67,8 @@ class Compiler(Adapter):
             if torch.compiler.is_compiling():
                 overdue.append(optimizer)
 
-        never_compile(before), never_compile(after)
+        never_compile(before)
+        never_compile(after)
         self.context.patches.on_undo(register_optimizer_step_pre_hook(before).remove)
         self.context.patches.on_undo(register_optimizer_step_post_hook(after).remove)
 

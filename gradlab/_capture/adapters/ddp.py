@@ -64,7 +64,7 @@ class DataParallel(Adapter):
             yield
         self._register(call.args[0])
 
-    def _register(self, wrapper: nn.Module) -> _State:
+    def _register(self, wrapper: DistributedDataParallel) -> _State:
         state, context = self._wrappers.get(wrapper), self.context
         if state is None:
             context.patches.around(nn.Module, MODULE_APPLY, self._convert)

@@ -5,8 +5,6 @@ the only moment when they are complete: just before the step that ends an accumu
 Without ZeRO, a half-precision engine leaves them in `.grad`, and steps on float32 copies.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -44,18 +42,8 @@ class DeepSpeed(Adapter):
         self.context.patches.around(module.DeepSpeedEngine, "allreduce_gradients", self._average)
         self.context.patches.on_undo(self._engines.clear)
 
-    @contextmanager
-    def _hidden(self) -> Iterator[None]:
-        thread = self.context.thread
-        was_hidden, thread.hidden = thread.hidden, True
-        try:
-            with self.context.mode.absent():
-                yield
-        finally:
-            thread.hidden = was_hidden
-
     def _construct(self, call: PatchedCall) -> Around:
-        with self._hidden():
+        with self.context.hidden():
             yield
         self._register(call)
 
@@ -114,7 +102,7 @@ class DeepSpeed(Adapter):
             return
         params = context.registry.live([p for p in engine.module.parameters() if p.requires_grad])
         without = [(weight, tracked) for weight, tracked in params if weight.grad is None]
-        with self._hidden():
+        with self.context.hidden():
             yield
         for weight, tracked in without:
             tracked.info.zero_filled |= weight.grad is not None
@@ -132,7 +120,7 @@ class DeepSpeed(Adapter):
         if (held := self._engines.get(engine)) is None:
             return
         if not engine.is_gradient_accumulation_boundary():
-            with self._hidden():
+            with self.context.hidden():
                 yield
             site = context.sites.here()
             context.emit(
@@ -147,7 +135,7 @@ class DeepSpeed(Adapter):
         next(rest := record_update(context, engine.basic_optimizer, held, event))
         if sharded:
             self._read_gradients(held, passes)
-        with self._hidden():
+        with self.context.hidden():
             yield
         if not engine.was_step_applied():
             event.effective, event.skipped = False, "overflow"

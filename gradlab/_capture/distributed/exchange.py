@@ -19,7 +19,8 @@ from gradlab._capture.torch_internals import default_store
 from gradlab._support.stderr import filtered_stderr
 
 Ranks = tuple[int, ...]
-Message, Answer = TypeVar("Message"), TypeVar("Answer")
+Message = TypeVar("Message")
+Answer = TypeVar("Answer")
 
 _PATIENCE_SECONDS = 10.0
 _CHUNK = 4 << 20  # the store refuses values of 8 MB

@@ -29,7 +29,9 @@ def catch_up(context: Context, own: list[Live] | None = None, thorough: bool = F
         loop.abandon_step()
     if loop.open_pass is not None and (open_pass := loop.around_this_call()):
         found = gradients.changed(context, context.loops.params(loop) if own is None else own)
-        arrived = {t: g for t, g in found.items() if g is not None and t not in open_pass.fed}
+        arrived: gradients.Changes = {
+            t: g for t, g in found.items() if g is not None and t not in open_pass.fed
+        }
         open_pass.fed.update(arrived)
         open_pass.grads.append(gradients.snapshots(context, arrived))
         _record_edits(context, {t: g for t, g in found.items() if t not in arrived}, {})
