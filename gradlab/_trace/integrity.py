@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from types import UnionType
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from gradlab._trace.events import Attribution
@@ -59,6 +60,8 @@ def broken_link(record: Record) -> str | None:
             return f"event {event.id} has not one product for each pair of terms"
         if isinstance(event, Attribution) and len(event.keys) not in (0, len(event.terms)):
             return f"event {event.id} has not one key for each term"
+        if not _are_rates(event.evidence.get("learning_rates", [])):
+            return f"event {event.id} has learning rates that are not numbers"
     curves = (curve for tally in record.tallies.values() for curve in tally.curves)
     if not all(0 < span.count < _INT64 for curve in curves for span in curve.spans):
         return "the count of a curve's span is out of range"
@@ -68,6 +71,15 @@ def broken_link(record: Record) -> str | None:
         if not 0 <= number < end:
             return f"{what} is out of range"
     return None
+
+
+def _are_rates(value: Any) -> bool:
+    """A rate that was not read is None, and one that is not finite is saved as text."""
+    try:
+        msgspec.convert(value, list[float | None], strict=False)
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def _numbers(record: Record) -> Iterator[tuple[str, int, int]]:

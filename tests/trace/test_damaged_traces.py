@@ -17,6 +17,7 @@ import gradlab
 from gradlab._capture.sampling.thinning import drop_steps
 from gradlab._cli.main import main
 from gradlab._trace import storage
+from gradlab._trace.events import Step
 from gradlab._trace.record import Record
 
 EXAMPLES = int(os.environ.get("GRADLAB_FUZZ_EXAMPLES", 120))
@@ -151,6 +152,15 @@ def test_a_number_out_of_range_is_refused(sound, field):
     data = sound.data.replace(f'"{field}":'.encode(), f'"{field}":{10**80}'.encode())
     with pytest.raises(storage.TraceError, match=r"is damaged: .* is out of range"):
         storage.loads(data, "trace.json")
+
+
+def test_learning_rates_that_are_no_list_are_refused():
+    def saved(rates):
+        return storage.dumps(Record(events=[Step(id=1, evidence={"learning_rates": rates})]))
+
+    assert storage.loads(saved([0.1, None, float("nan"), float("inf")]).encode(), "t").events
+    with pytest.raises(ValueError, match="learning rates that are not numbers"):
+        storage.loads(saved(None).encode(), "t")
 
 
 def test_a_huge_file_is_refused_unread(tmp_path):
