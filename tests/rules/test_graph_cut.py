@@ -360,3 +360,22 @@ def test_a_helper_that_harms_all_that_learn_through_it_is_marked_itself():
         first = head(embed(student, x))
         second = head(embed(student, -x))
         update(optimizer, F.mse_loss(first + second, embed(teacher, x)))
+
+
+@broken(RULE)
+def test_a_policy_that_also_acts_is_blamed_itself_for_sampling():
+    policy, critic = mlp(), mlp(5)
+    optimizer = sgd(policy)
+    critic.requires_grad_(False)
+
+    def act(state):
+        normal = torch.distributions.Normal(policy(state), 1.0)
+        action = normal.sample()  # blame
+        return action, normal.log_prob(action)
+
+    for x, _ in batches():
+        moved = act(x[0])[0].item()
+        state = torch.tensor([[moved] * 4] * 10) + x
+        action, log_prob = act(state)
+        value = critic(torch.cat([state, action], 1))
+        update(optimizer, (0.1 * log_prob - value).mean())

@@ -43,8 +43,12 @@ class WrongCalls:
         return grouped(set().union(*cuts), lambda cut: record.nodes[cut].site)
 
     def _are_harmless(self, cuts: list[NodeId]) -> bool:
-        """Whether they hide weights that learn all the same. A teacher's would prove nothing."""
-        hidden = [self._run.sources.behind(cut) for cut in cuts]
+        """Whether they hide weights that learn all the same. A teacher's would prove nothing.
+
+        Nor would a value that the user went on to take out of torch, which needed no such cut.
+        """
+        nodes = self._run.record.nodes
+        hidden = [self._run.sources.behind(cut) for cut in cuts if not nodes[cut].asked]
         learn = any(not self._run.stepped.isdisjoint(params) for params in hidden)
         return learn and all(self._starved.isdisjoint(params) for params in hidden)
 
