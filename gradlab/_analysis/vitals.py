@@ -122,7 +122,7 @@ def vitals(record: Record) -> Vitals:
     found = Vitals([], [], [], [], *_parameters(record))
     for loop in by_loop(record):
         updates = [event for event in loop.events if isinstance(event, Step) and event.effective]
-        groups = _counts_of_groups(updates)
+        groups, updates_by = _counts_of_groups(updates), grouped(updates, lambda u: u.optimizer)
         found.losses.extend(_losses(loop))
         for curve in curves_of(loop):
             if curve.kind == "clip":
@@ -135,8 +135,8 @@ def vitals(record: Record) -> Vitals:
                 found.learning_rates.append(Rate(name, *rates, count))
         for key, ratios in update_ratios(loop, updates).items():
             (first_step, first), (last_step, last) = ratios[0], ratios[-1]
-            own = (update for update in updates if update.optimizer == key)
-            name = " and ".join(dict.fromkeys(n for u in own for n in updater_names(record, u)))
+            names = (name for update in updates_by[key] for name in updater_names(record, update))
+            name = " and ".join(dict.fromkeys(names))
             found.update_ratios.append(FirstAndLast(name, first, last, first_step, last_step))
     return found
 

@@ -51,7 +51,7 @@ def vitals_rows(record: Record, most: int = _LINES) -> list[tuple[str, str]]:
         "trains": _tensors(vitals.trains, most),
         "updated": [
             *(f"{line}, by loading" for line in _tensors(vitals.loaded, most)),
-            *(f"{line}, by writing, with no gradient" for line in _tensors(vitals.written, most)),
+            *(f"{line}, by writing" for line in _tensors(vitals.written, most)),
         ],
         "not trained": _tensors(vitals.idle, most) if record.steps else [],
         "frozen": _tensors(vitals.frozen, most),
