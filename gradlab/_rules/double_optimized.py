@@ -71,6 +71,7 @@ def _finding(run: DescribedRun, repeats: list[tuple[Step, Application]]) -> Find
     ]
     site = run.distinguishing_site(second.site, first.site)
     places = [(first.site, "applies the gradient"), (second.site, "applies it again")]
+    hinges_on = second.params  # an optimizer that is never cleared also finds others' gradients
     if first is second:
         message = f"{run.updater(second)} lists {names} twice, and updates it twice"
         site, label, places = owners[0].created if owners else site, "holds it twice", []
@@ -81,6 +82,8 @@ def _finding(run: DescribedRun, repeats: list[tuple[Step, Application]]) -> Find
         site, label = later.created, f"also holds {names}"
         places.insert(0, (earlier.created, f"holds {names}"))
         advice = "give each parameter to one optimizer"
+        if set(earlier.params) == set(later.params):  # it may be meant for those that none holds
+            hinges_on += tuple(run.passes.keys() - run.stepped)
     else:
         message = f"{run.updater(second)} applies the same gradient to {names} twice"
         label = "steps again, with no backward in between"
@@ -93,7 +96,7 @@ def _finding(run: DescribedRun, repeats: list[tuple[Step, Application]]) -> Find
         label=label,
         related=related(*(place for place in places if place[0] != site)),
         params=tuple(params),
-        hinges_on=second.params,  # an optimizer that is never cleared also finds others' gradients
+        hinges_on=hinges_on,
         evidence=(f"{run.counted(params)} moved twice {run.steps_phrase(steps)}",),
         step=second.step,
     )

@@ -180,6 +180,8 @@ def _finding(run: DescribedRun, group: list[Unapplied]) -> Finding:
             (first.backward.site, "computes it"), (step.site if step else None, "never sees it")
         ),
         params=tuple(params),
+        # If those that it was meant for never step, all that is cleared here is a by-product.
+        hinges_on=tuple(p for p in first.backward.reached if p not in run.stepped),
         evidence=(f"{run.counted(params)} lost {lost} of {passes}",),
         step=first.clear.step,
     )
@@ -202,4 +204,5 @@ the top of an epoch, it drops the batches that did not fill the last window.""",
     "gradient by hand while the rest is applied holds that layer still, and is at most a note.",
     check=check,
     needs=("order", "gradients", "calls"),
+    consequence_of=("not-optimized",),
 )

@@ -10,6 +10,7 @@ from gradlab._analysis.graph import cuts_of, describe
 from gradlab._analysis.routes import distinct_passes
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._rules.shared.blocked_terms import PASSES_EXAMINED, blocked_finding, blocked_terms
+from gradlab._rules.shared.cut_recurrences import cut_recurrences
 from gradlab._rules.shared.cuts import describe_cut
 from gradlab._rules.shared.dead_terms import DeadTerm, dead_terms
 from gradlab._rules.shared.lost_gradients import LostGradient, lost_gradients
@@ -90,6 +91,7 @@ def check(run: DescribedRun) -> Iterator[Finding]:
             words = describe_cut(run.record, run.record.nodes[blocked_term.stop])
             found.append((blocked_term.stop, blocked_finding(run, blocked_term, *words)))
     yield from (_at_the_call(run, finding, calls.site_of(cut)) for cut, finding in found)
+    yield from (note for cut, note in cut_recurrences(run, passes) if line_of(cut) not in lines)
 
     if crash is not None and frozen:
         yield _left_frozen(run, crash, frozen)
@@ -306,7 +308,8 @@ nothing raises, unless your code goes on to use the `.grad` that is None.""",
     "still trains something, before parameters that another term trains. Only notes: a cut-off "
     "module in eval mode, a cut that starts in the first 20 steps, a `detach` or `no_grad` that "
     "starts later and stays while the loss trains the rest, a discrete choice on the way to "
-    "a layer, and an inner update with no graph. A value that leaves torch by `.item()` or "
+    "a layer, a recurrent state that is cut at every time step, and an inner update with no "
+    "graph. A value that leaves torch by `.item()` or "
     "`.numpy()` is followed through variables, containers, arguments and results, in source order. "
     "Once changed by arithmetic, it is lost if it comes back in a later iteration or through a "
     "function's side effects. A variable that only some branches rebind may still hold it, and a "

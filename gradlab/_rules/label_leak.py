@@ -1,6 +1,8 @@
 from collections.abc import Iterator
 
 from gradlab._analysis.dependence import is_causal, of_the_past, of_the_target
+from gradlab._analysis.evidence import declared
+from gradlab._analysis.graph import first_inputs, graph_of, operand_params, ops, users_in, walk
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.replayed import (
     ATTENTION,
@@ -115,7 +117,11 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
         site, label, advice = _way_through(run, crossing)
         places = [(crossing.mask_used, "the mask is applied here")]
         places.append((crossing.site, "a position first sees a later one here"))
+    is_a_condition = noun == "column" and _is_a_generated_sample(run, replay, positions)
+    if is_a_condition:
+        advice += "; keep it if it is the condition that a generator is to obey"
     return Finding(
+        severity="note" if is_a_condition else "warning",
         message="a prediction can see its own target",
         help=advice,
         site=site,
@@ -128,6 +134,29 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
         ),
         step=replay.step,
     )
+
+
+@declared(None)  # without the graph, the finding stays a warning
+def _is_a_generated_sample(run: DescribedRun, replay: Replay, positions: Positions) -> bool:
+    """Whether the same pass also gives the prediction to a model that it does not train."""
+    record, nodes = run.record, run.record.nodes
+    passes = (
+        b for b in run.backwards if b.roots and (b.step, b.site) == (replay.step, replay.site)
+    )
+    if (backward := next(passes, None)) is None:
+        return False
+    losses = (nodes[k].loss for k in graph_of(record, backward) if nodes[k].site == positions.loss)
+    heads = [
+        first_inputs(record, loss.source, lambda node: ops.kind(node) in ops.PICKS | ops.RESHAPES)[
+            -1
+        ]
+        for loss in losses
+        if loss is not None and loss.source is not None
+    ]
+    users = users_in(record, backward)
+    layers = (k for k in walk(heads, lambda key: users.get(key, ())) if k not in heads)
+    judges = {param for key in layers for param in operand_params(record, key)} & run.stepped
+    return not judges <= run.trained_by[backward.id]
 
 
 def _way_through(run: DescribedRun, crossing: Crossing) -> tuple[SiteId | None, str, str]:
@@ -180,7 +209,8 @@ see which predictions follow.""",
     "model that looks ahead at inputs which are not its targets; positions that the loss leaves "
     "out; a toy task, whose script "
     "slices a column other than the last from the whole input. It needs the target to equal an "
-    "input, in enough places to rule out chance, so a rescaled copy or a proxy is not found.",
+    "input, in enough places to rule out chance, so a rescaled copy or a proxy is not found. "
+    "A generator that a critic judges, and that is scored on its own condition, draws only a note.",
     check=check,
     needs=("replays",),
     consequence_of=("batch-mixing",),

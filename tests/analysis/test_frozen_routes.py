@@ -148,3 +148,12 @@ def test_a_frozen_factor_belongs_to_the_loss_that_it_scales():
         loss = policy(X).mean() * reward(X).mean()
         loss.backward()
     assert cells(trace) == {("loss", "policy"): "reached", ("loss", "reward"): "frozen"}
+
+
+def test_a_frozen_parameter_that_is_read_as_a_number():
+    model = nn.Linear(2, 1)
+    model.margin = nn.Parameter(torch.tensor([2.0]), requires_grad=False)
+    with gradlab.watch() as trace:
+        loss = (model.margin.item() - model(X)).relu().mean()
+        loss.backward()
+    assert "unused" not in cells(trace).values()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, noted, observe, sgd, update
+from harness import batches, broken, healthy, mlp, noted, observe, sgd, update, without_note
 from torch import nn
 
 RULE = "graph-cut"
@@ -379,3 +379,44 @@ def test_a_policy_that_also_acts_is_blamed_itself_for_sampling():
         action, log_prob = act(state)
         value = critic(torch.cat([state, action], 1))
         update(optimizer, (0.1 * log_prob - value).mean())
+
+
+def unrolled(cell, each_step, cut):
+    """`cut(state, time)` gives what the cell is to go on from."""
+    head = nn.Linear(6, 1)
+    optimizer = sgd(cell, head)
+    for x, y in batches():
+        state, losses = torch.zeros(10, 6), []
+        for time in range(8):
+            state = cell(x * (time + 1), cut(state, time))
+            losses.append(F.mse_loss(head(state), y) if each_step or time == 7 else 0)
+        update(optimizer, sum(losses))
+
+
+@noted(RULE)
+def test_a_state_that_is_cut_at_every_time_step():
+    unrolled(nn.GRUCell(4, 6), False, lambda state, _: state.detach())  # blame
+
+
+@noted(RULE)
+def test_the_same_with_a_loss_at_every_time_step():
+    unrolled(nn.RNNCell(4, 6), True, lambda state, _: state.data)  # blame
+
+
+@without_note(RULE)
+def test_a_state_that_is_cut_once_in_some_time_steps():
+    unrolled(nn.RNNCell(4, 6), True, lambda state, time: state if time % 2 else state.detach())
+
+
+@without_note(RULE)
+def test_an_estimate_that_is_cut_beside_a_state_that_is_not():
+    cell, head = nn.RNNCell(1, 6), nn.Linear(6, 1)
+    optimizer = sgd(cell, head)
+    for x, y in batches():
+        estimate, state, loss = x[:, :1], None, 0
+        for _ in range(8):
+            estimate = estimate.detach()
+            state = cell(estimate, state)
+            estimate = estimate + head(state)
+            loss = loss + F.mse_loss(estimate, y)
+        update(optimizer, loss)

@@ -1,6 +1,6 @@
 import torch
 import torch.nn.functional as F
-from harness import broken, mlp, without_note
+from harness import broken, mlp, noted, sgd, update, without_note
 from sequences import WIDTH, Net, attention, fit, predict_the_next_token, texts
 from torch import nn
 
@@ -228,3 +228,16 @@ def test_later_stage_that_smooths_a_causal_prediction():
         return F.mse_loss(first, frames[:, 1:]) + F.mse_loss(smooth(first.mT).mT, frames[:, 1:])
 
     fit(nn.ModuleList([decode, smooth]), loss)
+
+
+@noted(RULE)
+def test_a_generator_that_is_scored_on_its_own_condition():
+    generator, critic = nn.Linear(7, 6), nn.Linear(6, 1)
+    for_generator, for_critic = sgd(generator), sgd(critic)
+    for _ in range(6):
+        condition = torch.randint(2, (64, 1)).float()
+        given = torch.cat([torch.randn(64, 6), condition], 1)  # blame
+        update(for_critic, critic(generator(given).detach()).mean() - critic(given[:, :6]).mean())
+        sample = generator(given)
+        obeys = F.cross_entropy(sample[:, :2], condition[:, 0].long())  # blame
+        update(for_generator, obeys - critic(sample.tanh()).mean())

@@ -551,3 +551,25 @@ def test_an_optimizer_of_only_a_loss_weight_leaves_the_model_out():
     optimizer = torch.optim.SGD([log_scale], 0.05)  # blame
     for x, y in batches():
         update(optimizer, F.mse_loss(model(x), y) * (-log_scale).exp() + log_scale)
+
+
+@broken(RULE)
+def test_a_second_optimizer_that_was_built_on_the_first_model():
+    body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+    first = torch.optim.SGD(body.parameters(), lr=0.05)
+    second = torch.optim.SGD(body.parameters(), lr=0.05)  # blame
+    for x, y in batches():
+        first.zero_grad(), second.zero_grad()
+        F.mse_loss(head(body(x)), y).backward()
+        first.step(), second.step()
+
+
+@broken(RULE)
+def test_an_actor_that_never_steps_is_one_finding():
+    actor, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+    for_actor = torch.optim.SGD(actor.parameters(), lr=0.05)  # blame
+    for_critic = sgd(critic)
+    for x, y in batches():
+        update(for_critic, F.mse_loss(critic(x), y))
+        for_actor.zero_grad()
+        critic(actor(x)).mean().backward()

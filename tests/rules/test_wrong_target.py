@@ -1,6 +1,6 @@
 import torch
 import torch.nn.functional as F
-from harness import noted, update, without_note
+from harness import noted, observe, update, without_note
 from learnable import adam, classifier, points
 from torch import nn
 
@@ -136,3 +136,18 @@ def test_the_place_of_the_match_is_given_as_a_list():
     for x in torch.randn(30, 16, 8):
         scores = torch.cat([(model(x) * x[:, :4]).sum(1, True), model(x) @ torch.randn(4, 7)], 1)
         update(optimizer, F.cross_entropy(scores / 0.1, torch.tensor([0] * 16)))
+
+
+def test_one_line_that_scores_heads_of_two_sizes_counts_the_classes_of_one():
+    def form():
+        model = nn.Linear(4, 19)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        for _ in range(3):
+            heads = model(torch.randn(64, 4)).split([3, 16], 1)
+            losses = [F.cross_entropy(h, torch.arange(64) % h.shape[1]) for h in heads]
+            optimizer.zero_grad()
+            sum(losses).backward()
+            optimizer.step()
+
+    (targets,) = observe(form).record.stages.targets
+    assert targets.classes == targets.profile.distinct == 3

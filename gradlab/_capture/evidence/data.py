@@ -192,6 +192,8 @@ class LossTargets(Evidence):
             found.profile, self._known[site] = profiler.profile, (found, profiler)
             self.context.record.stages.targets.append(found)
             loop.sampling.wants_looks |= found.from_data
+        if self._known[site][0].classes != found.classes:  # the line also scores another head
+            return
         found, profiler = self._known[site]
         self._in_step[site] = 1 + self._in_step[site] * (found.last_step == loop.counter.steps)
         found.last_step = loop.counter.steps

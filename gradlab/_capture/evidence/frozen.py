@@ -74,11 +74,10 @@ class FrozenSources(Evidence):
         self._unregistered: dict[int, weakref.ref[nn.Module] | None] = {}
 
     def after_call(self, call: Call) -> None:
-        if self._ids:
-            marks = (self._registry.marks.get(tensor) for tensor in call.inputs())
-            bits = functools.reduce(operator.or_, (m.frozen for m in marks if m), 0)
-            if bits and (site := self.context.sites.here()) is not None:
-                self.context.thread.loop.escapes.leave(site, call.result).frozen |= bits
+        each = (self._bits_of(t, self._registry.marks.get(t)) for t in call.inputs())
+        bits = functools.reduce(operator.or_, each, 0)
+        if bits and (site := self.context.sites.here()) is not None:
+            self.context.thread.loop.escapes.leave(site, call.result).frozen |= bits
 
     def on_output(self, output: Output) -> None:
         tensor, node, bits = output.tensor, output.node, 0

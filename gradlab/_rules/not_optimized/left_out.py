@@ -80,7 +80,24 @@ def _nearest_optimizer(run: DescribedRun, param: ParamId) -> Optimizer | None:
     """The optimizer that steps right after the parameter gets its gradient."""
     step = run.next_update(run.passes[param][0].id)
     key = next(iter(run.record.optimizers), None) if step is None else step.optimizer
-    return None if key is None else run.record.optimizers[key]
+    return None if key is None else _twins(run).get(key, run.record.optimizers[key])
+
+
+@once
+def _twins(run: DescribedRun) -> dict[OptimizerId, Optimizer]:
+    """Of two that apply the same gradients, the newer. It was meant for other parameters."""
+    known, twins = run.record.optimizers, {}
+    pairs = {
+        (use.repeated.applied_by.optimizer, use.step.optimizer)
+        for use in run.ledger.applications
+        if use.repeated and use.repeated.applied_by and not use.fresh
+    }
+    for first, second in pairs:
+        if first is None or second is None or first == second:
+            continue
+        if set(known[first].params) == set(known[second].params):
+            twins[first] = max(known[first], known[second], key=lambda info: info.created_at)
+    return twins
 
 
 def _unregistered(run: DescribedRun, param: ParamId, optimizer: Optimizer | None) -> bool:
