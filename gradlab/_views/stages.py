@@ -48,7 +48,8 @@ def learning_clause(record: Record, loss: Learning) -> str:
         name = f"a term of {name}"
     elif loss.state == "flat" and any(term.standing == "ahead" for term in loss.terms):
         return f"and {name} beats a blind guess, but has no clear trend"
-    unmoved = "" if record.steps or loss.state == "short" else ", and no update was made"
+    may_have_moved = record.steps or loss.state == "short" or "order" in record.missed
+    unmoved = "" if may_have_moved else ", and no update was made"
     return _STATES[loss.state].format(name) + unmoved
 
 

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from ranks import assert_forms_pass, serve
 from stacks import FAULTS, Net, adam, assert_judged, batch, plain_gradients, trained
 from torch import nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.parallel import DistributedDataParallel
 
 import gradlab
+from gradlab._analysis.vitals import vitals
 from gradlab._diagnosis.diagnose import diagnose
 
 
@@ -162,6 +163,43 @@ def equal_batches_under_fsdp_are_not_called_fine():
     assert "duplicate-data" in {item.rule for item in diagnose(trace._record).not_checked}
 
 
+def a_language_model_with_every_layer_split():
+    """Its embedding, its sequence and its loss are split too, and it is clipped."""
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor import parallel as tp
+
+    def train(plan):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(33, 16), nn.LayerNorm(16), nn.Linear(16, 33))
+        if plan:
+            tp.parallelize_module(model, mesh("tp"), plan)
+        optimizer = adam(model.parameters())
+        for _ in range(5):
+            tokens = torch.randint(33, (4, 8))
+            optimizer.zero_grad()
+            with tp.loss_parallel():
+                loss = cross_entropy(model(tokens).flatten(0, 1), (tokens.flatten() + 1) % 33)
+                loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 100.0)
+            optimizer.step()
+        return model, loss
+
+    plan = {
+        "0": tp.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+        "1": tp.SequenceParallel(),
+        "2": tp.ColwiseParallel(input_layouts=Shard(1), use_local_output=False),
+    }
+    with gradlab.watch() as trace:
+        train(plan)
+    assert trace._record.failure is None and not trace.findings()
+    model, loss = train(None)
+    (recorded,) = vitals(trace._record).losses
+    assert recorded.last == pytest.approx(loss.item(), rel=1e-4)
+    for name, param in model.named_parameters():
+        norm = trace.grads(3, 4)[f"model.{name}"].norm
+        assert norm == pytest.approx(param.grad.norm().item(), rel=2e-3)
+
+
 def both_ways(model):
     grid = mesh("dp", "tp")
     return sharded(tensor_parallel(model, grid["tp"]), grid["dp"])
@@ -188,7 +226,10 @@ STACKS = {
         "DDP x pipeline": partial(pipeline, "Schedule1F1B", wrap=replicated),
     },
 }
-OTHERS = {2: [equal_batches_under_fsdp_are_not_called_fine], 4: [calls_to_the_store]}
+OTHERS = {
+    2: [equal_batches_under_fsdp_are_not_called_fine, a_language_model_with_every_layer_split],
+    4: [calls_to_the_store],
+}
 
 
 def forms(size):

@@ -32,6 +32,12 @@ def local_part(tensor: Any) -> Tensor:
     return getattr(tensor, LOCAL_TENSOR) if is_dtensor(tensor) else tensor
 
 
+def as_plain(tensor: Any) -> Any:
+    """This rank's copy of a DTensor that every rank has whole, such as a parallel loss."""
+    is_copied = is_dtensor(tensor) and all(place.is_replicate() for place in tensor.placements)
+    return local_part(tensor) if is_copied else tensor
+
+
 def piece_of(grad: Any) -> tuple[int, Tensor] | None:
     """The local rows and their start in the flattened whole; None unless it is split by rows."""
     if not all(place.is_replicate() or place.is_shard(0) for place in grad.placements):

@@ -11,7 +11,7 @@ from gradlab._capture.forward.cuts import NO_CUTS, Cuts, CutSet
 from gradlab._capture.forward.repeats import Earlier, Repeats
 from gradlab._capture.forward.term_weights import coefficients, note_factors
 from gradlab._capture.hooks import BackwardPass, Output, Update
-from gradlab._capture.state.calls import ESCAPES, GATHERS, Call, tensors_in, works_in_place
+from gradlab._capture.state.calls import ESCAPES, Call, tensors_in, works_in_place
 from gradlab._capture.state.graph import edges_of, grad_fn
 from gradlab._capture.state.marks import Marks, Operand
 from gradlab._capture.torch_internals import base_of
@@ -129,7 +129,7 @@ class Tracer(Observer):
             if computed and not self._is_prepared(call.args[0]):
                 self._cut_into([call.args[0]], call.args[1], "data")
             return
-        if call.name in GATHERS and len(call.args) > 1:
+        if call.gathers_in_place:
             self._cut_into(tensors_in(call.args[:1]), call.args[1], "gather")
             return
         if call.name == "deepcopy":

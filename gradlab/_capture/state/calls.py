@@ -74,6 +74,11 @@ class Call(Struct):
         """Whether it is one of the losses of `torch.nn.functional`."""
         return self.name in LOSSES
 
+    @property
+    def gathers_in_place(self) -> bool:
+        """As `dist.all_gather(out, own)` does. DTensors use operators with the same names."""
+        return self.name in GATHERS and len(self.args) > 1 and isinstance(self.args[1], Tensor)
+
     def compares_labels(self) -> bool:
         """Whether it tests two tensors for equality, as for an accuracy."""
         tensors = tensors_in(self.args) if self.name in ("eq", "__eq__") else []

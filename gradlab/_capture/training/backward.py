@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gradlab._analysis.graph import upstream
 from gradlab._capture import hooks
 from gradlab._capture.context import Observer
+from gradlab._capture.distributed.dtensors import as_plain
 from gradlab._capture.loops import Loop, OpenPass
 from gradlab._capture.measure.norms import SMALLEST
 from gradlab._capture.measure.snapshots import awaited_norms, has_odd_gradient
@@ -141,7 +142,7 @@ class BackwardObserver(Observer):
             site=site, traced=False, accumulates=accumulates, retain_graph=bool(retain_graph)
         )
         top = tops[0] if tops else None
-        value = context.readings.awaited(roots[0] if len(roots) == 1 else None)
+        value = context.readings.awaited(as_plain(roots[0]) if len(roots) == 1 else None)
         self._fill_in(event, value, None if top is None else sequence_number(top))
         if accumulates and top is not None:
             event.outline, event.reduced_axes = outline(top)
