@@ -39,7 +39,7 @@ def divisions(record: Record, top: NodeId, count: int) -> list[Node]:
 
 
 def _window_of(record: Record, backward: Backward) -> list[Backward]:
-    """The passes that its line made in its step."""
+    """The passes that its line made in its step, except those for another model."""
     events = record.events
     at = bisect_left(events, backward.id, key=lambda event: event.id)
     found: list[Backward] = []
@@ -47,7 +47,9 @@ def _window_of(record: Record, backward: Backward) -> list[Backward]:
         own = (events[place] for place in places if events[place].loop == backward.loop)
         near = takewhile(lambda event: event.step == backward.step, own)
         found += (e for e in near if type(e) is Backward and e.site == backward.site)
-    return sorted((b for b in found if b.accumulates), key=lambda b: b.id)
+    reached = set(backward.reached)
+    same = (b for b in found if not (reached and b.reached and reached.isdisjoint(b.reached)))
+    return sorted((b for b in same if b.accumulates), key=lambda b: b.id)
 
 
 def accumulation(record: Record, traced: Iterable[Backward]) -> Accumulation | None:

@@ -93,7 +93,8 @@ class Context:
         self.feeds = Feeds()
         self._awaited: list[tuple[str, Callable[[Any], None]]] = []
         self._module_count = 0
-        self.overdue: list[Any] = []  # what compiled code has reported since the last call
+        # Since the last call: None where a compiled step began, and its optimizer where it ended.
+        self.overdue: list[Any] = []
         self.on_overdue: Callable[[], object] = self.overdue.clear
 
     @property

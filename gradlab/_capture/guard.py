@@ -108,17 +108,21 @@ class Guard:
             return None
 
     def hook(
-        self, action: Callable[..., object], shortcut: Callable[..., object] | None = None
+        self,
+        action: Callable[..., object],
+        shortcut: Callable[..., object] | None = None,
+        if_compiled: Callable[..., object] | None = None,
     ) -> Callable[..., None]:
-        """The action as a hook for torch, which does nothing where torch.compile traces it.
+        """The action as a hook for torch. torch.compile traces only `if_compiled` in its place.
 
         It is left out where the `shortcut` gives a true value.
         """
 
         def guarded(*arguments: Any) -> None:
             if torch.compiler.is_compiling():
-                return
-            if shortcut is None or not self.run_logged(shortcut, *arguments):
+                if if_compiled is not None:
+                    if_compiled(*arguments)
+            elif shortcut is None or not self.run_logged(shortcut, *arguments):
                 self.run(action, *arguments)
 
         never_compile(guarded)

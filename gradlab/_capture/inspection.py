@@ -1,5 +1,6 @@
 """What live tensors, the caller's variables and a running watch show of a gradient just now."""
 
+import gc
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -70,7 +71,11 @@ class Scope:
         held.update(id(param) for model in models for param in nn.Module.parameters(model))
         leaves = (live for live in live_nodes([grad_fn(loss)], leaves=True) if is_leaf(live))
         tensors = (live.variable for live in leaves)
-        return [t for t in tensors if isinstance(t, nn.Parameter) and id(t) not in held]
+        found = [t for t in tensors if isinstance(t, nn.Parameter) and id(t) not in held]
+        # A layer that is alive but has no variable, as in a closure, keeps them in a dict.
+        for holder in gc.get_referrers(*found) if found else ():
+            held.update(map(id, holder.values()) if type(holder) is dict else ())
+        return [tensor for tensor in found if id(tensor) not in held]
 
     def dead_ends(self, losses: Sequence[Tensor]) -> dict[int, tuple[str, str | None]]:
         """By the id of a leaf: the newest variable that depends on it and that no loss leads to.

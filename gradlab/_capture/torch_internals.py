@@ -284,6 +284,7 @@ def saved_attributes(kind: type) -> tuple[str, ...]:
     return tuple(name.removeprefix(RAW_SAVED) for name in dir(kind) if name.startswith(RAW_SAVED))
 
 
+@functools.cache
 def operation_name(kind: type) -> str:
     """What the record calls this kind of node."""
     return _AMOUNTS_TO.get(kind) or kind.__name__

@@ -15,6 +15,7 @@ from gradlab._check.request import Request
 from gradlab._diagnosis.selection import judge
 from gradlab._launch.messages import Notice
 from gradlab._launch.task import Announce
+from gradlab._launch.writes import note_outputs
 from gradlab._rules.finding import Finding
 from gradlab._support.outputs import TRACE, rank_file
 from gradlab._support.stderr import write
@@ -84,7 +85,7 @@ class Autosave:
         self._has_settled |= settled
         if (began := time.monotonic()) < self._due and not first_stretch:
             return
-        path = rank_file(self._asked_for, record.rank)
+        note_outputs(path := rank_file(self._asked_for, record.rank))
         try:
             # A pipe cannot be rewritten: it gets the final trace only.
             if os.path.isfile(path) or not os.path.exists(path):

@@ -18,6 +18,7 @@ from gradlab._diagnosis.why import why
 from gradlab._launch.backups import HeldBack
 from gradlab._launch.blame import Blame
 from gradlab._launch.messages import Ending, Outcome
+from gradlab._launch.writes import note_outputs
 from gradlab._support import outputs
 from gradlab._support.commands import ScriptError, UsageError
 from gradlab._support.files import strict_json
@@ -74,6 +75,7 @@ def _report(
     """Returns the exit code. A problem with one output is told last, and costs no other."""
     cause, ending = run.cause, run.cause.ending
     asked_for, request = request.outputs, request.for_rank(run.first_rank)
+    note_outputs(*request.outputs)
     raised = error is not None and ending.kind == "failed"
     job = run.job(request.arguments, "".join(traceback.format_exception(error)) if raised else "")
     job.held_back = tuple(masked(file, request.arguments) for file in files.files)

@@ -1,8 +1,6 @@
 """`gradlab check`: validates the request, runs the script under watch, and reports."""
 
 import argparse
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -57,8 +55,6 @@ def register(commands: argparse._SubParsersAction) -> None:
 def execute(args: argparse.Namespace, for_script: Sequence[str] = ()) -> int:
     """`for_script` is what a launcher has put ahead of the script's own arguments."""
     # All before the script runs: its folder may hold modules named like those that these need.
-    if not sys.flags.safe_path:
-        sys.path[0] = os.devnull  # `python -m gradlab` put the working folder there
     from gradlab._check import script
     from gradlab._diagnosis import selection
     from gradlab._launch.backups import Backups

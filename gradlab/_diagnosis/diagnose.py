@@ -107,10 +107,13 @@ def _without_consequences(run: DescribedRun, found: list[Finding]) -> list[Findi
         lines = {run.line(cause.site) for cause in causes}
         explained = {param for cause in causes for param in cause.params}
         is_general = any(not cause.params for cause in causes)  # such as one in the data
+        faulty = {param for cause in causes if cause.severity != "note" for param in cause.params}
         for finding in own:
             follows = run.line(finding.site) in lines
             if finding.params:
-                hinges = not explained.isdisjoint(finding.hinges_on)
+                # A note on other parameters does not do away with a warning.
+                known = explained if finding.severity == "note" else faulty
+                hinges = not known.isdisjoint(finding.hinges_on)
                 hinges |= bool(finding.hinges_on) and is_general
                 follows = hinges or explained.issuperset(finding.params)
             if not follows:

@@ -50,7 +50,10 @@ class Follower:
     def _hand_in(self, ending: Ending, last: bool = False) -> None:
         """Send the task's result so far. Unless this is the `last`, a later one replaces it."""
         result = self._task.result(ending)  # it may wait for a thread that waits for the lock
-        outcome = Outcome(self._rank, ending, result=result, children=self._task.children())
+        distributed = sys.modules.get("torch.distributed")
+        in_group = getattr(distributed, "is_initialized", bool)()
+        children = self._task.children()
+        outcome = Outcome(self._rank, ending, result=result, children=children, in_group=in_group)
         with self._lock, suppress(OSError):
             if self._done:
                 return

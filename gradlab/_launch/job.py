@@ -22,6 +22,7 @@ from gradlab._launch.backups import Backups, HeldBack, Restorer
 from gradlab._launch.blame import Blame, blame, hand_in_problems
 from gradlab._launch.links import Link
 from gradlab._launch.messages import Ending, Message, Outcome
+from gradlab._launch.place import outlives_failures
 from gradlab._launch.supervisor import RESERVE, RESERVE_BYTES, STOP, Child, Supervisor, no_room
 from gradlab._launch.task import Announce, Task
 from gradlab._support.commands import ScriptError, UsageError
@@ -125,15 +126,17 @@ class Launcher(Supervisor):
 
     def gather(self, links: Sequence[Link] = ()) -> list[Outcome]:
         """Wait for its own ranks and those behind `links`. If one ends early, stop the rest."""
-        stop_at = math.inf
+        # SLURM's tasks may be separate trials, which need nothing of one that has failed.
+        stop_at, may_be_trials = math.inf, bool(links) and outlives_failures()
 
         def is_over() -> bool:
             nonlocal stop_at
             ended = [rank.outcome for rank in self.ranks if rank.outcome and not rank.alive]
             ended += [link.outcome for link in links if link.outcome]
             for outcome in ended:
-                patience = _PATIENCE.get(outcome.ending.kind, math.inf)
-                stop_at = min(stop_at, time.monotonic() + patience)
+                if outcome.in_group or not may_be_trials:
+                    patience = _PATIENCE.get(outcome.ending.kind, math.inf)
+                    stop_at = min(stop_at, time.monotonic() + patience)
             for link in links:
                 self._signal = self._signal or link.signal
             have_all_ended = len(ended) == len(self.ranks) + len(links)

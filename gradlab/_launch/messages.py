@@ -65,6 +65,7 @@ class Outcome:
     result: bytes | None = None  # its task's; None if the rank died before it could hand one in
     problem: str = ""  # why it could not, if it lived
     children: tuple["Outcome", ...] = ()  # of the processes that its script started and trained in
+    in_group: bool = False  # it was seen to be in a process group as it ended
 
 
 @dataclass(frozen=True)

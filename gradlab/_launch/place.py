@@ -3,6 +3,9 @@
 import os
 import re
 import zlib
+from contextlib import suppress
+
+import psutil
 
 from gradlab._support.commands import UsageError
 
@@ -20,6 +23,16 @@ _PORTS = range(20000, 29000)  # below torch's default, and below those that the 
 
 def rank_and_size() -> tuple[int, int]:
     """This process's rank and the number of ranks, or 0 and 1 if no launcher started it."""
+    return _place()[1:]
+
+
+def outlives_failures() -> bool:
+    """Whether the launcher lets this rank go on when another fails, as `srun` does."""
+    return _place()[0] == "SLURM_PROCID"
+
+
+def _place() -> tuple[str | None, int, int]:
+    """The variable that gives the rank, the rank, and the number of ranks."""
     for rank_name, size_name in _RANK_AND_SIZE:
         rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
         if not (rank.isdecimal() and size.isdecimal()):
@@ -28,8 +41,8 @@ def rank_and_size() -> tuple[int, int]:
             break
         if int(rank) >= int(size):
             raise UsageError(f"{rank_name} is {rank}, but {size_name} is only {size}")
-        return int(rank), int(size)
-    return 0, 1
+        return rank_name, int(rank), int(size)
+    return None, 0, 1
 
 
 def meeting_address() -> tuple[str, int]:
@@ -61,7 +74,15 @@ def will_restart() -> bool:
 def _is_slurms_shell() -> bool:
     """A batch script and an interactive shell have the variables of task 0, but run only once."""
     is_batch = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    return is_batch or ("SLURM_PTY_PORT" in os.environ and (os.isatty(0) or os.isatty(2)))
+    return is_batch or ("SLURM_PTY_PORT" in os.environ and _task_has_terminal())
+
+
+def _task_has_terminal() -> bool:
+    """The shell's has, however this command is redirected. A task that it starts has none."""
+    with suppress(psutil.Error, ValueError):
+        pid = int(os.environ.get("SLURM_TASK_PID", os.getpid()))
+        return psutil.Process(pid).terminal() is not None
+    return False
 
 
 def _first_node() -> str:

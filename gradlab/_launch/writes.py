@@ -19,7 +19,6 @@ from typing import Any
 from gradlab._launch.backups import Backups, HeldBack, Restorer, contents, is_folder
 from gradlab._launch.file_events import EVENTS, FileChange, FileChanges
 from gradlab._launch.inheritance import AfterImport, wrap
-from gradlab._support.outputs import without_rank
 
 # Compiled code raises no audit event. By module: the function, and the place of its file's name.
 _NATIVE_WRITERS = [
@@ -33,6 +32,12 @@ _NATIVE_WRITERS = [
 _NO_FILES = ("/dev/", "/proc/", "/sys/")
 
 _active: list["WriteWatcher"] = []
+
+
+def note_outputs(*paths: Path) -> None:
+    """These are gradlab's own too. A rank's files are known only once it has formed its group."""
+    for watcher in _active:
+        watcher._own.update(Path(os.path.realpath(path)) for path in paths)
 
 
 class WriteWatcher:
@@ -97,7 +102,7 @@ class WriteWatcher:
                 for name, change in changes:
                     found.append((_resolved(name, change), change))
             for path, change in found:
-                if path is not None and self._own.isdisjoint((path, without_rank(path))):
+                if path is not None and path not in self._own:
                     self._before(path, change)
 
     @contextmanager

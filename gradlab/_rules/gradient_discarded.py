@@ -43,7 +43,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         passes = {discard.backward.id for discard, _ in harmful}
         if not passes <= reported:
             reported |= passes
-            yield _finding(run, harmful)
+            yield _finding(run, harmful, never_applied)
 
 
 def _is_seen_by_hand(discard: Discard) -> bool:
@@ -143,18 +143,22 @@ def _is_validation(run: DescribedRun, passes: list[Backward]) -> bool:
 
 
 def _holds_still(run: DescribedRun, discard: Discard, params: set[ParamId]) -> bool:
-    """Whether the clearing picks out some parameters, and spares the rest of the pass for a step.
+    """Whether the clearing picks out some parameters, and spares other layers for a step.
 
     A module's `zero_grad` beside another model's step is more likely out of order.
     """
     clear = discard.clear
     if not isinstance(clear, ZeroGrad) or clear.by == "optimizer":
         return False
-    later = (step for step in run.ledger.applied_by[discard.backward.id] if step.id > clear.id)
-    return any(clear.by == "hand" or not params.isdisjoint(step.params) for step in later)
+    layers = {p for p in discard.backward.reached if run.record.params[p].module is not None}
+    return any(
+        clear.by == "hand" or not params.isdisjoint(step.params)
+        for step in run.ledger.applied_by[discard.backward.id]
+        if step.id > clear.id and not (layers - params).isdisjoint(step.params)
+    )
 
 
-def _finding(run: DescribedRun, group: list[Unapplied]) -> Finding:
+def _finding(run: DescribedRun, group: list[Unapplied], never_applied: set[ParamId]) -> Finding:
     first = group[0][0]
     params = sorted(set().union(*(params for _, params in group)))
     ran = sum(backward.site == first.backward.site for backward in run.backwards)
@@ -170,6 +174,8 @@ def _finding(run: DescribedRun, group: list[Unapplied]) -> Finding:
     if held_still:
         message = f"{run.names(params)} does not learn: its gradient is dropped before the step"
         advice = "if it should learn too, clear its gradient after the step"
+    # Where other passes train what is cleared, this one may be meant for some that never step.
+    meant_for = tuple(p for p in first.backward.reached if p not in run.stepped)
     return Finding(
         severity="note" if held_still else "warning",
         message=message,
@@ -180,8 +186,7 @@ def _finding(run: DescribedRun, group: list[Unapplied]) -> Finding:
             (first.backward.site, "computes it"), (step.site if step else None, "never sees it")
         ),
         params=tuple(params),
-        # If those that it was meant for never step, all that is cleared here is a by-product.
-        hinges_on=tuple(p for p in first.backward.reached if p not in run.stepped),
+        hinges_on=() if never_applied.issuperset(params) else meant_for,
         evidence=(f"{run.counted(params)} lost {lost} of {passes}",),
         step=first.clear.step,
     )

@@ -109,7 +109,8 @@ def _at_the_call(run: DescribedRun, finding: Finding, call: SiteId | None) -> Fi
         site=call,
         label="this call cuts the graph",
         related=(*related((finding.site, finding.label)), *others),
-        help="change this call, and leave the helper: its cut does no harm in another call",
+        help="change this call, and leave the helper if another call needs its cut, which does no"
+        " harm there",
     )
 
 

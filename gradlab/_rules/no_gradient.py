@@ -111,12 +111,12 @@ def _is_a_librarys_spare(run: DescribedRun, param: ParamId) -> bool:
     """Whether a library's model came with it, and other parts that it came with do train."""
     record = run.record
     for module in reversed(record.lineage(record.params[param].module, built=True)):
-        built_by = record.modules[module].built_by
-        if built_by is not None and _calls_that_built_trained(run, module):
+        written_by = record.modules[module].written_by
+        if written_by is not None and _calls_that_built_trained(run, module):
             call = _building_call(run, param)
             is_original = call == _call_that_built(run, module)
             trains = call in _calls_that_built_trained(run, module)
-            return built_by == "library" and is_original and trains
+            return written_by == "library" and is_original and trains
     return False
 
 
@@ -293,7 +293,7 @@ never starts: with every weight frozen, an input that requires grad hides the us
     "now and again. One that stops for good is a note, and so is a term that comes only from "
     "frozen weights, if its optimizer holds some. A branch that first runs after the watched steps "
     "looks unused. An unused layer that came with a library's model is a note, unless your own "
-    "subclass has the `__init__`.",
+    "subclass has the `forward`.",
     check=check,
     needs=("order", "gradients", "weight_changes", "calls"),
     partly_needs=("frozen",),

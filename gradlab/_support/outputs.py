@@ -5,7 +5,6 @@ Each output has a marker near its start, and only a file with the same marker is
 
 import errno
 import os
-import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -56,11 +55,6 @@ def rank_file(path: Path, rank: int) -> Path:
     if not rank or (path.exists() and not path.is_file()):  # a pipe or a device loses nothing
         return path
     return path.with_stem(f"{path.stem}.rank{rank}")
-
-
-def without_rank(path: Path) -> Path:
-    """The reverse of `rank_file`."""
-    return path.parent / re.sub(r"\.rank\d+(?=\.[^.]*$|$)", "", path.name)
 
 
 def require_working_folder() -> None:

@@ -56,7 +56,7 @@ class Module(Data):
     training: bool = True  # at its last traced backward pass or step
     holder: ModuleId | None = None
     collection: bool = False  # a ModuleList or a ModuleDict
-    built_by: Literal["user", "library"] | None = None  # whose `__init__`; None for a container
+    written_by: Literal["user", "library"] | None = None  # its `forward`; None for a container
 
 
 class Parameter(Data):

@@ -254,9 +254,9 @@ def encoder_cell(trace, loss):
     return cell["status"], cell["reason"]
 
 
-@pytest.mark.parametrize("how", ["seed", "surrogate", "target", "hook", "logged"])
+@pytest.mark.parametrize("how", ["seed", "surrogate", "target", "hook", "logged", "attack"])
 def test_a_cached_gradient_reaches_the_encoder_only_if_a_later_pass_takes_it_on(how):
-    encoder, x = nn.Linear(4, 3), torch.randn(6, 4)
+    encoder, judge, x = nn.Linear(4, 3), nn.Linear(3, 1), torch.randn(6, 4)
     optimizer = torch.optim.SGD(encoder.parameters(), lr=0.0)
 
     def objective(codes):
@@ -281,6 +281,8 @@ def test_a_cached_gradient_reaches_the_encoder_only_if_a_later_pass_takes_it_on(
                     (encoder(rows) * cached).sum().backward()
             elif how == "target":
                 ((encoder(x) - (code - code.grad).detach()).square().sum() / 2).backward()
+            elif how == "attack":
+                judge(encoder(x) + code.grad.sign()).sum().backward()
             elif how == "hook":
                 total = contrast.detach().requires_grad_()
                 total.register_hook(replay)
@@ -289,7 +291,7 @@ def test_a_cached_gradient_reaches_the_encoder_only_if_a_later_pass_takes_it_on(
                 (encoder(x).sum() * code.grad.abs().mean()).backward()
             optimizer.step()
     arrives = torch.allclose(encoder.weight.grad, expected, atol=1e-5)
-    assert arrives == (how != "logged")
+    assert arrives == (how not in ("logged", "attack"))
     relayed = ("reached", "through a later pass")
     assert encoder_cell(trace, "contrast") == (relayed if arrives else ("cut", None))
     if how == "hook":

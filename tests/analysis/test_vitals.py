@@ -229,6 +229,21 @@ def test_a_weight_is_not_taken_for_a_division_among_passes():
     assert (seen.first, seen.last, seen.window) == (values[0], values[-1], 1)
 
 
+def test_the_passes_of_two_models_on_one_line_are_not_added_up():
+    models, values = [nn.Linear(4, 1) for _ in range(2)], []
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+    with gradlab.watch() as trace:
+        for x in torch.randn(3, 5, 4):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                loss = model(x).square().mean() / 2
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                values.append(loss.item())
+    [seen] = vitals(trace._record).losses
+    assert (seen.first, seen.last, seen.window) == (values[0], values[-1], 1)
+
+
 def test_an_update_by_hand_and_an_optimizers_are_labelled():
     model, x = nn.Linear(4, 1), torch.randn(8, 4)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

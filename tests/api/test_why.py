@@ -225,3 +225,12 @@ def test_a_twin_that_a_variable_holds_is_no_earlier_model(net):
     twin = Net()
     answer = gradlab.why(twin, loss=net(X))
     assert "has no path to it" in answer and "earlier model" not in answer
+
+
+def test_a_layer_in_a_closure_is_no_earlier_model(net):
+    def make_criterion():
+        projection = nn.Linear(4, 1)
+        return lambda features: projection(features).sum()
+
+    criterion = make_criterion()
+    assert "earlier model" not in gradlab.why(net.spare, loss=criterion(net.trunk(X)))

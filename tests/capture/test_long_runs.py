@@ -75,7 +75,6 @@ def test_a_healthy_run_is_clean_bit_identical_and_true_at_every_kept_step(clip):
 @pytest.mark.parametrize(
     ("fault", "once", "rule", "line"),
     [
-        ("cut", False, "graph-cut", "hidden.detach()"),
         ("item", False, "graph-cut", "size.item()"),
         ("skip", True, "stale-gradient", "loss.backward()"),
         ("skip", False, "stale-gradient", "loss.backward()"),
@@ -89,6 +88,12 @@ def test_a_late_fault_is_reported_with_its_line(fault, once, rule, line):
     assert finding.rule == rule
     assert line in source(finding)
     assert finding.step in (LATE, LATE + 1) or fault == "keep"
+
+
+def test_a_late_detach_that_stays_may_be_a_schedule_and_is_a_note_on_its_line():
+    (finding,) = train("cut")[0].findings()
+    assert (finding.rule, finding.severity, finding.step) == ("graph-cut", "note", LATE)
+    assert "hidden.detach()" in source(finding)
 
 
 @pytest.mark.parametrize(

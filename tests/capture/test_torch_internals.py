@@ -101,6 +101,12 @@ UNCHECKED = {
     },
     torch_internals.FSDP1: {name for name, rule in RULES.items() if "gradients" in rule.needs},
     torch_internals.FSDP2: {name for name, rule in RULES.items() if "gradients" in rule.needs},
+    torch_internals.PIPELINES: {
+        n for n, rule in RULES.items() if "ranks" in (*rule.needs, *rule.partly_needs)
+    },
+    torch_internals.CHECKPOINTS: {
+        n for n, rule in RULES.items() if "order" in (*rule.needs, *rule.partly_needs)
+    },
     torch_internals.SAVED_TENSORS: {"inplace-modified", "loss-conflict", "loss-dominated"},
     torch_internals.ATTRIBUTION: {"loss-conflict", "loss-dominated"},
     torch_internals.REPLAY: {
@@ -119,7 +125,9 @@ UNCHECKED = {
 
 @pytest.mark.parametrize("name", FEATURES)
 def test_a_missing_name_leaves_its_rules_not_checked_and_is_named(name, without):
-    import torch.distributed.fsdp  # noqa: F401  (an adapter waits for its library)
+    import torch.distributed.checkpoint.state_dict  # an adapter waits for its library
+    import torch.distributed.fsdp
+    import torch.distributed.pipelining  # noqa: F401
 
     without(name)
     with gradlab.watch(attribute=True) as trace:

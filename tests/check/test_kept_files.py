@@ -311,3 +311,12 @@ def test_putting_a_file_back_spares_another_that_was_linked_in_its_place(project
     os.remove("open.txt")
     os.link("torch.pt", "open.txt")
     assert watcher.settle() == HeldBack([str(project / "open.txt")]) and state(project) == before
+
+
+@pytest.mark.slow
+def test_a_file_that_is_named_like_a_ranks_output_is_kept_too(project):
+    (project / "out.rank1.json").write_text("finished")
+    source = "train(each=lambda: open('out.rank1.json', 'w').write(str(done)))\n"
+    _, process = start(project, source, "check", "--steps", "3", "--json", "out.json", "train.py")
+    finish(project, process)
+    assert (project / "out.rank1.json").read_text() == "finished"

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -22,7 +21,6 @@ from gradlab._launch.command_line import launcher_command
 from gradlab._launch.job import environments
 from gradlab._launch.messages import Ending, Outcome
 from gradlab._launch.supervisor import find_process, is_running
-from gradlab._support.outputs import rank_file, without_rank
 from gradlab._trace import storage
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
@@ -212,6 +210,15 @@ def test_slurms_tasks_give_one_report_and_keep_their_variables(tmp_path, environ
     assert (result(tmp_path)["processes"], result(tmp_path)["failed_ranks"]) == (2, [1])
 
 
+@pytest.mark.ranks
+def test_a_task_of_slurms_that_fails_in_no_group_lets_the_others_finish(tmp_path, environment):
+    source = "import os, time\nassert os.environ['SLURM_PROCID'] == '0'\ntime.sleep(5)\nprint(1)\n"
+    (tmp_path / "train.py").write_text(source)
+    environment(f"SLURM_NTASKS=2 SLURM_JOB_ID={os.getpid()} SLURM_STEP_ID=1")
+    first, _ = map(finish, [check(tmp_path, "train.py", SLURM_PROCID=n) for n in "01"])
+    assert first[:2] == (3, "1\n"), first[2]
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -230,8 +237,10 @@ def test_the_innermost_launcher_says_which_rank_this_is(variables, expected, env
 
 def test_an_interactive_shell_of_slurms_is_no_task(environment, monkeypatch):
     environment("SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_ID=0 SLURM_PTY_PORT=4000")
-    for on_terminal, size in ((True, 1), (False, 4)):  # a task inherits the shell's variables
-        monkeypatch.setattr(os, "isatty", lambda _, answer=on_terminal: answer)
+    terminals = {os.getppid(): "/dev/pts/0"}
+    monkeypatch.setattr(psutil.Process, "terminal", lambda process: terminals.get(process.pid))
+    for task, size in ((os.getppid(), 1), (os.getpid(), 4)):  # a task inherits the other variables
+        monkeypatch.setenv("SLURM_TASK_PID", str(task))
         assert place.rank_and_size() == (0, size)
 
 
@@ -274,8 +283,3 @@ def test_a_rank_that_reports_without_rank_0_writes_files_of_its_own(way, tmp_pat
     assert sorted(file.name for file in tmp_path.iterdir()) == ["a.rank1.json", "t.rank1.json"]
     assert result(tmp_path, "a.rank1.json")["world_size"] == 2
     assert "a.rank1.json and t.rank1.json" in " ".join(capsys.readouterr().err.split())
-
-
-@pytest.mark.parametrize("name", ["out.json", "out", "a.b.json", ".out"])
-def test_a_ranks_file_is_known_as_gradlabs_own(name):
-    assert rank_file(Path(name), 12) != Path(name) == without_rank(rank_file(Path(name), 12))

@@ -55,3 +55,12 @@ def test_so_is_a_librarys_model_that_the_users_own_skips(coach, copied):
 
     found = unused_in(lambda: copy.deepcopy(Stack()) if copied else Stack())
     assert found == {"model.blocks.1": "warning"}
+
+
+@pytest.mark.parametrize(("method", "severity"), [("__init__", "note"), ("forward", "warning")])
+def test_a_subclass_answers_for_its_layers_if_it_has_the_forward(coach, method, severity):
+    def own(self, *args):
+        return getattr(coach.Backbone, method)(self, *args)
+
+    subclass = type("Mine", (coach.Backbone,), {method: own, "__module__": __name__})
+    assert unused_in(subclass) == {"model.pooler": severity}

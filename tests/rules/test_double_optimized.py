@@ -113,3 +113,15 @@ def test_a_shared_parameter_is_not_blamed_for_a_missing_zero_grad():
         main.step()
         first.zero_grad()
         update(extra, F.mse_loss(second(trunk(x)), y))
+
+
+@broken(RULE)
+def test_a_note_on_a_teacher_does_not_explain_it():
+    student, teacher = mlp(), mlp().eval()
+    first = torch.optim.Adam(student.parameters())
+    second = torch.optim.SGD(student.parameters(), lr=0.1)  # blame
+    for x, _ in batches():
+        student.zero_grad()
+        F.mse_loss(student(x), teacher(x)).backward()
+        first.step()
+        second.step()

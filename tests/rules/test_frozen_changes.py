@@ -69,7 +69,7 @@ def test_scaled_gradient_with_zeros_of_its_own():
 
 def test_a_released_finding_keeps_its_name():
     outcome = observe(lambda: train_masked(lambda weight: 0.0))
-    assert [finding.rule for finding in outcome.faults] == ["gradient-discarded"]
+    assert [finding.rule for finding in outcome.findings] == ["gradient-discarded"]
 
 
 @without_note(RULE)

@@ -203,3 +203,27 @@ def test_one_of_two_optimizers_clears_too_late():
         second.zero_grad()  # blame
         first.step()
         second.step()
+
+
+@broken(RULE)
+def test_a_scalar_that_still_steps_does_not_excuse_clearing_the_whole_model():
+    model, weight = mlp(), nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([*model.parameters(), weight], 0.01)
+    for x, y in batches():
+        optimizer.zero_grad()
+        (F.mse_loss(model(x), y) * weight.exp() - weight).backward()
+        model.zero_grad()  # blame
+        optimizer.step()
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_teacher_that_no_optimizer_holds_does_not_explain_it(mode):
+    def form():
+        student, teacher = mlp(), mlp().train(mode == "train")
+        optimizer = sgd(student)
+        for x, _ in batches():
+            F.mse_loss(student(x), teacher(x)).backward()
+            optimizer.zero_grad()
+            optimizer.step()
+
+    assert RULE in [finding.rule for finding in observe(form).faults]

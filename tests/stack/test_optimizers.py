@@ -152,6 +152,25 @@ def test_a_compiled_step_compiles_and_trains_as_it_would_unwatched():
     torch.testing.assert_close(watched, weights, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_gradients_that_a_compiled_step_zeroes_were_applied_first():
+    model = Net(None)
+    optimizer = adam(model.parameters())
+
+    @torch.compile(backend="eager")
+    def update():
+        optimizer.step()
+        for param in model.parameters():
+            param.grad.zero_()
+
+    with gradlab.watch() as trace:
+        for number in range(30):
+            x, y = batch(number)
+            mse_loss(model(x), y).backward()
+            update()
+    assert (trace.steps, trace.findings()) == (30, [])
+
+
 LOSSES = ["weights only", "weights in place", "state not read"]
 
 

@@ -4,12 +4,6 @@ import sys
 import threading
 from typing import Any, NamedTuple
 
-import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
-
 from gradlab._capture.context import Adapter
 from gradlab._capture.patches import PatchedCall
 from gradlab._capture.torch_internals import (
@@ -17,7 +11,6 @@ from gradlab._capture.torch_internals import (
     COMPILED_REGIONS,
     DYNAMO,
     NOT_COMPILING,
-    never_compile,
     stance_of,
 )
 from gradlab._capture.training import gradients
@@ -57,20 +50,7 @@ class Compiler(Adapter):
         self._site: SiteId | None = None  # the line that called the latest region
         self._stepped_at = 0  # the clock, at the latest compiled step
         self._depth = 0  # of compiled steps, as a wrapper's calls an inner one
-        overdue, self.context.on_overdue = self.context.overdue, self._record_steps
-
-        def before(optimizer: Any, *_: object) -> None:
-            if torch.compiler.is_compiling():
-                overdue.append(None)
-
-        def after(optimizer: Any, *_: object) -> None:
-            if torch.compiler.is_compiling():
-                overdue.append(optimizer)
-
-        never_compile(before)
-        never_compile(after)
-        self.context.patches.on_undo(register_optimizer_step_pre_hook(before).remove)
-        self.context.patches.on_undo(register_optimizer_step_post_hook(after).remove)
+        self.context.on_overdue = self._record_steps
 
     def _record_steps(self) -> None:
         reported = self.context.overdue[:]
@@ -87,7 +67,7 @@ class Compiler(Adapter):
         loop = context.loops.join(held.params.__iter__, Step)
         note_held(loop, held)
         # What was done to a gradient that is still there, such as clipping, came before the step.
-        catch_up(context, [live for live in held.params if gradients.grad_of(live[0]) is not None])
+        catch_up(context, gradients.uncleared(context, held.params))
         for _ in record_update(context, optimizer, held, event, is_over=True):
             pass
         loop.is_plain, self._stepped_at = False, event.id

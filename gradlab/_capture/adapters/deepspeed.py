@@ -106,16 +106,13 @@ class DeepSpeed(Adapter):
             yield
         for weight, tracked in without:
             tracked.info.zero_filled |= weight.grad is not None
-        if (last := self._last_pass()) is not None:
+        if last := gradients.last_pass(context):
             grads = gradients.measure(context, params, force=True)
             context.readings.then(lambda: last.grads.update(grads))
 
-    def _last_pass(self) -> Backward | None:
-        return next((e for e in reversed(self.context.record.events) if type(e) is Backward), None)
-
     def _step(self, call: PatchedCall) -> Around:
         context, engine = self.context, call.args[0]
-        if engine.gradient_accumulation_steps() > 1 and (last := self._last_pass()) is not None:
+        if engine.gradient_accumulation_steps() > 1 and (last := gradients.last_pass(context)):
             last.engine_divides = True
         if (held := self._engines.get(engine)) is None:
             return

@@ -13,7 +13,6 @@ from gradlab._capture.torch_internals import (
     gathered_twin_of,
 )
 from gradlab._capture.training import gradients
-from gradlab._trace.events import Backward
 
 
 class FullySharded(Adapter):
@@ -36,8 +35,7 @@ class FullySharded(Adapter):
         if context.thread.loop.open_pass is None:
             with context.mode.absent():
                 yield
-            events = reversed(context.record.events)
-            if last := next((e for e in events if type(e) is Backward and e.accumulates), None):
+            if last := gradients.last_pass(context):
                 gradients.credit(context, last)
 
     def _gather(self, call: PatchedCall) -> None:

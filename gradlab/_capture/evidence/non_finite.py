@@ -44,8 +44,9 @@ class NonFiniteOrigins(Evidence):
     def on_values(self, output: Output) -> None:
         readings, tensor, call = self.context.readings, output.tensor, output.call
         is_view = base_of(tensor) is not None and not output.in_place
-        # A copy to the host may return before it has ended, so its result is not read yet.
-        arrives = tensor.is_cpu and not all(operand.is_cpu for operand, _ in output.operands)
+        arrives = False  # a copy to the host may return before it has ended, so it is not read yet
+        for operand, _ in output.operands if tensor.is_cpu else ():
+            arrives |= not operand.is_cpu
         is_empty = call.name in _UNINITIALIZED
         if is_empty or arrives or is_view or _only_selects(output):
             given = [] if is_empty else output.operands

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from gradlab._capture.context import Observer
 from gradlab._capture.hooks import BackwardPass, Hooks, Update
@@ -32,6 +33,8 @@ class _Carriers(Hooks):
 
     def after_call(self, call: Call) -> None:
         if self.table and (passes := self.passes_in(call.inputs())):
+            if any(isinstance(tensor, Parameter) for tensor in call.inputs()):
+                return  # a layer takes it as data, as it does an adversarial example
             for output in call.written() or tensors_in((call.result,)):
                 if grad_fn(output) is not None or output.numel() > 1:  # a norm is only a weight
                     self.table.set(output, passes)

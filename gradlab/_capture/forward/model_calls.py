@@ -28,9 +28,12 @@ class ModelCalls(Observer):
         self._forms: WeakTable[int] = WeakTable()
 
     def after_call(self, call: Call) -> None:
-        frames = reversed(frames_from(call.caller))
-        outermost = next((frame for frame in frames if frame.f_code is MODULE_CALL), None)
-        if outermost is None or self in (notes := notes_of(outermost)):
+        for outermost in reversed(frames_from(call.caller)):
+            if outermost.f_code is MODULE_CALL:
+                break
+        else:
+            return
+        if self in (notes := notes_of(outermost)):
             return
         notes[self], module = True, unwrapped(module_in(outermost))
         if (form := self._forms.get(module)) is None:

@@ -35,14 +35,6 @@ from gradlab._trace.model import (
 from gradlab._trace.record import Record
 
 _MOST_GROUPS = 256  # besides one for each parameter
-_CONTAINERS = (
-    nn.Module,
-    nn.Sequential,
-    nn.ModuleList,
-    nn.ModuleDict,
-    nn.ParameterList,
-    nn.ParameterDict,
-)
 _LASTING_PASSES = 3  # a tensor that nothing owns and that dies after fewer was an input
 
 
@@ -220,7 +212,7 @@ class Registry:
                 bundles = isinstance(module, nn.ModuleList | nn.ModuleDict)
                 name = name or type(unwrapped(module)).__name__
                 info = Module(name, type(module).__name__, parent, collection=bundles)
-                info.built_by = self._builder_of(module)
+                info.written_by = self._author_of(module)
                 self.record.modules[key] = info
                 self.discoveries += 1
             if parent is not None and key not in self.record.lineage(parent, built=True):
@@ -236,11 +228,11 @@ class Registry:
                 if child is not None:
                     pending.append((child, f"{name}.{attribute}", key))
 
-    def _builder_of(self, module: nn.Module) -> Literal["user", "library"] | None:
-        builder = next(kind for kind in type(module).__mro__ if "__init__" in vars(kind))
-        if builder in _CONTAINERS:
+    def _author_of(self, module: nn.Module) -> Literal["user", "library"] | None:
+        author = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+        if author in (nn.Module, nn.Sequential):
             return None
-        return "library" if builder.__name__ in self._sites.library_classes(module) else "user"
+        return "library" if author.__name__ in self._sites.library_classes(module) else "user"
 
     def current_module(self, frame: FrameType | None = None) -> ModuleId | None:
         """The innermost running module that belongs to a tree with parameters."""

@@ -43,6 +43,23 @@ def changed(context: Context, params: Iterable[Live]) -> Changes:
     return changes
 
 
+def uncleared(context: Context, params: Iterable[Live]) -> list[Live]:
+    """Those whose gradient is there, and was not set to zeros since it was last seen."""
+    held = [(live, grad) for live in params if (grad := grad_of(live[0])) is not None]
+    edited = {t: g for (_, t), g in held if (id(g), version_of(g)) != t.grad_token}
+    looks = dict(zip(edited, context.readings.conditions([*edited.values()]), strict=True))
+    if looks:
+        context.readings.fetch()
+    return [live for live, _ in held if live[1] not in looks or looks[live[1]]() != "zero"]
+
+
+def last_pass(context: Context) -> Backward | None:
+    """The latest of this loop's passes that add to `.grad`."""
+    events, loop = reversed(context.record.events), context.thread.loop.number
+    passes = (event for event in events if type(event) is Backward)
+    return next((event for event in passes if event.accumulates and event.loop == loop), None)
+
+
 def references(holders: Iterable[Live]) -> list[tuple[Tracked, weakref.ref[Tensor]]]:
     """To the gradients that there are, for `forget_freed`."""
     return [

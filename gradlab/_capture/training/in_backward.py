@@ -48,8 +48,10 @@ def note_removed_gradients(context: Context, backward: BackwardPass) -> None:
         if tracked.id not in reached and not tracked.sharded
         if accumulation_hooks_of(weight) and grad_of(weight) is None
     }
+    if not hooked:
+        return
     behind = (registry.find(leaf.variable) for leaf in leaves_behind(backward.tops))
-    if hooked and (removed := hooked.intersection(t.id for t in behind if t is not None)):
+    if removed := hooked.intersection(t.id for t in behind if t is not None):
         event.reached += tuple(sorted(removed))
         for evidence in ("gradients", "order"):
             context.miss(evidence, "gradients that a hook removes inside backward", event.site)

@@ -48,16 +48,11 @@ class OptimizerObserver(Observer):
         patches.around(Optimizer, "__setstate__", self._set_state)
         patches.around(Optimizer, "zero_grad", self._zero_grad, shortcut=self._log_clearing)
         patches.around(nn.Module, "zero_grad", self._zero_grad, shortcut=self._log_clearing)
-        patches.on_undo(
-            register_optimizer_step_pre_hook(
-                self.context.guard.hook(self._begin_step, self._log_step)
-            ).remove
-        )
-        patches.on_undo(
-            register_optimizer_step_post_hook(
-                self.context.guard.hook(self._end_step, self._append_step)
-            ).remove
-        )
+        hook, overdue = self.context.guard.hook, self.context.overdue
+        before = hook(self._begin_step, self._log_step, lambda *_: overdue.append(None))
+        after = hook(self._end_step, self._append_step, lambda own, *_: overdue.append(own))
+        patches.on_undo(register_optimizer_step_pre_hook(before).remove)
+        patches.on_undo(register_optimizer_step_post_hook(after).remove)
 
     def _construct(self, call: PatchedCall) -> Around:
         yield
