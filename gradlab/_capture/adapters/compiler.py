@@ -67,7 +67,9 @@ class Compiler(Adapter):
         loop = context.loops.join(held.params.__iter__, Step)
         note_held(loop, held)
         # What was done to a gradient that is still there, such as clipping, came before the step.
-        catch_up(context, gradients.uncleared(context, held.params))
+        kept = [live for live in held.params if gradients.grad_of(live[0]) is not None]
+        if not gradients.were_zeroed(context, kept):
+            catch_up(context, kept)
         for _ in record_update(context, optimizer, held, event, is_over=True):
             pass
         loop.is_plain, self._stepped_at = False, event.id

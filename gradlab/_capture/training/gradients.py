@@ -43,14 +43,15 @@ def changed(context: Context, params: Iterable[Live]) -> Changes:
     return changes
 
 
-def uncleared(context: Context, params: Iterable[Live]) -> list[Live]:
-    """Those whose gradient is there, and was not set to zeros since it was last seen."""
-    held = [(live, grad) for live in params if (grad := grad_of(live[0])) is not None]
-    edited = {t: g for (_, t), g in held if (id(g), version_of(g)) != t.grad_token}
-    looks = dict(zip(edited, context.readings.conditions([*edited.values()]), strict=True))
-    if looks:
-        context.readings.fetch()
-    return [live for live, _ in held if live[1] not in looks or looks[live[1]]() != "zero"]
+def were_zeroed(context: Context, params: Iterable[Live]) -> bool:
+    """Whether some of their gradients have changed since they were last seen, all to zeros."""
+    held = ((grad_of(tensor), tracked.grad_token) for tensor, tracked in params)
+    edited = [g for g, token in held if g is not None and (id(g), version_of(g)) != token]
+    if not edited:
+        return False
+    looks = context.readings.conditions(edited)
+    context.readings.fetch()
+    return all(look() == "zero" for look in looks)
 
 
 def last_pass(context: Context) -> Backward | None:
