@@ -29,6 +29,7 @@ LEFT_OUT = {
     r"(pip|apt-get) install": "installs; .ci/run and .ci/check-install do that",
     r"python -m pytest": "is this suite",
     r"^gradlab lessons$": "starts a server; tests/lessons/test_jupyterlab.py drives it",
+    r"^srun ": "needs SLURM; tests/launch/test_launchers.py sets its variables",
     r"^tensorboard ": "starts a server",
     r"distilbert/": "downloads a model",
     r"/usr/share/datasets": "needs the full dataset, and many minutes",

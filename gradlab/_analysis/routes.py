@@ -7,7 +7,14 @@ from functools import cached_property
 from gradlab._analysis.columns import columns, join_repeats
 from gradlab._analysis.coverage import has_all_of
 from gradlab._analysis.facts import grouped
-from gradlab._analysis.graph import blocking_cuts, ops, params_among, upstream
+from gradlab._analysis.graph import (
+    blocking_cuts,
+    cuts_feeding,
+    graph_of,
+    ops,
+    params_among,
+    upstream,
+)
 from gradlab._analysis.graph.param_set import ParamSet
 from gradlab._analysis.inputs import mere_inputs
 from gradlab._analysis.memo import once, reading
@@ -258,17 +265,24 @@ def few_names(record: Record, params: Iterable[ParamId]) -> str:
 
 @once
 def distinct_passes(record: Record, each: int = 1) -> list[Backward]:
-    """The first few recorded passes of every different loss, in order."""
+    """The first few recorded passes of every different loss, in order.
+
+    One that gains a term with no graph, such as a penalty that starts late, differs in its cuts.
+    """
     counts: dict[object, int] = {}
     chosen = []
     for event in record.events:
         if isinstance(event, Backward) and event.accumulates and event.roots:
+            cuts = cuts_feeding(record, graph_of(record, event))
             key = (
                 event.site,
                 event.reached,
                 event.outline,
                 event.error,
                 *(record.nodes[r].site for r in event.roots),
+                frozenset(
+                    record.nodes[c].site for c in cuts_feeding(record, graph_of(record, event))
+                ),
             )
             counts[key] = counts.get(key, 0) + 1
             if counts[key] <= each:

@@ -2,7 +2,6 @@ from collections.abc import Iterator
 
 from gradlab._analysis.dependence import is_causal, of_the_past, of_the_target
 from gradlab._analysis.evidence import declared
-from gradlab._analysis.graph import first_inputs, graph_of, operand_params, ops, users_in, walk
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.replayed import (
     ATTENTION,
@@ -117,7 +116,9 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
         site, label, advice = _way_through(run, crossing)
         places = [(crossing.mask_used, "the mask is applied here")]
         places.append((crossing.site, "a position first sees a later one here"))
-    is_a_condition = noun == "column" and _is_a_generated_sample(run, replay, positions)
+    is_a_condition = not (positions.tokens or positions.has_features) and _trains_a_generator(
+        run, replay
+    )
     if is_a_condition:
         advice += "; keep it if it is the condition that a generator is to obey"
     return Finding(
@@ -137,26 +138,15 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
 
 
 @declared(None)  # without the graph, the finding stays a warning
-def _is_a_generated_sample(run: DescribedRun, replay: Replay, positions: Positions) -> bool:
-    """Whether the same pass also gives the prediction to a model that it does not train."""
-    record, nodes = run.record, run.record.nodes
-    passes = (
-        b for b in run.backwards if b.roots and (b.step, b.site) == (replay.step, replay.site)
+def _trains_a_generator(run: DescribedRun, replay: Replay) -> bool:
+    """Whether some pass trains the same weights, through a critic that it does not train."""
+    passes = (b for b in run.backwards if (b.step, b.site) == (replay.step, replay.site))
+    trained = {param for backward in passes for param in run.trained_by[backward.id]}
+    return any(
+        not run.stepped.intersection(backward.reached) <= run.trained_by[backward.id]
+        for backward in run.backwards
+        if not trained.isdisjoint(run.trained_by[backward.id])
     )
-    if (backward := next(passes, None)) is None:
-        return False
-    losses = (nodes[k].loss for k in graph_of(record, backward) if nodes[k].site == positions.loss)
-    heads = [
-        first_inputs(record, loss.source, lambda node: ops.kind(node) in ops.PICKS | ops.RESHAPES)[
-            -1
-        ]
-        for loss in losses
-        if loss is not None and loss.source is not None
-    ]
-    users = users_in(record, backward)
-    layers = (k for k in walk(heads, lambda key: users.get(key, ())) if k not in heads)
-    judges = {param for key in layers for param in operand_params(record, key)} & run.stepped
-    return not judges <= run.trained_by[backward.id]
 
 
 def _way_through(run: DescribedRun, crossing: Crossing) -> tuple[SiteId | None, str, str]:

@@ -8,6 +8,7 @@ from gradlab._analysis.graph import (
     describe,
     first_inputs,
     graph_inputs,
+    graph_of,
     ops,
     params_among,
     upstream,
@@ -17,7 +18,7 @@ from gradlab._analysis.memo import once
 from gradlab._analysis.terms import given_name
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._support.wording import quoted
-from gradlab._trace.events import Step
+from gradlab._trace.events import Backward, Step
 from gradlab._trace.model import READ, LossInputs, NodeId, SiteId
 
 _IN_A_ROW = 3
@@ -86,6 +87,7 @@ def _judge(
         for key in _trained(run):
             slopes.pop(run.line(nodes[key].site), None)
     has_layers = any(ops.kind(nodes[key]) in ops.PRODUCTS for key in own)
+    site, total = nodes[first.key].site, None
     if slopes:
         seen = "its gradient was taken with `create_graph=True`, which only a backward pass needs"
     elif has_layers and not _is_a_mean_output(run, first):
@@ -94,6 +96,10 @@ def _judge(
         seen = f"it adds {quoted(dropped)} to a loss that is backpropagated without that"
     elif _has_outputs_of_its_own(run, own, used):
         seen = "it scores a part of the model's output that no backpropagated loss takes"
+    elif (
+        not _is_only_arithmetic(run, own) and (total := _total_without(run, first.key)) is not None
+    ):
+        seen = "one call returns it beside a term that is backpropagated"
     elif not run.thinned and not _ever_read(run, series):
         if _is_only_arithmetic(run, own):
             return None
@@ -104,17 +110,18 @@ def _judge(
         return None
     # A run that was cut short may not have reached the step from which the term counts.
     proven = slopes and not is_read and not record.stopped_early
-    name = _named(run, first.key)
+    name, following = _named(run, first.key), _next_pass(run, first.key)
     return Finding(
         severity="warning" if proven else "note",
         message=f"`{name}` is built with a graph, but never backpropagated",
         help="add it to the loss; if it is only a metric, compute it "
         + ("without `create_graph`" if slopes else "under `torch.no_grad()`"),
-        site=nodes[first.key].site,
-        label="trains nothing",
+        site=site if total is None else total,
+        label="trains nothing" if total is None else f"takes the other term, and not `{name}`",
         related=related(
+            (None if total is None else site, "trains nothing"),
             (next(iter(slopes.values()), None), "keeps a graph for it"),
-            (_next_pass(run, first.key), "leaves it out"),
+            (following.site if following and following.site != total else None, "leaves it out"),
         ),
         params=tuple(sorted(params)),
         hinges_on=tuple(sorted(params)),
@@ -134,6 +141,24 @@ def _terms_left_out(run: DescribedRun, total: NodeId, used: set[NodeId]) -> list
     terms = [key for key, parts in tree.items() if not parts and run.record.nodes[key].kind == "op"]
     has_trained = any(key in _trained(run) for key in terms)
     return [_named(run, key) for key in terms if key not in used] if has_trained else []
+
+
+def _total_without(run: DescribedRun, key: NodeId) -> SiteId | None:
+    """Where the loss is made of another result of the call that returned this one."""
+    record, sites = run.record, run.record.sites
+
+    def returning_call(node: NodeId) -> SiteId | None:
+        site, is_number = record.nodes[node].site, record.nodes[node].shape == ()
+        is_returned = is_number and site is not None and sites[site].returned_at is not None
+        return sites[site].caller if is_returned and site is not None else None
+
+    backward = _next_pass(run, key)
+    if (call := returning_call(key)) is None or backward is None or not backward.roots:
+        return None
+    if all(returning_call(other) != call for other in graph_of(record, backward)):
+        return None
+    total = record.nodes[backward.roots[0]].site
+    return backward.site if total is None or call in record.stack(total) else total
 
 
 def _has_outputs_of_its_own(run: DescribedRun, own: list[NodeId], used: set[NodeId]) -> bool:
@@ -160,8 +185,8 @@ def _is_only_arithmetic(run: DescribedRun, own: list[NodeId]) -> bool:
     return all(node.shape == () and node.kind != "leaf" for node in inputs)
 
 
-def _next_pass(run: DescribedRun, key: NodeId) -> SiteId | None:
-    return next((b.site for b in run.backwards if b.id > key and b.accumulates), None)
+def _next_pass(run: DescribedRun, key: NodeId) -> Backward | None:
+    return next((b for b in run.backwards if b.id > key and b.accumulates), None)
 
 
 def _ever_read(run: DescribedRun, series: list[_Unused]) -> bool:
@@ -212,13 +237,13 @@ parameters get a gradient from another loss, nothing else shows.
 
 It is a warning for a penalty whose gradient was taken with `create_graph=True`, and which is not \
 logged either. It is a note for a number that has a forward pass of its own, or that nothing \
-reads; for a sum of which only one term is backpropagated; and for a loss on a slice of the output \
-that no other takes.""",
+reads; for a sum of which only one term is backpropagated; for a number that a call returns beside \
+a term that is; and for a loss on a slice of the output that no other takes.""",
     wrong_fixes=(
         "Raising its weight. A weight on a term that is left out changes nothing.",
         "Adding `penalty.item()` to the loss. The total looks right, and has no graph for it.",
     ),
-    quiet_on="Metrics that are computed from the training pass's own outputs and logged: a term "
+    quiet_on="Other metrics that come from the training pass's own outputs and are logged: a term "
     "that was forgotten looks the same. Validation losses, losses that are used on some steps, and "
     "those that a library computes. Where some parameter gets no gradient at all, `no-gradient` "
     "or `graph-cut` reports it instead.",

@@ -7,7 +7,7 @@ from itertools import permutations
 from typing import NamedTuple
 
 from gradlab._analysis.facts import grouped
-from gradlab._analysis.graph import graph_inputs, graph_of, operand_params, ops, walk
+from gradlab._analysis.graph import cuts_feeding, graph_inputs, graph_of, operand_params, ops, walk
 from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, Rule, related
 from gradlab._trace.events import Backward
@@ -69,9 +69,8 @@ def check(run: DescribedRun) -> Iterator[Finding]:
             if parts := _residual(record, key):
                 fitted |= dict.fromkeys(parts.heads() - fitted.keys(), key)
                 found += _bootstrapped(run, backward, key, parts)
-    if not fitted:
-        return
-    for backward, graph in graphs:
+        found += _one_of_a_pair(run, backward, graph)
+    for backward, graph in graphs if fitted else ():
         products = (key for key in graph if ops.kind(nodes[key]) == "Mul")
         for keys in grouped(products, lambda key: (nodes[key].site, nodes[key].op)).values():
             for key in dict.fromkeys((*keys[:_ENDS], *keys[-_ENDS:])):
@@ -144,6 +143,32 @@ def _bootstrapped(
                 step=backward.step,
             )
             return
+
+
+def _one_of_a_pair(run: DescribedRun, backward: Backward, graph: list[NodeId]) -> Iterator[Finding]:
+    """Two distances between the same two tensors, of which only one holds a side still."""
+    record, nodes = run.record, run.record.nodes
+    both_move: dict[frozenset[NodeId], NodeId] = {}
+    one_moves: dict[frozenset[NodeId], NodeId] = {}
+    for key in graph:
+        if ops.kind(nodes[key]) in ops.DISTANCES or ops.kind(nodes[key]) == "Sub":
+            moving, cuts = graph_inputs(record, key), cuts_feeding(record, [key])
+            pair = frozenset(moving).union(*(nodes[cut].inputs for cut in cuts))
+            if len(pair) == 2:
+                (one_moves if len(moving) == 1 else both_move)[pair] = key
+    for pair in both_move.keys() & one_moves.keys():
+        site, other = nodes[both_move[pair]].site, one_moves[pair]
+        params = run.sources.reached(*graph_inputs(record, other))
+        yield Finding(
+            severity="note",
+            message=f"two terms compare the same tensors, and both train {run.names(params)}",
+            help="if each is to move one side, detach here the side that the other term moves",
+            site=site,
+            label="moves both sides",
+            related=related((nodes[other].site, "moves one side, and holds the other still")),
+            params=tuple(sorted(params)),
+            step=backward.step,
+        )
 
 
 def _parts_of(
@@ -247,7 +272,8 @@ pushes every value one way, against the critic's own loss.
 
 A bootstrapped target, `reward + gamma * next_value`, is a constant too. With its graph, the loss \
 also moves the later value towards the earlier one, and with random transitions converges to the \
-wrong values. Residual-gradient methods do that on purpose, so it is a note.""",
+wrong values. Residual-gradient methods do that on purpose, so it is a note. So is a pair of \
+terms between the same two tensors, as in a VQ-VAE, of which only one detaches a side.""",
     wrong_fixes=(
         "Detaching `value` where it is computed. The critic's own loss then trains nothing.",
         "`retain_graph=True`, to quiet the error from a second backward pass through the critic.",

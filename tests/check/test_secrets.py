@@ -130,8 +130,9 @@ def test_a_cell(tmp_path, ranks):
     source = "%load_ext gradlab\nimport sys, train\n"
     source += f"get_ipython().run_cell_magic('gradlab', {line!r}, {cell!r})"
     for folder, _ in run_on(ranks, tmp_path, {"cell.ipy": source}, "IPython", "cell.ipy", TOKEN):
-        assert "https://***@example.invalid/run?sig=***" in (folder / "a.html").read_text()
-        assert_clean(folder, "a.html", "a.json", "trace.json")
+        own = ".rank1" if folder.name == "rank1" else ""
+        assert "https://***@example.invalid/run?sig=***" in (folder / f"a{own}.html").read_text()
+        assert_clean(folder, f"a{own}.html", f"a{own}.json", f"trace{own}.json")
 
 
 @pytest.mark.parametrize("sample", ["format-1-check.json", "format-2.json"])

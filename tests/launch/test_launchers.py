@@ -63,7 +63,10 @@ def check(folder, *words, **env):
     command = [sys.executable, "-m", "gradlab", "check", "--json", "out.json", *words]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     env = os.environ | {"TMPDIR": str(folder)} | env
-    return subprocess.Popen(command, cwd=folder, env=env, **pipes)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    process = subprocess.Popen(command, cwd=folder, env=env, **pipes)
+    signal.signal(signal.SIGINT, handler)  # a background job ignores it, and so would its child
+    return process
 
 
 def launch(folder, source, *arguments, restarts=0):

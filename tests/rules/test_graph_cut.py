@@ -420,3 +420,14 @@ def test_an_estimate_that_is_cut_beside_a_state_that_is_not():
             estimate = estimate + head(state)
             loss = loss + F.mse_loss(estimate, y)
         update(optimizer, loss)
+
+
+@broken(RULE)
+def test_a_penalty_that_starts_late_has_no_graph():
+    model = mlp()
+    optimizer = sgd(model)
+    for step, (x, y) in enumerate(batches(8)):
+        penalty = torch.zeros(())
+        if step > 3:
+            penalty = torch.tensor([p.square().sum() for p in model.parameters()]).sum()  # blame
+        update(optimizer, F.mse_loss(model(x), y) + 0.1 * penalty)

@@ -135,3 +135,17 @@ def test_a_metric_of_one_of_the_columns_that_train():
         output = model(x)
         F.l1_loss(output[:, 1], y[:, 1]).item()
         update(optimizer, F.mse_loss(output[:, 0], y[:, 0]) + F.mse_loss(output[:, 1], y[:, 1]))
+
+
+@noted(RULE)
+def test_one_of_the_terms_that_a_call_returns_is_only_logged():
+    def terms(output, y):
+        return F.mse_loss(output, y), output.abs().sum()
+
+    model, log = mlp(), []
+    optimizer = sgd(model)
+    for x, y in batches():
+        fit, size = terms(model(x), y)
+        loss = fit / 2  # blame
+        update(optimizer, loss)
+        log.append(size.item())

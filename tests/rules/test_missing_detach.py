@@ -97,3 +97,23 @@ def test_entropy_of_a_probability_that_a_focal_loss_fits():
         p, label = model(x).sigmoid(), (y > 0).float()
         focal = label * (1 - p) ** 2 * p.log() + (1 - label) * p**2 * (1 - p).log()
         update(optimizer, -(focal + 0.1 * (p * p.log() + (1 - p) * (1 - p).log())).mean())
+
+
+@noted(RULE)
+def test_one_of_two_terms_between_the_same_tensors_has_no_stop_gradient():
+    encoder, codebook = mlp(4, 2), mlp(4, 2)
+    optimizer = sgd(encoder, codebook)
+    for x, _ in batches():
+        encoded, code = encoder(x), codebook(x)
+        moves_the_code = F.mse_loss(code, encoded)  # blame
+        update(optimizer, moves_the_code + 0.25 * (encoded - code.detach()).square().mean())
+
+
+@without_note(RULE)
+def test_each_of_two_terms_moves_one_side():
+    encoder, codebook = mlp(4, 2), mlp(4, 2)
+    optimizer = sgd(encoder, codebook)
+    for x, y in batches():
+        encoded, code = encoder(x), codebook(x)
+        pair = F.mse_loss(code, encoded.detach()) + F.mse_loss(encoded, code.detach())
+        update(optimizer, pair + (encoded + (code - encoded).detach() - y).square().mean())

@@ -567,9 +567,48 @@ def test_a_second_optimizer_that_was_built_on_the_first_model():
 @broken(RULE)
 def test_an_actor_that_never_steps_is_one_finding():
     actor, critic = nn.Linear(4, 4), nn.Linear(4, 1)
-    for_actor = torch.optim.SGD(actor.parameters(), lr=0.05)  # blame
+    for_actor = torch.optim.SGD(actor.parameters(), lr=0.05)
     for_critic = sgd(critic)
     for x, y in batches():
         update(for_critic, F.mse_loss(critic(x), y))
         for_actor.zero_grad()
-        critic(actor(x)).mean().backward()
+        critic(actor(x)).mean().backward()  # blame
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.inner = nn.Parameter(torch.ones(4)), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.inner(x) * self.gain
+
+
+@broken(RULE)
+def test_blocks_of_the_users_own_in_a_plain_list_are_marked_at_the_list():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = [Block() for _ in range(2)]  # blame
+            self.head = nn.Linear(4, 1)
+
+        def forward(self, x):
+            return self.head(sum(block(x) for block in self.blocks))
+
+    model = Net()
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken(RULE, says="goes through `slow`")
+def test_the_loss_runs_the_target_network_in_place_of_the_trained_one():
+    actor = Block()
+    slow, optimizer = copy.deepcopy(actor), sgd(actor)
+    for x, y in batches():
+        played = torch.tensor(actor(x).detach().numpy())
+        action = slow(x)  # blame
+        update(optimizer, (action - played - y).square().mean())
+        with torch.no_grad():
+            for old, new in zip(slow.parameters(), actor.parameters(), strict=True):
+                old.lerp_(new, 0.1)

@@ -16,6 +16,7 @@ from gradlab._rules.not_optimized.not_updated import (
     never_moves,
     never_steps,
     rebound,
+    through_the_copy,
 )
 from gradlab._trace.events import Read
 from gradlab._trace.model import ParamId
@@ -43,6 +44,7 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
         yield finding
     yield from never_steps(run, unchanged - taken)
     yield from left_out(run, (unchanged | missed) - taken - run.owners.keys())
+    yield from through_the_copy(run)
     yield from never_moves(run)
     yield from made_anew(run, suspects - taken - run.owners.keys())
 
@@ -65,7 +67,8 @@ RULE = Rule(
 An optimizer updates the tensors that it was given when it was built, and no others. It misses \
 layers kept in a plain list or dict, a module left out of its arguments, and anything that was \
 created or replaced afterwards: a new head, a resized embedding, a model loaded again. Given \
-master copies of the weights, it updates those, and your code has to copy them back.
+master copies of the weights, it updates those, and your code has to copy them back. A loss that \
+runs a target network in place of the trained one gives it nothing to apply.
 
 The rest of the model learns around the stuck part, so the loss still falls.""",
     wrong_fixes=(

@@ -114,9 +114,23 @@ def _unregistered(run: DescribedRun, param: ParamId, optimizer: Optimizer | None
 def _line_to_change(
     run: DescribedRun, param: ParamId, optimizer: Optimizer | None
 ) -> SiteId | None:
-    if optimizer is None or optimizer.created is None or _unregistered(run, param, optimizer):
+    if _unregistered(run, param, optimizer):
+        return _built_outside_its_module(run, param)
+    if optimizer is None or optimizer.created is None:
         return run.record.params[param].created
     return optimizer.created
+
+
+def _built_outside_its_module(run: DescribedRun, param: ParamId) -> SiteId | None:
+    """The call that builds the whole of its module, past the user's constructors that make it."""
+    record, info = run.record, run.record.params[param]
+    modules = () if info.plain else record.lineage(info.module)
+    constructors = sum(record.modules[module].written_by == "user" for module in modules)
+    for site in record.stack(info.created):
+        if not constructors:
+            return site
+        constructors -= record.sites[site].function == "__init__"
+    return info.created
 
 
 def _finding(

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gradlab._analysis.facts import HALF_PRECISION, grouped
-from gradlab._analysis.graph import params_among
+from gradlab._analysis.graph import graph_of, operand_params, params_among
 from gradlab._rules import ENOUGH_STEPS, DescribedRun, Finding, NotChecked, related
 from gradlab._support.wording import counted
 from gradlab._trace.events import Read, Step
@@ -33,6 +33,7 @@ def _never_stepped(
     backward = run.passes[params[0]][0]
     who, site = f"`{optimizer.name}`", optimizer.created
     label = "`step()` is never called on it"
+    places = [(backward.site, "computes gradients that nothing applies")]
     advice = f"call `{optimizer.name}.step()` after backward"
     if any(s.skipped == "overflow" and params[0] in s.params for s in run.events(Step)):
         label = "the scaler skips each of its steps"
@@ -43,15 +44,58 @@ def _never_stepped(
             "step that engine. An accelerator steps only its first one, and its optimizers' `step`"
             " does nothing: put the models in one module, or give each its own accelerator and loss"
         )
+    else:  # mark where the step is missing
+        places.append((site, label))
+        site, label = backward.site, f"no `{optimizer.name}.step()` follows"
+        if (
+            other := next(iter(run.ledger.applied_by[backward.id]), None)
+        ) and other.site is not None:
+            site, label = other.site, f"steps {run.updater(other)}, and not {who}"
     return Finding(
         message=f"gradients reach {run.names(params)}, but {who} never steps",
         help=advice,
         site=backward.site if site is None else site,
         label=label,
-        related=related((backward.site, "computes gradients that nothing applies")),
+        related=related(*(place for place in places if place[0] != site)),
         params=tuple(params),
         evidence=(f"{run.count_phrase(len(run.passes[params[0]]), 'backward pass')}, and no step",),
     )
+
+
+def through_the_copy(run: DescribedRun) -> Iterator[Finding]:
+    """A finding for each optimizer whose loss runs a target network in place of its own."""
+    record, copies = run.record, run.written - run.stepped
+
+    def shapes(params: Iterable[ParamId]) -> Counter[tuple[int, ...]]:
+        return Counter(record.params[param].shape for param in params)
+
+    for key, steps in run.updates_by.items() if copies else ():
+        own = [] if key is None else [p for p in record.optimizers[key].params if p in run.starved]
+        passes = (b for b in run.backwards if b.roots and run.next_update(b.id) is steps[0])
+        if not own or (backward := next(passes, None)) is None:
+            continue
+        twins = sorted(copies.intersection(backward.reached))
+        graph = sorted(graph_of(record, backward))
+        use = next((k for k in graph if not operand_params(record, k).isdisjoint(twins)), None)
+        if use is None or shapes(twins) != shapes(own):
+            continue
+        # The call that runs it, in the innermost function that also makes the loss.
+        frames = {
+            record.sites[s].caller for s in record.stack(record.nodes[backward.roots[0]].site)
+        }
+        calls = record.stack(record.nodes[use].site)
+        site = next((s for s in calls if record.sites[s].caller in frames), backward.site)
+        yield Finding(
+            message=f"{run.loss(backward)} goes through {run.names(twins)}, and so does not train"
+            f" {run.names(own)}",
+            help=f"run {run.names(own)} here, and its copy only for targets",
+            site=site,
+            label=f"runs {run.names(twins)}, which no optimizer holds",
+            related=run.other_lines(site, (steps[0].site, "has no gradient to apply")),
+            params=(*own, *twins),
+            evidence=(f"your code sets {run.counted(twins)}, which have the same shapes",),
+            step=backward.step,
+        )
 
 
 def never_moves(run: DescribedRun) -> Iterator[Finding]:

@@ -281,6 +281,8 @@ def blocked_finding(run: DescribedRun, term: BlockedTerm, label: str, advice: st
         label=label,
         related=run.other_lines(site, (term.backward.site, "this term's gradient ends there")),
         params=tuple(sorted(term.params)),
+        # The term would train these, if their optimizer stepped.
+        hinges_on=tuple(p for p in term.trains if p in run.owners and p not in run.stepped),
         evidence=tuple(evidence),
         step=term.backward.step,
     )

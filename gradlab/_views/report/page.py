@@ -63,7 +63,8 @@ def report_html(
     record, base = summary.record, summary.base
     heat, choice = heat_map(record, summary.routes, base), GraphChoice(summary, [*findings])
     own = [shared.finding for shared in findings if shared.source is summary.shown]
-    steps = [finding.step for finding in own if finding.severity != "note"]
+    faults = [finding for finding in own if finding.severity != "note"]
+    steps = [finding.step for finding in faults or own]
     data = {
         "checks": step_through(record, base, steps, lesson.script if lesson else None),
         "fault_step": next(iter(steps), None),
