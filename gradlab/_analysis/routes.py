@@ -280,9 +280,7 @@ def distinct_passes(record: Record, each: int = 1) -> list[Backward]:
                 event.outline,
                 event.error,
                 *(record.nodes[r].site for r in event.roots),
-                frozenset(
-                    record.nodes[c].site for c in cuts_feeding(record, graph_of(record, event))
-                ),
+                frozenset(record.nodes[cut].site for cut in cuts),
             )
             counts[key] = counts.get(key, 0) + 1
             if counts[key] <= each:

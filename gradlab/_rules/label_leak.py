@@ -116,9 +116,8 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
         site, label, advice = _way_through(run, crossing)
         places = [(crossing.mask_used, "the mask is applied here")]
         places.append((crossing.site, "a position first sees a later one here"))
-    is_a_condition = not (positions.tokens or positions.has_features) and _trains_a_generator(
-        run, replay
-    )
+    is_flat = not (positions.tokens or positions.has_features)
+    is_a_condition = is_flat and _trains_a_generator(run, replay)
     if is_a_condition:
         advice += "; keep it if it is the condition that a generator is to obey"
     return Finding(

@@ -96,9 +96,7 @@ def _judge(
         seen = f"it adds {quoted(dropped)} to a loss that is backpropagated without that"
     elif _has_outputs_of_its_own(run, own, used):
         seen = "it scores a part of the model's output that no backpropagated loss takes"
-    elif (
-        not _is_only_arithmetic(run, own) and (total := _total_without(run, first.key)) is not None
-    ):
+    elif (total := _total_without(run, first.key, own)) is not None:
         seen = "one call returns it beside a term that is backpropagated"
     elif not run.thinned and not _ever_read(run, series):
         if _is_only_arithmetic(run, own):
@@ -143,19 +141,19 @@ def _terms_left_out(run: DescribedRun, total: NodeId, used: set[NodeId]) -> list
     return [_named(run, key) for key in terms if key not in used] if has_trained else []
 
 
-def _total_without(run: DescribedRun, key: NodeId) -> SiteId | None:
+def _total_without(run: DescribedRun, key: NodeId, own: list[NodeId]) -> SiteId | None:
     """Where the loss is made of another result of the call that returned this one."""
     record, sites = run.record, run.record.sites
 
     def returning_call(node: NodeId) -> SiteId | None:
-        site, is_number = record.nodes[node].site, record.nodes[node].shape == ()
-        is_returned = is_number and site is not None and sites[site].returned_at is not None
-        return sites[site].caller if is_returned and site is not None else None
+        if (site := record.nodes[node].site) is None or record.nodes[node].shape != ():
+            return None
+        return None if sites[site].returned_at is None else sites[site].caller
 
     backward = _next_pass(run, key)
     if (call := returning_call(key)) is None or backward is None or not backward.roots:
         return None
-    if all(returning_call(other) != call for other in graph_of(record, backward)):
+    if _is_only_arithmetic(run, own) or call not in map(returning_call, graph_of(record, backward)):
         return None
     total = record.nodes[backward.roots[0]].site
     return backward.site if total is None or call in record.stack(total) else total

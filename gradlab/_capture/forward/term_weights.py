@@ -79,7 +79,8 @@ def _coefficient(kind: str, factor: float) -> float:
 
 
 def _kind(node: Any) -> str:
-    return operation_name(type(node)).partition("Backward")[0]
+    kind: type = type(node)
+    return operation_name(kind).partition("Backward")[0]
 
 
 def _is_weights(factor: Tensor) -> bool:

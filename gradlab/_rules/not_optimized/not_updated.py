@@ -47,9 +47,8 @@ def _never_stepped(
     else:  # mark where the step is missing
         places.append((site, label))
         site, label = backward.site, f"no `{optimizer.name}.step()` follows"
-        if (
-            other := next(iter(run.ledger.applied_by[backward.id]), None)
-        ) and other.site is not None:
+        other = next(iter(run.ledger.applied_by[backward.id]), None)
+        if other is not None and other.site is not None:
             site, label = other.site, f"steps {run.updater(other)}, and not {who}"
     return Finding(
         message=f"gradients reach {run.names(params)}, but {who} never steps",
@@ -80,10 +79,8 @@ def through_the_copy(run: DescribedRun) -> Iterator[Finding]:
         if use is None or shapes(twins) != shapes(own):
             continue
         # The call that runs it, in the innermost function that also makes the loss.
-        frames = {
-            record.sites[s].caller for s in record.stack(record.nodes[backward.roots[0]].site)
-        }
-        calls = record.stack(record.nodes[use].site)
+        calls, of_loss = (record.stack(record.nodes[k].site) for k in (use, backward.roots[0]))
+        frames = {record.sites[s].caller for s in of_loss}
         site = next((s for s in calls if record.sites[s].caller in frames), backward.site)
         yield Finding(
             message=f"{run.loss(backward)} goes through {run.names(twins)}, and so does not train"
