@@ -8,7 +8,7 @@ from gradlab._analysis.memo import once
 from gradlab._rules import DescribedRun, Finding, NotChecked, Rule, related
 from gradlab._rules.shared.between_step_passes import is_evaluation
 from gradlab._support.wording import counted
-from gradlab._trace.events import Backward, ZeroGrad
+from gradlab._trace.events import Backward, Step, ZeroGrad
 from gradlab._trace.model import ParamId, SiteId
 
 Unapplied = tuple[Discard, set[ParamId]]  # with the parameters that a step should have had
@@ -158,6 +158,14 @@ def _holds_still(run: DescribedRun, discard: Discard, params: set[ParamId]) -> b
     )
 
 
+def _step_ahead_of(run: DescribedRun, backward: Backward, param: ParamId) -> Step | None:
+    """One that had nothing to apply, and came between the pass's loss and the pass."""
+    step = run.next_update(backward.roots[0]) if backward.roots else None
+    if step is None or step.id > backward.id or step.id in run.ledger.fed:
+        return None
+    return step if param in step.params and step.site is not None else None
+
+
 def _finding(run: DescribedRun, group: list[Unapplied], never_applied: set[ParamId]) -> Finding:
     first = group[0][0]
     params = sorted(set().union(*(params for _, params in group)))
@@ -174,17 +182,20 @@ def _finding(run: DescribedRun, group: list[Unapplied], never_applied: set[Param
     if held_still:
         message = f"{run.names(params)} does not learn: its gradient is dropped before the step"
         advice = "if it should learn too, clear its gradient after the step"
+    site = first.backward.site if first.clear.site is None else first.clear.site
+    label, places = "throws it away", [(step.site if step else None, "never sees it")]
+    if (early := _step_ahead_of(run, first.backward, params[0])) is not None:
+        site, label, places = early.site, "comes before the backward pass", [(site, label)]
+        advice = "keep the order backward, step, zero_grad: move this step after the backward pass"
     # Where other passes train what is cleared, this one may be meant for some that never step.
     meant_for = tuple(p for p in first.backward.reached if p not in run.stepped)
     return Finding(
         severity="note" if held_still else "warning",
         message=message,
         help=advice,
-        site=first.backward.site if first.clear.site is None else first.clear.site,
-        label="throws it away",
-        related=related(
-            (first.backward.site, "computes it"), (step.site if step else None, "never sees it")
-        ),
+        site=site,
+        label=label,
+        related=related((first.backward.site, "computes it"), *places),
         params=tuple(params),
         hinges_on=() if never_applied.issuperset(params) else meant_for,
         evidence=(f"{run.counted(params)} lost {lost} of {passes}",),

@@ -1,5 +1,5 @@
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from gradlab._analysis.facts import FrozenTurn, grouped
 from gradlab._analysis.memo import once
@@ -9,7 +9,7 @@ from gradlab._rules import ENOUGH_STEPS, DescribedRun, Finding, NotChecked, Rule
 from gradlab._rules.shared.missing_gradients import crashes_on_none
 from gradlab._support.wording import counted
 from gradlab._trace.events import Gap, Step
-from gradlab._trace.model import ModuleId, ParamId, SiteId
+from gradlab._trace.model import ModuleId, NodeId, ParamId, SiteId
 
 _ENOUGH_TURNS = 3
 
@@ -27,12 +27,8 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     if idle:
         reason = f"{run.names(idle)} never ran, but its siblings take turns and so may it"
         yield NotChecked(RULE.name, reason)
-    groups = grouped(
-        sorted(run.starved - idle),
-        lambda param: (run.line(run.own_line(param)), _is_a_librarys_spare(run, param)),
-    )
-    for (_, is_spare), params in groups.items():
-        yield _finding(run, params, is_spare)
+    for params in _branches(run, sorted(run.starved - idle)):
+        yield _finding(run, params)
     yield from _left_frozen(run)
     yield from _frozen_terms(run)
     if idle_steps := next(_steps_after_the_last_backward(run), None):
@@ -138,8 +134,29 @@ def _building_call(run: DescribedRun, param: ParamId) -> SiteId | None:
     return next((site for site in stack if not run.record.sites[site].library), None)
 
 
-def _finding(run: DescribedRun, params: list[ParamId], is_spare: bool) -> Finding:
-    record = run.record
+def _branches(run: DescribedRun, starved: list[ParamId]) -> Iterable[list[ParamId]]:
+    """Those that one line builds go together, and so do those whose results end in one place."""
+    by_line = grouped(starved, lambda p: (run.line(run.own_line(p)), _is_a_librarys_spare(run, p)))
+    branches: dict[object, list[ParamId]] = defaultdict(list)
+    for (line, is_spare), params in by_line.items():
+        end = _dead_ends(run).get(params[0])
+        branches[line if end is None else end, is_spare] += params
+    return branches.values()
+
+
+@once
+def _dead_ends(run: DescribedRun) -> dict[ParamId | None, NodeId]:
+    """For each parameter that ran, the last operation that its first use led to."""
+    nodes, ends, found = run.record.nodes, dict[NodeId, NodeId](), {}
+    for key in (key for key in reversed(nodes) if nodes[key].kind == "op"):
+        for source in nodes[key].inputs:
+            found[nodes[source].param] = end = ends.get(key, key)
+            ends[source] = max(end, ends.get(source, end))
+    return found
+
+
+def _finding(run: DescribedRun, params: list[ParamId]) -> Finding:
+    record, is_spare = run.record, _is_a_librarys_spare(run, params[0])
     use = run.first_use(params)
     step = run.updates_of[params[0]][0]
     site = run.own_line(params[0])
@@ -150,13 +167,19 @@ def _finding(run: DescribedRun, params: list[ParamId], is_spare: bool) -> Findin
             "it is part of a library's model, and does no harm if you do not need it;"
             " `requires_grad_(False)` on it says so"
         )
+    label, places = "never gets a gradient", []
+    end = record.nodes[_dead_ends(run)[params[0]]] if params[0] in _dead_ends(run) else None
+    if end is not None and end.shape == () and end.site is not None and not is_spare:
+        places.append((site, label))
+        site, label = end.site, "this number depends on it, and is never backpropagated"
     return Finding(
         severity="note" if is_spare else "warning",
         message=f"no {'backward pass reaches' if use else 'loss depends on'} {run.names(params)}",
         help=advice,
         site=step.site if site is None else site,
-        label="never gets a gradient",
+        label=label,
         related=related(
+            *places,
             (use.site if use else None, "runs here, but no backward pass sees the result"),
             (step.site, f"{run.updater(step)} has nothing to apply to it"),
         ),

@@ -37,10 +37,10 @@ def test_step_comes_before_backward():
     model = mlp()
     optimizer = sgd(model)
     for x, y in batches():
-        optimizer.zero_grad()  # blame
+        optimizer.zero_grad()
         loss = F.mse_loss(model(x), y)
         optimizer.step()  # blame
-        loss.backward()  # blame
+        loss.backward()
 
 
 @broken(RULE)

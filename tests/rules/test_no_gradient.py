@@ -273,3 +273,16 @@ def test_a_penalty_on_a_backbone_that_is_thawed_after_a_warm_up():
     for step, (x, y) in enumerate(batches(10)):
         features = backbone.requires_grad_(step > 5)(x)
         update(optimizer, F.mse_loss(head(features), y) + features.abs().mean())
+
+
+@broken(RULE, says="never backpropagated")
+def test_the_layers_behind_a_dropped_term_are_one_finding_on_that_term():
+    body = mlp(4, 3)
+    hidden = nn.Linear(3, 3)
+    head = nn.Linear(3, 1)
+    optimizer = sgd(body, hidden, head)
+    for x, y in batches():
+        features = body(x)
+        guess = head(hidden(features).tanh())
+        F.mse_loss(guess, y)  # blame
+        update(optimizer, features.square().mean())
