@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 
@@ -21,6 +22,13 @@ def pytest_terminal_summary(terminalreporter, config):
             "Tests marked slow, ranks, browser, notebook or gpu were left out:"
             " name a path, or use -m."
         )
+
+
+@pytest.fixture
+def deepspeed(monkeypatch):
+    if importlib.util.find_spec("deepspeed") is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs DeepSpeed")
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
 
 
 @pytest.fixture(scope="module")

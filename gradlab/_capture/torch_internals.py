@@ -211,6 +211,10 @@ _SHARD_LAYOUT = "torch.distributed.tensor._utils.compute_local_shape_and_global_
 _name(_SHARD_LAYOUT, FSDP2)
 PIPELINE_STAGES = "torch.distributed.pipelining.stage"
 STAGE_BASE = _name(f"{PIPELINE_STAGES}._PipelineStageBase", PIPELINES)
+STAGE_TRIALS = tuple(
+    _name(f"{PIPELINE_STAGES}.PipelineStage._prepare_{way}_infra", PIPELINES)
+    for way in ("forward", "backward")
+)
 INPUT_HALF = _name(f"{PIPELINE_STAGES}.stage_backward_input", PIPELINES)
 WEIGHT_HALF = _name(f"{PIPELINE_STAGES}.stage_backward_weight", PIPELINES)
 CHECKPOINT_STATE = "torch.distributed.checkpoint.state_dict"

@@ -1,8 +1,6 @@
 """latent-diffusion and zero-multi-model: the cases on the real training stack."""
 
-import importlib.util
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -157,12 +155,6 @@ def test_two_ranks_train_one_model_and_log_the_gathered_loss(whole, tmp_path):
     assert measured(result)["largest weight gap between ranks"] == 0
     assert column(result, "lr") == column(whole[1], "lr")[:3]
     assert logged(result, "loss") == pytest.approx(dict(enumerate(column(result, "loss"), 1)))
-
-
-@pytest.fixture
-def deepspeed():
-    if importlib.util.find_spec("deepspeed") is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs DeepSpeed")
 
 
 @pytest.mark.ranks

@@ -1,7 +1,5 @@
 """SyncBatchNorm and DeepSpeed's fp16, which are meant for GPUs, on two ranks of the CPU."""
 
-import importlib.util
-import os
 import sys
 from functools import partial
 from unittest import mock
@@ -186,10 +184,7 @@ def test_sync_batch_norm(tmp_path):
 
 
 @pytest.mark.ranks
-def test_deepspeed_fp16(tmp_path, monkeypatch):
-    if not importlib.util.find_spec("deepspeed") and not os.environ.get("CI"):
-        pytest.skip("DeepSpeed is not installed")
-    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+def test_deepspeed_fp16(tmp_path, deepspeed):
     assert_forms_pass(__file__, FORMS["half"], tmp_path, "half")
 
 

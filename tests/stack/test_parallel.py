@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradlab
 from gradlab._analysis.vitals import vitals
 from gradlab._diagnosis.diagnose import diagnose
+from gradlab._rules import DescribedRun
 
 
 @cache
@@ -131,6 +132,7 @@ def pipeline(kind, fault, each=1, wrap=None):
     trace = assert_judged(train, fault, expected, prefix="model")
     assert trace._record.world_size == dist.get_world_size()
     assert {row["status"] for row in trace.routes()} >= {"reached"}, trace.routes()
+    assert all(backward.accumulates for backward in DescribedRun(trace._record).backwards)
 
 
 def replicated(model, over):

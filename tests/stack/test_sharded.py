@@ -1,7 +1,5 @@
 """Cases a to d on two ranks of each engine, against one plain process. Also the ranks' script."""
 
-import importlib.util
-import os
 import sys
 from functools import partial
 
@@ -170,10 +168,7 @@ def test_ddp_and_fsdp2(tmp_path):
 
 
 @pytest.mark.ranks
-def test_zero(tmp_path, monkeypatch):
-    if not importlib.util.find_spec("deepspeed") and not os.environ.get("CI"):
-        pytest.skip("DeepSpeed is not installed")
-    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+def test_zero(tmp_path, deepspeed):
     assert_forms_pass(__file__, FORMS["deepspeed"], tmp_path, "deepspeed")
 
 

@@ -10,6 +10,7 @@ from gradlab._capture.torch_internals import (
     PIPELINE_STAGES,
     PIPELINES,
     STAGE_BASE,
+    STAGE_TRIALS,
     WEIGHT_HALF,
 )
 from gradlab._capture.training import gradients
@@ -37,6 +38,13 @@ class Pipeline(Adapter):
         around(getattr(module, STAGE_BASE), "forward_one_chunk", self._forward)
         around(module, INPUT_HALF, self._first_half)
         around(module, WEIGHT_HALF, self._second_half)
+        for name in STAGE_TRIALS:
+            around(module.PipelineStage, name, self._trial)
+
+    def _trial(self, call: PatchedCall) -> Around:
+        """A stage finds its shapes by a pass over uninitialized memory, which is no training."""
+        with self.context.hidden():
+            yield
 
     def _forward(self, call: PatchedCall) -> None:
         exchange = self.context.exchange

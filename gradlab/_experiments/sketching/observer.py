@@ -119,7 +119,7 @@ class _Sketcher(Observer):
         if context.thread.loop.number:
             return
         if update.is_over:
-            context.guard.stand_down("a compiled optimizer step")
+            context.guard.stand_down("a compiled optimizer step, which needs --eager")
             return
         context.readings.fetch()
         self._circumstances.note_optimizer(self._open, update.optimizer)
