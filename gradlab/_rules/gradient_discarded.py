@@ -22,13 +22,15 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
     # A clearing by hand has a line only in traced steps, which stand for the steady ones.
     by_hand = filter(_is_seen_by_hand, ledger.discards)
     lines = {discard.backward.site: run.line(discard.clear.site) for discard in by_hand}
+    discards = [discard for discard in ledger.discards if _is_for_a_step(run, discard.backward)]
+    # A loss that some optimizer applied may leave by-products in another's parameters. Those are
+    # missed only where nothing is ever applied, and no loss that was lost whole accounts for that.
+    lost_whole = (d.params for d in discards if not ledger.applied_by[d.backward.id])
+    unexplained = never_applied.difference(*lost_whole)
     groups: dict[object, list[Unapplied]] = defaultdict(list)
-    for discard in ledger.discards:
+    for discard in discards:
         backward = discard.backward
-        if _is_broken(backward) or backward.id in ledger.consumed or _fed_nothing(run, backward):
-            continue
-        # A loss that some optimizer applied may leave by-products in another's parameters.
-        lost = never_applied if ledger.applied_by[backward.id] else run.stepped
+        lost = unexplained if ledger.applied_by[backward.id] else run.stepped
         if params := lost.intersection(discard.params):
             line = run.line(discard.clear.site) or lines.get(backward.site)
             groups[line].append((discard, params))
@@ -49,6 +51,11 @@ def check(run: DescribedRun) -> Iterator[Finding | NotChecked]:
 def _is_seen_by_hand(discard: Discard) -> bool:
     clear = discard.clear
     return isinstance(clear, ZeroGrad) and clear.by == "hand" and clear.site is not None
+
+
+def _is_for_a_step(run: DescribedRun, backward: Backward) -> bool:
+    is_consumed = backward.id in run.ledger.consumed
+    return not (_is_broken(backward) or is_consumed or _fed_nothing(run, backward))
 
 
 def _is_broken(backward: Backward) -> bool:

@@ -139,7 +139,7 @@ def _sees_target(run: DescribedRun, replay: Replay, positions: Positions) -> Fin
 @declared(None)  # without the graph, the finding stays a warning
 def _trains_a_generator(run: DescribedRun, replay: Replay) -> bool:
     """Whether some pass trains the same weights, through a critic that it does not train."""
-    passes = (b for b in run.backwards if (b.step, b.site) == (replay.step, replay.site))
+    passes = (b for b in run.backwards if b.site == replay.site)
     trained = {param for backward in passes for param in run.trained_by[backward.id]}
     return any(
         not run.stepped.intersection(backward.reached) <= run.trained_by[backward.id]

@@ -3,7 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import batches, broken, healthy, mlp, noted, observe, sgd, update
+from harness import (
+    assert_blamed,
+    assert_found,
+    batches,
+    broken,
+    healthy,
+    mlp,
+    noted,
+    observe,
+    sgd,
+    update,
+)
 from torch import nn
 
 RULE = "gradient-discarded"
@@ -227,3 +238,20 @@ def test_a_teacher_that_no_optimizer_holds_does_not_explain_it(mode):
             optimizer.step()
 
     assert RULE in [finding.rule for finding in observe(form).faults]
+
+
+def test_the_generators_by_product_is_not_blamed_when_the_critics_own_loss_is_lost():
+    def form():
+        generator, body, verdict = mlp(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)
+        for_generator, for_critic = sgd(generator), sgd(body, verdict)
+        for x, y in batches():
+            update(for_generator, -verdict(body(generator(x))).mean())
+            for_critic.zero_grad()
+            verdict(body(x)).square().mean().backward()
+            for_critic.zero_grad()  # blame
+            F.mse_loss(body(x)[:, :1], y).backward()
+            for_critic.step()
+
+    outcome = observe(form)
+    assert_found(outcome, RULE)
+    assert_blamed(outcome, RULE, form)

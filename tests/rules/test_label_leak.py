@@ -1,6 +1,6 @@
 import torch
 import torch.nn.functional as F
-from harness import broken, mlp, noted, sgd, update, without_note
+from harness import broken, mlp, noted, observe, sgd, update, without_note
 from sequences import WIDTH, Net, attention, fit, predict_the_next_token, texts
 from torch import nn
 
@@ -241,3 +241,20 @@ def test_a_generator_that_is_scored_on_its_own_condition():
         sample = generator(given)
         obeys = F.cross_entropy(sample[:, :2], condition[:, 0].long())  # blame
         update(for_generator, obeys - critic(sample.tanh()).mean())
+
+
+def test_a_condition_stays_a_note_where_its_pass_is_counted_to_the_step_before():
+    def form():
+        generator, critic, reader = nn.Linear(7, 6), nn.Linear(6, 1), nn.Linear(6, 2)
+        for_generator, for_all = sgd(generator), sgd(generator, critic, reader)
+        for _ in range(6):
+            condition = torch.randint(2, (64, 1)).float()
+            given = torch.cat([torch.randn(64, 6), condition], 1)
+            update(for_generator, -critic(generator(given)).mean())
+            update(for_generator, generator(given).square().mean())
+            sample = generator(given)
+            obeys = F.cross_entropy(reader(sample), condition[:, 0].long())
+            update(for_all, obeys + critic(sample.detach()).square().mean())
+
+    outcome = observe(form)
+    assert [f.severity for f in outcome.findings if f.rule == RULE] == ["note"]
