@@ -71,6 +71,7 @@ class Parameter(Data):
     module: ModuleId | None = None
     created: SiteId | None = None
     created_at: int = 0
+    container: SiteId | None = None  # makes the plain list or dict in which a module keeps it
     initialized: SiteId | None = None  # the last write before training
     cast: SiteId | None = None  # the `.to()` or `.half()` that gave it its dtype
     frozen_by: SiteId | None = None  # what had turned `requires_grad` off, at a traced pass

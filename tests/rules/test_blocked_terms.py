@@ -309,6 +309,21 @@ def test_equation_with_a_derivative_that_has_no_graph():
 
 
 @broken(RULE)
+def test_the_argument_that_turns_the_graph_off_is_marked():
+    model = mlp(1, 1)
+    optimizer = sgd(model)
+    for _, x in batches():
+        height = model(x.requires_grad_())
+        (slope,) = torch.autograd.grad(
+            height.sum(),
+            x,
+            create_graph=False,  # blame
+            retain_graph=True,
+        )
+        update(optimizer, (slope + height).square().mean())
+
+
+@broken(RULE)
 def test_derivative_with_no_graph_in_a_closure():
     model, t = mlp(1), torch.linspace(0, 1, 9)[:, None].requires_grad_()
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=4)

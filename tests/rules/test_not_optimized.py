@@ -601,6 +601,59 @@ def test_blocks_of_the_users_own_in_a_plain_list_are_marked_at_the_list():
         update(optimizer, F.mse_loss(model(x), y))
 
 
+@broken(RULE, says="ModuleList")
+def test_a_container_that_is_filled_on_several_lines_is_one_finding_at_the_container():
+    class Net(nn.Module):
+        stages = None
+
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(4, 1)
+            self.stages: dict = {"early": [], "late": []}  # blame
+            self.stages["early"].append(nn.Sequential(Block(), nn.Tanh()))
+            self.stages["late"].append(nn.Linear(4, 4))
+
+        def forward(self, x):
+            return self.head(self.stages["late"][0](self.stages["early"][0](x)))
+
+    model = Net()
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken(RULE, says="ModuleList")
+def test_a_container_that_either_of_two_lines_may_have_made_is_not_guessed():
+    class Net(nn.Module):
+        def __init__(self, registered):
+            super().__init__()
+            self.head = nn.Linear(4, 1)
+            if registered:
+                self.blocks = nn.ModuleList()
+            else:
+                self.blocks = []
+            self.blocks.append(Block())  # blame
+
+        def forward(self, x):
+            return self.head(self.blocks[0](x))
+
+    model = Net(registered=False)
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))
+
+
+@broken(RULE, says="still holds the earlier")
+def test_each_client_copies_the_model_after_building_its_optimizer():
+    server = mlp()
+    for _ in range(3):
+        model = copy.deepcopy(server)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  # blame
+        model = copy.deepcopy(model)
+        for x, y in batches(4):
+            update(optimizer, F.mse_loss(model(x), y))
+
+
 @broken(RULE, says="goes through `slow`")
 def test_the_loss_runs_the_target_network_in_place_of_the_trained_one():
     actor = Block()

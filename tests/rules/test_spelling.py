@@ -165,7 +165,7 @@ def test_plain_list_filled_in_the_constructor_or_after_it(late):
     outcome = observe(form)
     assert_found(outcome, "not-optimized")
     assert "nn.ModuleList" in outcome.faults[0].help
-    assert outcome.record.sites[outcome.faults[0].site].code == "nn.Linear(4, 4)"
+    assert outcome.record.sites[outcome.faults[0].site].code == "[nn.Linear(4, 4)]"
 
 
 LOOP = """\

@@ -96,6 +96,8 @@ class Cuts:
         if sources := [t for t in inputs if t.requires_grad and not _is_ungraphed_view(t)]:
             nodes = tuple(self._context.graph.node_of(tensor, site) for tensor in sources)
             module, shape = self._registry.current_module(), shape_of(sources[0])
+            if kind == "grad":
+                site = self._context.sites.of_argument(site, "create_graph")
             node = Node("cut", kind, nodes, site, module, shape, call=call)
             if torch.is_grad_enabled():
                 cuts |= {self._context.graph.add(node)}

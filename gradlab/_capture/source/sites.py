@@ -18,7 +18,7 @@ from gradlab._capture.source.destinations import how_returned, key_of, target_of
 from gradlab._capture.source.ipython import cell_name, only_calls_a_magic
 from gradlab._capture.source.libraries import TrainingLibraries
 from gradlab._capture.source.replicas import frames_from, module_in
-from gradlab._capture.source.running import RunningSource, syntax_nodes, was_lost
+from gradlab._capture.source.running import RunningSource, syntax_nodes, values_assigned, was_lost
 from gradlab._capture.source.stand_ins import STAND_IN
 from gradlab._capture.torch_internals import MODULE_CALL
 from gradlab._support.secrets import masked_source
@@ -60,6 +60,7 @@ class Sites:
         self._record, self._miss = record, miss
         self._user_roots = tuple(user_roots)
         self._owner = functools.cache(self._owner_of)
+        self.of_attribute: Callable[[type, str], SiteId | None] = functools.cache(self._assignment)
         self._libraries = TrainingLibraries()
         # By where each frame is in its code. Hashing the code itself would be slow.
         self._stacks: dict[tuple[int, ...], list[_Stack]] = {}
@@ -179,13 +180,34 @@ class Sites:
 
     def add_definition(self, function: FunctionType) -> SiteId:
         """A site for the first line of a function, which need never have run."""
-        code, line = function.__code__, function.__code__.co_firstlineno
-        frame: Any = SimpleNamespace(f_code=code, f_globals=function.__globals__)
+        frame, line = _frame_for(function), function.__code__.co_firstlineno
         lines = RunningSource.for_frame(frame).lines
         while line < len(lines) and lines[line - 1].lstrip().startswith("@"):
             line += 1
         text = "".join(lines[line - 1 : line])
         return self._add(frame, None, (line, line, len(text) - len(text.lstrip()), None), None)
+
+    def of_argument(self, call: SiteId | None, name: str) -> SiteId | None:
+        """The keyword argument of the call that is running, or the call if it gives none."""
+        if call is None or not isinstance(node := self.syntax.get(call), ast.Call):
+            return call
+        if (keyword := next((k for k in node.keywords if k.arg == name), None)) is None:
+            return call
+        frame, span = self.user_frames()[0], _span(keyword)
+        if (key := (id(frame.f_code), span, self._record.sites[call].caller)) not in self._spans:
+            self._spans[key] = self._add(frame, node, span, key[2])
+        return self._spans[key]
+
+    def _assignment(self, kind: type, attribute: str) -> SiteId | None:
+        """What the user's methods assign to an attribute, if that is one value besides None."""
+        members = (member for base in kind.__mro__ for member in vars(base).values())
+        methods = (m for m in members if type(m) is FunctionType and self.is_users(m.__code__))
+        found = [
+            (frame, value)
+            for frame in map(_frame_for, methods)
+            for value in values_assigned(frame, attribute)
+        ]
+        return self.add_syntax(*found[0]) if len(found) == 1 else None
 
     def _owner_of(self, file: str) -> str | None:
         """None for Python, torch and gradlab."""
@@ -277,7 +299,12 @@ def calling_modules(frame: FrameType | None = None) -> Iterator[torch.nn.Module]
             yield module_in(caller)
 
 
-def _span(node: ast.expr | ast.stmt) -> _Span:
+def _frame_for(function: FunctionType) -> Any:
+    """All that a site needs of a frame, for a function that is not running."""
+    return SimpleNamespace(f_code=function.__code__, f_globals=function.__globals__)
+
+
+def _span(node: ast.expr | ast.stmt | ast.keyword) -> _Span:
     return node.lineno, node.end_lineno or node.lineno, node.col_offset, node.end_col_offset
 
 

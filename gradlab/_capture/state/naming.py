@@ -20,6 +20,7 @@ from gradlab._trace.model import ModuleId
 _MAX_ITEMS = 64
 _NUMBER = re.compile(r"#\d+$")  # that an earlier round gave to a namesake
 _ANY_NUMBER = re.compile(r"#\d+")
+_KEYED = re.compile(r"\.(\w+)\[")  # an attribute that is indexed
 _OWN_TABLES = (internals.BUFFERS, internals.PARAMETERS, internals.CHILDREN)
 
 
@@ -45,6 +46,18 @@ def assign_names(registry: Registry, sites: Sites) -> None:
             namer.name(tensor, tracked.info.name)
     for optimizer, optimizer_key in registry.optimizers.items():
         namer.name(optimizer, registry.record.optimizers[optimizer_key].name)
+    _note_containers(registry, sites)
+
+
+def _note_containers(registry: Registry, sites: Sites) -> None:
+    """A name such as `model.layers[0].bias` says which attribute of which module hides it."""
+    record = registry.record
+    modules = {record.modules[key].name: module for module, key in registry.modules.items()}
+    for _, tracked in registry.params.items():
+        info = tracked.info
+        for key in () if info.plain or tracked.stepped else _KEYED.finditer(info.name):
+            if (holder := modules.get(info.name[: key.start()])) is not None:
+                info.container = sites.of_attribute(type(holder), key[1])
 
 
 def without_number(name: str) -> str:

@@ -115,7 +115,8 @@ def _line_to_change(
     run: DescribedRun, param: ParamId, optimizer: Optimizer | None
 ) -> SiteId | None:
     if _unregistered(run, param, optimizer):
-        return _built_outside_its_module(run, param)
+        container = run.record.params[param].container
+        return _built_outside_its_module(run, param) if container is None else container
     if optimizer is None or optimizer.created is None:
         return run.record.params[param].created
     return optimizer.created
@@ -207,10 +208,17 @@ def _finding(
         site=backward.site if site is None else site,
         label=label,
         related=related((made if made != site else None, "made here")),
-        params=(*params, *replaced),
+        params=(*params, *_all_replaced(run, params)),
         evidence=tuple(evidence),
         step=backward.step,
     )
+
+
+def _all_replaced(run: DescribedRun, params: list[ParamId]) -> Iterator[ParamId]:
+    """A line that runs again, for each client or fold, builds another optimizer each time."""
+    for own in grouped(params, lambda param: _next_optimizer(run, param)).values():
+        if (optimizer := _nearest_optimizer(run, own[0])) is not None:
+            yield from replaced_by(run, optimizer, own)
 
 
 def _may_be_a_target_network(run: DescribedRun, params: list[ParamId]) -> bool:

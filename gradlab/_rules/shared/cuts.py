@@ -31,7 +31,7 @@ _BY_KIND = {
         "use a smooth stand-in, such as `softmax` for `argmax` or `sigmoid` for a threshold, or"
         " pass the gradient straight through, as in `x + (snapped - x).detach()`",
     ),
-    "grad": ("returns gradients with no graph of their own", "pass `create_graph=True`"),
+    "grad": ("the gradients get no graph of their own", "pass `create_graph=True`"),
     "gather": (
         "gathers the values without their graph",
         "gather with `torch.distributed.nn.all_gather`, or put this rank's own tensor back in its"
