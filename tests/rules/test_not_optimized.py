@@ -643,6 +643,24 @@ def test_a_container_that_either_of_two_lines_may_have_made_is_not_guessed():
         update(optimizer, F.mse_loss(model(x), y))
 
 
+@broken(RULE, says="ModuleList")
+def test_a_list_put_in_from_outside_is_not_blamed_on_the_constructor():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.blocks = nn.Linear(4, 1), nn.ModuleList()
+
+        def forward(self, x):
+            return self.head(self.blocks[0](x))
+
+    model = Net()
+    del model.blocks
+    model.blocks = [Block()]  # blame
+    optimizer = sgd(model)
+    for x, y in batches():
+        update(optimizer, F.mse_loss(model(x), y))
+
+
 @broken(RULE, says="still holds the earlier")
 def test_each_client_copies_the_model_after_building_its_optimizer():
     server = mlp()

@@ -27,6 +27,11 @@ def targets_of(node: ast.AST) -> tuple[str | None, ...]:
     return tuple(names)
 
 
+def is_assigned_to(node: ast.AST, path: str) -> bool:
+    """Whether it is the value of `path = node`, where `path` is spelled in full."""
+    return (target := _assigned_to(node)) is not None and ast.unparse(target) == path
+
+
 def _assigned_to(node: Any) -> ast.expr | None:
     parent: Any = getattr(node, "parent", None)
     if isinstance(parent, ast.Assign) and parent.value is node:

@@ -40,20 +40,6 @@ def syntax_nodes(source: executing.Source) -> Iterator[ast.AST]:
         yield from ast.walk(source.tree)
 
 
-def values_assigned(frame: FrameType, attribute: str) -> Iterator[ast.expr]:
-    """What a method assigns to an attribute of its first argument, other than a constant."""
-    code = frame.f_code
-    if attribute not in code.co_names or not code.co_argcount:
-        return
-    path, lines = f"{code.co_varnames[0]}.{attribute}", {line for *_, line in code.co_lines()}
-    for node in syntax_nodes(RunningSource.for_frame(frame)):
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.lineno in lines:
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            is_made = not isinstance(node.value, ast.Constant)
-            if node.value is not None and is_made and path in map(ast.unparse, targets):
-                yield node.value
-
-
 def was_lost(frame: FrameType) -> bool:
     """Whether the frame's file was edited or deleted before its text could be kept."""
     file = frame.f_code.co_filename

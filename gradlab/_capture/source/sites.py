@@ -14,11 +14,17 @@ from typing import Any
 import torch
 
 from gradlab._capture.source.closures import leading_to_a_closure
-from gradlab._capture.source.destinations import how_returned, key_of, target_of, targets_of
+from gradlab._capture.source.destinations import (
+    how_returned,
+    is_assigned_to,
+    key_of,
+    target_of,
+    targets_of,
+)
 from gradlab._capture.source.ipython import cell_name, only_calls_a_magic
 from gradlab._capture.source.libraries import TrainingLibraries
 from gradlab._capture.source.replicas import frames_from, module_in
-from gradlab._capture.source.running import RunningSource, syntax_nodes, values_assigned, was_lost
+from gradlab._capture.source.running import RunningSource, syntax_nodes, was_lost
 from gradlab._capture.source.stand_ins import STAND_IN
 from gradlab._capture.torch_internals import MODULE_CALL
 from gradlab._support.secrets import masked_source
@@ -60,7 +66,7 @@ class Sites:
         self._record, self._miss = record, miss
         self._user_roots = tuple(user_roots)
         self._owner = functools.cache(self._owner_of)
-        self.of_attribute: Callable[[type, str], SiteId | None] = functools.cache(self._assignment)
+        self._assignments = functools.cache(self._assignments_in)
         self._libraries = TrainingLibraries()
         # By where each frame is in its code. Hashing the code itself would be slow.
         self._stacks: dict[tuple[int, ...], list[_Stack]] = {}
@@ -198,16 +204,33 @@ class Sites:
             self._spans[key] = self._add(frame, node, span, key[2])
         return self._spans[key]
 
-    def _assignment(self, kind: type, attribute: str) -> SiteId | None:
-        """What the user's methods assign to an attribute, if that is one value besides None."""
-        members = (member for base in kind.__mro__ for member in vars(base).values())
-        methods = (m for m in members if type(m) is FunctionType and self.is_users(m.__code__))
-        found = [
-            (frame, value)
-            for frame in map(_frame_for, methods)
-            for value in values_assigned(frame, attribute)
-        ]
-        return self.add_syntax(*found[0]) if len(found) == 1 else None
+    def of_attribute(self, kind: type, attribute: str, made: SiteId | None) -> SiteId | None:
+        """A class's one assignment to an attribute, if its method was running at `made`.
+
+        What was made elsewhere may have replaced that value from outside the class.
+        """
+        if len(found := self._assignments(kind, attribute)) != 1:
+            return None
+        (site, lines), sites = found[0], self._record.sites
+        calls = (sites[call] for call in self._record.stack(made))
+        return site if any(c.file == sites[site].file and c.line in lines for c in calls) else None
+
+    def _assignments_in(self, kind: type, attribute: str) -> list[tuple[SiteId, set[int | None]]]:
+        """What the user's methods assign to it, other than constants, with each method's lines."""
+        found = []
+        for method in (member for base in kind.__mro__ for member in vars(base).values()):
+            if type(method) is not FunctionType or not self.is_users(code := method.__code__):
+                continue
+            if attribute in code.co_names and code.co_argcount:
+                frame, path = _frame_for(method), f"{code.co_varnames[0]}.{attribute}"
+                lines = {line for *_, line in code.co_lines()}
+                found += [
+                    (self.add_syntax(frame, node), lines)
+                    for node in syntax_nodes(RunningSource.for_frame(frame))
+                    if isinstance(node, ast.expr) and not isinstance(node, ast.Constant)
+                    if node.lineno in lines and is_assigned_to(node, path)
+                ]
+        return found
 
     def _owner_of(self, file: str) -> str | None:
         """None for Python, torch and gradlab."""

@@ -57,7 +57,7 @@ def _note_containers(registry: Registry, sites: Sites) -> None:
         info = tracked.info
         for key in () if info.plain or tracked.stepped else _KEYED.finditer(info.name):
             if (holder := modules.get(info.name[: key.start()])) is not None:
-                info.container = sites.of_attribute(type(holder), key[1])
+                info.container = sites.of_attribute(type(holder), key[1], info.created)
 
 
 def without_number(name: str) -> str:
